@@ -1,0 +1,39 @@
+# Every target sets up its own virtual environment, one for each torch version.
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= .venv-$(notdir $(PYTHON))-torch$(TORCH)
+BIN := $(VENV)/bin
+NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.c' -o -name '*.cpp')
+EXTENSION_SOURCES := pyproject.toml setup.py build_ffi.py csrc/torchshim.h $(wildcard csrc/bridge/*)
+
+.PHONY: test demo bench lint format
+
+test: $(VENV)/test
+	$(BIN)/pytest $(ARGS)
+
+demo: $(VENV)/test
+	$(BIN)/python examples/digits/demo.py
+
+bench: $(VENV)/bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(VENV)/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/python tools/check_native_warnings.py
+
+format: $(VENV)/lint
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Each of these marks an extra from pyproject.toml as installed.
+$(VENV)/test $(VENV)/lint $(VENV)/bench: $(EXTENSION_SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[$(notdir $@)]'
+	$(BIN)/torchshim build
+	touch $@

@@ -1,0 +1,13 @@
+"""Runs the named benchmarks, or all: python -m benchmarks [NAME ...]"""
+
+import importlib
+import sys
+
+NAMES = ["properties", "build"]
+
+for name in sys.argv[1:] or NAMES:
+    if name not in NAMES:
+        sys.exit(f"no benchmark {name!r}: choose from {', '.join(NAMES)}")
+    benchmark = importlib.import_module(f"benchmarks.{name}")
+    print(f"## {name}\n\n{benchmark.__doc__}\n", flush=True)
+    benchmark.main()

@@ -1,0 +1,1 @@
+"""The source of the shim, which is compiled against the installed torch on first use."""

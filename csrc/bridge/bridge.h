@@ -1,0 +1,20 @@
+// The bridge does what cffi cannot: work that needs the GIL and Python's C API. It links no torch.
+#pragma once
+
+#include <Python.h>
+
+#include "../torchshim.h"
+
+// Python callables from `configure`.
+extern PyObject *bridge_raise_failure; // (kind, message, detail) -> raises
+extern PyObject *bridge_adopt_handle;  // (class name, address) -> wrapper
+extern PyObject *bridge_named_tuple;   // (name, fields, values) -> tuple
+
+extern const ts_host bridge_host;
+
+// Converts and frees a reply, or raises its failure. `wrap` turns a tensor into a Python object: it
+// is a callable that takes a TensorImpl address, or the address of torch's THPVariable_Wrap.
+PyObject *bridge_take(ts_reply reply, PyObject *wrap);
+
+PyObject *bridge_new_capsule(void *managed, int versioned);
+PyObject *bridge_consume_capsule(PyObject *module, PyObject *arguments);

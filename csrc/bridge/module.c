@@ -1,0 +1,45 @@
+// The Python face of the bridge; _bridge.pyi documents it.
+#include "bridge.h"
+
+PyObject *bridge_raise_failure;
+PyObject *bridge_adopt_handle;
+PyObject *bridge_named_tuple;
+
+static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *arguments) {
+  if (!PyArg_ParseTuple(arguments, "OOO", &bridge_raise_failure, &bridge_adopt_handle,
+                        &bridge_named_tuple)) {
+    return NULL;
+  }
+  Py_INCREF(arguments); // keeps the three callables for the life of the process
+  return PyLong_FromVoidPtr((void *)&bridge_host);
+}
+
+static PyObject *check(PyObject *Py_UNUSED(module), PyObject *status) {
+  const long long value = PyLong_AsLongLong(status);
+  if (value >= 0) {
+    return Py_NewRef(status);
+  }
+  return PyErr_Occurred() ? NULL : bridge_take(value, Py_None);
+}
+
+static PyObject *take(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count) {
+  if (count < 1 || count > 2) {
+    return PyErr_Format(PyExc_TypeError, "take() needs a reply and at most a wrapper");
+  }
+  const long long reply = PyLong_AsLongLong(arguments[0]);
+  return PyErr_Occurred() ? NULL : bridge_take(reply, count == 2 ? arguments[1] : Py_None);
+}
+
+static PyMethodDef methods[] = {
+    {"configure", configure, METH_VARARGS, NULL},
+    {"check", check, METH_O, NULL},
+    {"take", (PyCFunction)(void (*)(void))take, METH_FASTCALL, NULL},
+    {"take_typed", (PyCFunction)(void (*)(void))take, METH_FASTCALL, NULL},
+    {"consume_capsule", bridge_consume_capsule, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "_bridge", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__bridge(void) { return PyModule_Create(&definition); }

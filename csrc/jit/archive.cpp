@@ -1,0 +1,82 @@
+// Reading and writing TorchScript archives, through a file descriptor that Python opened.
+#include <caffe2/serialize/read_adapter_interface.h>
+#include <sys/stat.h>
+#include <torch/csrc/jit/serialization/export.h>
+#include <torch/csrc/jit/serialization/import.h>
+#include <unistd.h>
+
+#include "../untraced.h"
+#include "ivalue.h"
+
+using namespace torchshim;
+
+namespace {
+
+// Repeats a read or write until it is whole. Returns the bytes moved.
+template <typename Transfer> size_t transfer_all(size_t size, Transfer &&transfer) {
+  size_t done = 0;
+  while (done < size) {
+    const ssize_t moved = transfer(done);
+    if (moved > 0) {
+      done += moved;
+    } else if (moved == 0 || errno != EINTR) {
+      break;
+    }
+  }
+  return done;
+}
+
+class DescriptorReader final : public caffe2::serialize::ReadAdapterInterface {
+public:
+  explicit DescriptorReader(int descriptor) : descriptor_(descriptor) {}
+
+  size_t size() const override {
+    struct stat status;
+    return fstat(descriptor_, &status) == 0 ? status.st_size : 0;
+  }
+
+  size_t read(uint64_t position, void *buffer, size_t size, const char *) const override {
+    return transfer_all(size, [&](size_t done) {
+      return pread(descriptor_, static_cast<char *>(buffer) + done, size - done, position + done);
+    });
+  }
+
+private:
+  int descriptor_;
+};
+
+} // namespace
+
+ts_reply ts_archive_load(int descriptor, ts_request device) {
+  return replying([&](Reply &reply) {
+    Untraced untraced;
+    const torch::jit::Module module =
+        torch::jit::load(std::make_shared<DescriptorReader>(descriptor), optional_device(device));
+    write_value(reply, module._ivalue(), nullptr);
+  });
+}
+
+// Returns zero, or the errno of the write that failed.
+ts_status ts_archive_save(ts_object *module, int descriptor, ts_request extra_files) {
+  return guarded([&] {
+    torch::jit::ExtraFilesMap extras;
+    for (const auto &[name, content] : Cell(extra_files).pairs()) {
+      extras[name.text()] = content.text();
+    }
+    // libtorch's writer aborts the process from its destructor after a short write.
+    int write_error = 0;
+    const auto write_bytes = [&](const void *data, size_t size) {
+      const auto put = [&](size_t done) {
+        return write(descriptor, static_cast<const char *>(data) + done, size - done);
+      };
+      if (write_error == 0 && transfer_all(size, put) != size) {
+        write_error = errno;
+      }
+      return size;
+    };
+    StateAccess access({deref(module).lock}, Access::Read);
+    Untraced untraced;
+    torch::jit::ExportModule(module->object, write_bytes, extras);
+    return write_error;
+  });
+}

@@ -1,0 +1,37 @@
+// Running a graph on converted arguments, and recording that call when the thread is tracing.
+#pragma once
+
+#include "state.h"
+
+namespace torchshim {
+
+// What running a graph may do besides computing its outputs.
+struct Effects {
+  explicit Effects(jit::Graph &inlined);
+  bool writes_state = false;
+  bool calls_python = false;
+};
+
+struct Call {
+  jit::Stack stack;
+  // For each argument, the cell that it came from; none for `self` and for defaults.
+  c10::SmallVector<std::optional<Cell>, 6> cells;
+  StateLocks locks;
+};
+
+// Runs a call, which `run` does by replacing the arguments with the results, and writes these as
+// None, one value or a tuple. If the thread is tracing, `callee` is recorded whole, so that its
+// control flow survives.
+void perform(Reply &reply, Call call, const Effects &effects,
+             c10::function_ref<void(jit::Stack &)> run, c10::function_ref<GraphRef()> callee);
+
+// Appends `callee` to the current trace. Returns its outputs.
+std::vector<jit::Value *> record_graph(const Call &call, OwnedGraph &callee);
+
+// Tells the current state that the tensors in `result` are what `value` computes.
+void bind_result(const c10::IValue &result, jit::Value *value);
+
+// The value of a module in the current session, which adopts the module if it is new to it.
+jit::Value *session_value_of(const ObjectPtr &module);
+
+} // namespace torchshim

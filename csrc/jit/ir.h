@@ -1,0 +1,106 @@
+// Handles of graphs and their parts, and the rules for touching a graph.
+#pragma once
+
+#include <torch/csrc/jit/frontend/tracer.h>
+#include <torch/csrc/jit/ir/ir.h>
+
+#include <thread>
+
+#include "object.h"
+
+namespace torchshim {
+
+namespace jit = torch::jit;
+using jit::tracer::TracingState;
+
+// A graph with what it needs to stay valid.
+struct OwnedGraph {
+  std::shared_ptr<jit::Graph> graph;
+  Units units;
+  std::recursive_mutex mutex;
+  // The thread whose operators are being recorded into it, without the mutex.
+  std::thread::id recorder;
+  // The states that point to its values.
+  std::vector<std::weak_ptr<TracingState>> states;
+  // Another library is tracing into it, and may do anything with it afterwards.
+  bool foreign = false;
+
+  void keep(const Units &more);
+};
+using GraphRef = std::shared_ptr<OwnedGraph>;
+
+GraphRef own_graph(std::shared_ptr<jit::Graph> graph, Units units = {});
+
+// Locks a graph, or refuses one that another thread is recording into.
+std::unique_lock<std::recursive_mutex> access(OwnedGraph &owned);
+
+// A copy without loose nodes. Raises ValueError if a value is used before it is defined.
+GraphRef copy_graph(OwnedGraph &owned);
+
+// Raises unless the interpreter can safely run the graph, which must be a fresh copy: a node
+// remembers its operator even when the types of its inputs change.
+void validate(jit::Graph &graph);
+
+// Refuses the kinds that libtorch would mistake for a subclass of Node.
+void require_plain_kind(c10::Symbol kind);
+
+c10::Symbol parse_symbol(const std::string &qualified);
+std::string checked_value_name(const std::string &name);
+
+// Visits the nodes of a block and of the blocks inside them.
+void for_each_node(jit::Block *block, c10::function_ref<void(jit::Node *)> visit);
+
+// Writes (file, line, text) of the user's source, or None.
+void write_source(Reply &reply, const jit::Node *node);
+
+// A Node, Value or Block. The cell turns null when libtorch frees the element.
+template <typename T, Kind K> struct Element : Handle {
+  Element(GraphRef owner, T *element)
+      : Handle(K, element), owner(std::move(owner)), cell(element->wrap()) {}
+
+  // Call with access to the owner.
+  T *get() const {
+    if (cell->elem == nullptr) {
+      fail(TS_CLOSED_ERROR, "this ", kind_name(K), " was removed from its graph");
+    }
+    return cell->elem;
+  }
+
+  T *get_in(const OwnedGraph &graph) const {
+    if (owner->graph != graph.graph) {
+      fail(TS_VALUE_ERROR, "this ", kind_name(K), " belongs to another graph");
+    }
+    return get();
+  }
+
+  const GraphRef owner;
+  const std::shared_ptr<jit::Wrap<T>> cell;
+};
+
+template <typename H, typename Range>
+void write_elements(Reply &reply, const GraphRef &owner, const Range &elements) {
+  reply.open(TS_LIST, elements.size());
+  for (auto *element : elements) {
+    reply.add(std::make_unique<H>(owner, element));
+  }
+}
+
+} // namespace torchshim
+
+struct ts_graph : torchshim::Handle {
+  explicit ts_graph(torchshim::GraphRef owned)
+      : Handle(torchshim::Kind::Graph, owned->graph.get()), owned(std::move(owned)) {}
+  const torchshim::GraphRef owned;
+};
+
+struct ts_node : torchshim::Element<torch::jit::Node, torchshim::Kind::Node> {
+  using Element::Element;
+};
+
+struct ts_value : torchshim::Element<torch::jit::Value, torchshim::Kind::Value> {
+  using Element::Element;
+};
+
+struct ts_block : torchshim::Element<torch::jit::Block, torchshim::Kind::Block> {
+  using Element::Element;
+};

@@ -1,0 +1,33 @@
+// Between cells and IValues.
+#pragma once
+
+#include "object.h"
+
+namespace torchshim {
+
+struct Converter {
+  // Converts to the declared type, or raises a TypeError that starts with "<role> '<name>'".
+  c10::IValue convert(Cell cell, const c10::TypePtr &type, const char *role,
+                      const std::string &name);
+  // Converts where no type is declared.
+  c10::IValue infer(Cell cell);
+
+  // The locks of the objects met on the way.
+  StateLocks locks;
+};
+
+// The type that holds each of `types`: Tensor for none, and Any for a mix.
+c10::TypePtr common_type(const std::vector<c10::TypePtr> &types);
+
+// Copies tensors as leaves, and keeps what was shared shared.
+c10::IValue deep_copy(const c10::IValue &value);
+
+// What to call a cell in a message.
+std::string describe(Cell cell);
+
+std::optional<c10::Device> optional_device(Cell cell);
+
+// Objects in the value share `lock`, or get their own if it is null.
+void write_value(Reply &reply, const c10::IValue &value, const std::shared_ptr<StateLock> &lock);
+
+} // namespace torchshim

@@ -1,0 +1,151 @@
+// Methods of modules and objects.
+#include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/passes/inliner.h>
+
+#include "../untraced.h"
+#include "call.h"
+#include "ivalue.h"
+
+using namespace torchshim;
+
+struct ts_method : Handle {
+  ts_method(const ObjectRef &owner, jit::Function &function, bool with_hooks)
+      : Handle(Kind::Method, &function), owner(owner), function(function),
+        runs_hooks(with_hooks && !(owner.object->type()->getForwardHooks().empty() &&
+                                   owner.object->type()->getForwardPreHooks().empty())) {}
+
+  const ObjectRef owner;
+  jit::Function &function;
+  const bool runs_hooks;
+  std::once_flag analyzed;
+  std::optional<Effects> effects;
+};
+
+namespace {
+
+GraphRef method_graph(const ts_method &method, bool inlined) {
+  const jit::GraphFunction *function = jit::tryToGraphFunction(method.function);
+  if (function == nullptr) {
+    fail(TS_TYPE_ERROR, "'", method.function.name(), "' is implemented in C++ and has no graph");
+  }
+  Untraced untraced;
+  Gil gil;
+  GraphRef owned = own_graph(function->graph()->copy(), {method.owner.unit});
+  if (inlined) {
+    jit::Inline(*owned->graph);
+  }
+  return owned;
+}
+
+const Effects &effects_of(ts_method &method) {
+  std::call_once(method.analyzed, [&] {
+    const bool has_graph = method.function.isGraphFunction();
+    const GraphRef inlined =
+        has_graph ? method_graph(method, true) : own_graph(std::make_shared<jit::Graph>());
+    method.effects.emplace(*inlined->graph);
+    method.effects->writes_state |= !has_graph || method.runs_hooks;
+  });
+  return *method.effects;
+}
+
+// Matches Python's positional and keyword arguments to the method's schema.
+Call bind_arguments(const ts_method &method, Cell positional, Cell keywords) {
+  const std::string &name = method.function.name();
+  const auto &parameters = method.function.getSchema().arguments();
+  Call call;
+  call.cells.resize(parameters.size());
+  size_t next = 1;
+  for (Cell cell : positional) {
+    if (next == parameters.size() || parameters[next].kwarg_only()) {
+      fail(TS_TYPE_ERROR, name, "() takes at most ", next - 1, " positional argument(s), got ",
+           positional.size());
+    }
+    call.cells[next++] = cell;
+  }
+  for (const auto &[key, cell] : keywords.pairs()) {
+    const int index = method.function.getSchema().argumentIndexWithName(key.text()).value_or(0);
+    if (index == 0 || call.cells[index]) {
+      fail(TS_TYPE_ERROR, name, "() got ", index == 0 ? "an unexpected" : "a second value for",
+           " argument '", key.text(), "'");
+    }
+    call.cells[index] = cell;
+  }
+  Converter converter{{method.owner.lock}};
+  call.stack.reserve(parameters.size() + 8);
+  call.stack.emplace_back(method.owner.object);
+  for (size_t i = 1; i < parameters.size(); ++i) {
+    const c10::Argument &parameter = parameters[i];
+    if (call.cells[i]) {
+      call.stack.push_back(
+          converter.convert(*call.cells[i], parameter.type(), "argument", parameter.name()));
+    } else if (parameter.default_value()) {
+      call.stack.push_back(*parameter.default_value());
+    } else {
+      fail(TS_TYPE_ERROR, name, "() is missing its argument '", parameter.name(), "'");
+    }
+  }
+  call.locks = std::move(converter.locks);
+  return call;
+}
+
+} // namespace
+
+ts_new ts_method_find(ts_object *object, const char *name, size_t size, int with_hooks) {
+  return guarded([&] {
+    jit::Function *function = deref(object).object->type()->findMethod({name, size});
+    if (function == nullptr) {
+      fail(TS_KEY_ERROR, std::string(name, size));
+    }
+    return std::make_unique<ts_method>(*object, *function, with_hooks);
+  });
+}
+
+ts_reply ts_method_signature(ts_method *method) {
+  return replying([&](Reply &reply) {
+    const c10::FunctionSchema &schema = deref(method).function.getSchema();
+    reply.open(TS_TUPLE, 2).open(TS_LIST, schema.arguments().size() - 1);
+    for (const c10::Argument &parameter : c10::ArrayRef(schema.arguments()).slice(1)) {
+      reply.tuple(parameter.name(), parameter.type()->annotation_str(), parameter.kwarg_only());
+    }
+    reply.add(schema.returns().at(0).type()->annotation_str());
+  });
+}
+
+ts_reply ts_method_defaults(ts_method *method) {
+  return replying([&](Reply &reply) {
+    c10::impl::GenericDict defaults(c10::StringType::get(), c10::AnyType::get());
+    for (const c10::Argument &parameter : deref(method).function.getSchema().arguments()) {
+      if (parameter.default_value()) {
+        defaults.insert(parameter.name(), *parameter.default_value());
+      }
+    }
+    write_value(reply, defaults, nullptr);
+  });
+}
+
+ts_reply ts_method_graph(ts_method *method, int inlined) {
+  return replying([&](Reply &reply) {
+    reply.add(std::make_unique<ts_graph>(method_graph(deref(method), inlined)));
+  });
+}
+
+ts_reply ts_method_call(ts_method *handle, ts_request arguments, ts_request keywords) {
+  return replying([&](Reply &reply) {
+    ts_method &method = deref(handle);
+    const auto run = [&](jit::Stack &stack) {
+      if (method.runs_hooks) {
+        stack = {jit::Module(method.owner.object)({stack.begin() + 1, stack.end()})};
+      } else {
+        method.function.run(stack);
+      }
+    };
+    const auto callee = [&] {
+      if (method.runs_hooks) {
+        fail(TS_TRACE_ERROR, "a module with forward hooks cannot be traced: call its "
+                             "method(\"forward\"), which skips them");
+      }
+      return method_graph(method, /*inlined=*/true);
+    };
+    perform(reply, bind_arguments(method, arguments, keywords), effects_of(method), run, callee);
+  });
+}

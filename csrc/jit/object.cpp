@@ -1,0 +1,180 @@
+// Objects, their slots and their class types.
+#include "object.h"
+
+#include <ATen/core/grad_mode.h>
+#include <torch/csrc/jit/api/module.h>
+
+#include "../untraced.h"
+#include "ivalue.h"
+
+using namespace torchshim;
+
+namespace {
+
+thread_local std::vector<const StateLock *> held_state_locks;
+
+bool contains_object(const c10::IValue &root, const c10::ivalue::Object *wanted) {
+  bool found = false;
+  root.visit([&](const c10::IValue &value) {
+    found = found || (value.isObject() && &value.toObjectRef() == wanted);
+    return found;
+  });
+  return found;
+}
+
+} // namespace
+
+StateAccess::StateAccess(StateLocks locks, Access access) : access_(access) {
+  std::sort(locks.begin(), locks.end());
+  for (auto &lock : locks) {
+    if (std::count(held_state_locks.begin(), held_state_locks.end(), lock.get()) == 0) {
+      std::lock_guard turn(lock->turnstile);
+      access == Access::Write ? lock->mutex.lock() : lock->mutex.lock_shared();
+      held_state_locks.push_back(lock.get());
+      taken_.push_back(std::move(lock));
+    }
+  }
+}
+
+StateAccess::~StateAccess() {
+  for (const auto &lock : taken_) {
+    std::erase(held_state_locks, lock.get());
+    access_ == Access::Write ? lock->mutex.unlock() : lock->mutex.unlock_shared();
+  }
+}
+
+ObjectRef::ObjectRef(ObjectPtr held, std::shared_ptr<StateLock> shared)
+    : object(std::move(held)), unit(object->type()->compilation_unit()),
+      lock(shared ? std::move(shared) : std::make_shared<StateLock>()) {}
+
+ts_object::ts_object(ObjectRef ref)
+    : Handle(ref.object->type()->is_module() ? Kind::Module : Kind::Object, ref.object.get()),
+      ObjectRef(std::move(ref)) {}
+
+ts_class::ts_class(const ObjectRef &instance)
+    : Handle(Kind::ClassType, instance.object->type().get()), type(instance.object->type()),
+      unit(instance.unit) {}
+
+ts_reply ts_object_type(ts_object *object) {
+  return replying([&](Reply &reply) { reply.add(std::make_unique<ts_class>(deref(object))); });
+}
+
+ts_reply ts_object_get(ts_object *handle, const char *name, size_t size) {
+  return replying([&](Reply &reply) {
+    StateAccess access({deref(handle).lock}, Access::Read);
+    const torch::jit::Object object(handle->object);
+    const std::string field(name, size);
+    if (!object.hasattr(field)) {
+      fail(TS_KEY_ERROR, field);
+    }
+    write_value(reply, object.attr(field), handle->lock);
+  });
+}
+
+ts_status ts_object_set(ts_object *handle, const char *name, size_t size, ts_request value) {
+  return guarded([&] {
+    const c10::ClassTypePtr type = deref(handle).object->type();
+    const std::string field(name, size);
+    if (type->hasConstant(field)) {
+      fail(TS_TYPE_ERROR, "'", field, "' is a constant, compiled into the code");
+    }
+    const auto slot = type->findAttributeSlot(field);
+    if (!slot) {
+      fail(TS_KEY_ERROR, field);
+    }
+    Converter converter{{handle->lock}};
+    c10::IValue converted = converter.convert(value, type->getAttribute(*slot), "attribute", field);
+    StateAccess access(converter.locks, Access::Write);
+    if (contains_object(converted, handle->object.get())) {
+      fail(TS_VALUE_ERROR, "setting '", field, "' would put the object inside itself");
+    }
+    handle->object->setSlot(*slot, std::move(converted));
+  });
+}
+
+ts_reply ts_object_deepcopy(ts_object *handle) {
+  return replying([&](Reply &reply) {
+    StateAccess access({deref(handle).lock}, Access::Read);
+    write_value(reply, deep_copy(handle->object), nullptr);
+  });
+}
+
+ts_status ts_module_train(ts_object *handle, int on) {
+  return guarded([&] {
+    StateAccess access({deref(handle).lock}, Access::Write);
+    // Module::train asserts on a frozen module, which has no such attribute.
+    for (torch::jit::Module module : torch::jit::Module(handle->object).modules()) {
+      if (module.type()->hasAttribute("training")) {
+        module.setattr("training", on != 0);
+      }
+    }
+  });
+}
+
+// Module::to would also cast integer buffers, which nn.Module.to leaves alone.
+ts_status ts_module_convert(ts_object *handle, ts_request tensors, ts_request device_cell,
+                            ts_request dtype_cell, int non_blocking) {
+  return guarded([&] {
+    const auto device = optional_device(device_cell);
+    std::optional<at::ScalarType> dtype;
+    if (Cell(dtype_cell).tag() != TS_NONE) {
+      dtype = Cell(dtype_cell).dtype();
+      if (!at::isFloatingType(*dtype) && !at::isComplexType(*dtype)) {
+        fail(TS_TYPE_ERROR, "a module takes a floating point or complex dtype, not ",
+             dtype_name(*dtype));
+      }
+    }
+    StateAccess access({deref(handle).lock}, Access::Write);
+    Untraced untraced;
+    at::NoGradGuard no_grad;
+    std::vector<std::pair<at::Tensor, at::Tensor>> changes;
+    const auto plan_change = [&](const at::Tensor &tensor) {
+      const bool casts = dtype && (tensor.is_floating_point() || tensor.is_complex());
+      const at::Tensor moved = tensor.to(device.value_or(tensor.device()),
+                                         casts ? *dtype : tensor.scalar_type(), non_blocking != 0);
+      if (!tensor.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(moved.key_set())) {
+        fail(TS_VALUE_ERROR, "tensors cannot move in place from ", tensor.device(), " to ",
+             moved.device(), ": pass the device to load()");
+      }
+      if (!moved.is_same(tensor)) {
+        changes.emplace_back(tensor, moved);
+      }
+    };
+    for (Cell cell : Cell(tensors)) {
+      const at::Tensor tensor(cell.tensor());
+      plan_change(tensor);
+      if (tensor.is_leaf() && tensor.grad().defined()) {
+        plan_change(tensor.grad());
+      }
+    }
+    for (const auto &[tensor, moved] : changes) {
+      tensor.set_data(moved);
+    }
+  });
+}
+
+ts_reply ts_class_name(ts_class *type) {
+  return replying([&](Reply &reply) { reply.add(deref(type).type->name()->qualifiedName()); });
+}
+
+ts_reply ts_class_attributes(ts_class *handle) {
+  return replying([&](Reply &reply) {
+    const c10::ClassType &type = *deref(handle).type;
+    reply.open(TS_LIST, type.numAttributes());
+    for (size_t slot = 0; slot < type.numAttributes(); ++slot) {
+      reply.tuple(type.getAttributeName(slot), type.getAttribute(slot)->annotation_str(),
+                  type.is_parameter(slot), type.is_buffer(slot),
+                  type.getAttribute(slot)->is_module());
+    }
+  });
+}
+
+ts_reply ts_class_methods(ts_class *handle) {
+  return replying([&](Reply &reply) {
+    const auto &methods = deref(handle).type->methods();
+    reply.open(TS_LIST, methods.size());
+    for (const torch::jit::Function *method : methods) {
+      reply.add(method->name());
+    }
+  });
+}

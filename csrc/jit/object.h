@@ -1,0 +1,59 @@
+// Handles of TorchScript objects, modules among them, and the lock on their state.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <ATen/core/jit_type.h>
+#include <c10/util/SmallVector.h>
+
+#include <mutex>
+#include <shared_mutex>
+
+#include "../cells.h"
+
+namespace torchshim {
+
+using ObjectPtr = c10::intrusive_ptr<c10::ivalue::Object>;
+
+// Types and functions point into their CompilationUnit without owning it.
+using Units = std::vector<std::shared_ptr<torch::jit::CompilationUnit>>;
+
+// One per tree of modules: libtorch does not guard slots against concurrent writes.
+struct StateLock {
+  std::mutex turnstile; // keeps a stream of readers from starving a writer
+  std::shared_mutex mutex;
+};
+using StateLocks = c10::SmallVector<std::shared_ptr<StateLock>, 2>;
+
+enum class Access { Read, Write };
+
+// Holds locks in address order. One that this thread already holds is left as it is.
+class StateAccess {
+public:
+  StateAccess(StateLocks locks, Access access);
+  ~StateAccess();
+  StateAccess(const StateAccess &) = delete;
+  StateAccess &operator=(const StateAccess &) = delete;
+
+private:
+  StateLocks taken_;
+  Access access_;
+};
+
+struct ObjectRef {
+  ObjectRef(ObjectPtr object, std::shared_ptr<StateLock> lock);
+  ObjectPtr object;
+  std::shared_ptr<torch::jit::CompilationUnit> unit;
+  std::shared_ptr<StateLock> lock;
+};
+
+} // namespace torchshim
+
+struct ts_object : torchshim::Handle, torchshim::ObjectRef {
+  explicit ts_object(torchshim::ObjectRef ref);
+};
+
+struct ts_class : torchshim::Handle {
+  explicit ts_class(const torchshim::ObjectRef &instance);
+  c10::ClassTypePtr type;
+  std::shared_ptr<torch::jit::CompilationUnit> unit;
+};

@@ -1,0 +1,333 @@
+// What a session records besides operators: the model's slots, inputs, outputs and splices.
+#include "session.h"
+
+#include <torch/csrc/jit/ir/constants.h>
+
+#include "../untraced.h"
+#include "call.h"
+#include "ivalue.h"
+
+using namespace torchshim;
+
+struct ts_session : Handle {
+  explicit ts_session(std::shared_ptr<Session> shared)
+      : Handle(Kind::TracingSession, shared.get()), session(std::move(shared)) {}
+  const std::shared_ptr<Session> session;
+};
+
+namespace {
+
+using c10::IValue;
+
+struct TracedUnit {
+  Units borrowed;
+  jit::CompilationUnit unit;
+};
+
+Session &recording(ts_session *handle) {
+  deref(handle).session->activation->require_recording();
+  return *handle->session;
+}
+
+TracingState &state_of(const Session &session) { return *session.activation->state->state; }
+
+void borrow(Session &session, const ObjectPtr &module) {
+  session.activation->state->owned->keep({module->type()->compilation_unit()});
+}
+
+// An entry is (class name, training, parameters, buffers, attributes, children), where a child is
+// the index of an earlier entry or a module that is TorchScript already.
+ObjectPtr mirror_module(Session &session, Cell entry, const std::vector<ObjectPtr> &earlier) {
+  const std::vector<Cell> parts = entry.items();
+  jit::Module module(c10::QualifiedName(parts[0].text()), session.unit, /*shouldMangle=*/true);
+  module.register_attribute("training", c10::BoolType::get(), parts[1].integer() != 0);
+  for (const bool is_buffer : {false, true}) {
+    for (const auto &[name, tensor] : parts[is_buffer ? 3 : 2].pairs()) {
+      module.register_parameter(name.text(), at::Tensor(tensor.tensor()), is_buffer);
+    }
+  }
+  for (const auto &[name, cell] : parts[4].pairs()) {
+    const IValue value = Converter().infer(cell);
+    module.register_attribute(name.text(), c10::unshapedType(value.type()), value);
+  }
+  for (const auto &[name, child] : parts[5].pairs()) {
+    if (child.tag() == TS_INT) {
+      module.register_module(name.text(), earlier.at(child.integer()));
+    } else {
+      const auto &compiled = dynamic_cast<ts_object &>(child.handle());
+      module.register_module(name.text(), compiled.object);
+      borrow(session, compiled.object);
+      session.lock = compiled.lock;
+    }
+  }
+  return module._ivalue();
+}
+
+// Makes the tensors and submodules of `object` known as attributes of `value`.
+void bind_slots(TracingState &state, const ObjectPtr &object, jit::Value *value) {
+  state.setValue(object, value);
+  const c10::ClassTypePtr type = object->type();
+  for (size_t i = 0; i < type->numAttributes(); ++i) {
+    const IValue &slot = object->getSlot(i);
+    const bool is_tensor = slot.isTensor() && slot.toTensor().defined();
+    if ((is_tensor || slot.isModule()) && !state.hasValue(slot)) {
+      jit::Value *attribute = state.graph->insertGetAttr(value, type->getAttributeName(i));
+      is_tensor ? bind_result(slot, attribute) : bind_slots(state, slot.toObject(), attribute);
+    }
+  }
+}
+
+jit::Value *self_value(Session &session) {
+  if (!session.self) {
+    jit::Graph &graph = *state_of(session).graph;
+    session.self = graph.insertInput(0, "self")->setType(session.root->type())->wrap();
+    session.activation->state->owned->keep({session.unit});
+  }
+  return session.self->elem;
+}
+
+c10::TypePtr input_type(Cell example) {
+  std::vector<c10::TypePtr> types;
+  if (example.tag() == TS_TENSOR) {
+    return c10::TensorType::get();
+  }
+  if (example.is_sequence()) {
+    for (Cell item : example) {
+      types.push_back(input_type(item));
+    }
+  } else if (example.tag() == TS_DICT) {
+    for (const auto &[key, item] : example.pairs()) {
+      types.push_back(input_type(item));
+    }
+  } else {
+    fail(TS_TYPE_ERROR, "an input is a tensor, or tuples, lists and dicts of them, not ",
+         describe(example));
+  }
+  if (example.tag() == TS_TUPLE) {
+    return c10::TupleType::create(std::move(types));
+  }
+  const c10::TypePtr common = common_type(types);
+  if (common->kind() == c10::TypeKind::AnyType) {
+    fail(TS_TYPE_ERROR, "the items of an input ", describe(example),
+         " must have one structure: use a tuple for a mix");
+  }
+  return example.tag() == TS_LIST
+             ? c10::TypePtr(c10::ListType::create(common))
+             : c10::DictType::create(Converter().infer(example).toGenericDict().keyType(), common);
+}
+
+// Binds the tensors of an input, and collects the ones that the caller must use, in order.
+void bind_input(TracingState &state, Cell example, jit::Value *value,
+                std::vector<at::Tensor> &bound) {
+  jit::Graph &graph = *state.graph;
+  if (example.tag() == TS_TENSOR) {
+    at::Tensor tensor = Converter().infer(example).toTensor();
+    if (state.hasValue(tensor)) {
+      // The tracer tells tensors apart by identity, so a second role needs a second tensor.
+      Untraced untraced;
+      tensor = tensor.alias();
+    }
+    value->inferTypeFrom(tensor);
+    state.setValue(tensor, value);
+    bound.push_back(std::move(tensor));
+  } else if (example.tag() == TS_DICT) {
+    for (const auto &[key, item] : example.pairs()) {
+      jit::Value *found = graph.insert(c10::aten::__getitem__, {value, Converter().infer(key)});
+      bind_input(state, item, found, bound);
+    }
+  } else {
+    jit::Node *unpack =
+        graph.insertNode(example.tag() == TS_TUPLE ? graph.createTupleUnpack(value)
+                                                   : graph.createListUnpack(value, example.size()));
+    size_t position = 0;
+    for (Cell item : example) {
+      bind_input(state, item, unpack->output(position++), bound);
+    }
+  }
+}
+
+jit::Value *output_value(TracingState &state, Cell result) {
+  jit::Graph &graph = *state.graph;
+  if (result.tag() == TS_NONE) {
+    return graph.insertConstant(IValue());
+  }
+  if (result.tag() == TS_TENSOR) {
+    require_observed(state, result.tensor());
+    return state.getOutput(result.tensor(), graph.outputs().size());
+  }
+  if (!result.is_sequence() && result.tag() != TS_DICT) {
+    fail(TS_TRACE_ERROR, "an output is a tensor, or tuples, lists and dicts of them, not ",
+         describe(result), ": return the tensors in it, or make one of it");
+  }
+  if (result.tag() == TS_DICT && state.strict) {
+    fail(TS_TRACE_ERROR, "a dict output fixes its keys for every input: pass strict=False if that "
+                         "is right, or return a tuple");
+  }
+  std::vector<jit::Value *> keys, values;
+  for (Cell item : result) {
+    if (result.tag() == TS_DICT && keys.size() == values.size()) {
+      keys.push_back(state.getValue(Converter().infer(item)));
+    } else {
+      values.push_back(output_value(state, item));
+    }
+  }
+  if (result.tag() == TS_TUPLE) {
+    return graph.insertNode(graph.createTuple(values))->output();
+  }
+  const auto type_of = [](const std::vector<jit::Value *> &all) {
+    return common_type(c10::fmap(all, [](const jit::Value *value) { return value->type(); }));
+  };
+  if (result.tag() == TS_DICT) {
+    const c10::TypePtr key_type = keys.empty() ? c10::StringType::get() : type_of(keys);
+    return graph.insertNode(graph.createDict(key_type, type_of(values), keys, values))->output();
+  }
+  if (state.strict) {
+    jit::tracer::warn("Encountering a list at the output of the tracer",
+                      jit::tracer::STRICT_TRACER_MSG);
+  }
+  return graph.insertNode(graph.createList(type_of(values), values))->output();
+}
+
+Call inferred_call(Cell arguments) {
+  Call call;
+  for (Cell cell : arguments) {
+    call.stack.push_back(Converter().infer(cell));
+    call.cells.emplace_back(cell);
+  }
+  return call;
+}
+
+} // namespace
+
+jit::Value *torchshim::session_value_of(const ObjectPtr &module) {
+  TracingState &state = *jit::tracer::getTracingState();
+  if (!state.hasValue(module)) {
+    const Activation *activation = current_activation();
+    const auto session = activation ? activation->session.lock() : nullptr;
+    if (!session) {
+      fail(TS_TRACE_ERROR, "a module can be traced only by a TracingSession or torchshim.trace");
+    }
+    jit::Module root(session->root);
+    const std::string name = c10::str("_called_", root.num_slots());
+    root.register_module(name, module);
+    borrow(*session, module);
+    bind_slots(state, module, state.graph->insertGetAttr(self_value(*session), name));
+  }
+  return state.getValue(module);
+}
+
+ts_new ts_session_new(ts_activation *handle, ts_request modules, int has_model) {
+  return guarded([&] {
+    auto session = std::make_shared<Session>();
+    session->activation = deref(handle).activation;
+    session->activation->require_recording();
+    const auto traced_unit = freed_under_gil(new TracedUnit);
+    session->unit = {traced_unit, &traced_unit->unit};
+    session->borrowed_units = {traced_unit, &traced_unit->borrowed};
+
+    std::vector<ObjectPtr> mirrored;
+    for (Cell entry : Cell(modules)) {
+      mirrored.push_back(mirror_module(*session, entry, mirrored));
+    }
+    session->root = mirrored.back();
+    if (has_model) {
+      bind_slots(state_of(*session), session->root, self_value(*session));
+    }
+    session->activation->session = session;
+    session->activation->state->in_session = true;
+    return std::make_unique<ts_session>(std::move(session));
+  });
+}
+
+ts_reply ts_session_input(ts_session *handle, const char *name, size_t size, ts_request example) {
+  return replying([&](Reply &reply) {
+    TracingState &state = state_of(recording(handle));
+    const c10::TypePtr type = input_type(example);
+    Converter().infer(example); // refuses a damaged tensor before the graph changes
+    std::vector<at::Tensor> bound;
+    bind_input(state, example, state.graph->addInput({name, size})->setType(type), bound);
+    reply.all(TS_LIST, bound);
+  });
+}
+
+ts_status ts_session_fixed_input(ts_session *handle, const char *text, size_t size,
+                                 ts_request cell) {
+  return guarded([&] {
+    Session &session = recording(handle);
+    jit::Graph &graph = *state_of(session).graph;
+    const std::string name(text, size);
+    const IValue value = Converter().infer(cell);
+    jit::Value *input = graph.addInput(name)->setType(value.type());
+    session.fixed_inputs[name] = value;
+    if (value.isNone()) {
+      return;
+    }
+    jit::Value *differs = graph.insert(c10::aten::ne, {input, value});
+    jit::Node *guard = graph.insertNode(graph.create(c10::prim::If, {differs}, 0));
+    jit::WithInsertPoint inside(guard->addBlock());
+    guard->addBlock();
+    const std::string message =
+        c10::str("the trace holds only for ", name, "=", value, ": trace again for another value");
+    graph.insertNode(graph.create(
+        c10::prim::RaiseException,
+        {graph.insertConstant(message), graph.insertConstant("builtins.ValueError")}, 0));
+  });
+}
+
+ts_status ts_session_output(ts_session *handle, ts_request result) {
+  return guarded([&] {
+    TracingState &state = state_of(recording(handle));
+    state.graph->registerOutput(output_value(state, result));
+  });
+}
+
+// A graph that applies one operator to inputs of the arguments' types.
+ts_reply ts_session_operator(ts_session *handle, const char *kind, size_t size,
+                             ts_request arguments) {
+  return replying([&](Reply &reply) {
+    recording(handle);
+    const c10::Symbol symbol = parse_symbol({kind, size});
+    if (jit::getAllOperatorsFor(symbol).empty()) {
+      fail(TS_TRACE_ERROR, "there is no operator ", symbol.toQualString(), " to splice");
+    }
+    auto graph = std::make_shared<jit::Graph>();
+    std::vector<jit::NamedValue> inputs;
+    for (const IValue &argument : inferred_call(arguments).stack) {
+      inputs.emplace_back(graph->addInput()->setType(c10::unshapedType(argument.type())));
+    }
+    try {
+      graph->registerOutput(graph->insert(symbol, inputs));
+    } catch (const std::exception &error) {
+      fail(TS_TRACE_ERROR, "these inputs do not fit ", symbol.toQualString(), ": ", brief(error));
+    }
+    for (jit::Node *node : graph->nodes()) {
+      if (node->isNondeterministic()) {
+        fail(TS_TRACE_ERROR, symbol.toQualString(),
+             " is random, so its result cannot be checked: "
+             "call it outside paused() instead");
+      }
+      jit::tracer::recordSourceLocation(node);
+    }
+    reply.add(std::make_unique<ts_graph>(own_graph(std::move(graph))));
+  });
+}
+
+ts_status ts_session_splice(ts_session *handle, ts_graph *operation, ts_request arguments,
+                            ts_request result) {
+  return guarded([&] {
+    recording(handle);
+    OwnedGraph &callee = *deref(operation).owned;
+    const IValue converted =
+        Converter().convert(result, callee.graph->outputs()[0]->type(), "result", "outputs");
+    bind_result(converted, record_graph(inferred_call(arguments), callee)[0]);
+  });
+}
+
+ts_reply ts_session_finish(ts_session *handle) {
+  return replying([&](Reply &reply) {
+    Session &session = *deref(handle).session;
+    const GraphRef shown = finish_trace(session);
+    reply.open(TS_TUPLE, 2).add(std::make_unique<ts_graph>(shown));
+    write_value(reply, shown->graph->outputs().empty() ? IValue() : session.root, session.lock);
+  });
+}

@@ -1,0 +1,25 @@
+// A tracing session: an activation, the module that mirrors the model, and the declared inputs.
+#pragma once
+
+#include <torch/csrc/jit/api/module.h>
+
+#include "state.h"
+
+namespace torchshim {
+
+struct Session {
+  std::shared_ptr<Activation> activation;
+  std::shared_ptr<jit::CompilationUnit> unit;
+  // The units of modules that were mirrored or called, which `unit` keeps alive.
+  std::shared_ptr<Units> borrowed_units;
+  std::shared_ptr<StateLock> lock;
+  ObjectPtr root;
+  // The graph's first input, once anything needs the module.
+  std::shared_ptr<jit::Wrap<jit::Value>> self;
+  std::unordered_map<std::string, c10::IValue> fixed_inputs;
+};
+
+// Returns the trace as it should be shown, and gives the root module a forward method that runs it.
+GraphRef finish_trace(Session &session);
+
+} // namespace torchshim

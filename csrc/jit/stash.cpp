@@ -1,0 +1,76 @@
+// Torch's argument parser stashes the Value of each traced size under the argument's name, for the
+// operator to pick up. If parsing then fails, the entry stays, outlives its graph and crashes the
+// thread's next trace. The stash is not exported, so it is emptied by asking for every name.
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <set>
+
+#include "state.h"
+
+namespace torchshim {
+namespace {
+
+struct StashNames {
+  std::set<std::string> numbers, lists;
+};
+
+StashNames collect_stash_names() {
+  StashNames names;
+  auto &dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName &name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findSchema(name);
+    if (!op) {
+      continue;
+    }
+    for (const c10::Argument &argument : op->schema().arguments()) {
+      c10::TypePtr type = argument.type();
+      if (const auto optional = type->cast<c10::OptionalType>()) {
+        type = optional->getElementType();
+      }
+      if (type->isSubtypeOf(*c10::NumberType::get())) {
+        names.numbers.insert(argument.name());
+      } else if (*type == *c10::ListType::ofInts()) {
+        names.lists.insert(argument.name());
+      }
+    }
+  }
+  return names;
+}
+
+// Every stashed argument leaves a conversion in the graph, which its operator would have used.
+bool may_have_stashed(jit::Graph &graph) {
+  bool found = false;
+  for_each_node(graph.block(), [&](jit::Node *node) {
+    const c10::Symbol kind = node->kind();
+    found = found || (!node->hasUses() && (kind == c10::aten::Int || kind == c10::aten::Float ||
+                                           kind == c10::aten::ScalarImplicit));
+  });
+  return found;
+}
+
+} // namespace
+
+void drain_argument_stash() {
+  jit::Graph &graph = *jit::tracer::getTracingState()->graph;
+  if (!may_have_stashed(graph)) {
+    return;
+  }
+  static const StashNames names = collect_stash_names();
+  // libtorch fills the gaps of a stashed list from the array, up to the stashed length.
+  static const std::vector<int64_t> gaps(1 << 16);
+
+  jit::Node *scratch = graph.create(c10::prim::If, 0);
+  {
+    jit::WithInsertPoint inside(scratch->addBlock());
+    for (const std::string &name : names.numbers) {
+      jit::tracer::addInputs(scratch, name.c_str(), int64_t{0});
+    }
+    for (const std::string &name : names.lists) {
+      jit::tracer::addInputs(scratch, name.c_str(), at::IntArrayRef(gaps.data(), size_t{0}));
+    }
+  }
+  scratch->removeAllInputs();
+  scratch->destroy();
+}
+
+} // namespace torchshim

@@ -1,0 +1,75 @@
+// Tracing states, and their activation on a thread.
+#pragma once
+
+#include <atomic>
+
+#include "ir.h"
+
+namespace torchshim {
+
+struct OwnedState {
+  std::shared_ptr<TracingState> state;
+  GraphRef owned; // state->graph
+  size_t base_frames = 1;
+  bool in_session = false;
+  std::recursive_mutex mutex;
+};
+
+// Locks a state and its graph, under the same rules as access(OwnedGraph&).
+struct StateGuard {
+  explicit StateGuard(OwnedState &state)
+      : state_lock(state.mutex), graph_lock(access(*state.owned)) {}
+  std::unique_lock<std::recursive_mutex> state_lock, graph_lock;
+};
+
+// Makes every state of a graph forget values that are about to be freed.
+void forget_values(OwnedGraph &owned, const std::unordered_set<const jit::Value *> &values);
+
+// Raises the TraceError for a part of `variable` that getValue would fail on.
+void require_traceable(const TracingState &state, const c10::IValue &variable);
+
+// Raises the TraceError for a tensor in `result` that getOutput would fail on.
+void require_observed(TracingState &state, const c10::IValue &result);
+
+// Empties this thread's stash of traced arguments, which points into the current state's graph.
+void drain_argument_stash();
+
+struct Session;
+
+// One stretch of recording on one thread.
+struct Activation {
+  // Raises unless operators on this thread are being recorded into the state right now.
+  void require_recording() const;
+
+  std::shared_ptr<OwnedState> state;
+  std::thread::id thread = std::this_thread::get_id();
+  bool inference_mode = false;
+  bool paused = false;
+  bool call_failed = false;
+  // Its owner is gone or tried to end it on another thread, so a new trace may displace it.
+  std::atomic<bool> orphaned = false;
+  std::weak_ptr<Session> session;
+  // An operator in progress may still point into a graph that was replaced.
+  std::vector<GraphRef> replaced_graphs;
+
+  HostObject library_prefixes;
+  std::unordered_map<std::string, jit::SourceRange> sources;
+};
+
+// This thread's activation, or null.
+Activation *current_activation();
+
+} // namespace torchshim
+
+struct ts_state : torchshim::Handle {
+  explicit ts_state(std::shared_ptr<torchshim::OwnedState> shared)
+      : Handle(torchshim::Kind::TracingState, shared->state.get()), shared(std::move(shared)) {}
+  const std::shared_ptr<torchshim::OwnedState> shared;
+};
+
+struct ts_activation : torchshim::Handle {
+  explicit ts_activation(std::shared_ptr<torchshim::Activation> activation)
+      : Handle(torchshim::Kind::Activation, activation.get()), activation(std::move(activation)) {}
+  ~ts_activation() override { activation->orphaned = true; }
+  const std::shared_ptr<torchshim::Activation> activation;
+};

@@ -1,0 +1,159 @@
+// Tensor handles, and their exchange with NumPy and DLPack.
+#include "tensor.h"
+
+#include <ATen/DLConvertor.h>
+#include <ATen/EmptyTensor.h>
+
+#include "cells.h"
+#include "untraced.h"
+
+using namespace torchshim;
+
+struct ts_tensor : Handle {
+  explicit ts_tensor(at::Tensor held)
+      : Handle(Kind::Tensor, held.unsafeGetTensorImpl()), tensor(std::move(held)) {}
+  const at::Tensor tensor;
+};
+
+namespace {
+
+// A tensor whose memory means what it says, and stays where it is while a consumer reads it.
+at::Tensor lend(const at::Tensor &tensor, bool copy) {
+  require_backed(tensor);
+  Untraced untraced;
+  at::Tensor plain = tensor.tensor_data().resolve_conj().resolve_neg();
+  if (copy) {
+    plain = plain.clone();
+  }
+  plain.storage().unsafeGetStorageImpl()->set_resizable(false);
+  return plain;
+}
+
+// The NumPy kind of a dtype, or zero if NumPy has none.
+char numpy_kind(at::ScalarType dtype) {
+  switch (dtype) {
+  case at::kBool:
+    return 'b';
+  case at::kChar:
+  case at::kShort:
+  case at::kInt:
+  case at::kLong:
+    return 'i';
+  case at::kByte:
+  case at::kUInt16:
+  case at::kUInt32:
+  case at::kUInt64:
+    return 'u';
+  case at::kHalf:
+  case at::kFloat:
+  case at::kDouble:
+    return 'f';
+  case at::kComplexFloat:
+  case at::kComplexDouble:
+    return 'c';
+  default:
+    return 0;
+  }
+}
+
+} // namespace
+
+bool torchshim::has_plain_memory(const at::TensorBase &tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
+         !tensor.is_meta() && tensor.has_storage() && !tensor._is_zerotensor() &&
+         !tensor.key_set().has_any(c10::python_ks) &&
+         !tensor.key_set().has(c10::DispatchKey::Functionalize);
+}
+
+void torchshim::require_backed(const at::TensorBase &tensor) {
+  if (!has_plain_memory(tensor) || tensor.numel() == 0) {
+    return;
+  }
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  if (tensor.storage().nbytes() < needed) {
+    fail(TS_VALUE_ERROR, "a tensor of shape ", tensor.sizes(), " needs ", needed,
+         " bytes, but its storage was resized to ", tensor.storage().nbytes());
+  }
+}
+
+ts_new ts_tensor_from_impl(uintptr_t impl) {
+  return guarded([&] { return std::make_unique<ts_tensor>(tensor_from_impl(impl)); });
+}
+
+ts_new ts_tensor_from_dlpack(uintptr_t managed) {
+  return guarded([&] {
+    auto *source = reinterpret_cast<DLManagedTensor *>(managed);
+    const DLTensor &layout = source->dl_tensor;
+    for (int axis = 0; layout.strides != nullptr && axis < layout.ndim; ++axis) {
+      if (layout.strides[axis] < 0) {
+        fail(TS_VALUE_ERROR, "torch cannot hold negative strides: pass a contiguous copy");
+      }
+    }
+    Untraced untraced;
+    return std::make_unique<ts_tensor>(at::fromDLPack(source));
+  });
+}
+
+ts_new ts_tensor_row(ts_tensor *tensor, int64_t index) {
+  return guarded(
+      [&] { return std::make_unique<ts_tensor>(deref(tensor).tensor.select(0, index)); });
+}
+
+ts_reply ts_tensor_get(ts_tensor *tensor) {
+  return replying([&](Reply &reply) { reply.add(deref(tensor).tensor); });
+}
+
+ts_reply ts_tensor_describe(ts_tensor *handle) {
+  return replying([&](Reply &reply) {
+    const at::Tensor &tensor = deref(handle).tensor;
+    reply.open(TS_TUPLE, 6).all(TS_TUPLE, tensor.sizes());
+    reply.add(dtype_name(tensor.scalar_type())).add(tensor.device().str());
+    reply.add(tensor.requires_grad()).add(tensor.numel() * tensor.itemsize());
+    // Tied weights may be separate tensors over the same bytes.
+    reply.add(
+        reinterpret_cast<int64_t>(has_plain_memory(tensor) && tensor.storage().data() != nullptr
+                                      ? tensor.const_data_ptr()
+                                      : static_cast<const void *>(tensor.unsafeGetTensorImpl())));
+  });
+}
+
+ts_reply ts_tensor_expose(uintptr_t impl) {
+  return replying([&](Reply &reply) {
+    const at::Tensor source(tensor_from_impl(impl));
+    const char kind = numpy_kind(source.scalar_type());
+    if (kind == 0 || !source.is_cpu() || !has_plain_memory(source)) {
+      reply.none();
+      return;
+    }
+    const at::Tensor tensor = lend(source, /*copy=*/false);
+    reply.open(TS_TUPLE, 5).add(reinterpret_cast<int64_t>(tensor.data_ptr()));
+    reply.add(kind + std::to_string(tensor.itemsize())).all(TS_TUPLE, tensor.sizes());
+    reply.open(TS_TUPLE, tensor.dim());
+    for (const int64_t stride : tensor.strides()) {
+      reply.add(stride * tensor.itemsize());
+    }
+    reply.cell(TS_DLPACK, reinterpret_cast<int64_t>(at::toDLPack(tensor)));
+  });
+}
+
+ts_reply ts_tensor_dlpack_device(ts_tensor *tensor) {
+  return replying([&](Reply &reply) {
+    const DLDevice device = at::torchDeviceToDLDevice(deref(tensor).tensor.device());
+    reply.tuple(static_cast<int>(device.device_type), device.device_id);
+  });
+}
+
+ts_reply ts_tensor_to_dlpack(ts_tensor *handle, int versioned, int copy) {
+  return replying([&](Reply &reply) {
+    if (!has_plain_memory(deref(handle).tensor)) {
+      fail(TS_TYPE_ERROR, "only a dense tensor with memory of its own has a DLPack form");
+    }
+    const at::Tensor tensor = lend(handle->tensor, copy);
+    Untraced untraced;
+    reply.cell(TS_DLPACK,
+               versioned ? reinterpret_cast<int64_t>(at::toDLPackVersioned(tensor))
+                         : reinterpret_cast<int64_t>(at::toDLPack(tensor)),
+               versioned);
+  });
+}

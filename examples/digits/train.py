@@ -1,0 +1,46 @@
+"""One rank of the training job: torchrun --nproc-per-node 2 train.py FOLDER"""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from model import Classifier, digits
+from torch.nn.parallel import DistributedDataParallel
+
+import torchshim
+
+EPOCHS = 8
+
+
+def main(folder):
+    dist.init_process_group("gloo")
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    images, _, labels, _ = digits()
+    loader = torchshim.DistributedRandomTensorDataLoader(
+        torchshim.TensorDataset(images, labels),
+        torchshim.DistributedRandomSampler(len(images), world_size, rank),
+        torchshim.DataLoaderOptions(batch_size=32),
+    )
+    model = DistributedDataParallel(Classifier())
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(EPOCHS):
+        for x, y in loader:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+    data = torchshim.DDPLoggingData.from_torch(model)
+    for turn in range(world_size):
+        if turn == rank:
+            print(f"rank {rank} strs_map: {data.strs_map}")
+            print(f"rank {rank} ints_map: {data.ints_map}\n", flush=True)
+        dist.barrier()
+    if rank == 0:
+        torch.save(model.module.state_dict(), folder / "weights.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,71 @@
+"""libtorch's tracer, execution plans, modules, DDP logging data and data loader, from Python.
+
+Importing it imports no torch, compiles nothing and loads no libtorch.
+"""
+
+from torchshim import ddp
+from torchshim._native.handle import HandleArray, live_handles
+from torchshim.data.loader import DistributedRandomTensorDataLoader
+from torchshim.data.options import DataLoaderOptions
+from torchshim.data.samplers import DistributedRandomSampler
+from torchshim.data.tensor_dataset import TensorDataset
+from torchshim.ddp.logging_data import DDPLoggingData
+from torchshim.errors import BuildError, ClosedError, TorchError, TorchShimError, TraceError
+from torchshim.jit.archive import load
+from torchshim.jit.findings import TraceFinding
+from torchshim.jit.ir import Block, Graph, Node, Use, Value
+from torchshim.jit.module import Module
+from torchshim.jit.objects import ClassType, Method, Object
+from torchshim.jit.plan import Code, ExecutionPlan, Instruction
+from torchshim.jit.policies import (
+    AttributePolicy,
+    BufferPolicy,
+    ModulePolicy,
+    ParameterPolicy,
+    SlotCursor,
+)
+from torchshim.jit.session import TracingSession
+from torchshim.jit.tracer import TracingState
+from torchshim.jit.tracing import trace
+from torchshim.tensor import Tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AttributePolicy",
+    "Block",
+    "BufferPolicy",
+    "BuildError",
+    "ClassType",
+    "ClosedError",
+    "Code",
+    "DDPLoggingData",
+    "DataLoaderOptions",
+    "DistributedRandomSampler",
+    "DistributedRandomTensorDataLoader",
+    "ExecutionPlan",
+    "Graph",
+    "HandleArray",
+    "Instruction",
+    "Method",
+    "Module",
+    "ModulePolicy",
+    "Node",
+    "Object",
+    "ParameterPolicy",
+    "SlotCursor",
+    "Tensor",
+    "TensorDataset",
+    "TorchError",
+    "TorchShimError",
+    "TraceError",
+    "TraceFinding",
+    "TracingSession",
+    "TracingState",
+    "Use",
+    "Value",
+    "ddp",
+    "live_handles",
+    "load",
+    "trace",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from torchshim.cli import main
+
+sys.exit(main())

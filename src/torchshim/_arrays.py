@@ -1,0 +1,61 @@
+"""NumPy arrays on their way to and from native tensors. Imported only once NumPy is in use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from torchshim._native.library import lib, take
+
+Array = np.ndarray[Any, Any]
+
+_ITEM_SIZES = {"b": (1,), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
+
+
+def torch_dtype_name(array: Array) -> str:
+    """Raises TypeError if torch cannot hold the array's values."""
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("torch has no masked arrays: pass array.filled() and the mask")
+    if array.itemsize not in _ITEM_SIZES.get(array.dtype.kind, ()):
+        raise TypeError(f"torch has no dtype for NumPy's {array.dtype}")
+    return str(array.dtype.name)
+
+
+def shareable(array: Array) -> Array:
+    """The array itself if torch can read and write it where it is, or else a copy."""
+    name = torch_dtype_name(array)
+    fits = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if fits and array.flags.writeable and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, dtype=name, order="C")
+
+
+class _LentMemory:
+    """The base of an array over a tensor's memory, which the capsule keeps alive."""
+
+    def __init__(
+        self,
+        address: int,
+        kind: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        capsule: object,
+    ) -> None:
+        self._capsule = capsule
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "typestr": kind,
+            "shape": shape,
+            "strides": strides,
+        }
+
+
+def view_of(impl: int) -> Array | None:
+    """An array over the memory of a TensorImpl, or None if NumPy cannot hold it."""
+    exposed = take(lib.ts_tensor_expose(impl))
+    if exposed is None:
+        return None
+    address, kind, shape, *_ = exposed
+    return np.asarray(_LentMemory(*exposed)) if address else np.zeros(shape, kind)

@@ -1,0 +1,1 @@
+"""Finds torch, compiles and opens the shim, and owns its handles."""

@@ -1,0 +1,28 @@
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+_T = TypeVar("_T")
+
+def configure(
+    raise_failure: Callable[[int, str, Any], NoReturn],
+    adopt_handle: Callable[[str, int], object],
+    named_tuple: Callable[[str, tuple[str, ...], tuple[Any, ...]], object],
+    /,
+) -> int:
+    """Sets what replies are built with, and returns the address of the ts_host."""
+
+def check(status: int, /) -> int:
+    """Returns a status, or raises the failure that it stands for."""
+
+def take(reply: int, wrap: int | Callable[[int], object] = ..., /) -> Any:
+    """Converts and frees a reply, or raises its failure.
+
+    `wrap` makes each tensor's Python object. It takes the address of a TensorImpl, or is itself
+    the address of torch's C++ function for that.
+    """
+
+def take_typed(reply: int, wrap: int | Callable[[int], object] = ..., /) -> _T:  # type: ignore[type-var]
+    """As `take`, for a caller whose return annotation states what the reply holds."""
+
+def consume_capsule(capsule: object, consumer: Callable[[int], int], /) -> int:
+    """Passes a DLPack capsule's tensor to `consumer`, and marks it used unless that fails."""

@@ -1,0 +1,52 @@
+"""Checks on scalar arguments, made before they reach C."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+INT64_MAX = 2**63 - 1
+
+
+def wrong_type(name: str, expected: str, value: object) -> TypeError:
+    return TypeError(f"{name} must be {expected}, not {type(value).__name__}")
+
+
+def instance(name: str, value: object, expected: type[T]) -> T:
+    if not isinstance(value, expected):
+        raise wrong_type(name, f"a {expected.__name__}", value)
+    return value
+
+
+def whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise wrong_type(name, "an integer", value)
+    return operator.index(value)
+
+
+def integer(
+    name: str, value: Any, low: int = 0, high: int = INT64_MAX, error: type[Exception] = ValueError
+) -> int:
+    number = whole_number(name, value)
+    if number < low:
+        raise error(f"{name} must be at least {low:,}, not {number:,}")
+    if number > high:
+        raise error(f"{name} must be at most {high:,}, not {number:,}")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    """Takes True, False, 1 and 0. A string such as "false" would silently count as true."""
+    numpy = sys.modules.get("numpy")
+    if isinstance(value, (int, numpy.bool_) if numpy else int) and value in (0, 1):
+        return bool(value)
+    raise wrong_type(name, "a bool", value)
+
+
+def utf8(name: str, value: object) -> tuple[bytes, int]:
+    """A string as the pointer and length that the shim takes."""
+    data = instance(name, value, str).encode("utf-8", "surrogateescape")
+    return data, len(data)

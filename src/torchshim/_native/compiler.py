@@ -1,0 +1,143 @@
+"""Compiles the shim into the cache, once however many processes ask."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from torchshim._native import cache
+from torchshim._native.torch_install import NEWEST_TESTED_TORCH, TorchInstall
+from torchshim.errors import BuildError
+
+_PROGRESS_SECONDS = 10
+_SHOWN_OUTPUT_LINES = 30
+
+
+def find_compiler() -> list[str] | None:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if program := shutil.which(command[0]):
+            return [program, *command[1:]]
+    return None
+
+
+def _report(message: str) -> None:
+    print(f"torchshim: {message}", file=sys.stderr, flush=True)
+
+
+def _run(command: list[str], torch: TorchInstall, log: Path) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode == 0:
+        return
+    output = result.stdout + result.stderr
+    log.write_text(f"{shlex.join(command)}\n{output}", encoding="utf-8")
+    if torch.release > NEWEST_TESTED_TORCH:
+        tested = ".".join(map(str, NEWEST_TESTED_TORCH))
+        advice = (
+            f"This torch is newer than {tested}, the newest that this torchshim was tested with, "
+            f"and its C++ API may have changed: upgrade torchshim, or install torch {tested}."
+        )
+    else:
+        advice = (
+            "It needs a C++20 compiler with OpenMP, such as g++ 11 or later, and 3 GB of memory."
+        )
+    lines = output.splitlines()
+    first_error = next((i for i, line in enumerate(lines) if "error" in line), 0)
+    shown = "\n".join(lines[first_error : first_error + _SHOWN_OUTPUT_LINES])
+    raise BuildError(
+        f"compiling the shim for torch {torch.version} failed. {advice} "
+        f"The whole output is in {log}.\n{shown}"
+    )
+
+
+def _compile_command(unit: cache.Unit, torch: TorchInstall, output: Path) -> list[str]:
+    *included, last = unit.sources
+    return [
+        *cache.common_flags(torch),
+        *unit.flags,
+        *cache.extra_flags(),
+        *torch.include_flags,
+        *(word for source in included for word in ("-include", str(source))),
+        *("-c", str(last), "-o", str(output)),
+    ]
+
+
+def _link_command(objects: list[Path], torch: TorchInstall, output: Path) -> list[str]:
+    return [
+        *("-shared", "-fopenmp", *cache.extra_flags(), *map(str, objects), "-o", str(output)),
+        *(f"-L{torch.root / 'lib'}", "-ltorch_cpu", "-lc10"),
+        f"-Wl,--version-script={cache.SOURCE_ROOT / 'exports.map'}",
+        "-Wl,--no-undefined",
+        # libtorch keeps pointers to our hooks, so the library must never be unloaded.
+        "-Wl,-z,nodelete",
+    ]
+
+
+def _compile(compiler: list[str], torch: TorchInstall, key: str) -> None:
+    library = cache.library_path(key)
+    for abandoned in library.parent.glob("work-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    _report(f"compiling the shim for torch {torch.version}; this happens once and takes a minute")
+    started = time.monotonic()
+    log = library.with_name("build.log")
+    with tempfile.TemporaryDirectory(prefix="work-", dir=library.parent) as folder:
+        objects = [Path(folder, f"{unit.name}.o") for unit in cache.UNITS]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            jobs = [
+                pool.submit(_run, compiler + _compile_command(unit, torch, output), torch, log)
+                for unit, output in zip(cache.UNITS, objects, strict=True)
+            ]
+            while pending := wait(jobs, _PROGRESS_SECONDS).not_done:
+                elapsed = time.monotonic() - started
+                _report(f"{len(jobs) - len(pending)} of {len(jobs)} parts done ({elapsed:.0f} s)")
+            for job in jobs:
+                job.result()
+        linked = Path(folder, library.name)
+        _run(compiler + _link_command(objects, torch, linked), torch, log)
+        with linked.open("ab") as file:
+            file.write(key.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        linked.replace(library)
+    _report(f"built {library} in {time.monotonic() - started:.0f} s")
+
+
+def build(torch: TorchInstall, key: str) -> None:
+    """Makes sure that the cache holds the library. Raises BuildError, which says what to do."""
+    compiler = find_compiler()
+    if compiler is None:
+        wanted = f" (CXX is {os.environ['CXX']!r})" if os.environ.get("CXX") else ""
+        raise BuildError(
+            f"no C++ compiler found{wanted}: install g++ (`apt install g++`, `dnf install "
+            "gcc-c++`), or point TORCHSHIM_CACHE_DIR to a cache made by `torchshim build`."
+        )
+    if not (torch.root / "include" / "torch").is_dir():
+        raise BuildError(f"{torch.root} has no C++ headers: reinstall it with `pip install torch`.")
+    folder = cache.library_path(key).parent
+    # The kernel drops this lock when its process dies, so a killed build blocks nobody.
+    lock = FileLock(folder / "build.lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            _report("waiting for another process to build the shim")
+            lock.acquire()
+        try:
+            if not cache.is_built(key):
+                _compile(compiler, torch, key)
+        finally:
+            lock.release()
+    except OSError as error:
+        raise BuildError(
+            f"cannot build in {folder}: {error}. Set TORCHSHIM_CACHE_DIR to a writable folder."
+        ) from None

@@ -1,0 +1,119 @@
+"""The shim's functions, opened on first use, and their failures as exceptions."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import threading
+import types
+import warnings
+from typing import Any, NoReturn
+
+from torchshim._native import _bridge, _ffi
+from torchshim._native._bridge import check, take, take_typed
+from torchshim._native._ffi import ffi
+from torchshim._native.frames import user_stacklevel
+from torchshim.errors import BuildError, ClosedError, TorchError, TraceError
+
+__all__ = ["check", "constants", "ffi", "handle_classes", "lib", "take", "take_typed"]
+
+constants = _ffi.lib
+"""The header's enumerators. Reading them opens nothing."""
+
+handle_classes: dict[str, Any] = {}
+"""The wrapper class for each kind of handle that a reply may hold."""
+
+_EXCEPTIONS: dict[int, type[Exception]] = {
+    constants.TS_TORCH_ERROR: TorchError,
+    constants.TS_CLOSED_ERROR: ClosedError,
+    constants.TS_TRACE_ERROR: TraceError,
+    constants.TS_TYPE_ERROR: TypeError,
+    constants.TS_VALUE_ERROR: ValueError,
+    constants.TS_INDEX_ERROR: IndexError,
+    constants.TS_KEY_ERROR: KeyError,
+    constants.TS_MEMORY_ERROR: MemoryError,
+}
+
+
+def _exception(kind: int, message: str, detail: str) -> Exception:
+    error = _EXCEPTIONS[kind](message)
+    if isinstance(error, TorchError):
+        error.backtrace = detail
+    return error
+
+
+def _raise_failure(kind: int, message: str, detail: Any) -> NoReturn:
+    # No local may name the exception: through its traceback, that would be a cycle that keeps
+    # the caller's handles alive until the next collection.
+    try:
+        raise detail if kind == constants.TS_HOST_ERROR else _exception(kind, message, detail)
+    finally:
+        del detail
+
+
+def _adopt_handle(kind: str, address: int) -> object:
+    return handle_classes[kind]._adopt(address)
+
+
+@functools.lru_cache(maxsize=256)
+def _named_tuple_class(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)
+
+
+def _named_tuple(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> object:
+    return _named_tuple_class(name, fields)(*values)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=user_stacklevel())
+
+
+def ensure_built() -> str:
+    """Returns the path of the shim for the installed torch, compiling it if need be."""
+    from torchshim._native import cache
+    from torchshim._native.torch_install import find_torch
+
+    torch = find_torch()
+    key = cache.cache_key(torch)
+    if not cache.is_built(key):
+        from torchshim._native.compiler import build
+
+        build(torch, key)
+    return str(cache.library_path(key))
+
+
+def _open_shim() -> None:
+    from torchshim._native.torch_install import find_torch
+
+    path = ensure_built()
+    find_torch().load_libraries()
+    if problem := _ffi.lib.open_shim(os.fsencode(path)):
+        raise BuildError(
+            f"cannot open the shim: {os.fsdecode(ffi.string(problem))}. "
+            f"Delete {os.path.dirname(path)} and run `torchshim build`."
+        )
+    host = _bridge.configure(_raise_failure, _adopt_handle, _named_tuple)
+    hook = [constants.TS_HOST_OBJECT, id(_warn), 0]
+    check(_ffi.lib.ts_attach(ffi.cast("ts_host *", host), hook))
+
+
+def _open_and_look_up(name: str) -> Any:
+    if not name.startswith("ts_"):
+        raise AttributeError(name)
+    with _opening:
+        if not lib.is_open:
+            _open_shim()
+            functions = [function for function in dir(_ffi.lib) if function.startswith("ts_")]
+            vars(lib).update({function: getattr(_ffi.lib, function) for function in functions})
+            lib.is_open = True
+            del lib.__getattr__
+    return getattr(lib, name)
+
+
+_opening = threading.Lock()
+
+# A module's attributes are the fastest kind to call, once it has no __getattr__.
+lib: Any = types.ModuleType("libtorchshim")
+lib.is_open = False
+lib.__getattr__ = _open_and_look_up

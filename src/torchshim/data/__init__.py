@@ -1,0 +1,1 @@
+"""Datasets, samplers and the loader. The public names are in `torchshim`."""

@@ -1,0 +1,114 @@
+"""Samplers: which rows each rank reads, and in what order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from torchshim._native.arguments import INT64_MAX, flag, integer
+from torchshim._native.handle import Handle
+from torchshim._native.library import check, constants, lib, take, take_typed
+
+MAX_REPLICAS = 2**24
+MAX_EPOCH = INT64_MAX - 1
+_MAX_LIST_LENGTH = 2**28
+_ITERATION_BLOCK = 4096
+_SIZE, _INDEX, _EPOCH = constants.TS_SIZE, constants.TS_INDEX, constants.TS_EPOCH
+
+
+class Sampler(Handle):
+    """What both samplers share. Iterating gives this rank's rows for the current epoch."""
+
+    _max_size: ClassVar[int]
+    _num_replicas: int
+    _rank: int
+
+    def _set_layout(self, size: int, num_replicas: int, rank: int) -> tuple[int, int, int]:
+        self._num_replicas = integer("num_replicas", num_replicas, 1, MAX_REPLICAS)
+        self._rank = integer("rank", rank, 0, self._num_replicas - 1)
+        return integer("size", size, 0, self._max_size), self._num_replicas, self._rank
+
+    def _epoch_changes(self) -> int:
+        return check(lib.ts_sampler_figure(self._ptr, constants.TS_EPOCH_CHANGES))
+
+    @property
+    def size(self) -> int:
+        """Rows in the whole dataset."""
+        return check(lib.ts_sampler_figure(self._ptr, _SIZE))
+
+    @property
+    def num_replicas(self) -> int:
+        self._require_open()
+        return self._num_replicas
+
+    @property
+    def rank(self) -> int:
+        self._require_open()
+        return self._rank
+
+    @property
+    def index(self) -> int:
+        """Where `next` stands, counted over all ranks as libtorch does: from `rank * len(self)`."""
+        return check(lib.ts_sampler_figure(self._ptr, _INDEX))
+
+    @property
+    def epoch(self) -> int:
+        return check(lib.ts_sampler_figure(self._ptr, _EPOCH))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of an epoch's order, and names a loader's next pass."""
+        check(lib.ts_sampler_set_epoch(self._ptr, integer("epoch", epoch, 0, MAX_EPOCH)))
+
+    def reset(self, new_size: int | None = None) -> None:
+        """Goes back to the start of the current epoch's order."""
+        size = self.size if new_size is None else integer("new_size", new_size, 0, self._max_size)
+        check(lib.ts_sampler_reset(self._ptr, size))
+
+    def next(self, batch_size: int) -> list[int] | None:
+        """Up to `batch_size` more rows, or None at the end."""
+        count = min(integer("batch_size", batch_size, 1, 2**64 - 1), max(len(self), 1))
+        count = integer("batch_size", count, 1, _MAX_LIST_LENGTH)
+        return take_typed(lib.ts_sampler_next(self._ptr, count))
+
+    def __len__(self) -> int:
+        """Rows for this rank in one epoch."""
+        return check(lib.ts_sampler_figure(self._ptr, constants.TS_LENGTH))
+
+    def __iter__(self) -> Iterator[int]:
+        return self._rows(self.epoch, len(self))
+
+    def _rows(self, epoch: int, length: int) -> Iterator[int]:
+        for first in range(0, length, _ITERATION_BLOCK):
+            yield from take(lib.ts_sampler_slice(self._ptr, epoch, first, _ITERATION_BLOCK))
+
+    def _order_key(self) -> dict[str, object]:
+        """All that a position in an epoch depends on, as a loader's state stores it."""
+        raise NotImplementedError
+
+    def _summary(self) -> str:
+        return f"{self.size} rows, rank {self.rank} of {self.num_replicas}, epoch {self.epoch}"
+
+
+class DistributedRandomSampler(Sampler, struct="ts_sampler"):
+    """libtorch's sampler, in libtorch's order.
+
+    It has no seed, and holds every row's index on every rank. `allow_duplicates` evens out the
+    ranks by repeating the first rows; without it the last rows are dropped, in every epoch.
+    """
+
+    _max_size = 2**31
+
+    def __init__(
+        self, size: int, num_replicas: int = 1, rank: int = 0, allow_duplicates: bool = True
+    ) -> None:
+        self._allow_duplicates = flag("allow_duplicates", allow_duplicates)
+        layout = self._set_layout(size, num_replicas, rank)
+        self._own(lib.ts_sampler_new_random(*layout, self._allow_duplicates))
+
+    def _order_key(self) -> dict[str, object]:
+        return {
+            "sampler": "DistributedRandomSampler",
+            "size": self.size,
+            "num_replicas": self.num_replicas,
+            "allow_duplicates": self._allow_duplicates,
+        }

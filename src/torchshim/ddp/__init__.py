@@ -1,0 +1,1 @@
+"""From DistributedDataParallel's logging maps to a diagnosis."""

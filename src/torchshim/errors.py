@@ -1,0 +1,25 @@
+"""The exceptions of torchshim. Bad arguments raise Python's own, such as TypeError."""
+
+__all__ = ["BuildError", "ClosedError", "TorchError", "TorchShimError", "TraceError"]
+
+
+class TorchShimError(RuntimeError):
+    """The base of the errors below."""
+
+
+class TorchError(TorchShimError):
+    """libtorch raised an error. `backtrace` holds the C++ stack."""
+
+    backtrace: str = ""
+
+
+class ClosedError(TorchShimError):
+    """A handle was used after `close()`, or after its native object went away."""
+
+
+class TraceError(TorchShimError):
+    """The tracer was misused, or the trace cannot be trusted."""
+
+
+class BuildError(TorchShimError):
+    """The shim cannot be compiled or opened for the installed torch."""

@@ -1,0 +1,1 @@
+"""TorchScript: IR, plans, modules and tracing. The public names are in `torchshim`."""

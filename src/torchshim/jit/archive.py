@@ -1,0 +1,91 @@
+"""Loading and saving TorchScript archives."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import IO, TYPE_CHECKING, Any
+
+from torchshim._files import Path, replacing
+from torchshim._native.arguments import instance, wrong_type
+from torchshim._native.library import check, lib, take
+from torchshim._native.request import Request
+from torchshim.errors import TorchError
+from torchshim.jit.bad_archives import BadArchive, check_archive, explain_load_failure
+from torchshim.jit.conversion import device_name
+
+if TYPE_CHECKING:
+    from torchshim.jit.module import Module
+
+
+def _is_path(target: object, method: str) -> bool:
+    if isinstance(target, (str, os.PathLike)):
+        return True
+    if isinstance(target, io.TextIOBase) or not hasattr(target, method):
+        raise wrong_type("the archive", "a path or a binary file", target)
+    return False
+
+
+@contextlib.contextmanager
+def _as_regular_file(source: Any) -> Iterator[IO[bytes]]:
+    with contextlib.ExitStack() as stack:
+        if _is_path(source, "read"):
+            source = stack.enter_context(open(source, "rb"))
+            if source.seekable():
+                yield source
+                return
+        copy = stack.enter_context(tempfile.TemporaryFile())
+        shutil.copyfileobj(source, copy)
+        copy.seek(0)
+        yield copy
+
+
+def _extra_files(archive: zipfile.ZipFile) -> dict[str, bytes]:
+    paths = [entry.filename.split("/", 2) for entry in archive.infolist() if not entry.is_dir()]
+    return {path[2]: archive.read("/".join(path)) for path in paths if path[1:-1] == ["extra"]}
+
+
+def load(path_or_file: Path | IO[bytes], device: object = None) -> Module:
+    """Loads a TorchScript archive, which runs its code: load only files that you trust.
+
+    `device` moves every tensor there. A file that cannot be loaded raises an error that is both a
+    TorchError and a ValueError, and that says why.
+    """
+    target = Request(device_name(device))
+    is_path = _is_path(path_or_file, "read")
+    name = str(path_or_file if is_path else getattr(path_or_file, "name", "the file object"))
+    with _as_regular_file(path_or_file) as file, check_archive(file, name) as archive:
+        try:
+            module: Module = take(lib.ts_archive_load(file.fileno(), target))
+        except TorchError as error:
+            explained = BadArchive(name, explain_load_failure(str(error), device))
+            explained.backtrace = error.backtrace
+            raise explained from None
+        module.extra_files.update(_extra_files(archive))
+    return module
+
+
+def _write(module: Module, file: IO[bytes], extras: Request) -> None:
+    if errno := check(lib.ts_archive_save(module._ptr, file.fileno(), extras)):
+        raise OSError(errno, os.strerror(errno))
+
+
+def save(module: Module, target: Any, extra_files: Mapping[str, str | bytes]) -> None:
+    for name, content in extra_files.items():
+        instance("the name of an extra file", name, str)
+        if not isinstance(content, (str, bytes)):
+            raise wrong_type(f"extra file {name!r}", "str or bytes", content)
+    extras = Request(extra_files)
+    if _is_path(target, "write"):
+        with replacing(target) as file:
+            _write(module, file, extras)
+        return
+    with tempfile.TemporaryFile() as copy:
+        _write(module, copy, extras)
+        copy.seek(0)
+        shutil.copyfileobj(copy, target)

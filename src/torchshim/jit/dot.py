@@ -1,0 +1,98 @@
+"""Graphviz drawings of graphs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchshim._text import printable
+
+if TYPE_CHECKING:
+    from torchshim.jit.ir import Block, Graph, Node
+
+HEADER = ['node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica];']
+_MAX_CONSTANT_LENGTH = 24
+
+
+def label(*lines: str) -> str:
+    """A quoted DOT string that shows each line as it is."""
+    escaped = (
+        printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+        for line in lines
+    )
+    return '"' + "\\n".join(escaped) + '"'
+
+
+class _Drawing:
+    """Constants and attributes are written into their users, or they would swamp the picture."""
+
+    def __init__(self) -> None:
+        self.statements: list[str] = []
+        self.edges: list[str] = []
+        self.producers: dict[str, str] = {}
+        self.inlined: dict[str, str] = {}
+
+    def vertex(self, lines: list[str], inputs: list[str], outputs: list[str], style: str) -> str:
+        name = f"n{len(self.statements)}"
+        self.statements.append(f"{name} [label={label(*lines)}{style}];")
+        self.edges += [
+            f"{self.producers[used]} -> {name};" for used in inputs if used in self.producers
+        ]
+        self.producers.update(dict.fromkeys(outputs, name))
+        return name
+
+    def inline_text(self, node: Node, inputs: list[str]) -> str | None:
+        if node.kind == "prim::Constant":
+            text = repr(node.outputs[0]._constant()) if node.outputs else ""
+            return (
+                text if len(text) <= _MAX_CONSTANT_LENGTH else text[:_MAX_CONSTANT_LENGTH] + "..."
+            )
+        if node.kind == "prim::GetAttr" and inputs and node.outputs:
+            owner = self.inlined.get(inputs[0])
+            return f"{owner + '.' if owner else ''}{node.attributes.get('name')}"
+        if node.kind == "prim::ListConstruct" and all(used in self.inlined for used in inputs):
+            return f"[{', '.join(self.inlined[used] for used in inputs)}]"
+        return None
+
+    def block(self, block: Graph | Block) -> list[str]:
+        """Draws a block, and returns the vertices of its outputs."""
+        for value in block.inputs:
+            lines = [f"%{value.debug_name}", value.type.partition(", strides")[0]]
+            if value.uses or not value.type.startswith("__torch__"):
+                self.vertex(lines, [], [value.debug_name], ", fillcolor=lightblue")
+        for node in block.nodes:
+            self.node(node)
+        return [
+            self.vertex(
+                [f"output {i}", self.inlined.get(value.debug_name, f"%{value.debug_name}")],
+                [value.debug_name],
+                [],
+                ", fillcolor=palegreen",
+            )
+            for i, value in enumerate(block.outputs)
+        ]
+
+    def node(self, node: Node) -> None:
+        inputs = [value.debug_name for value in node.inputs]
+        outputs = [value.debug_name for value in node.outputs]
+        if (text := self.inline_text(node, inputs)) is not None:
+            self.inlined.update(dict.fromkeys(outputs, text))
+            return
+        lines = [f"{node.kind} {node.attributes.get('name', '')}".strip()]
+        if any(used in self.inlined for used in inputs):
+            lines.append(", ".join(self.inlined.get(used, "_") for used in inputs))
+        name = self.vertex(lines, inputs, outputs, "")
+        for i, block in enumerate(node.blocks):
+            self.statements.append(f"subgraph cluster_{name}_{i} {{")
+            self.statements.append(f"label={label(f'{node.kind} block {i}')};")
+            self.edges += [f"{end} -> {name} [style=dashed];" for end in self.block(block)]
+            self.statements.append("}")
+
+
+def digraph(statements: list[str]) -> str:
+    return "digraph {\n" + "".join(f"  {line}\n" for line in HEADER + statements) + "}\n"
+
+
+def graph_to_dot(graph: Graph) -> str:
+    drawing = _Drawing()
+    drawing.block(graph)
+    return digraph(drawing.statements + drawing.edges)

@@ -1,0 +1,207 @@
+"""The graph IR: `torch::jit::Graph`, `Block`, `Node` and `Value`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torchshim._native.arguments import instance, utf8
+from torchshim._native.handle import Handle, pointer
+from torchshim._native.library import check, constants, lib, take, take_typed
+from torchshim.jit.dot import graph_to_dot
+from torchshim.jit.source import Source, source_from
+from torchshim.tensor import Values, Wrapper, as_tensor
+
+MAX_TEXT_NESTING = 500
+
+
+def _parser_input(name: str, text: str) -> tuple[bytes, int]:
+    """Refuses nesting that would overflow the stack of libtorch's parser."""
+    depth = 0
+    for token in re.finditer(
+        r"^[ \t]+|(?:\[\s*\]\s*|\?\s*)+|[()\[\]]", instance(name, text, str), re.M
+    ):
+        depth = max(0, depth + (token[0] in ("(", "[")) - (token[0] in (")", "]")))
+        if depth > MAX_TEXT_NESTING or len(token[0]) > 4 * MAX_TEXT_NESTING:
+            raise ValueError(f"{name} is nested more than {MAX_TEXT_NESTING} deep")
+    return utf8(name, text)
+
+
+class Use(NamedTuple):
+    """A node that reads a value, and the position among its inputs."""
+
+    user: Node
+    offset: int
+
+
+class Value(Handle, struct="ts_value"):
+    """What a node or a block's input produces. It keeps its graph alive."""
+
+    @property
+    def debug_name(self) -> str:
+        """Its name in the graph's text. Taking another value's name renames that one."""
+        return take_typed(lib.ts_value_debug_name(self._ptr))
+
+    @debug_name.setter
+    def debug_name(self, name: str) -> None:
+        check(lib.ts_value_set_debug_name(self._ptr, *utf8("debug_name", name)))
+
+    @property
+    def type(self) -> str:
+        """Its type as graphs print it, such as "Tensor", "int[]" or "(Tensor, float?)"."""
+        return take_typed(lib.ts_value_type(self._ptr))
+
+    @type.setter
+    def type(self, text: str) -> None:
+        check(lib.ts_value_set_type(self._ptr, *_parser_input("type", text)))
+
+    @property
+    def node(self) -> Node:
+        """The node that produces it; `prim::Param` for an input."""
+        return take_typed(lib.ts_value_node(self._ptr))
+
+    @property
+    def uses(self) -> list[Use]:
+        return [Use(*use) for use in take(lib.ts_value_uses(self._ptr))]
+
+    def replace_all_uses_with(self, value: Value) -> None:
+        """Raises ValueError if `value` is from another graph."""
+        check(lib.ts_value_replace_uses(self._ptr, pointer("value", value, Value)))
+
+    def _constant(self, wrap: Wrapper = as_tensor) -> Any:
+        return take(lib.ts_value_constant(self._ptr), wrap)
+
+    def _summary(self) -> str:
+        return f"%{self.debug_name} : {self.type}"
+
+
+class Node(Handle, struct="ts_node"):
+    """One operation. Once it is destroyed, using it or its outputs raises ClosedError."""
+
+    @property
+    def kind(self) -> str:
+        """A qualified name such as "aten::relu"."""
+        return take_typed(lib.ts_node_kind(self._ptr))
+
+    @property
+    def inputs(self) -> list[Value]:
+        return take_typed(lib.ts_node_list(self._ptr, constants.TS_INPUTS))
+
+    @property
+    def outputs(self) -> list[Value]:
+        return take_typed(lib.ts_node_list(self._ptr, constants.TS_OUTPUTS))
+
+    @property
+    def blocks(self) -> list[Block]:
+        return take_typed(lib.ts_node_list(self._ptr, constants.TS_BLOCKS))
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return take_typed(lib.ts_node_attributes(self._ptr), as_tensor)
+
+    @property
+    def source(self) -> str:
+        """The file and line that it came from, or "" if that is unknown."""
+        return str(self._source() or "")
+
+    def _source(self) -> Source | None:
+        return source_from(take(lib.ts_node_source(self._ptr)))
+
+    def add_input(self, value: Value) -> Value:
+        """Appends an input and returns it. Raises ValueError if it is from another graph."""
+        check(lib.ts_node_add_input(self._ptr, pointer("value", value, Value)))
+        return value
+
+    def destroy(self) -> None:
+        """Removes the node. Raises ValueError while an output is in use."""
+        check(lib.ts_node_destroy(self._ptr))
+
+    def __str__(self) -> str:
+        text: str = take(lib.ts_node_text(self._ptr))
+        return text.rstrip("\n")
+
+    def _summary(self) -> str:
+        return self.kind
+
+
+class _Scope(Handle):
+    """What graphs and blocks share."""
+
+    def _list(self, part: int) -> list[Any]:
+        raise NotImplementedError
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self._list(constants.TS_INPUTS)
+
+    @property
+    def outputs(self) -> list[Value]:
+        return self._list(constants.TS_OUTPUTS)
+
+    @property
+    def nodes(self) -> list[Node]:
+        """In order, without those inside blocks."""
+        return self._list(constants.TS_NODES)
+
+    def _all_nodes(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for block in node.blocks:
+                yield from block._all_nodes()
+
+    def _summary(self) -> str:
+        return f"{len(self.inputs)} inputs, {len(self.nodes)} nodes, {len(self.outputs)} outputs"
+
+
+class Block(_Scope, struct="ts_block"):
+    """A branch or loop body."""
+
+    def _list(self, part: int) -> list[Any]:
+        return take_typed(lib.ts_block_list(self._ptr, part))
+
+
+class Graph(_Scope, struct="ts_graph"):
+    """A TorchScript program. While a thread traces into it, others get a TraceError."""
+
+    def __init__(self) -> None:
+        self._own(lib.ts_graph_new())
+
+    @classmethod
+    def parse(cls, text: str) -> Graph:
+        """Reads what `str(graph)` prints, unless that holds classes or tensor constants.
+
+        Raises TorchError for bad text.
+        """
+        return cls._adopt(lib.ts_graph_parse(*_parser_input("the text", text)))
+
+    def _list(self, part: int) -> list[Any]:
+        return take_typed(lib.ts_graph_list(self._ptr, part))
+
+    def add_input(self, name: str | None = None) -> Value:
+        """Appends an input, which is a Tensor until its `type` is set."""
+        reply = lib.ts_graph_add_input(self._ptr, *utf8("name", "" if name is None else name))
+        return take_typed(reply)
+
+    def register_output(self, value: Value) -> int:
+        """Appends an output and returns its position."""
+        return check(lib.ts_graph_register_output(self._ptr, pointer("value", value, Value)))
+
+    def insert_constant(self, constant: object) -> Value:
+        """Appends a node that holds a copy of `constant`."""
+        return take_typed(lib.ts_graph_insert_constant(self._ptr, Values(constant)))
+
+    def copy(self) -> Graph:
+        """An independent graph, without the nodes that were created but never inserted."""
+        return take_typed(lib.ts_graph_copy(self._ptr))
+
+    def lint(self) -> None:
+        """Raises TorchError unless the graph can be compiled."""
+        check(lib.ts_graph_lint(self._ptr))
+
+    def to_dot(self) -> str:
+        """Graphviz source for the data flow."""
+        return graph_to_dot(self)
+
+    def __str__(self) -> str:
+        return take_typed(lib.ts_graph_text(self._ptr))

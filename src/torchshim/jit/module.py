@@ -1,0 +1,133 @@
+"""`torch::jit::Module`."""
+
+from __future__ import annotations
+
+import io
+from typing import IO, Any
+
+from torchshim._files import Path
+from torchshim._native.arguments import flag, wrong_type
+from torchshim._native.library import check, lib, take_typed
+from torchshim._native.request import Request
+from torchshim.jit import archive
+from torchshim.jit.conversion import conversion_target
+from torchshim.jit.objects import Object
+from torchshim.jit.plan import ExecutionPlan
+from torchshim.jit.policies import (
+    AttributePolicy,
+    BufferPolicy,
+    ModulePolicy,
+    ParameterPolicy,
+    Policy,
+)
+from torchshim.tensor import Tensor, Values, as_tensor
+
+TRANSIENT_BUFFERS = "_non_persistent_buffers"
+"""The attribute that lists which tensor attributes were buffers outside the `state_dict`."""
+
+
+class Module(Object, struct="ts_object"):
+    """A TorchScript module, from `load` or a trace. Several threads may call it at once."""
+
+    _extra_files: dict[str, Any]
+
+    def _own(self, status: int) -> None:
+        super()._own(status)
+        self._extra_files = {}
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        """Runs `forward`, with the hooks that were compiled into the module."""
+        return self._method("forward", True)._call(args, kwargs, None)
+
+    @property
+    def extra_files(self) -> dict[str, Any]:
+        """The archive's extra files, as bytes by name. `save` writes them; str values also do."""
+        self._require_open()
+        return self._extra_files
+
+    @extra_files.setter
+    def extra_files(self, files: dict[str, Any]) -> None:
+        self._require_open()
+        self._extra_files = dict(files)
+
+    def _list(self, policy: type[Policy], recurse: bool, with_root: bool = False) -> list[Any]:
+        reply = lib.ts_policy_list(policy._slots, self._ptr, flag("recurse", recurse), with_root)
+        return take_typed(reply, as_tensor)
+
+    def slots(self, policy: Policy | type[Policy], recurse: bool = True) -> list[tuple[str, Any]]:
+        """The (dotted name, value) of each slot that a policy picks, once for each name."""
+        kind = policy if isinstance(policy, type) else type(policy)
+        if not issubclass(kind, Policy):
+            raise wrong_type("policy", "a policy such as ModulePolicy", policy)
+        return self._list(kind, recurse)
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """This module, named "", and all below it."""
+        return self._list(ModulePolicy, True, with_root=True)
+
+    def named_children(self) -> list[tuple[str, Module]]:
+        return self._list(ModulePolicy, False)
+
+    def named_parameters(self, recurse: bool = True) -> list[tuple[str, Tensor]]:
+        return self._list(ParameterPolicy, recurse)
+
+    def named_buffers(self, recurse: bool = True) -> list[tuple[str, Tensor]]:
+        return self._list(BufferPolicy, recurse)
+
+    def named_attributes(self, recurse: bool = True) -> list[tuple[str, Any]]:
+        """Every slot, submodules and parameters included."""
+        return self._list(AttributePolicy, recurse)
+
+    def _transient_buffers(self) -> list[str]:
+        return self[TRANSIENT_BUFFERS] if TRANSIENT_BUFFERS in self else []  # noqa: SIM401
+
+    def plan(self, name: str = "forward", optimize: bool = False) -> ExecutionPlan:
+        """A plan of a method's inlined graph, with this module bound as `self`."""
+        make = ExecutionPlan.optimized if flag("optimize", optimize) else ExecutionPlan
+        plan = make(self.method(name).inlined_graph, name)
+        check(lib.ts_plan_bind(plan._ptr, self._ptr))
+        return plan
+
+    @property
+    def training(self) -> bool:
+        """False for a frozen module, which has no such flag."""
+        return "training" in self and bool(self["training"])
+
+    def train(self, mode: bool = True) -> Module:
+        """Sets the flag on every submodule. A trace keeps the mode that it was made in."""
+        check(lib.ts_module_train(self._ptr, flag("mode", mode)))
+        return self
+
+    def eval(self) -> Module:
+        return self.train(False)
+
+    def to(
+        self, *args: object, device: object = None, dtype: object = None, non_blocking: bool = False
+    ) -> Module:
+        """Moves parameters and buffers in place, and casts the floating-point ones.
+
+        It takes a device, a dtype, both or a tensor. Names such as "float64" need no torch.
+        """
+        device, dtype = conversion_target(args, device, dtype)
+        tensors = [tensor for _, tensor in self.named_parameters() + self.named_buffers()]
+        for _, module in self.named_modules():
+            tensors += [module[name] for name in module._transient_buffers()]
+        asynchronous = flag("non_blocking", non_blocking)
+        target = Request(device), Values(dtype)
+        check(lib.ts_module_convert(self._ptr, Values(tensors), *target, asynchronous))
+        return self
+
+    def save(self, path_or_file: Path | IO[bytes]) -> None:
+        """Writes an archive. An existing file is replaced only by a complete one."""
+        archive.save(self, path_or_file, self.extra_files)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Module:
+        copy: Module = super().__deepcopy__(memo)
+        copy.extra_files = self.extra_files
+        return copy
+
+    def __reduce__(self) -> Any:
+        saved = io.BytesIO()
+        self.save(saved)
+        saved.seek(0)
+        return archive.load, (saved,)

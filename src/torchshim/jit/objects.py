@@ -1,0 +1,189 @@
+"""Instances of TorchScript classes, their types and their methods."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from torchshim._native.arguments import instance, integer, utf8
+from torchshim._native.handle import Handle
+from torchshim._native.library import check, lib, take, take_typed
+from torchshim.jit.ir import Graph
+from torchshim.tensor import Values, Wrapper, as_tensor
+
+_NO_KEYWORDS = list(Values({}))
+
+
+class _Attribute(NamedTuple):
+    name: str
+    type: str
+    is_parameter: bool
+    is_buffer: bool
+    is_module: bool
+
+
+class _Parameter(NamedTuple):
+    name: str
+    type: str
+    keyword_only: bool
+
+
+class ClassType(Handle, struct="ts_class"):
+    """The type of a module or object. Its length is the number of attribute slots."""
+
+    @property
+    def name(self) -> str:
+        """The qualified name, such as "__torch__.torch.nn.modules.linear.Linear"."""
+        return take_typed(lib.ts_class_name(self._ptr))
+
+    def _attributes(self) -> list[_Attribute]:
+        return [_Attribute(*fields) for fields in take(lib.ts_class_attributes(self._ptr))]
+
+    def _attribute(self, i: int) -> _Attribute:
+        attributes = self._attributes()
+        return attributes[integer("the slot", i, 0, len(attributes) - 1, IndexError)]
+
+    def __len__(self) -> int:
+        return len(self._attributes())
+
+    def attribute_name(self, i: int) -> str:
+        return self._attribute(i).name
+
+    def attribute_type(self, i: int) -> str:
+        """The declared type, such as "Tensor" or "Optional[int]"."""
+        return self._attribute(i).type
+
+    def _summary(self) -> str:
+        return self.name
+
+
+class Method(Handle, struct="ts_method"):
+    """A method bound to its module or object, which it keeps alive."""
+
+    name: str
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        """Raises TypeError for arguments that do not fit, and TorchError if the code fails."""
+        return self._call(args, kwargs, None)
+
+    def _call(
+        self, args: tuple[object, ...], kwargs: dict[str, object], wrap: Wrapper | None
+    ) -> Any:
+        positional = Values(args)
+        keywords = _NO_KEYWORDS
+        if kwargs:
+            keywords = Values(kwargs, positional.wrap)
+            wrap = wrap or keywords.wrap
+        return take(lib.ts_method_call(self._ptr, positional, keywords), wrap or positional.wrap)
+
+    @property
+    def graph(self) -> Graph:
+        """A copy of its graph, whose first input is `self`."""
+        return take_typed(lib.ts_method_graph(self._ptr, False))
+
+    @property
+    def inlined_graph(self) -> Graph:
+        """As `graph`, with the bodies of the methods and functions that it calls."""
+        return take_typed(lib.ts_method_graph(self._ptr, True))
+
+    def _parameters(self) -> list[_Parameter]:
+        return [_Parameter(*fields) for fields in take(lib.ts_method_signature(self._ptr))[0]]
+
+    def _defaults(self, wrap: Wrapper = as_tensor) -> dict[str, Any]:
+        return take_typed(lib.ts_method_defaults(self._ptr), wrap)
+
+    @property
+    def signature(self) -> str:
+        """Such as "forward(x: Tensor, scale: float = 1.0) -> Tensor"."""
+        defaults = self._defaults()
+        parts: list[str] = []
+        for name, declared, keyword_only in self._parameters():
+            if keyword_only and "*" not in parts:
+                parts.append("*")
+            parts.append(
+                f"{name}: {declared}" + (f" = {defaults[name]!r}" if name in defaults else "")
+            )
+        return f"{self.name}({', '.join(parts)}) -> {take(lib.ts_method_signature(self._ptr))[1]}"
+
+    def _summary(self) -> str:
+        return self.signature
+
+
+class Object(Handle, struct="ts_object"):
+    """An instance of a TorchScript class. `obj["name"]` reads and sets its fields."""
+
+    __iter__ = None
+
+    @property
+    def type(self) -> ClassType:
+        return take_typed(lib.ts_object_type(self._ptr))
+
+    @property
+    def methods(self) -> list[str]:
+        """The names of its methods."""
+        return take_typed(lib.ts_class_methods(self.type._ptr))
+
+    def method(self, name: str) -> Method:
+        """Raises KeyError if there is no such method."""
+        self._require_open()
+        return Method.cast(self._method(instance("name", name, str)))
+
+    @functools.cached_property
+    def _known_methods(self) -> dict[tuple[str, bool], Method]:
+        # A method learns on its first call whether it changes state, which is worth keeping.
+        return {}
+
+    def _method(self, name: str, with_hooks: bool = False) -> Method:
+        method = self._known_methods.get((name, with_hooks))
+        if method is None:
+            if name not in self.methods:
+                raise KeyError(f"{self.type.name} has no method {name!r}, only {self.methods}")
+            method = Method._adopt(lib.ts_method_find(self._ptr, *utf8("name", name), with_hooks))
+            method.name = name
+            self._known_methods[name, with_hooks] = method
+        return method
+
+    def close(self) -> None:
+        super().close()
+        self.__dict__.pop("_known_methods", None)
+
+    def _owner_of(self, path: str) -> tuple[Object, str]:
+        *parents, name = instance("the name", path, str).split(".")
+        owner = self
+        for parent in parents:
+            owner = owner._get(parent, as_tensor)
+            if not isinstance(owner, Object):
+                raise KeyError(path)
+        return owner, name
+
+    def _get(self, name: str, wrap: Wrapper) -> Any:
+        return take(lib.ts_object_get(self._ptr, *utf8("name", name)), wrap)
+
+    def __getitem__(self, path: str) -> Any:
+        """A field by its dotted name. Lists and dicts are copies. Raises KeyError."""
+        try:
+            owner, name = self._owner_of(path)
+            return owner._get(name, as_tensor)
+        except KeyError:
+            raise KeyError(path) from None
+
+    def __setitem__(self, path: str, value: object) -> None:
+        """Raises KeyError for a new name, and TypeError for a value of another type."""
+        try:
+            owner, name = self._owner_of(path)
+            check(lib.ts_object_set(owner._ptr, *utf8("name", name), Values(value)))
+        except KeyError:
+            raise KeyError(path) from None
+
+    def __contains__(self, path: str) -> bool:
+        try:
+            self[path]
+        except KeyError:
+            return False
+        return True
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Any:
+        return take(lib.ts_object_deepcopy(self._ptr))
+
+    def _summary(self) -> str:
+        return self.type.name

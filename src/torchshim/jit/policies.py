@@ -1,0 +1,105 @@
+"""`torch::jit::detail::ModulePolicy` and its siblings, which pick a module's slots."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torchshim._native.arguments import INT64_MAX, instance, integer
+from torchshim._native.handle import DefaultConstructible, Handle, pointer
+from torchshim._native.library import check, constants, handle_classes, lib, take, take_typed
+from torchshim._native.request import Request
+from torchshim.jit.objects import ClassType
+from torchshim.tensor import Values
+
+if TYPE_CHECKING:
+    from torchshim.jit.module import Module
+
+
+def _cursor_target(module: Module, index: int) -> tuple[Any, int]:
+    native = pointer("module", module, handle_classes["Module"])
+    return native, integer("index", index, -1, INT64_MAX, IndexError)
+
+
+class SlotCursor(Handle, struct="ts_cursor"):
+    """A slot of a module; index -1 is the module itself. Raises IndexError out of range."""
+
+    def __init__(self, module: Module, index: int = -1) -> None:
+        self._own(lib.ts_cursor_new(*_cursor_target(module, index)))
+
+    def _target(self) -> tuple[Module, int]:
+        return take_typed(lib.ts_cursor_get(self._ptr))
+
+    @property
+    def module(self) -> Module:
+        return self._target()[0]
+
+    @module.setter
+    def module(self, module: Module) -> None:
+        check(lib.ts_cursor_set(self._ptr, *_cursor_target(module, self.index)))
+
+    @property
+    def index(self) -> int:
+        return self._target()[1]
+
+    @index.setter
+    def index(self, index: int) -> None:
+        check(lib.ts_cursor_set(self._ptr, *_cursor_target(self.module, index)))
+
+    def _summary(self) -> str:
+        return f"{self.index} of {self.module.type.name}"
+
+
+class _AllSlots:
+    """Reads the C++ constant on use, so that importing compiles nothing."""
+
+    def __get__(self, policy: object, owner: type[Policy]) -> bool:
+        return check(lib.ts_policy_all_slots(owner._slots)) == 1
+
+
+class Policy(DefaultConstructible):
+    """What the four policies share. Every member is static, as in C++."""
+
+    _slots: ClassVar[int]
+    all_slots = _AllSlots()
+
+    def __init__(self) -> None:
+        self._own(lib.ts_policy_new(self._slots))
+
+    @classmethod
+    def valid(cls, class_type: ClassType, i: int, value: object) -> bool:
+        """Whether slot `i`, holding `value`, is one that this policy lists."""
+        native = pointer("class_type", class_type, ClassType)
+        slot = integer("the slot", i, 0, INT64_MAX, IndexError)
+        return check(lib.ts_policy_valid(cls._slots, native, slot, Values(value))) == 1
+
+    @classmethod
+    def create(cls, cursors: Iterable[SlotCursor], value: object) -> Any:
+        """`value` as this policy's slot lists give it. Raises TypeError if it cannot be one."""
+        path = Request([instance("each cursor", cursor, SlotCursor) for cursor in cursors])
+        request = Values(value)
+        return take(lib.ts_policy_create(cls._slots, path, request), request.wrap)
+
+
+class ModulePolicy(Policy, struct="ts_policy"):
+    """Picks submodules."""
+
+    _slots = constants.TS_MODULES
+
+
+class ParameterPolicy(Policy, struct="ts_policy"):
+    """Picks parameters."""
+
+    _slots = constants.TS_PARAMETERS
+
+
+class BufferPolicy(Policy, struct="ts_policy"):
+    """Picks buffers."""
+
+    _slots = constants.TS_BUFFERS
+
+
+class AttributePolicy(Policy, struct="ts_policy"):
+    """Picks every slot."""
+
+    _slots = constants.TS_ATTRIBUTES

@@ -1,0 +1,58 @@
+import gc
+import multiprocessing
+
+import pytest
+import torch
+
+import torchshim
+from torchshim._native.library import ensure_built
+
+ISOLATED_TIMEOUT = 120
+
+_children = multiprocessing.get_context("forkserver")
+_children.set_forkserver_preload(["torch", "numpy", "pytest", "torchshim"])
+
+
+def pytest_sessionstart():
+    ensure_built()  # so that no child's timeout has to cover the compiler
+
+
+def pytest_collection_finish():
+    gc.freeze()  # torch's own objects would make every collection slow
+
+
+@pytest.fixture(autouse=True)
+def same_handles_afterwards():
+    torch.manual_seed(0)
+    gc.collect()
+    before = torchshim.live_handles()
+    yield
+    gc.collect()
+    assert torchshim.live_handles() == before
+    assert torchshim.TracingState.current() is None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs a test marked `isolated` in a child process, where a crash or hang fails it alone."""
+    if not pyfuncitem.get_closest_marker("isolated"):
+        return None
+    from support import run_isolated
+
+    names = pyfuncitem._fixtureinfo.argnames
+    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    reader, writer = _children.Pipe(duplex=False)
+    test = (str(pyfuncitem.path), pyfuncitem.originalname, arguments, writer)
+    child = _children.Process(target=run_isolated, args=test)
+    child.start()
+    writer.close()
+    try:
+        failure = reader.recv() if reader.poll(ISOLATED_TIMEOUT) else "it hung"
+    except EOFError:
+        failure = "it crashed"
+    child.join(5)
+    child.kill()
+    child.join()
+    if failure or child.exitcode:
+        pytest.fail(f"{failure} (exit code {child.exitcode})", pytrace=False)
+    return True

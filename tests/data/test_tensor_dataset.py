@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+
+import torchshim as ts
+
+pytestmark = pytest.mark.isolated
+
+
+def batches_of(*columns, batch_size=7, workers=0):
+    """Each batch with the rows that it should hold."""
+    dataset = ts.TensorDataset(np.arange(columns[0].shape[0]), *columns)
+    options = ts.DataLoaderOptions(batch_size, workers)
+    return ts.DistributedRandomTensorDataLoader(
+        dataset, ts.DistributedRandomSampler(len(dataset)), options
+    )
+
+
+def test_each_column_keeps_its_kind_and_leaves_autograd():
+    values = torch.randn(20, 3, requires_grad=True)
+    for rows, as_torch, as_tensor in batches_of(values, ts.Tensor(values)):
+        assert (type(rows), type(as_torch), type(as_tensor)) == (
+            np.ndarray,
+            torch.Tensor,
+            ts.Tensor,
+        )
+        assert torch.equal(as_torch, values[rows]) and torch.equal(as_tensor.torch(), as_torch)
+        assert not as_torch.requires_grad
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_every_row_width(workers):
+    widths = [*range(70), 127, 128, 129, 1000, 8192, 8193, 70_000]
+    columns = [torch.randint(256, (150, width), dtype=torch.uint8) for width in widths]
+    for batch_size in (1, 64, 1000):
+        for rows, *batch in batches_of(*columns, batch_size=batch_size, workers=workers):
+            assert all(map(torch.equal, batch, (column[rows] for column in columns)))
+
+
+def test_rows_are_views_and_bad_columns_are_refused():
+    array = np.arange(6).reshape(3, 2)
+    dataset = ts.TensorDataset(array, ts.Tensor(array))
+    assert len(dataset) == 3 and all(
+        np.shares_memory(np.asarray(row), array[2]) for row in dataset[-1]
+    )
+    with pytest.raises(IndexError):
+        dataset[3]
+    for columns in [(), (torch.tensor(1),), (np.ones(2), np.ones(3))]:
+        with pytest.raises(ValueError):
+            ts.TensorDataset(*columns)
+    for column in (None, [1, 2], np.array(["a"])):
+        with pytest.raises(TypeError):
+            ts.TensorDataset(column)

@@ -1,0 +1,133 @@
+import pytest
+import torch
+from support import kinds
+
+import torchshim as ts
+
+pytestmark = pytest.mark.isolated
+
+BRANCH = """graph(%x : Tensor, %flip : bool):
+  %y : Tensor = aten::relu(%x)
+  %z : Tensor = prim::If(%flip)
+    block0():
+      %n : Tensor = aten::neg(%y)
+      -> (%n)
+    block1():
+      -> (%y)
+  return (%z)
+"""
+
+
+def test_walking_agrees_with_torch():
+    graph, oracle = ts.Graph.parse(BRANCH), torch._C.parse_ir(BRANCH)
+    assert str(graph) == str(oracle) == str(ts.Graph.parse(str(graph)))
+    assert kinds(graph) == [node.kind() for node in oracle.nodes()]
+    assert [(v.debug_name, v.type) for v in graph.inputs] == [("x", "Tensor"), ("flip", "bool")]
+    relu, branch = graph.nodes
+    taken, skipped = branch.blocks
+    assert taken.inputs == [] and skipped.outputs == relu.outputs
+    assert taken.outputs[0].node == taken.nodes[0] and graph.outputs == branch.outputs
+    assert [(use.user.kind, use.offset) for use in relu.outputs[0].uses] == [
+        ("aten::neg", 0),
+        ("prim::Return", 0),
+    ]
+
+
+@pytest.mark.parametrize("constant", [None, True, 3, 2.5, 1j, "text", [1, 2], (1, "a"), {"a": 1.5}])
+def test_constants_come_back(constant):
+    graph = ts.Graph()
+    assert graph.register_output(graph.insert_constant(constant)) == 0
+    assert ts.ExecutionPlan(graph)() == constant
+
+
+def test_a_tensor_constant_is_a_copy():
+    graph, tensor = ts.Graph(), torch.ones(2)
+    value = graph.insert_constant(tensor)
+    tensor += 1
+    assert value.node.attributes["value"].numpy().tolist() == [1, 1]
+    with pytest.raises(ValueError, match="gradients"):
+        graph.insert_constant(tensor.requires_grad_())
+
+
+def test_names_and_types_are_settable():
+    value = ts.Graph().add_input()
+    value.debug_name = "renamed"
+    for text in ("int[]", "(Tensor, float?)", "Dict(str, Tensor)", "Float(2, 3)"):
+        value.type = text
+        assert (value.debug_name, value.type) == ("renamed", text)
+    for text in ("Tensr", "", "int, %y : int", "(" * 100_000, "int" + "[]" * 100_000):
+        with pytest.raises(ValueError):
+            value.type = text
+    with pytest.raises(ValueError):
+        value.debug_name = "12"
+
+
+def test_editing_and_what_removed_elements_do():
+    graph = ts.Graph.parse(BRANCH)
+    untouched = graph.copy()
+    relu, branch = graph.nodes
+    inner, block, output = branch.blocks[0].nodes[0], branch.blocks[0], branch.outputs[0]
+    for still_needed in (branch, graph.inputs[0].node):
+        with pytest.raises(ValueError):
+            still_needed.destroy()
+    output.replace_all_uses_with(output)
+    output.replace_all_uses_with(relu.outputs[0])
+    branch.destroy()
+    graph.lint()
+    assert kinds(graph) == ["aten::relu"] and len(untouched.nodes) == 2
+    for use in (branch.destroy, lambda: inner.kind, lambda: block.nodes, lambda: output.type):
+        with pytest.raises(ts.ClosedError):
+            use()
+
+
+def test_elements_keep_their_graph_alive():
+    with ts.Graph.parse(BRANCH) as graph:
+        value = graph.outputs[0]
+    del graph
+    assert value.node.blocks[0].nodes[0].kind == "aten::neg"
+
+
+def test_values_of_another_graph_are_refused():
+    graph, foreign = ts.Graph.parse(BRANCH), ts.Graph().add_input()
+    for edit in (
+        graph.register_output,
+        graph.nodes[0].add_input,
+        graph.inputs[0].replace_all_uses_with,
+    ):
+        with pytest.raises(ValueError, match="another graph"):
+            edit(foreign)
+        with pytest.raises(TypeError):
+            edit(None)
+    assert str(graph) == str(ts.Graph.parse(BRANCH))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "graph(",
+        "graph():\n  return (%missing)",
+        "graph(%x : Nonsense):\n  return (%x)",
+        "graph(%x : Tensor):\n  %a : Tensor, %b : Tensor = aten::relu(%x)\n  return (%a)",
+        "graph():\n  %t : Float(2) = prim::Constant[value=<Tensor>]()\n  return (%t)",
+    ],
+)
+def test_bad_text_is_a_torch_error(text):
+    with pytest.raises(ts.TorchError) as caught:
+        ts.Graph.parse(text)
+    assert "frame #" not in str(caught.value) and "frame #" in caught.value.backtrace
+
+
+def test_text_that_would_crash_libtorch_is_refused():
+    deep = "graph(%x : " + "(" * 100_000 + "int" + ")" * 100_000 + "):\n  return (%x)"
+    for text in (deep, "graph():\n  %x : Tensor = prim::PythonOp()\n  return (%x)"):
+        with pytest.raises(ValueError):
+            ts.Graph.parse(text)
+
+
+def test_dot_keeps_text_as_text():
+    graph = ts.Graph.parse(BRANCH)
+    graph.register_output(graph.insert_constant('"]; x\\ <b>&\n'))
+    dot = graph.to_dot()
+    assert dot.startswith("digraph {") and "aten::neg" in dot and "subgraph cluster" in dot
+    assert r'''"output 1\n'\"]; x\\\\ <b>&amp;\\n'"''' in dot

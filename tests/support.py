@@ -1,0 +1,130 @@
+"""Helpers that several test files share."""
+
+import faulthandler
+import gc
+import importlib.util
+import io
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+
+import torchshim
+
+ROOT = Path(__file__).parent.parent
+TIMEOUT = 300
+
+
+def run_isolated(path, name, arguments, pipe):
+    faulthandler.enable()
+    gc.freeze()
+    torch.manual_seed(0)
+    try:
+        spec = importlib.util.spec_from_file_location(Path(path).stem, path)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        getattr(module, name)(**arguments)
+        gc.collect()
+        assert torchshim.live_handles() == {}, torchshim.live_handles()
+    except BaseException:
+        pipe.send(traceback.format_exc())
+    else:
+        pipe.send(None)
+
+
+def run(*command, status=0, env=None, cwd=None):
+    """Runs a program to its end and checks its exit status."""
+    result = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+        env={**os.environ, **{key: str(value) for key, value in (env or {}).items()}},
+        cwd=cwd,
+    )
+    assert status in (None, result.returncode), result.stdout + result.stderr
+    return result
+
+
+def run_python(code, *arguments, flags=(), **options):
+    return run(sys.executable, *flags, "-c", textwrap.dedent(code), *arguments, **options)
+
+
+def run_cli(*arguments, **options):
+    return run(sys.executable, "-m", "torchshim", *arguments, **options)
+
+
+def torchrun(ranks, *arguments, env=None, **options):
+    launcher = (sys.executable, "-m", "torch.distributed.run", "--standalone")
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1, **(env or {})}
+    return run(
+        *launcher,
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+        *arguments,
+        env=loopback,
+        **options,
+    )
+
+
+def on_thread(function):
+    """Returns what `function` returns or raises on a new thread."""
+    outcome = []
+
+    def attempt():
+        try:
+            outcome.append(function())
+        except Exception as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=attempt)
+    thread.start()
+    thread.join()
+    return outcome.pop()
+
+
+def stock(name):
+    """A function of torch's own Python JIT, from the private module that still has it."""
+    home = {"script": "_script", "trace": "_trace", "freeze": "_freeze"}.get(name, "_serialization")
+    function = getattr(importlib.import_module(f"torch.jit.{home}"), name)
+
+    def quietly(*args, **kwargs):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return function(*args, **kwargs)
+
+    return quietly
+
+
+def archive_of(compiled, **options):
+    file = io.BytesIO()
+    stock("save")(compiled, file, **options)
+    file.seek(0)
+    return file
+
+
+def scripted(model):
+    """The model, compiled and saved by torch and loaded by us."""
+    return torchshim.load(archive_of(stock("script")(model)))
+
+
+def reloaded(module):
+    file = io.BytesIO()
+    module.save(file)
+    file.seek(0)
+    return torchshim.load(file)
+
+
+def kinds(graph):
+    return [node.kind for node in graph.nodes if node.kind != "prim::Constant"]
+
+
+def small_network():
+    layers = torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.ReLU(), torch.nn.Linear(8, 2)
+    return torch.nn.Sequential(*layers).eval()

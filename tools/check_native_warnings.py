@@ -1,0 +1,22 @@
+"""Compiles each C and C++ file alone, with warnings as errors. Users' builds never do that."""
+
+import subprocess
+import sys
+import sysconfig
+
+from torchshim._native.cache import SOURCE_ROOT, UNITS, common_flags
+from torchshim._native.torch_install import find_torch
+
+STRICT = ["-Wall", "-Wextra", "-Werror", "-fsyntax-only"]
+
+torch = find_torch()
+python = ["-isystem", sysconfig.get_path("include"), "-DPy_LIMITED_API=0x030A0000"]
+commands = [["cc", *STRICT, *python, source] for source in SOURCE_ROOT.glob("bridge/*.c")]
+commands += [
+    ["c++", *STRICT, *common_flags(torch), *unit.flags, *torch.include_flags, source]
+    for unit in UNITS
+    for source in unit.sources
+]
+failed = [command[-1] for command in commands if subprocess.run(command).returncode]
+print(f"{len(commands) - len(failed)} of {len(commands)} native files compile without warnings")
+sys.exit(bool(failed))

@@ -73,11 +73,12 @@ unsigned fork_depth();
   _(Tensor)                                                                                        \
   _(DDPLoggingData)                                                                                \
   _(Graph)                                                                                         \
-  _(Node) _(Value) _(Block) _(TracingState) _(Activation) _(TracingSession) _(Code)                \
-      _(ExecutionPlan) _(Object) _(Module) _(ClassType) _(Method) _(ModulePolicy)                  \
-          _(ParameterPolicy) _(BufferPolicy) _(AttributePolicy) _(SlotCursor)                      \
-              _(DistributedRandomSampler) _(ElasticSampler) _(DataLoaderOptions) _(TensorDataset)  \
-                  _(PythonDataset) _(DistributedRandomTensorDataLoader)
+  _(Node)                                                                                          \
+  _(Value) _(Block) _(TracingState) _(Activation) _(TracingSession) _(Code) _(ExecutionPlan)       \
+      _(Object) _(Module) _(ClassType) _(Method) _(ModulePolicy) _(ParameterPolicy)                \
+          _(BufferPolicy) _(AttributePolicy) _(SlotCursor) _(DistributedRandomSampler)             \
+              _(ElasticSampler) _(DataLoaderOptions) _(TensorDataset) _(PythonDataset)             \
+                  _(DistributedRandomTensorDataLoader)
 
 enum class Kind {
 #define TS_ENUMERATOR(name) name,

@@ -10,6 +10,7 @@ extern "C" {
 
 // ---- Calling convention ----
 
+// Each scalar getter is a function of its own: cffi calls one with a single argument fastest.
 // Every function returns one integer. A negative one is a failure: minus the
 // address of a ts_message that holds (ts_error, message, detail).
 typedef int64_t ts_status; // zero, a count or a flag
@@ -176,7 +177,9 @@ typedef enum ts_flag { TS_WARN, TS_STRICT, TS_FORCE_OUTPLACE } ts_flag;
 
 ts_new ts_state_new(void);
 ts_reply ts_state_current(void);
-ts_status ts_state_flag(ts_state *state, ts_flag flag);
+ts_status ts_state_warn(ts_state *state);
+ts_status ts_state_strict(ts_state *state);
+ts_status ts_state_force_outplace(ts_state *state);
 ts_status ts_state_set_flag(ts_state *state, ts_flag flag, int on);
 ts_reply ts_state_graph(ts_state *state);
 ts_status ts_state_set_graph(ts_state *state, ts_graph *graph);
@@ -211,10 +214,10 @@ ts_reply ts_session_finish(ts_session *session);
 
 // ---- jit/plan.cpp ----
 
-typedef enum ts_count { TS_NUM_INPUTS, TS_NUM_OUTPUTS, TS_REGISTER_SIZE } ts_count;
-
 ts_new ts_code_new(ts_graph *graph, const char *name, size_t size, int optimize);
-ts_status ts_code_count(ts_code *code, ts_count count);
+ts_status ts_code_num_inputs(ts_code *code);
+ts_status ts_code_num_outputs(ts_code *code);
+ts_status ts_code_register_size(ts_code *code);
 ts_reply ts_code_name(ts_code *code);
 ts_reply ts_code_graph(ts_code *code);
 ts_reply ts_code_constants(ts_code *code);
@@ -269,10 +272,13 @@ ts_status ts_archive_save(ts_object *module, int descriptor, ts_request extra_fi
 // ---- data/sampler.cpp ----
 
 typedef enum ts_remainder { TS_PAD, TS_DROP, TS_UNEVEN } ts_remainder;
-typedef enum ts_figure { TS_SIZE, TS_LENGTH, TS_INDEX, TS_EPOCH, TS_EPOCH_CHANGES } ts_figure;
 
 ts_new ts_sampler_new_random(size_t size, size_t replicas, size_t rank, int allow_duplicates);
-ts_status ts_sampler_figure(ts_sampler *sampler, ts_figure figure);
+ts_status ts_sampler_size(ts_sampler *sampler);
+ts_status ts_sampler_length(ts_sampler *sampler);
+ts_status ts_sampler_index(ts_sampler *sampler);
+ts_status ts_sampler_epoch(ts_sampler *sampler);
+ts_status ts_sampler_epoch_changes(ts_sampler *sampler);
 ts_status ts_sampler_set_epoch(ts_sampler *sampler, size_t epoch);
 ts_status ts_sampler_reset(ts_sampler *sampler, size_t size);
 ts_reply ts_sampler_next(ts_sampler *sampler, size_t batch_size);
@@ -291,7 +297,12 @@ typedef enum ts_option {
 enum { TS_UNSET = 2147483647 };
 
 ts_new ts_options_new(void);
-ts_status ts_options_get(ts_options *options, ts_option option);
+ts_status ts_options_batch_size(ts_options *options);
+ts_status ts_options_workers(ts_options *options);
+ts_status ts_options_max_jobs(ts_options *options);
+ts_status ts_options_timeout_ms(ts_options *options);
+ts_status ts_options_enforce_ordering(ts_options *options);
+ts_status ts_options_drop_last(ts_options *options);
 ts_status ts_options_set(ts_options *options, ts_option option, size_t value);
 ts_new ts_options_resolve(ts_options *options);
 

@@ -8,24 +8,31 @@ ts_new ts_options_new(void) {
   return guarded([] { return std::make_unique<ts_options>(); });
 }
 
-ts_status ts_options_get(ts_options *handle, ts_option option) {
-  return guarded([&]() -> size_t {
-    const torch::data::DataLoaderOptions options = deref(handle).get();
-    switch (option) {
-    case TS_BATCH_SIZE:
-      return options.batch_size();
-    case TS_WORKERS:
-      return options.workers();
-    case TS_MAX_JOBS:
-      return options.max_jobs().value_or(TS_UNSET);
-    case TS_TIMEOUT_MS:
-      return options.timeout().value_or(std::chrono::milliseconds(TS_UNSET)).count();
-    case TS_ENFORCE_ORDERING:
-      return options.enforce_ordering();
-    default:
-      return options.drop_last();
-    }
+ts_status ts_options_batch_size(ts_options *handle) {
+  return guarded([&] { return size_t(deref(handle).get().batch_size()); });
+}
+
+ts_status ts_options_workers(ts_options *handle) {
+  return guarded([&] { return size_t(deref(handle).get().workers()); });
+}
+
+ts_status ts_options_max_jobs(ts_options *handle) {
+  return guarded([&] { return size_t(deref(handle).get().max_jobs().value_or(TS_UNSET)); });
+}
+
+ts_status ts_options_timeout_ms(ts_options *handle) {
+  return guarded([&] {
+    return size_t(
+        deref(handle).get().timeout().value_or(std::chrono::milliseconds(TS_UNSET)).count());
   });
+}
+
+ts_status ts_options_enforce_ordering(ts_options *handle) {
+  return guarded([&] { return size_t(deref(handle).get().enforce_ordering()); });
+}
+
+ts_status ts_options_drop_last(ts_options *handle) {
+  return guarded([&] { return size_t(deref(handle).get().drop_last()); });
 }
 
 ts_status ts_options_set(ts_options *handle, ts_option option, size_t value) {

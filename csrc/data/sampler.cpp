@@ -70,6 +70,10 @@ template <typename Body> auto locked(ts_sampler *handle, Body &&body) {
   return body(shared);
 }
 
+ts_status figure(ts_sampler *handle, size_t (*read)(SharedSampler &)) {
+  return guarded([&] { return locked(handle, read); });
+}
+
 void apply_epoch(SharedSampler &shared) {
   if (std::exchange(shared.needs_reset, false)) {
     shared.sampler().reset(std::nullopt);
@@ -86,24 +90,27 @@ ts_new ts_sampler_new_random(size_t size, size_t replicas, size_t rank, int allo
   });
 }
 
-ts_status ts_sampler_figure(ts_sampler *handle, ts_figure figure) {
-  return guarded([&] {
-    return locked(handle, [&](SharedSampler &shared) {
-      switch (figure) {
-      case TS_SIZE:
-        return shared.size;
-      case TS_LENGTH:
-        return shared.length();
-      case TS_EPOCH:
-        return shared.sampler().epoch();
-      case TS_EPOCH_CHANGES:
-        return shared.epoch_changes;
-      default:
-        apply_epoch(shared);
-        return shared.index();
-      }
-    });
+ts_status ts_sampler_size(ts_sampler *handle) {
+  return figure(handle, [](SharedSampler &shared) { return shared.size; });
+}
+
+ts_status ts_sampler_length(ts_sampler *handle) {
+  return figure(handle, [](SharedSampler &shared) { return shared.length(); });
+}
+
+ts_status ts_sampler_index(ts_sampler *handle) {
+  return figure(handle, [](SharedSampler &shared) {
+    apply_epoch(shared);
+    return shared.index();
   });
+}
+
+ts_status ts_sampler_epoch(ts_sampler *handle) {
+  return figure(handle, [](SharedSampler &shared) { return shared.sampler().epoch(); });
+}
+
+ts_status ts_sampler_epoch_changes(ts_sampler *handle) {
+  return figure(handle, [](SharedSampler &shared) { return shared.epoch_changes; });
 }
 
 ts_status ts_sampler_set_epoch(ts_sampler *handle, size_t epoch) {

@@ -111,13 +111,16 @@ ts_new ts_code_new(ts_graph *graph, const char *name, size_t size, int optimize)
   });
 }
 
-ts_status ts_code_count(ts_code *handle, ts_count count) {
-  return guarded([&] {
-    const jit::Code &code = deref(handle).compiled->plan.code;
-    return count == TS_NUM_INPUTS    ? code.num_inputs()
-           : count == TS_NUM_OUTPUTS ? code.num_outputs()
-                                     : code.register_size();
-  });
+ts_status ts_code_num_inputs(ts_code *code) {
+  return guarded([&] { return deref(code).compiled->plan.code.num_inputs(); });
+}
+
+ts_status ts_code_num_outputs(ts_code *code) {
+  return guarded([&] { return deref(code).compiled->plan.code.num_outputs(); });
+}
+
+ts_status ts_code_register_size(ts_code *code) {
+  return guarded([&] { return deref(code).compiled->plan.code.register_size(); });
 }
 
 ts_reply ts_code_name(ts_code *code) {

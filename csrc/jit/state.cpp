@@ -154,8 +154,16 @@ ts_reply ts_state_current(void) {
   });
 }
 
-ts_status ts_state_flag(ts_state *state, ts_flag flag) {
-  return guarded([&] { return flag_of(state, flag); });
+ts_status ts_state_warn(ts_state *state) {
+  return guarded([&] { return flag_of(state, TS_WARN); });
+}
+
+ts_status ts_state_strict(ts_state *state) {
+  return guarded([&] { return flag_of(state, TS_STRICT); });
+}
+
+ts_status ts_state_force_outplace(ts_state *state) {
+  return guarded([&] { return flag_of(state, TS_FORCE_OUTPLACE); });
 }
 
 ts_status ts_state_set_flag(ts_state *state, ts_flag flag, int on) {

@@ -15,9 +15,6 @@ MAX_BATCH_SIZE = 2**40
 MAX_TIMEOUT_SECONDS = 2_000_000
 
 _UNSET = constants.TS_UNSET
-_BATCH_SIZE, _WORKERS = constants.TS_BATCH_SIZE, constants.TS_WORKERS
-_MAX_JOBS, _TIMEOUT_MS = constants.TS_MAX_JOBS, constants.TS_TIMEOUT_MS
-_ENFORCE_ORDERING, _DROP_LAST = constants.TS_ENFORCE_ORDERING, constants.TS_DROP_LAST
 
 
 def _milliseconds(seconds: float) -> int:
@@ -66,58 +63,61 @@ class DataLoaderOptions(Handle, struct="ts_options"):
     @property
     def batch_size(self) -> int:
         """Rows in a batch, on each rank."""
-        return check(lib.ts_options_get(self._ptr, _BATCH_SIZE))
+        return check(lib.ts_options_batch_size(self._ptr))
 
     @batch_size.setter
     def batch_size(self, rows: int) -> None:
-        self._set(_BATCH_SIZE, integer("batch_size", rows, 1, MAX_BATCH_SIZE))
+        self._set(constants.TS_BATCH_SIZE, integer("batch_size", rows, 1, MAX_BATCH_SIZE))
 
     @property
     def workers(self) -> int:
         """Native threads that load batches. With 0, the iterating thread does."""
-        return check(lib.ts_options_get(self._ptr, _WORKERS))
+        return check(lib.ts_options_workers(self._ptr))
 
     @workers.setter
     def workers(self, threads: int) -> None:
-        self._set(_WORKERS, integer("workers", threads, 0, MAX_WORKERS))
+        self._set(constants.TS_WORKERS, integer("workers", threads, 0, MAX_WORKERS))
 
     @property
     def max_jobs(self) -> int | None:
         """Jobs that workers may be ahead by. None is two for each; without workers it is unused."""
-        jobs = check(lib.ts_options_get(self._ptr, _MAX_JOBS))
+        jobs = check(lib.ts_options_max_jobs(self._ptr))
         return None if jobs == _UNSET else jobs
 
     @max_jobs.setter
     def max_jobs(self, jobs: int | None) -> None:
-        self._set(_MAX_JOBS, _UNSET if jobs is None else integer("max_jobs", jobs, 1, MAX_JOBS))
+        self._set(
+            constants.TS_MAX_JOBS,
+            _UNSET if jobs is None else integer("max_jobs", jobs, 1, MAX_JOBS),
+        )
 
     @property
     def timeout(self) -> float | None:
         """Seconds to wait for workers before raising, in whole milliseconds. None is for ever."""
-        milliseconds = check(lib.ts_options_get(self._ptr, _TIMEOUT_MS))
+        milliseconds = check(lib.ts_options_timeout_ms(self._ptr))
         return None if milliseconds == _UNSET else milliseconds / 1000
 
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
-        self._set(_TIMEOUT_MS, _UNSET if seconds is None else _milliseconds(seconds))
+        self._set(constants.TS_TIMEOUT_MS, _UNSET if seconds is None else _milliseconds(seconds))
 
     @property
     def enforce_ordering(self) -> bool:
         """Whether batches come in the sampler's order, rather than as workers finish them."""
-        return check(lib.ts_options_get(self._ptr, _ENFORCE_ORDERING)) == 1
+        return check(lib.ts_options_enforce_ordering(self._ptr)) == 1
 
     @enforce_ordering.setter
     def enforce_ordering(self, on: bool) -> None:
-        self._set(_ENFORCE_ORDERING, flag("enforce_ordering", on))
+        self._set(constants.TS_ENFORCE_ORDERING, flag("enforce_ordering", on))
 
     @property
     def drop_last(self) -> bool:
         """Whether a last batch that is not full is left out."""
-        return check(lib.ts_options_get(self._ptr, _DROP_LAST)) == 1
+        return check(lib.ts_options_drop_last(self._ptr)) == 1
 
     @drop_last.setter
     def drop_last(self, on: bool) -> None:
-        self._set(_DROP_LAST, flag("drop_last", on))
+        self._set(constants.TS_DROP_LAST, flag("drop_last", on))
 
     def _summary(self) -> str:
         names = ("batch_size", "workers", "max_jobs", "timeout", "enforce_ordering", "drop_last")

@@ -7,13 +7,12 @@ from typing import ClassVar
 
 from torchshim._native.arguments import INT64_MAX, flag, integer
 from torchshim._native.handle import Handle
-from torchshim._native.library import check, constants, lib, take, take_typed
+from torchshim._native.library import check, lib, take, take_typed
 
 MAX_REPLICAS = 2**24
 MAX_EPOCH = INT64_MAX - 1
 _MAX_LIST_LENGTH = 2**28
 _ITERATION_BLOCK = 4096
-_SIZE, _INDEX, _EPOCH = constants.TS_SIZE, constants.TS_INDEX, constants.TS_EPOCH
 
 
 class Sampler(Handle):
@@ -29,12 +28,12 @@ class Sampler(Handle):
         return integer("size", size, 0, self._max_size), self._num_replicas, self._rank
 
     def _epoch_changes(self) -> int:
-        return check(lib.ts_sampler_figure(self._ptr, constants.TS_EPOCH_CHANGES))
+        return check(lib.ts_sampler_epoch_changes(self._ptr))
 
     @property
     def size(self) -> int:
         """Rows in the whole dataset."""
-        return check(lib.ts_sampler_figure(self._ptr, _SIZE))
+        return check(lib.ts_sampler_size(self._ptr))
 
     @property
     def num_replicas(self) -> int:
@@ -49,11 +48,11 @@ class Sampler(Handle):
     @property
     def index(self) -> int:
         """Where `next` stands, counted over all ranks as libtorch does: from `rank * len(self)`."""
-        return check(lib.ts_sampler_figure(self._ptr, _INDEX))
+        return check(lib.ts_sampler_index(self._ptr))
 
     @property
     def epoch(self) -> int:
-        return check(lib.ts_sampler_figure(self._ptr, _EPOCH))
+        return check(lib.ts_sampler_epoch(self._ptr))
 
     def set_epoch(self, epoch: int) -> None:
         """Goes to the start of an epoch's order, and names a loader's next pass."""
@@ -72,7 +71,7 @@ class Sampler(Handle):
 
     def __len__(self) -> int:
         """Rows for this rank in one epoch."""
-        return check(lib.ts_sampler_figure(self._ptr, constants.TS_LENGTH))
+        return check(lib.ts_sampler_length(self._ptr))
 
     def __iter__(self) -> Iterator[int]:
         return self._rows(self.epoch, len(self))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torchshim._native.arguments import utf8
 from torchshim._native.handle import DefaultConstructible, Handle, pointer
-from torchshim._native.library import check, constants, lib, take, take_typed
+from torchshim._native.library import check, lib, take, take_typed
 from torchshim._text import printable
 from torchshim.jit.ir import Graph
 from torchshim.jit.source import source_from
@@ -15,8 +15,6 @@ from torchshim.tensor import Values, as_tensor
 # These only move values, so the node that they were emitted for is not what they do.
 _MOVES = frozenset({"LOAD", "MOVE", "LOADC", "STORE", "STOREN", "DROP", "DROPR", "JMP", "RET"})
 _MAX_CONSTANT_LENGTH = 60
-_INPUTS, _OUTPUTS = constants.TS_NUM_INPUTS, constants.TS_NUM_OUTPUTS
-_REGISTERS = constants.TS_REGISTER_SIZE
 
 
 class Instruction(NamedTuple):
@@ -53,15 +51,15 @@ class Code(Handle, struct="ts_code"):
 
     @property
     def num_inputs(self) -> int:
-        return check(lib.ts_code_count(self._ptr, _INPUTS))
+        return check(lib.ts_code_num_inputs(self._ptr))
 
     @property
     def num_outputs(self) -> int:
-        return check(lib.ts_code_count(self._ptr, _OUTPUTS))
+        return check(lib.ts_code_num_outputs(self._ptr))
 
     @property
     def register_size(self) -> int:
-        return check(lib.ts_code_count(self._ptr, _REGISTERS))
+        return check(lib.ts_code_register_size(self._ptr))
 
     @property
     def constants(self) -> list[Any]:

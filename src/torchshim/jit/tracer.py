@@ -21,12 +21,6 @@ from torchshim.tensor import Values
 
 MAX_NODE_OUTPUTS = 65_535  # the interpreter counts them in 16 bits
 
-_WARN, _STRICT, _FORCE_OUTPLACE = (
-    constants.TS_WARN,
-    constants.TS_STRICT,
-    constants.TS_FORCE_OUTPLACE,
-)
-
 # libtorch's errors that are about the trace rather than the user's program.
 _ADVICE = {
     "Cannot insert a Tensor that requires grad as a constant": (
@@ -128,29 +122,33 @@ class TracingState(DefaultConstructible, struct="ts_state"):
     @property
     def warn(self) -> bool:
         """Whether the tracer warns when a tensor's value leaks into Python."""
-        return check(lib.ts_state_flag(self._ptr, _WARN)) == 1
+        return check(lib.ts_state_warn(self._ptr)) == 1
 
     @warn.setter
     def warn(self, on: bool) -> None:
-        check(lib.ts_state_set_flag(self._ptr, _WARN, flag("warn", on)))
+        check(lib.ts_state_set_flag(self._ptr, constants.TS_WARN, flag("warn", on)))
 
     @property
     def strict(self) -> bool:
         """Whether a dict output is an error, and a list output a warning."""
-        return check(lib.ts_state_flag(self._ptr, _STRICT)) == 1
+        return check(lib.ts_state_strict(self._ptr)) == 1
 
     @strict.setter
     def strict(self, on: bool) -> None:
-        check(lib.ts_state_set_flag(self._ptr, _STRICT, flag("strict", on)))
+        check(lib.ts_state_set_flag(self._ptr, constants.TS_STRICT, flag("strict", on)))
 
     @property
     def force_outplace(self) -> bool:
         """Whether in-place operators are recorded as their out-of-place forms."""
-        return check(lib.ts_state_flag(self._ptr, _FORCE_OUTPLACE)) == 1
+        return check(lib.ts_state_force_outplace(self._ptr)) == 1
 
     @force_outplace.setter
     def force_outplace(self, on: bool) -> None:
-        check(lib.ts_state_set_flag(self._ptr, _FORCE_OUTPLACE, flag("force_outplace", on)))
+        check(
+            lib.ts_state_set_flag(
+                self._ptr, constants.TS_FORCE_OUTPLACE, flag("force_outplace", on)
+            )
+        )
 
     def enter_frame(self) -> None:
         """Opens a scope for the values that are set from now on."""

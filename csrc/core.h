@@ -69,16 +69,14 @@ void warn_host(const std::string &message);
 unsigned fork_depth();
 
 // The Python class of each handle.
-#define TS_KINDS(_)                                                                                \
-  _(Tensor)                                                                                        \
-  _(DDPLoggingData)                                                                                \
-  _(Graph)                                                                                         \
-  _(Node)                                                                                          \
-  _(Value) _(Block) _(TracingState) _(Activation) _(TracingSession) _(Code) _(ExecutionPlan)       \
-      _(Object) _(Module) _(ClassType) _(Method) _(ModulePolicy) _(ParameterPolicy)                \
-          _(BufferPolicy) _(AttributePolicy) _(SlotCursor) _(DistributedRandomSampler)             \
-              _(ElasticSampler) _(DataLoaderOptions) _(TensorDataset) _(PythonDataset)             \
-                  _(DistributedRandomTensorDataLoader)
+// clang-format off
+#define TS_KINDS(_)                                                                              \
+  _(Tensor) _(DDPLoggingData) _(Graph) _(Node) _(Value) _(Block) _(TracingState) _(Activation)   \
+  _(TracingSession) _(Code) _(ExecutionPlan) _(Object) _(Module) _(ClassType) _(Method)          \
+  _(ModulePolicy) _(ParameterPolicy) _(BufferPolicy) _(AttributePolicy) _(SlotCursor)            \
+  _(DistributedRandomSampler) _(ElasticSampler) _(DataLoaderOptions) _(TensorDataset)            \
+  _(PythonDataset) _(DistributedRandomTensorDataLoader)
+// clang-format on
 
 enum class Kind {
 #define TS_ENUMERATOR(name) name,

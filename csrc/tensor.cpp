@@ -21,9 +21,10 @@ namespace {
 at::Tensor lend(const at::Tensor &tensor, bool copy) {
   require_backed(tensor);
   Untraced untraced;
-  at::Tensor plain = tensor.tensor_data().resolve_conj().resolve_neg();
-  if (copy) {
-    plain = plain.clone();
+  c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks); // a mode could make it a fake
+  at::Tensor plain = tensor.tensor_data();
+  if (copy || plain.is_conj() || plain.is_neg()) {
+    plain = plain.resolve_conj().resolve_neg().clone();
   }
   plain.storage().unsafeGetStorageImpl()->set_resizable(false);
   return plain;

@@ -246,6 +246,7 @@ ts_reply ts_class_methods(ts_class *type);
 // ---- jit/method.cpp ----
 
 ts_new ts_method_find(ts_object *object, const char *name, size_t size, int with_hooks);
+ts_status ts_method_runs_hooks(ts_method *method);
 ts_reply ts_method_signature(ts_method *method);
 ts_reply ts_method_defaults(ts_method *method);
 ts_reply ts_method_graph(ts_method *method, int inlined);

@@ -121,6 +121,11 @@ def reloaded(module):
     return torchshim.load(file)
 
 
+def silero_path():
+    """The archive that the silero-vad package ships, found without importing it."""
+    return Path(importlib.util.find_spec("silero_vad").origin).parent / "data" / "silero_vad.jit"
+
+
 def kinds(graph):
     return [node.kind for node in graph.nodes if node.kind != "prim::Constant"]
 

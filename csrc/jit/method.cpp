@@ -8,17 +8,40 @@
 
 using namespace torchshim;
 
+struct torchshim::MethodCache {
+  std::shared_ptr<jit::CompilationUnit> unit;
+  std::once_flag analyzed;
+  std::optional<Effects> effects;
+  std::mutex mutex;
+  // By graph, of which a function has one for each autocast setting.
+  std::unordered_map<std::shared_ptr<jit::Graph>, jit::GraphExecutor> no_grad_executors;
+};
+
+namespace {
+
+std::shared_ptr<MethodCache> cache_for(const ObjectRef &owner, const jit::Function &function) {
+  std::lock_guard lock(owner.lock->caches_mutex);
+  std::shared_ptr<MethodCache> &cache = owner.lock->caches[&function];
+  if (!cache) {
+    cache = freed_under_gil(new MethodCache);
+    cache->unit = owner.unit;
+  }
+  return cache;
+}
+
+} // namespace
+
 struct ts_method : Handle {
   ts_method(const ObjectRef &owner, jit::Function &function, bool with_hooks)
       : Handle(Kind::Method, &function), owner(owner), function(function),
+        cache(cache_for(owner, function)),
         runs_hooks(with_hooks && !(owner.object->type()->getForwardHooks().empty() &&
                                    owner.object->type()->getForwardPreHooks().empty())) {}
 
   const ObjectRef owner;
   jit::Function &function;
+  const std::shared_ptr<MethodCache> cache;
   const bool runs_hooks;
-  std::once_flag analyzed;
-  std::optional<Effects> effects;
 };
 
 namespace {
@@ -37,15 +60,31 @@ GraphRef method_graph(const ts_method &method, bool inlined) {
   return owned;
 }
 
-const Effects &effects_of(ts_method &method) {
-  std::call_once(method.analyzed, [&] {
+Effects effects_of(const ts_method &method) {
+  MethodCache &cache = *method.cache;
+  std::call_once(cache.analyzed, [&] {
     const bool has_graph = method.function.isGraphFunction();
     const GraphRef inlined =
         has_graph ? method_graph(method, true) : own_graph(std::make_shared<jit::Graph>());
-    method.effects.emplace(*inlined->graph);
-    method.effects->writes_state |= !has_graph || method.runs_hooks;
+    cache.effects.emplace(*inlined->graph);
   });
-  return *method.effects;
+  Effects effects = *cache.effects;
+  effects.writes_state |= !method.function.isGraphFunction() || method.runs_hooks;
+  return effects;
+}
+
+// An executor that has seen gradients goes on recording them under no_grad, so each mode has one.
+void run_function(const ts_method &method, jit::Stack &stack) {
+  jit::GraphFunction *function = jit::tryToGraphFunction(method.function);
+  if (function == nullptr || at::GradMode::is_enabled()) {
+    return method.function.run(stack);
+  }
+  std::shared_ptr<jit::Graph> graph = function->optimized_graph();
+  std::unique_lock lock(method.cache->mutex);
+  jit::GraphExecutor &executor =
+      method.cache->no_grad_executors.try_emplace(graph, graph, function->name()).first->second;
+  lock.unlock();
+  executor.run(stack);
 }
 
 // Matches Python's positional and keyword arguments to the method's schema.
@@ -100,6 +139,10 @@ ts_new ts_method_find(ts_object *object, const char *name, size_t size, int with
   });
 }
 
+ts_status ts_method_runs_hooks(ts_method *method) {
+  return guarded([&] { return deref(method).runs_hooks; });
+}
+
 ts_reply ts_method_signature(ts_method *method) {
   return replying([&](Reply &reply) {
     const c10::FunctionSchema &schema = deref(method).function.getSchema();
@@ -136,7 +179,7 @@ ts_reply ts_method_call(ts_method *handle, ts_request arguments, ts_request keyw
       if (method.runs_hooks) {
         stack = {jit::Module(method.owner.object)({stack.begin() + 1, stack.end()})};
       } else {
-        method.function.run(stack);
+        run_function(method, stack);
       }
     };
     const auto callee = [&] {

@@ -27,7 +27,8 @@ std::string checked_value_name(const std::string &name) {
 
 void write_source(Reply &reply, const jit::Node *node) {
   const jit::SourceRange compiled = node->sourceRange();
-  const jit::SourceRange range = compiled.findSourceRangeThatGenerated().value_or(compiled);
+  const jit::SourceRange original = compiled.findSourceRangeThatGenerated().value_or(compiled);
+  const jit::SourceRange &range = original.file_line_col() ? original : compiled;
   const auto place = range.file_line_col();
   if (!place) {
     reply.none();
@@ -203,10 +204,13 @@ ts_reply ts_node_schema(ts_node *handle) {
       reply.none();
       return;
     }
-    reply.open(TS_TUPLE, 2).add(schema->overload_name()).open(TS_LIST, schema->arguments().size());
+    std::vector<std::string> keyword_only;
     for (const c10::Argument &argument : schema->arguments()) {
-      reply.tuple(argument.name(), argument.real_type()->str(), argument.kwarg_only());
+      if (argument.kwarg_only()) {
+        keyword_only.push_back(argument.name());
+      }
     }
+    reply.open(TS_TUPLE, 2).add(schema->overload_name()).all(TS_LIST, keyword_only);
   });
 }
 

@@ -17,10 +17,16 @@ using ObjectPtr = c10::intrusive_ptr<c10::ivalue::Object>;
 // Types and functions point into their CompilationUnit without owning it.
 using Units = std::vector<std::shared_ptr<torch::jit::CompilationUnit>>;
 
+struct MethodCache;
+
 // One per tree of modules: libtorch does not guard slots against concurrent writes.
 struct StateLock {
   std::mutex turnstile; // keeps a stream of readers from starving a writer
   std::shared_mutex mutex;
+
+  // What the tree's methods learned on earlier calls, whichever handle made them.
+  std::mutex caches_mutex;
+  std::unordered_map<const void *, std::shared_ptr<MethodCache>> caches;
 };
 using StateLocks = c10::SmallVector<std::shared_ptr<StateLock>, 2>;
 

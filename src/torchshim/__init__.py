@@ -3,7 +3,7 @@
 Importing it imports no torch, compiles nothing and loads no libtorch.
 """
 
-from torchshim import ddp
+from torchshim import compat, ddp
 from torchshim._native.handle import HandleArray, live_handles
 from torchshim.data.loader import DistributedRandomTensorDataLoader
 from torchshim.data.options import DataLoaderOptions
@@ -64,6 +64,7 @@ __all__ = [
     "TracingState",
     "Use",
     "Value",
+    "compat",
     "ddp",
     "live_handles",
     "load",

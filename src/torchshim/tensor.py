@@ -24,7 +24,7 @@ __all__ = ["Tensor"]
 Wrapper = int | Callable[[int], object]
 """How `take` turns the tensors of a reply into Python objects."""
 
-_TENSOR = constants.TS_TENSOR
+_TENSOR, _TUPLE = constants.TS_TENSOR, constants.TS_TUPLE
 
 
 def is_numpy(value: object, class_name: str = "ndarray") -> bool:
@@ -172,7 +172,14 @@ class Values(Request):
     def __init__(self, value: object, wrap: Wrapper = as_tensor) -> None:
         self.wrap = wrap
         self._kept = [value]
-        self.add(value, 0)
+        if type(value) is tuple and value and _torch_tensor_types.issuperset(map(type, value)):
+            # The usual arguments of a call, where the general path would show in its time.
+            self.wrap = torch_wrapper()
+            self += (_TUPLE, len(value), len(value))
+            for tensor in value:
+                self += (_TENSOR, tensor_impl(tensor), 0)
+        else:
+            self.add(value, 0)
 
     def add(self, value: Any, depth: int) -> None:
         kind = type(value)

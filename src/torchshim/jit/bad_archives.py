@@ -99,7 +99,8 @@ def explain_load_failure(message: str, device: object) -> str:
         where = (
             f"was asked onto {device}" if device is not None else "holds CUDA or other GPU tensors"
         )
-        return f"{where}, and this machine or torch has no such device: load it with device='cpu'"
+        remedy = "load it with device='cpu' (--device cpu)"
+        return f"{where}, and this machine or torch has no such device: {remedy}"
     if "maximum supported version" in message:
         return "was saved by a newer torch than this one: upgrade torch"
     cause = one_line(message.split("\n\n")[0])[:300]

@@ -9,7 +9,10 @@ from torchshim._text import printable
 if TYPE_CHECKING:
     from torchshim.jit.ir import Block, Graph, Node
 
-HEADER = ['node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica];']
+HEADER = [
+    "fontname=Helvetica;",
+    'node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica];',
+]
 _MAX_CONSTANT_LENGTH = 24
 
 
@@ -57,7 +60,7 @@ class _Drawing:
         """Draws a block, and returns the vertices of its outputs."""
         for value in block.inputs:
             lines = [f"%{value.debug_name}", value.type.partition(", strides")[0]]
-            if value.uses or not value.type.startswith("__torch__"):
+            if any(use.user.kind != "prim::GetAttr" for use in value.uses) or not value.uses:
                 self.vertex(lines, [], [value.debug_name], ", fillcolor=lightblue")
         for node in block.nodes:
             self.node(node)

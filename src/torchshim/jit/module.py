@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import io
-from typing import IO, Any
+from collections.abc import Mapping
+from typing import IO, TYPE_CHECKING, Any
 
 from torchshim._files import Path
 from torchshim._native.arguments import flag, wrong_type
 from torchshim._native.library import check, lib, take_typed
 from torchshim._native.request import Request
 from torchshim.jit import archive
+from torchshim.jit.arguments import Arguments
 from torchshim.jit.conversion import conversion_target
 from torchshim.jit.objects import Object
 from torchshim.jit.plan import ExecutionPlan
@@ -21,6 +23,9 @@ from torchshim.jit.policies import (
     Policy,
 )
 from torchshim.tensor import Tensor, Values, as_tensor
+
+if TYPE_CHECKING:
+    import torch
 
 TRANSIENT_BUFFERS = "_non_persistent_buffers"
 """The attribute that lists which tensor attributes were buffers outside the `state_dict`."""
@@ -120,6 +125,28 @@ class Module(Object, struct="ts_object"):
     def save(self, path_or_file: Path | IO[bytes]) -> None:
         """Writes an archive. An existing file is replaced only by a complete one."""
         archive.save(self, path_or_file, self.extra_files)
+
+    def to_torch(self) -> torch.nn.Module:
+        """An `nn.Module` over the same parameters, with the methods and attributes as its own."""
+        from torchshim.jit.torch_view import view_of
+
+        return view_of(self)
+
+    def export(
+        self,
+        example_inputs: object,
+        example_kwargs: Mapping[str, Any] | None = None,
+        *,
+        dynamic_shapes: Any = None,
+    ) -> torch.export.ExportedProgram:
+        """A program over a copy of the parameters, checked against this module.
+
+        `dynamic_shapes` is as in `torch.export.export`. If the module cannot be exported, the
+        error is both a TorchError and a ValueError, and names the line.
+        """
+        from torchshim.jit.export import export
+
+        return export(self, Arguments.of(example_inputs, example_kwargs), dynamic_shapes)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Module:
         copy: Module = super().__deepcopy__(memo)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any, NamedTuple
 
 from torchshim._native.arguments import instance, integer, utf8
@@ -22,10 +23,9 @@ class _Attribute(NamedTuple):
     is_module: bool
 
 
-class _Parameter(NamedTuple):
-    name: str
-    type: str
-    keyword_only: bool
+class _TypeName(str):
+    def __repr__(self) -> str:
+        return str(self)
 
 
 class ClassType(Handle, struct="ts_class"):
@@ -86,24 +86,27 @@ class Method(Handle, struct="ts_method"):
         """As `graph`, with the bodies of the methods and functions that it calls."""
         return take_typed(lib.ts_method_graph(self._ptr, True))
 
-    def _parameters(self) -> list[_Parameter]:
-        return [_Parameter(*fields) for fields in take(lib.ts_method_signature(self._ptr))[0]]
-
-    def _defaults(self, wrap: Wrapper = as_tensor) -> dict[str, Any]:
-        return take_typed(lib.ts_method_defaults(self._ptr), wrap)
+    def _python_signature(self, wrap: Wrapper = as_tensor) -> inspect.Signature:
+        parameters, result = take(lib.ts_method_signature(self._ptr))
+        defaults = take(lib.ts_method_defaults(self._ptr), wrap)
+        kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+        return inspect.Signature(
+            [
+                inspect.Parameter(
+                    name,
+                    kinds[keyword_only],
+                    default=defaults.get(name, inspect.Parameter.empty),
+                    annotation=_TypeName(declared),
+                )
+                for name, declared, keyword_only in parameters
+            ],
+            return_annotation=_TypeName(result),
+        )
 
     @property
     def signature(self) -> str:
         """Such as "forward(x: Tensor, scale: float = 1.0) -> Tensor"."""
-        defaults = self._defaults()
-        parts: list[str] = []
-        for name, declared, keyword_only in self._parameters():
-            if keyword_only and "*" not in parts:
-                parts.append("*")
-            parts.append(
-                f"{name}: {declared}" + (f" = {defaults[name]!r}" if name in defaults else "")
-            )
-        return f"{self.name}({', '.join(parts)}) -> {take(lib.ts_method_signature(self._ptr))[1]}"
+        return f"{self.name}{self._python_signature()}"
 
     def _summary(self) -> str:
         return self.signature
@@ -130,7 +133,6 @@ class Object(Handle, struct="ts_object"):
 
     @functools.cached_property
     def _known_methods(self) -> dict[tuple[str, bool], Method]:
-        # A method learns on its first call whether it changes state, which is worth keeping.
         return {}
 
     def _method(self, name: str, with_hooks: bool = False) -> Method:

@@ -4,32 +4,19 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchshim._native.arguments import wrong_type
 from torchshim.errors import TraceError
+from torchshim.jit.arguments import Arguments
 from torchshim.jit.module import Module
 from torchshim.jit.session import TracingSession, is_nn_module
-from torchshim.tensor import is_array
-
-
-class Arguments(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @classmethod
-    def of(cls, example_inputs: object, example_kwargs: Mapping[str, Any] | None) -> Arguments:
-        if not isinstance(example_kwargs, (Mapping, type(None))):
-            raise wrong_type("example_kwargs", "a dict", example_kwargs)
-        if is_array(example_inputs) or isinstance(example_inputs, Mapping):
-            example_inputs = (example_inputs,)
-        if not isinstance(example_inputs, (tuple, list, type(None))):
-            raise wrong_type("example_inputs", "a tuple of arguments or a tensor", example_inputs)
-        return cls(tuple(example_inputs or ()), dict(example_kwargs or {}))
 
 
 def model_of(function: object) -> Any:
     """The `nn.Module` that `function` is or is a method of, or None."""
+    if not callable(function):
+        raise wrong_type("fn_or_model", "a function or an nn.Module", function)
     candidates = (function, getattr(function, "__self__", None))
     return next(filter(is_nn_module, candidates), None)
 
@@ -72,6 +59,15 @@ def record(session: TracingSession, function: Callable[..., Any], arguments: Arg
         return session.output(result)
 
 
+def trace_call(
+    function: Callable[..., Any], example: Arguments, strict: bool, force_outplace: bool
+) -> Module:
+    session = TracingSession(model_of(function), strict, force_outplace)
+    record(session, function, example)
+    session._raise_warning_errors()
+    return session.module
+
+
 def trace(
     fn_or_model: Callable[..., Any],
     example_inputs: object,
@@ -84,9 +80,4 @@ def trace(
     `example_inputs` is a tuple of positional arguments, or one tensor. A plain argument, such as
     a flag, is fixed: the module raises for another value. Check the result with `verify`.
     """
-    if not callable(fn_or_model):
-        raise wrong_type("fn_or_model", "a function or an nn.Module", fn_or_model)
-    session = TracingSession(model_of(fn_or_model), strict)
-    record(session, fn_or_model, Arguments.of(example_inputs, example_kwargs))
-    session._raise_warning_errors()
-    return session.module
+    return trace_call(fn_or_model, Arguments.of(example_inputs, example_kwargs), strict, False)

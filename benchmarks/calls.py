@@ -1,0 +1,44 @@
+"""Calling a loaded model and a two-operator plan, on one thread and without gradients."""
+
+import functools
+import timeit
+
+import torch
+
+import torchshim
+from benchmarks.stock import SILERO
+from benchmarks.timing import interleaved, print_ratios
+
+
+def add_relu(x, y):
+    return torch.relu(x + y)
+
+
+def per_call(contenders, *arguments, calls):
+    timers = {
+        name: timeit.Timer(functools.partial(run, *arguments)) for name, run in contenders.items()
+    }
+    seconds = interleaved(
+        {name: functools.partial(t.timeit, calls) for name, t in timers.items()}, 21
+    )
+    return {name: total / calls for name, total in seconds.items()}
+
+
+@torch.no_grad()
+def main():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    module = torchshim.load(SILERO)
+    models = {"module": module, "view": module.to_torch(), "stock": torch.jit.load(SILERO)}
+    silero = per_call(models, torch.randn(512), 16000, calls=200)
+    function = torch.jit.script(add_relu)
+    plan = torchshim.ExecutionPlan(torchshim.Graph.parse(str(function.graph)))
+    small = per_call({"plan": plan, "stock": function}, torch.randn(4), torch.randn(4), calls=5000)
+    torch.set_num_threads(threads)
+    print_ratios(
+        [
+            ("silero `Module`", silero["module"], "`ScriptModule`", silero["stock"]),
+            ("silero `to_torch()`", silero["view"], "`ScriptModule`", silero["stock"]),
+            ("Two-operator plan", small["plan"], "`ScriptFunction`", small["stock"]),
+        ]
+    )

@@ -1,0 +1,99 @@
+"""`torch.jit.load`, `save` and `trace`, for a torch that no longer has them.
+
+They keep torch's signatures, and work on the `nn.Module`s that `Module.to_torch` gives.
+"""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+from torchshim._files import Path
+from torchshim._native.arguments import wrong_type
+from torchshim.jit import archive
+from torchshim.jit.arguments import Arguments
+from torchshim.jit.mirror import native_module
+from torchshim.jit.tracer_warnings import warning_category
+from torchshim.jit.tracing import trace_call
+
+__all__ = ["install", "load", "save", "trace"]
+
+
+def load(
+    f: Path | IO[bytes],
+    map_location: object = None,
+    _extra_files: dict[str, Any] | None = None,
+    _restore_shapes: bool = False,
+) -> Any:
+    """Loads an archive, and fills in each name in `_extra_files` that it has."""
+    module = archive.load(f, map_location)
+    if _extra_files:
+        _extra_files.update(
+            {n: module.extra_files[n] for n in _extra_files if n in module.extra_files}
+        )
+    return module.to_torch()
+
+
+def save(m: Any, f: Path | IO[bytes], _extra_files: dict[str, Any] | None = None) -> None:
+    """Saves what `load` or `trace` returned, a `Module`, or a module that torch compiled."""
+    import torch
+
+    if (module := native_module(m)) is not None:
+        archive.save(module, f, {**module.extra_files, **(_extra_files or {})})
+    elif isinstance(m, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+        save(load(io.BytesIO(m.save_to_buffer({}))), f, _extra_files)
+    else:
+        raise wrong_type("the module", "a loaded or traced one", m)
+
+
+def trace(
+    func: Callable[..., Any],
+    example_inputs: object = None,
+    optimize: object = None,
+    check_trace: bool = True,
+    check_inputs: Sequence[Any] | None = None,
+    check_tolerance: float = 1e-5,
+    strict: bool = True,
+    _force_outplace: bool = False,
+    _module_class: object = None,
+    _compilation_unit: object = None,
+    example_kwarg_inputs: dict[str, Any] | None = None,
+    _store_inputs: bool = True,
+) -> Any:
+    """Traces a function or `nn.Module`.
+
+    With `check_trace` it runs both on `check_inputs`, or on the example, and warns if they differ.
+    """
+    from torchshim.jit.compare import difference
+    from torchshim.jit.randomness import seeded
+
+    if (module := native_module(func)) is not None:
+        return module.to_torch() if module is func else func
+    example = Arguments.of(example_inputs, example_kwarg_inputs)
+    by_keyword = example_inputs is None
+    checks = [Arguments.of(*((None, x) if by_keyword else (x, None))) for x in check_inputs or ()]
+    checks = (checks or [example.fresh()]) if check_trace else []
+    traced = trace_call(func, example, strict, _force_outplace).to_torch()
+    for arguments in checks:
+        with seeded(0):
+            expected = arguments.passed_to(func)
+        with seeded(0):
+            problem = difference(expected, arguments.passed_to(traced), check_tolerance)
+        if problem:
+            message = f"the trace does not match the original for {arguments.describe()}: {problem}"
+            warnings.warn(message, warning_category(), stacklevel=2)
+    return traced
+
+
+def install() -> list[str]:
+    """Adds to `torch.jit` whichever of the three it lacks, and returns their names."""
+    import torch.jit
+
+    missing = [
+        function for function in (load, save, trace) if not hasattr(torch.jit, function.__name__)
+    ]
+    for function in missing:
+        setattr(torch.jit, function.__name__, function)
+    return [function.__name__ for function in missing]

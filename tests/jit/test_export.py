@@ -1,0 +1,132 @@
+import pytest
+import torch
+from models import Branching, Convolutional, Recurrent
+from support import archive_of, run_cli, run_python, scripted, silero_path, stock
+from torch import nn
+from torch.testing import assert_close
+
+import torchshim as ts
+
+
+def compiled(how, model, example):
+    if how == "our trace":
+        return ts.trace(model, example)
+    made = stock("trace")(model, example) if how == "trace" else stock("script")(model)
+    return ts.load(archive_of(stock("freeze")(made) if how == "freeze" else made))
+
+
+@pytest.mark.parametrize("how", ["script", "trace", "freeze", "our trace"])
+def test_dynamic_shapes_and_named_parameters(how):
+    model, example = Convolutional().eval(), torch.randn(2, 3, 8, 8)
+    batch = torch.export.Dim("batch", max=64)
+    program = compiled(how, model, example).export(example, dynamic_shapes={"image": {0: batch}})
+    image = torch.randn(5, 3, 8, 8)
+    assert_close(program.module()(image), model(image))
+    if how != "freeze":
+        assert_close(dict(program.named_parameters()), dict(model.named_parameters()))
+
+
+@pytest.mark.parametrize("how", ["script", "our trace"])
+def test_tied_weights_lstm_and_plain_tensors(how):
+    model, ids = Recurrent().eval(), torch.randint(9, (2, 5))
+    program = compiled(how, model, ids).export((ids,))
+    assert program.state_dict.keys() == model.state_dict().keys()
+    assert_close(program.module()(ids.flip(1)), model(ids.flip(1)))
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def forward(self, inputs: dict[str, torch.Tensor], repeats: int = 1):
+        x = inputs["x"]
+        parts: list[torch.Tensor] = []
+        for i in range(repeats):
+            with torch.no_grad():
+                offset = torch.tensor([float(i)])
+            parts.append(self.attention(x, x, x, need_weights=False)[0] + offset)
+        return {"all": torch.cat(parts, 1)[:, : x.size(1) // 2]}, [x.size(0) * x.sum()]
+
+
+def test_loops_containers_and_keywords():
+    model = Scripted().eval()
+    shapes = {"inputs": {"x": {0: torch.export.Dim.DYNAMIC}}, "repeats": None}
+    program = scripted(model).export(
+        ({"x": torch.randn(2, 6, 4)},), {"repeats": 2}, dynamic_shapes=shapes
+    )
+    inputs = {"x": torch.randn(3, 6, 4)}
+    assert_close(program.module()(inputs, repeats=2), model(inputs, repeats=2))
+
+
+def test_a_view_exports_inside_another_model():
+    eager = nn.Sequential(Convolutional(), nn.Linear(2, 1)).eval()
+    image = torch.randn(2, 3, 8, 8)
+    program = torch.export.export(nn.Sequential(scripted(eager[0]).to_torch(), eager[1]), (image,))
+    assert_close(program.module()(-image), eager(-image))
+
+
+def test_state_becomes_buffers_once_its_shape_has_settled():
+    module, chunks = ts.load(silero_path()), torch.randn(4, 1, 512)
+    with pytest.raises(ValueError, match=r"vad_annotator\.py:\d+.*make one before exporting"):
+        module.export((chunks[0], 16000))
+    module(chunks[0], 16000)
+    exported = module.export((chunks[0], 16000)).module()
+    for chunk in chunks:
+        assert_close(exported(chunk, 16000), module(chunk, 16000))
+
+
+class PerRow(nn.Module):
+    def forward(self, x):
+        for row in range(x.size(0)):
+            x = x + row
+        return x
+
+
+def test_what_cannot_be_exported_names_its_line():
+    with pytest.raises(ts.TorchError, match=r"models\.py:\d+: if x\.sum\(\) > 0.*tensor's values"):
+        scripted(Branching()).export(torch.ones(2))
+    with pytest.raises(ts.TorchError, match=r"for row in range.*asked to be dynamic"):
+        scripted(PerRow()).export(torch.ones(3), dynamic_shapes=[{0: torch.export.Dim("n")}])
+
+
+def test_a_wrong_conversion_is_caught(monkeypatch):
+    from torchshim.jit import replay_ops
+
+    monkeypatch.setitem(replay_ops.ON_TENSORS, "aten::size", lambda x, dim: 2)
+    with pytest.raises(ts.TorchError, match="exported program is wrong"):
+        scripted(PerRow()).export(torch.ones(3))
+
+
+def test_the_command_writes_a_file_that_needs_no_torchshim(tmp_path):
+    model, image = Convolutional().eval(), torch.randn(7, 3, 8, 8)
+    scripted(model).save(tmp_path / "m.pt")
+    torch.save((image, model(image)), tmp_path / "expected.pt")
+    run_cli(
+        "export", "m.pt", "m.pt2", "--input", "1x3x8x8:float32", "--dynamic-batch", cwd=tmp_path
+    )
+    code = """
+        import sys, torch
+        sys.modules["torchshim"] = None
+        image, expected = torch.load("expected.pt")
+        program = torch.export.load("m.pt2").module()
+        torch.testing.assert_close(program(image), expected)
+        torch.testing.assert_close(program(image[:1]), expected[:1])
+    """
+    run_python(code, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["out.pt2", "--input", "4"], "if x.sum() > 0"),
+        (["out.pt2", "--input", "4xq:float32"], "such as 1x3x224x224:float32"),
+        (["out.pt2", "--input", "4", "=1"], "forward(x: Tensor)"),
+        (["m.pt", "--input", "4"], "the model itself"),
+    ],
+)
+def test_the_command_fails_in_one_line_and_writes_nothing(tmp_path, arguments, message):
+    scripted(Branching()).save(tmp_path / "m.pt")
+    result = run_cli("export", "m.pt", *arguments, cwd=tmp_path, status=2)
+    assert message in result.stderr and result.stderr.count("\n") == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["m.pt"]

@@ -1,0 +1,114 @@
+import copy
+import io
+
+import pytest
+import torch
+from models import Convolutional, Recurrent, Versatile
+from support import run_python, scripted, stock
+from torch import nn
+from torch.testing import assert_close
+
+import torchshim as ts
+from torchshim import compat
+
+pytestmark = pytest.mark.isolated
+
+
+def test_parameters_are_shared_under_their_own_names():
+    model = Convolutional()
+    module = scripted(model)
+    view = module.to_torch()
+    assert isinstance(view, nn.Module) and "Conv2d" in repr(view) and len(view.features) == 4
+    assert_close(dict(view.state_dict()), dict(model.state_dict()))
+    assert list(view.state_dict()) == list(model.state_dict())
+    assert isinstance(view.head.weight, nn.Parameter)
+    assert view.features[0].weight is module["features.0.weight"].torch()
+    assert not view.eval().training and not module["features.1"].training
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_load_state_dict(assign):
+    for make, x in [
+        (Recurrent, torch.randint(9, (2, 5))),
+        (Convolutional, torch.randn(2, 3, 8, 8)),
+    ]:
+        view, other = scripted(make()).to_torch(), make()
+        other(x)
+        view.load_state_dict(other.state_dict(), assign=assign)
+        assert_close(view.eval()(x), other.eval()(x))
+
+
+def test_training_nested_in_another_module_matches_eager():
+    eager = nn.Sequential(Convolutional(), nn.Linear(2, 1))
+    ours = nn.Sequential(scripted(eager[0]).to_torch(), copy.deepcopy(eager[1]))
+    x = torch.randn(4, 3, 8, 8, dtype=torch.float64)
+    for model in (eager.double(), ours.double()):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    assert_close(ours.state_dict(), eager.state_dict())
+
+
+def test_copies_are_independent_and_keep_their_ties():
+    view, ids = scripted(Recurrent()).to_torch(), torch.randint(9, (2, 5))
+    expected = view(ids)
+    file = io.BytesIO()
+    torch.save(view, file)
+    file.seek(0)
+    twin, optimizer = copy.deepcopy((view, torch.optim.SGD(view.parameters(), lr=1)))
+    for duplicate in (torch.load(file, weights_only=False), twin):
+        assert duplicate.head.weight is duplicate.embed.weight is not view.embed.weight
+        assert_close(duplicate(ids), expected)
+    twin(ids).sum().backward()
+    optimizer.step()
+    assert not torch.equal(twin.lstm.weight_ih_l0, view.lstm.weight_ih_l0)
+    assert_close(view(ids), expected)
+    assert view.embed.weight.grad is None
+
+
+def test_methods_and_attributes_are_live():
+    module = scripted(Versatile())
+    view = module.to_torch()
+    assert view.count(3) == 3 and view.history == [3] and view.state_dict()["steps"] == 3
+    view.threshold, view.steps, view.note = 2, torch.tensor(10), "plain"
+    assert module["threshold"] == 2.0 and module.method("count")(1) == 11 and "count" in dir(view)
+    module.close()
+    assert view.steps == 11 and not hasattr(view, "nothing")
+    with pytest.raises(TypeError, match="submodules are fixed"):
+        view.linear = nn.Identity()
+
+
+def test_compat_keeps_torchs_signatures(tmp_path):
+    model, x = Convolutional().eval(), torch.randn(2, 3, 8, 8)
+    traced = compat.trace(model, example_kwarg_inputs={"image": x})
+    assert compat.trace(traced, x) is traced
+    for saved in (traced, stock("script")(model)):
+        compat.save(saved, tmp_path / "m.pt", _extra_files={"a.txt": "hello"})
+        wanted = {"a.txt": "", "absent": ""}
+        assert_close(compat.load(tmp_path / "m.pt", torch.device("cpu"), wanted)(x), model(x))
+        assert wanted == {"a.txt": b"hello", "absent": ""}
+    with pytest.raises(TypeError):
+        compat.save(model, tmp_path / "m.pt")
+    with pytest.warns(torch.jit.TracerWarning) as caught:
+        compat.trace(lambda x: x * len(x), torch.ones(2), check_inputs=[(torch.ones(3),)])
+    assert "does not match" in str(caught[-1].message)
+
+
+def test_install_leaves_what_torch_has():
+    before = {name: getattr(torch.jit, name, None) for name in ("load", "save", "trace")}
+    assert compat.install() == [name for name, function in before.items() if function is None]
+    for name, function in before.items():
+        assert getattr(torch.jit, name) is (function or getattr(ts.compat, name))
+
+
+def test_the_silero_package_runs_unchanged():
+    run_python("""
+        import torch, torchshim.compat
+        torchshim.compat.install()
+        import silero_vad
+        model = silero_vad.load_silero_vad()
+        assert silero_vad.get_speech_timestamps(torch.zeros(16000), model) == []
+        assert silero_vad.VADIterator(model)(torch.zeros(512)) is None
+    """)

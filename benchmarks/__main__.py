@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ["properties", "calls", "startup", "build"]
+NAMES = ["properties", "calls", "startup", "tracing", "build"]
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

@@ -96,6 +96,11 @@ ts_new ts_tensor_from_dlpack(uintptr_t managed) {
   });
 }
 
+ts_new ts_tensor_copy(ts_tensor *tensor) {
+  return guarded(
+      [&] { return std::make_unique<ts_tensor>(deref(tensor).tensor.detach().clone()); });
+}
+
 ts_new ts_tensor_row(ts_tensor *tensor, int64_t index) {
   return guarded(
       [&] { return std::make_unique<ts_tensor>(deref(tensor).tensor.select(0, index)); });

@@ -119,6 +119,7 @@ ts_reply ts_live_handles(void);
 
 ts_new ts_tensor_from_impl(uintptr_t impl);
 ts_new ts_tensor_from_dlpack(uintptr_t managed);
+ts_new ts_tensor_copy(ts_tensor *tensor);
 ts_new ts_tensor_row(ts_tensor *tensor, int64_t index);
 ts_reply ts_tensor_get(ts_tensor *tensor);
 ts_reply ts_tensor_describe(ts_tensor *tensor);
@@ -210,7 +211,7 @@ ts_reply ts_session_operator(ts_session *session, const char *kind, size_t size,
                              ts_request arguments);
 ts_status ts_session_splice(ts_session *session, ts_graph *operation, ts_request arguments,
                             ts_request results);
-ts_reply ts_session_finish(ts_session *session);
+ts_reply ts_session_finish(ts_session *session, int keep_graph);
 
 // ---- jit/plan.cpp ----
 

@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import importlib.util
+import inspect
 import io
 import os
 import subprocess
@@ -104,7 +105,9 @@ def stock(name):
 
 def archive_of(compiled, **options):
     file = io.BytesIO()
-    stock("save")(compiled, file, **options)
+    (torchshim.compat.save if isinstance(compiled, torchshim.Module) else stock("save"))(
+        compiled, file, **options
+    )
     file.seek(0)
     return file
 
@@ -124,6 +127,11 @@ def reloaded(module):
 def silero_path():
     """The archive that the silero-vad package ships, found without importing it."""
     return Path(importlib.util.find_spec("silero_vad").origin).parent / "data" / "silero_vad.jit"
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return first + next(number for number, line in enumerate(lines) if text in line)
 
 
 def kinds(graph):

@@ -12,6 +12,8 @@ constexpr const char *kSwitchedOff =
     " raised, or another tracer started, and the trace is incomplete: let errors leave the block, "
     "or run what may fail under session.paused()";
 
+constexpr int64_t kMaxCapturedElements = 1 << 16;
+
 HostObject *tracer_warning_hook = nullptr; // never freed: it would outlive the interpreter
 
 // An operator that throws leaves its node behind, without outputs.
@@ -111,9 +113,16 @@ void record_source(jit::Node *node) {
   if (activation == nullptr) {
     return record_stack(node);
   }
-  if (node->kind() == c10::prim::Constant &&
-      node->output()->type()->kind() != c10::TypeKind::TensorType) {
-    return;
+  if (node->kind() == c10::prim::Constant) {
+    const at::Tensor *constant = tensor_constant(node);
+    if (constant == nullptr || constant->unsafeGetTensorImpl()->is_wrapped_number()) {
+      return;
+    }
+    if (constant->numel() <= kMaxCapturedElements && !constant->is_inference()) {
+      Untraced untraced;
+      activation->captured[constant->unsafeGetTensorImpl()] = {constant->clone(),
+                                                               constant->_version()};
+    }
   }
   Gil gil;
   ts_location found;

@@ -45,6 +45,22 @@ private:
   int descriptor_;
 };
 
+// libtorch would write these names into the archive, and then fail to read them back.
+void require_writable_names(const torch::jit::Module &root) {
+  static const std::unordered_set<std::string> keywords{
+      "and",   "as",   "assert", "break", "class",  "continue", "def",
+      "del",   "elif", "else",   "for",   "global", "if",       "import",
+      "in",    "is",   "not",    "or",    "pass",   "raise",    "return",
+      "while", "with", "True",   "False", "None",   "NoneType", "Ellipsis"};
+  for (const auto &[name, value] : root.named_attributes()) {
+    if (keywords.contains(name.substr(name.rfind('.') + 1)) ||
+        std::any_of(name.begin(), name.end(), [](unsigned char c) { return c > 127; })) {
+      fail(TS_VALUE_ERROR, "an archive cannot hold '", name,
+           "', a keyword or not ASCII: rename it");
+    }
+  }
+}
+
 } // namespace
 
 ts_reply ts_archive_load(int descriptor, ts_request device) {
@@ -76,6 +92,7 @@ ts_status ts_archive_save(ts_object *module, int descriptor, ts_request extra_fi
     };
     StateAccess access({deref(module).lock}, Access::Read);
     Untraced untraced;
+    require_writable_names(module->object);
     torch::jit::ExportModule(module->object, write_bytes, extras);
     return write_error;
   });

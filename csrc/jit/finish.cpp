@@ -36,14 +36,69 @@ void remove_dead_nodes(jit::Graph &graph) {
   }
 }
 
-// A captured tensor shares its memory with the user's, who may go on to change it.
-void detach_constants(jit::Graph &graph) {
-  for (jit::Node *node : graph.nodes()) {
-    if (node->kind() == c10::prim::Constant && node->hasAttribute(c10::attr::value) &&
-        node->kindOf(c10::attr::value) == jit::AttributeKind::t) {
-      node->t_(c10::attr::value, node->t(c10::attr::value).clone());
+// The tracer records the 0.5 of `x * 0.5` as a specially marked tensor. An archive loses the mark,
+// and the result then changes its dtype, so the operator's overload for numbers is used instead.
+void use_as_number(jit::Value *constant, const at::Scalar &number) {
+  jit::WithInsertPoint before(constant->node());
+  jit::Value *replacement = constant->owningGraph()->insertConstant(number);
+  for (const jit::Use &use : jit::use_list(constant->uses())) {
+    if (use.offset > 0 && use.user->kind().is_aten()) {
+      use.user->replaceInput(use.offset, replacement);
+      if (use.user->maybeSchema() == nullptr) {
+        use.user->replaceInput(use.offset, constant);
+      }
     }
   }
+}
+
+// torch.tensor(...) is recorded as a constant that is converted and then detached.
+bool is_literal(const jit::Value *value) {
+  for (const c10::Symbol kind : {c10::aten::to, c10::aten::detach}) {
+    if (value->uses().size() != 1 || value->uses()[0].user->kind() != kind) {
+      return false;
+    }
+    value = value->uses()[0].user->output();
+  }
+  return true;
+}
+
+void settle_constant(jit::Node *node, const at::Tensor tensor, const Activation &activation) {
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    return use_as_number(node->output(), tensor.item());
+  }
+  const auto captured = activation.captured.find(tensor.unsafeGetTensorImpl());
+  const bool was_edited =
+      captured != activation.captured.end() && captured->second.second != tensor._version();
+  if (was_edited && is_literal(node->output())) {
+    // As in `total = torch.tensor(0.); total += x`, each call must start from a fresh copy.
+    node->t_(c10::attr::value, captured->second.first);
+    jit::WithInsertPoint after(node->next());
+    jit::Value *fresh = node->owningGraph()->insert(c10::aten::clone, {node->output()});
+    node->output()->replaceAllUsesAfterNodeWith(fresh->node(), fresh);
+  } else if (node->hasUses()) {
+    // A captured tensor shares its memory with the user's, who may go on to change it.
+    node->t_(c10::attr::value, tensor.clone());
+  }
+}
+
+void clean_up(const std::shared_ptr<jit::Graph> &graph, const Activation &activation) {
+  bool forks = false;
+  for (jit::Node *node : graph->nodes()) {
+    forks |= node->kind() == c10::prim::TracedFork;
+    if (const at::Tensor *tensor = tensor_constant(node)) {
+      settle_constant(node, *tensor, activation);
+    } else if (node->kind() == c10::prim::GetAttr &&
+               is_reserved_name(node->output()->debugNameBase())) {
+      node->output()->setDebugName("");
+    }
+  }
+  if (forks) {
+    std::shared_ptr<jit::Graph> same = graph;
+    jit::FixupTraceScopeBlocks(same, nullptr);
+  }
+  remove_dead_nodes(*graph);
+  jit::Inline(*graph);
+  jit::NormalizeOps(graph);
 }
 
 c10::FunctionSchema forward_schema(const jit::Graph &graph, const Session &session) {
@@ -84,30 +139,36 @@ void define_forward(Session &session, std::shared_ptr<jit::Graph> graph) {
 
 } // namespace
 
-GraphRef finish_trace(Session &session) {
+bool is_reserved_name(const std::string &name) {
+  static const std::unordered_set<std::string> names{
+      "torch",          "ops",           "aten",  "attribute", "CONSTANTS", "annotate",
+      "getattr",        "int",           "float", "bool",      "range",     "isinstance",
+      "unchecked_cast", "uninitialized", "print", "fork",      "inf",       "nan"};
+  return names.contains(name);
+}
+
+GraphRef finish_trace(Session &session, bool keep_graph) {
   OwnedState &shared = *session.activation->state;
   StateGuard guard(shared);
-  // The state still points into its own graph, so passes run on a copy.
-  const GraphRef shown = copy_graph(*shared.owned);
+  // Copies take most of the time, and only a graph that Python has seen needs one and a check.
+  const bool exposed = shared.exposed;
+  const GraphRef shown = exposed ? copy_graph(*shared.owned) : shared.owned;
   Untraced untraced;
   Gil gil;
-  const auto nodes = shown->graph->nodes();
-  if (std::any_of(nodes.begin(), nodes.end(),
-                  [](const jit::Node *node) { return node->kind() == c10::prim::TracedFork; })) {
-    jit::FixupTraceScopeBlocks(shown->graph, nullptr);
+  if (!exposed) {
+    forget_all_values(*shared.state);
   }
-  remove_dead_nodes(*shown->graph);
-  detach_constants(*shown->graph);
-  jit::Inline(*shown->graph);
-  jit::NormalizeOps(shown->graph);
-  validate(*shown->graph);
+  clean_up(shown->graph, *session.activation);
+  if (exposed) {
+    validate(*shown->graph);
+  }
   std::copy_if(shown->units.begin(), shown->units.end(),
                std::back_inserter(*session.borrowed_units),
                [&](const auto &unit) { return unit != session.unit; });
   if (!shown->graph->outputs().empty()) {
-    define_forward(session, shown->graph->copy());
+    define_forward(session, keep_graph ? shown->graph->copy() : shown->graph);
   }
-  return shown;
+  return keep_graph ? shown : nullptr;
 }
 
 } // namespace torchshim

@@ -47,6 +47,9 @@ void require_plain_kind(c10::Symbol kind);
 c10::Symbol parse_symbol(const std::string &qualified);
 std::string checked_value_name(const std::string &name);
 
+// The tensor that a node is the constant of, or null.
+const at::Tensor *tensor_constant(const jit::Node *node);
+
 // Visits the nodes of a block and of the blocks inside them.
 void for_each_node(jit::Block *block, c10::function_ref<void(jit::Node *)> visit);
 

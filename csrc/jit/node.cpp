@@ -25,6 +25,13 @@ std::string checked_value_name(const std::string &name) {
   return name;
 }
 
+const at::Tensor *tensor_constant(const jit::Node *node) {
+  const bool holds_tensor = node->kind() == c10::prim::Constant &&
+                            node->hasAttribute(c10::attr::value) &&
+                            node->kindOf(c10::attr::value) == jit::AttributeKind::t;
+  return holds_tensor ? &node->t(c10::attr::value) : nullptr;
+}
+
 void write_source(Reply &reply, const jit::Node *node) {
   const jit::SourceRange compiled = node->sourceRange();
   const jit::SourceRange original = compiled.findSourceRangeThatGenerated().value_or(compiled);
@@ -204,13 +211,12 @@ ts_reply ts_node_schema(ts_node *handle) {
       reply.none();
       return;
     }
-    std::vector<std::string> keyword_only;
+    reply.open(TS_TUPLE, 2)
+        .add(schema->overload_name())
+        .open(TS_DICT, 2 * schema->arguments().size());
     for (const c10::Argument &argument : schema->arguments()) {
-      if (argument.kwarg_only()) {
-        keyword_only.push_back(argument.name());
-      }
+      reply.add(argument.name()).add(argument.kwarg_only());
     }
-    reply.open(TS_TUPLE, 2).add(schema->overload_name()).all(TS_LIST, keyword_only);
   });
 }
 

@@ -86,6 +86,11 @@ jit::Value *self_value(Session &session) {
   return session.self->elem;
 }
 
+std::string argument_name(const char *text, size_t size) {
+  const std::string name(text, size);
+  return is_reserved_name(name) ? name + "_" : name;
+}
+
 c10::TypePtr input_type(Cell example) {
   std::vector<c10::TypePtr> types;
   if (example.tag() == TS_TENSOR) {
@@ -157,7 +162,7 @@ jit::Value *output_value(TracingState &state, Cell result) {
   }
   if (!result.is_sequence() && result.tag() != TS_DICT) {
     fail(TS_TRACE_ERROR, "an output is a tensor, or tuples, lists and dicts of them, not ",
-         describe(result), ": return the tensors in it, or make one of it");
+         describe(result), ": return only tensors (for transformers, pass use_cache=False)");
   }
   if (result.tag() == TS_DICT && state.strict) {
     fail(TS_TRACE_ERROR, "a dict output fixes its keys for every input: pass strict=False if that "
@@ -245,7 +250,8 @@ ts_reply ts_session_input(ts_session *handle, const char *name, size_t size, ts_
     const c10::TypePtr type = input_type(example);
     Converter().infer(example); // refuses a damaged tensor before the graph changes
     std::vector<at::Tensor> bound;
-    bind_input(state, example, state.graph->addInput({name, size})->setType(type), bound);
+    bind_input(state, example, state.graph->addInput(argument_name(name, size))->setType(type),
+               bound);
     reply.all(TS_LIST, bound);
   });
 }
@@ -255,7 +261,7 @@ ts_status ts_session_fixed_input(ts_session *handle, const char *text, size_t si
   return guarded([&] {
     Session &session = recording(handle);
     jit::Graph &graph = *state_of(session).graph;
-    const std::string name(text, size);
+    const std::string name = argument_name(text, size);
     const IValue value = Converter().infer(cell);
     jit::Value *input = graph.addInput(name)->setType(value.type());
     session.fixed_inputs[name] = value;
@@ -323,11 +329,14 @@ ts_status ts_session_splice(ts_session *handle, ts_graph *operation, ts_request 
   });
 }
 
-ts_reply ts_session_finish(ts_session *handle) {
+// Returns (graph or None, module or None).
+ts_reply ts_session_finish(ts_session *handle, int keep_graph) {
   return replying([&](Reply &reply) {
     Session &session = *deref(handle).session;
-    const GraphRef shown = finish_trace(session);
-    reply.open(TS_TUPLE, 2).add(std::make_unique<ts_graph>(shown));
-    write_value(reply, shown->graph->outputs().empty() ? IValue() : session.root, session.lock);
+    const GraphRef shown = finish_trace(session, keep_graph);
+    reply.open(TS_TUPLE, 2);
+    shown ? reply.add(std::make_unique<ts_graph>(shown)) : reply.none();
+    const bool has_output = session.root->type()->findMethod("forward") != nullptr;
+    write_value(reply, has_output ? IValue(session.root) : IValue(), session.lock);
   });
 }

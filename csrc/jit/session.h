@@ -19,7 +19,11 @@ struct Session {
   std::unordered_map<std::string, c10::IValue> fixed_inputs;
 };
 
-// Returns the trace as it should be shown, and gives the root module a forward method that runs it.
-GraphRef finish_trace(Session &session);
+// Whether a variable of this name would hide something that an archive's code needs.
+bool is_reserved_name(const std::string &name);
+
+// Gives the root module a forward method that runs the trace. With `keep_graph` it returns the
+// trace as it should be shown; without, the method takes the graph and the state must not be used.
+GraphRef finish_trace(Session &session, bool keep_graph);
 
 } // namespace torchshim

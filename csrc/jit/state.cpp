@@ -28,6 +28,12 @@ void forget_values(OwnedGraph &owned, const std::unordered_set<const jit::Value 
   }
 }
 
+void forget_all_values(TracingState &state) {
+  for (auto &frame : frames_of(state)) {
+    frame.clear();
+  }
+}
+
 void require_traceable(const TracingState &state, const c10::IValue &variable) {
   variable.visit([&](const c10::IValue &part) {
     if (part.isTensor() && part.toTensor().requires_grad() && !state.hasValue(part)) {
@@ -73,6 +79,7 @@ template <typename Body> auto as_current(ts_state *handle, Body &&body) {
   OwnedState &shared = *deref(handle).shared;
   StateGuard guard(shared);
   CurrentState current(shared.state);
+  shared.exposed = true;
   return body(*shared.state, shared.owned);
 }
 
@@ -147,6 +154,7 @@ ts_reply ts_state_current(void) {
     if (!current) {
       reply.none();
     } else if (activation && activation->state->state == current) {
+      activation->state->exposed = true;
       reply.add(std::make_unique<ts_state>(activation->state));
     } else {
       reply.add(adopt_state(current, /*foreign=*/true));
@@ -173,6 +181,7 @@ ts_status ts_state_set_flag(ts_state *state, ts_flag flag, int on) {
 ts_reply ts_state_graph(ts_state *handle) {
   return replying([&](Reply &reply) {
     std::lock_guard lock(deref(handle).shared->mutex);
+    handle->shared->exposed = true;
     reply.add(std::make_unique<ts_graph>(handle->shared->owned));
   });
 }
@@ -197,9 +206,7 @@ ts_status ts_state_set_graph(ts_state *handle, ts_graph *graph) {
       previous->recorder = {};
       next->recorder = activation->thread;
     }
-    for (auto &frame : frames_of(*shared.state)) {
-      frame.clear();
-    }
+    forget_all_values(*shared.state);
     std::erase_if(previous->states, [&](const auto &weak) { return weak.lock() == shared.state; });
     next->states.push_back(shared.state);
     shared.owned = next;

@@ -12,6 +12,8 @@ struct OwnedState {
   GraphRef owned; // state->graph
   size_t base_frames = 1;
   bool in_session = false;
+  // Python has had a way to edit the graph, or to keep parts of it.
+  std::atomic<bool> exposed = false;
   std::recursive_mutex mutex;
 };
 
@@ -24,6 +26,8 @@ struct StateGuard {
 
 // Makes every state of a graph forget values that are about to be freed.
 void forget_values(OwnedGraph &owned, const std::unordered_set<const jit::Value *> &values);
+
+void forget_all_values(TracingState &state);
 
 // Raises the TraceError for a part of `variable` that getValue would fail on.
 void require_traceable(const TracingState &state, const c10::IValue &variable);
@@ -51,6 +55,9 @@ struct Activation {
   std::weak_ptr<Session> session;
   // An operator in progress may still point into a graph that was replaced.
   std::vector<GraphRef> replaced_graphs;
+
+  // Small tensors as they were when they became constants, with their version counters.
+  std::unordered_map<const c10::TensorImpl *, std::pair<at::Tensor, int64_t>> captured;
 
   HostObject library_prefixes;
   std::unordered_map<std::string, jit::SourceRange> sources;

@@ -27,6 +27,7 @@ from torchshim.jit.policies import (
 from torchshim.jit.session import TracingSession
 from torchshim.jit.tracer import TracingState
 from torchshim.jit.tracing import trace
+from torchshim.jit.verify import verify
 from torchshim.tensor import Tensor
 
 __version__ = "0.1.0"
@@ -69,4 +70,5 @@ __all__ = [
     "live_handles",
     "load",
     "trace",
+    "verify",
 ]

@@ -100,6 +100,9 @@ class Tensor(Handle, struct="ts_tensor"):
         """The same native tensor as a `torch.Tensor`, with its autograd history."""
         return take_typed(lib.ts_tensor_get(self._ptr), torch_wrapper())
 
+    def _copy(self) -> Tensor:
+        return Tensor._adopt(lib.ts_tensor_copy(self._ptr))
+
     def _row(self, index: int) -> Tensor:
         return Tensor._adopt(lib.ts_tensor_row(self._ptr, index))
 

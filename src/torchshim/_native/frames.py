@@ -20,7 +20,11 @@ def package_prefix(name: str) -> str:
 def library_prefixes() -> tuple[str, ...]:
     import contextlib
 
-    return (*map(package_prefix, ("torch", "torchshim", "numpy")), contextlib.__file__)
+    return (
+        *map(package_prefix, ("torch", "torchshim", "numpy")),
+        contextlib.__file__,
+        functools.__file__,
+    )
 
 
 def first_frame_outside(frame: FrameType, prefixes: tuple[str, ...]) -> tuple[FrameType, int]:

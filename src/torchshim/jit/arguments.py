@@ -10,6 +10,11 @@ from torchshim.jit.trees import leaves, map_leaves
 from torchshim.tensor import Tensor, is_array
 
 
+def _copy(array: object) -> Any:
+    tensor = Tensor(array).torch()
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad and tensor.is_leaf)
+
+
 class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -33,7 +38,7 @@ class Arguments(NamedTuple):
 
     def fresh(self) -> Arguments:
         """Copies as torch tensors, for a call that may change its inputs."""
-        return self.map_arrays(lambda array: Tensor(array).torch().detach().clone())
+        return self.map_arrays(_copy)
 
     def passed_to(self, function: Callable[..., Any]) -> Any:
         """Calls a function on fresh copies."""

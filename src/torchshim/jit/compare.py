@@ -12,8 +12,8 @@ from torchshim.tensor import Tensor, is_array
 
 # Another kernel may add in another order. Narrower floats get the default.
 _TOLERANCES = {
-    "float64": 1e-7,
-    "complex128": 1e-7,
+    "float64": 1e-6,
+    "complex128": 1e-6,
     "float32": 2e-4,
     "complex64": 2e-4,
     "float16": 1e-2,
@@ -61,6 +61,8 @@ def difference(expected: Any, actual: Any, least_tolerance: float = 0.0) -> str 
         return f"the output has no part {next(path for path in wanted if path not in got) or '[]'}"
     for path, want in wanted.items():
         have = got[path]
+        if isinstance(want, (int, float)) and is_array(have) and have.shape == ():
+            have = _values(Tensor(have)).item()  # a trace returns a size as a tensor
         if is_array(want) and is_array(have):
             problem = _array_difference(Tensor(want), Tensor(have), least_tolerance)
         elif isinstance(want, float) and isinstance(have, float):

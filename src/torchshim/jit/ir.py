@@ -108,6 +108,10 @@ class Node(Handle, struct="ts_node"):
     def _source(self) -> Source | None:
         return source_from(take(lib.ts_node_source(self._ptr)))
 
+    def _schema(self) -> tuple[str, dict[str, bool]] | None:
+        """The operator's overload name, and whether each of its arguments is keyword-only."""
+        return take_typed(lib.ts_node_schema(self._ptr))
+
     def add_input(self, value: Value) -> Value:
         """Appends an input and returns it. Raises ValueError if it is from another graph."""
         check(lib.ts_node_add_input(self._ptr, pointer("value", value, Value)))

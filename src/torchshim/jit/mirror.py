@@ -9,6 +9,9 @@ from typing import Any
 from torchshim._native.request import MAX_NESTING
 from torchshim.jit.module import TRANSIENT_BUFFERS, Module
 
+HeldBuffer = tuple[Any, str, Any]
+"""An `nn.Module`, the name of one of its buffers, and the tensor that this was."""
+
 NATIVE_MODULE = "_torchshim_module"
 """Where the `nn.Module` from `to_torch()` keeps its Module."""
 
@@ -29,10 +32,11 @@ def _present(slots: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in slots.items() if value is not None}
 
 
-def mirror(model: Any) -> list[tuple[Any, ...]]:
-    """The entries that `ts_session_new` takes, children first. `model` may be None."""
+def mirror(model: Any) -> tuple[list[tuple[Any, ...]], list[HeldBuffer]]:
+    """The entries that `ts_session_new` takes, children first, and the buffers among them."""
     if model is None:
-        return [(_class_name("Traced"), False, {}, {}, {}, {})]
+        return [(_class_name("Traced"), False, {}, {}, {}, {})], []
+    held: list[HeldBuffer] = []
     entries: list[tuple[Any, ...]] = []
     positions: dict[int, int] = {}
 
@@ -46,6 +50,7 @@ def mirror(model: Any) -> list[tuple[Any, ...]]:
                 n: visit(child, depth + 1) for n, child in _present(module._modules).items()
             }
             buffers = _present(module._buffers)
+            held.extend((module, name, tensor) for name, tensor in buffers.items())
             transient = [name for name in buffers if name in module._non_persistent_buffers_set]
             attributes = {name: buffers.pop(name) for name in transient}
             if transient:
@@ -56,4 +61,4 @@ def mirror(model: Any) -> list[tuple[Any, ...]]:
         return positions[id(module)]
 
     visit(model, 0)
-    return entries
+    return entries, held

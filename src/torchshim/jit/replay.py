@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, is_concrete_int
 
-from torchshim._native.library import lib, take
 from torchshim._text import one_line
 from torchshim._torch import torch_wrapper
 from torchshim.errors import TorchError
@@ -96,10 +95,11 @@ def _call_operator(node: Node, inputs: list[Any]) -> Any:
     inputs = [materialized(item) for item in inputs]
     if on_tensor and kind in replay_ops.ON_TENSORS:
         return replay_ops.ON_TENSORS[kind](*inputs)
-    schema = take(lib.ts_node_schema(node._ptr))
+    schema = node._schema()
     if schema is None:
         raise _refusal(node, f"torch.export has no form of {kind}")
-    overload, keyword_only = schema
+    overload, parameters = schema
+    keyword_only = [name for name, by_keyword in parameters.items() if by_keyword]
     namespace, name = kind.split("::")
     function = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
     positional = len(inputs) - len(keyword_only)

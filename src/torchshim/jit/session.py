@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import keyword
 import sys
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 from torchshim._native.arguments import flag, instance, utf8, wrong_type
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take
-from torchshim._torch import torch_wrapper
-from torchshim.errors import TraceError
+from torchshim._torch import is_torch, torch_wrapper
+from torchshim.errors import TorchError, TraceError
 from torchshim.jit.findings import TraceFinding
 from torchshim.jit.ir import Graph
-from torchshim.jit.mirror import mirror, native_module
+from torchshim.jit.mirror import HeldBuffer, mirror, native_module
 from torchshim.jit.module import Module
+from torchshim.jit.plan import ExecutionPlan
 from torchshim.jit.tracer import Activation, TracingState, Variables
 from torchshim.jit.trees import map_leaves
-from torchshim.tensor import Tensor, as_tensor
+from torchshim.tensor import Tensor, as_tensor, is_array
 
 T = TypeVar("T")
 
 
 def is_nn_module(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def _copied(leaf: object) -> object:
+    return Tensor(leaf)._copy() if is_array(leaf) else leaf
 
 
 class _NativeSession(Handle, struct="ts_session", kind="TracingSession"):
@@ -39,6 +46,7 @@ class TracingSession:
     """
 
     _quiet = False
+    _keeps_graph = True
 
     def __init__(
         self, model: object = None, strict: bool = True, force_outplace: bool = False
@@ -54,11 +62,13 @@ class TracingSession:
         self._native: _NativeSession | None = None
         self._finished: tuple[Graph, Module | None] | None = None
         self._input_names = {"self"}
+        self._buffers: list[HeldBuffer] = []
 
     def __enter__(self) -> TracingSession:
         if self._activation is not None:
             raise TraceError("a session records once and cannot be nested: make a new one")
-        modules = Variables(mirror(self._model))
+        entries, self._buffers = mirror(self._model)
+        modules = Variables(entries)
         activation = self._activation = Activation(self._state, quiet=self._quiet)
         try:
             status = lib.ts_session_new(activation._ptr, modules, self._model is not None)
@@ -75,7 +85,8 @@ class TracingSession:
         try:
             activation.end(error)
             if error is None:
-                self._finished = take(lib.ts_session_finish(native._ptr))
+                self._report_replaced_buffers(activation)
+                self._finished = take(lib.ts_session_finish(native._ptr, self._keeps_graph))
         finally:
             # On another thread it cannot end, and its own thread may still finish it.
             if activation.closed:
@@ -139,6 +150,56 @@ class TracingSession:
         native, _ = self._recording()
         check(lib.ts_session_output(native._ptr, Variables(result)))
         return result
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Operators in this block are not recorded, so their results are constants to the trace."""
+        _, activation = self._recording()
+        pausing = check(lib.ts_activation_set_paused(activation._ptr, True))
+        try:
+            yield
+        finally:
+            if pausing and not activation.closed:
+                check(lib.ts_activation_set_paused(activation._ptr, False))
+
+    def splice(self, op_name: str, inputs: Sequence[object], outputs: T) -> T:
+        """Records that an operator computes `outputs` from `inputs`, and returns the outputs.
+
+        Trailing arguments with defaults may be left out. The operator is run once on copies, and
+        a TraceError is raised if it does not exist, does not fit or gives other values.
+        """
+        from torchshim.jit.compare import difference
+
+        native, _ = self._recording()
+        if not isinstance(inputs, (list, tuple)):
+            raise wrong_type("inputs", "a list of the operator's arguments", inputs)
+        arguments = Variables(tuple(inputs))
+        operation = take(lib.ts_session_operator(native._ptr, *utf8("op_name", op_name), arguments))
+        with self.paused():
+            try:
+                computed = ExecutionPlan(operation)(*map_leaves(_copied, inputs))
+            except TorchError as error:
+                cause = str(error).splitlines()[-1]
+                raise TraceError(f"{op_name} fails on these inputs: {cause}") from error
+            if problem := difference(outputs, computed):
+                raise TraceError(f"{op_name} does not compute what was spliced in: {problem}")
+            if not op_name.endswith("_"):
+                outputs = map_leaves(self._unknown_view, outputs)
+        check(lib.ts_session_splice(native._ptr, operation._ptr, arguments, Variables(outputs)))
+        return outputs
+
+    def _unknown_view(self, leaf: Any) -> Any:
+        """A tensor that the trace knows must keep its meaning, so a new role gets a new view."""
+        return leaf.view_as(leaf) if is_torch(leaf) and self._state.has_value(leaf) else leaf
+
+    def _report_replaced_buffers(self, activation: Activation) -> None:
+        for owner, name, tensor in self._buffers:
+            if owner._buffers.get(name) is not tensor:
+                activation.listener.hear(
+                    f"{type(owner).__name__} replaced its buffer {name!r}, which a trace does not "
+                    "repeat: update it in place instead",
+                    sys._getframe(),
+                )
 
     def _raise_warning_errors(self) -> None:
         if self._activation is not None:

@@ -13,6 +13,12 @@ from torchshim.jit.module import Module
 from torchshim.jit.session import TracingSession, is_nn_module
 
 
+class _ModuleOnlySession(TracingSession):
+    """Nobody sees its graph, which the module can therefore take without a copy."""
+
+    _keeps_graph = False
+
+
 def model_of(function: object) -> Any:
     """The `nn.Module` that `function` is or is a method of, or None."""
     if not callable(function):
@@ -62,7 +68,7 @@ def record(session: TracingSession, function: Callable[..., Any], arguments: Arg
 def trace_call(
     function: Callable[..., Any], example: Arguments, strict: bool, force_outplace: bool
 ) -> Module:
-    session = TracingSession(model_of(function), strict, force_outplace)
+    session = _ModuleOnlySession(model_of(function), strict, force_outplace)
     record(session, function, example)
     session._raise_warning_errors()
     return session.module

@@ -1,0 +1,45 @@
+"""Checking a trace against its original: `verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torchshim._native.arguments import integer, wrong_type
+from torchshim.errors import TraceError
+from torchshim.jit.arguments import Arguments
+from torchshim.jit.findings import TraceFinding
+from torchshim.jit.mirror import native_module
+from torchshim.jit.tracer import TracingState
+
+_ASPECTS = ("values", "sizes", "dtypes", "ranks")
+
+
+def verify(
+    module: Any,
+    fn_or_model: Callable[..., Any],
+    example_inputs: object,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    vary: Iterable[str] = ("values", "sizes"),
+    seed: int = 0,
+) -> list[TraceFinding]:
+    """Compares a trace with its original on inputs made from the example. Empty means faithful.
+
+    `vary` may also hold "dtypes" and "ranks". Inputs that the original rejects are skipped. The
+    model, the inputs and the global random state are left as they were.
+    """
+    from torchshim.jit.verification import Verification
+
+    compiled = native_module(module)
+    if compiled is None:
+        raise wrong_type("module", "a Module", module)
+    if not callable(fn_or_model):
+        raise wrong_type("fn_or_model", "a function or an nn.Module", fn_or_model)
+    aspects = [vary] if isinstance(vary, str) else list(vary)
+    if unknown := [aspect for aspect in aspects if aspect not in _ASPECTS]:
+        raise ValueError(f"cannot vary {unknown[0]!r}: choose from {', '.join(_ASPECTS)}")
+    if TracingState.current() is not None:
+        raise TraceError("verify cannot run inside a trace: finish that first")
+    example = Arguments.of(example_inputs, example_kwargs)
+    return Verification(compiled, fn_or_model, example, integer("seed", seed)).run(aspects)

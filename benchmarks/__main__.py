@@ -3,7 +3,16 @@
 import importlib
 import sys
 
-NAMES = ["properties", "calls", "startup", "tracing", "build"]
+NAMES = [
+    "properties",
+    "calls",
+    "startup",
+    "tracing",
+    "loader",
+    "loader_shapes",
+    "loader_jpeg",
+    "build",
+]
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

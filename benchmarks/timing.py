@@ -7,6 +7,7 @@ import time
 
 def interleaved(contenders, rounds=7, pause=0.0):
     """Median seconds for each contender, after one round of warm-up."""
+    gc.freeze()  # or each collection would walk all of torch
     samples = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, run in contenders.items():

@@ -271,11 +271,13 @@ ts_status ts_cursor_set(ts_cursor *cursor, ts_object *module, int64_t index);
 ts_reply ts_archive_load(int descriptor, ts_request device);
 ts_status ts_archive_save(ts_object *module, int descriptor, ts_request extra_files);
 
-// ---- data/sampler.cpp ----
+// ---- data/sampler.cpp and data/elastic.cpp ----
 
 typedef enum ts_remainder { TS_PAD, TS_DROP, TS_UNEVEN } ts_remainder;
 
 ts_new ts_sampler_new_random(size_t size, size_t replicas, size_t rank, int allow_duplicates);
+ts_new ts_sampler_new_elastic(size_t size, size_t replicas, size_t rank, uint64_t seed, int shuffle,
+                              ts_remainder remainder);
 ts_status ts_sampler_size(ts_sampler *sampler);
 ts_status ts_sampler_length(ts_sampler *sampler);
 ts_status ts_sampler_index(ts_sampler *sampler);

@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 
+import hypothesis
 import pytest
 import torch
 
@@ -8,6 +9,15 @@ import torchshim
 from torchshim._native.library import ensure_built
 
 ISOLATED_TIMEOUT = 120
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
 
 _children = multiprocessing.get_context("forkserver")
 _children.set_forkserver_preload(["torch", "numpy", "pytest", "torchshim"])

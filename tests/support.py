@@ -129,6 +129,10 @@ def silero_path():
     return Path(importlib.util.find_spec("silero_vad").origin).parent / "data" / "silero_vad.jit"
 
 
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+
+
 def line_of(function, text):
     lines, first = inspect.getsourcelines(function)
     return first + next(number for number, line in enumerate(lines) if text in line)

@@ -19,6 +19,7 @@ struct Span {
   size_t pass = 0;
   size_t first = 0;
   size_t count = 0;
+  bool grad_mode = true; // of the thread that began the pass
 
   size_t size() const { return count; }
 };

@@ -3,16 +3,27 @@
 #include <algorithm>
 #include <cstring>
 
+#include "vectorized.h"
+
 namespace torchshim {
 namespace {
 
 constexpr size_t kCacheLine = 64;
+constexpr size_t kPrefetchBytes = 8192;
+constexpr size_t kStreams = 4;
+constexpr size_t kMinInterleavedBytes = 512;
+constexpr size_t kMaxInterleavedBytes = 64 << 10;
 
-// Rows of exactly `Bytes`, for which the copy is a few inline moves.
+// Into the second-level cache, which can wait for far more lines at once than the first.
+[[gnu::always_inline]] inline void prefetch(const char *address) {
+  __builtin_prefetch(address, 0, 2);
+}
+
+// Rows of exactly `Bytes`, for which the copy is one move.
 template <size_t Bytes>
 void gather_fixed(const char *base, int64_t stride, const int64_t *rows, size_t count, char *out) {
   for (size_t i = 0; i < count; ++i, out += Bytes) {
-    __builtin_prefetch(base + rows[i + kIndexSlack] * stride);
+    prefetch(base + rows[i + kIndexSlack] * stride);
     std::memcpy(out, base + rows[i] * stride, Bytes);
   }
 }
@@ -21,18 +32,51 @@ void gather_fixed(const char *base, int64_t stride, const int64_t *rows, size_t 
 template <size_t Block>
 void gather_blocks(const char *base, int64_t stride, size_t bytes, const int64_t *rows,
                    size_t count, char *out) {
-  const size_t ahead = std::clamp<size_t>(2048 / bytes, 2, kIndexSlack);
+  const size_t ahead = std::clamp<size_t>(kPrefetchBytes / bytes, 1, kIndexSlack);
   const size_t last = bytes - Block;
   for (size_t i = 0; i < count; ++i, out += bytes) {
     const char *row = base + rows[i] * stride;
     const char *later = base + rows[i + ahead] * stride;
     for (size_t offset = 0; offset < last; offset += Block) {
-      __builtin_prefetch(later + offset);
+      prefetch(later + offset);
       std::memcpy(out + offset, row + offset, Block);
     }
-    __builtin_prefetch(later + last);
-    __builtin_prefetch(later + bytes - 1);
+    prefetch(later + last);
+    prefetch(later + bytes - 1);
     std::memcpy(out + last, row + last, Block);
+  }
+}
+
+// The processor needs a few lines to notice a stream, so several rows at once keep memory busier.
+TS_VECTORIZED void gather_interleaved(const char *base, int64_t stride, size_t bytes,
+                                      const int64_t *rows, size_t count, char *out) {
+  typedef char Half __attribute__((vector_size(kCacheLine / 2), aligned(1), may_alias));
+  for (; count >= kStreams; count -= kStreams, rows += kStreams, out += kStreams * bytes) {
+    const char *now[kStreams], *later[kStreams];
+    for (size_t i = 0; i < kStreams; ++i) {
+      now[i] = base + rows[i] * stride;
+      later[i] = base + rows[i + kStreams] * stride;
+      prefetch(later[i] + bytes - 1);
+    }
+    for (size_t line = 0; line < bytes; line += kCacheLine) {
+      const size_t offset = std::min(line, bytes - kCacheLine);
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kStreams; ++i) {
+        prefetch(later[i] + line);
+        const Half *from = reinterpret_cast<const Half *>(now[i] + offset);
+        Half *to = reinterpret_cast<Half *>(out + i * bytes + offset);
+        to[0] = from[0];
+        to[1] = from[1];
+      }
+    }
+  }
+  gather_blocks<kCacheLine>(base, stride, bytes, rows, count, out);
+}
+
+void gather_whole(const char *base, int64_t stride, size_t bytes, const int64_t *rows, size_t count,
+                  char *out) {
+  for (size_t i = 0; i < count; ++i) {
+    std::memcpy(out + i * bytes, base + rows[i] * stride, bytes);
   }
 }
 
@@ -48,18 +92,17 @@ void gather_dense(const char *base, int64_t stride, size_t bytes, const int64_t 
   case 8:
     return gather_fixed<8>(base, stride, rows, count, out);
   }
-  const auto kernel = bytes < 4            ? gather_blocks<2>
-                      : bytes < 8          ? gather_blocks<4>
-                      : bytes < 16         ? gather_blocks<8>
-                      : bytes < 32         ? gather_blocks<16>
-                      : bytes < kCacheLine ? gather_blocks<32>
-                                           : gather_blocks<kCacheLine>;
-  if (bytes <= 8192) {
-    return kernel(base, stride, bytes, rows, count, out);
+  if (bytes >= kMinInterleavedBytes && bytes <= kMaxInterleavedBytes) {
+    return gather_interleaved(base, stride, bytes, rows, count, out);
   }
-  for (size_t i = 0; i < count; ++i) {
-    std::memcpy(out + i * bytes, base + rows[i] * stride, bytes);
-  }
+  const auto kernel = bytes < 4                      ? gather_blocks<2>
+                      : bytes < 8                    ? gather_blocks<4>
+                      : bytes < 16                   ? gather_blocks<8>
+                      : bytes < 32                   ? gather_blocks<16>
+                      : bytes < kCacheLine           ? gather_blocks<32>
+                      : bytes < kMinInterleavedBytes ? gather_blocks<kCacheLine>
+                                                     : gather_whole;
+  kernel(base, stride, bytes, rows, count, out);
 }
 
 template <size_t Bytes>

@@ -23,7 +23,7 @@ struct RowLayout {
 };
 
 // The kernels read this many indices past the last, to prefetch without a bounds check.
-constexpr size_t kIndexSlack = 32;
+constexpr size_t kIndexSlack = 64;
 
 void gather_rows(const RowLayout &layout, const char *base, const int64_t *rows, size_t count,
                  char *out);

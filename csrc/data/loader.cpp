@@ -1,4 +1,6 @@
 // libtorch's StatelessDataLoader, in steps short enough for Python to notice Ctrl-C between them.
+#include <ATen/Parallel.h>
+#include <omp.h>
 #include <pthread.h>
 #include <torch/data/dataloader/stateless.h>
 #include <torch/data/datasets/base.h>
@@ -20,6 +22,8 @@ constexpr auto kExitWait = 5s;
 struct Control {
   std::shared_ptr<const BatchReader> reader;
   size_t batch_size = 0;
+  // Workers share out torch's threads, or each one's team would swamp the cores. 0 without workers.
+  int threads_per_worker = 0;
   std::atomic<size_t> pass = 0; // a job of any other pass is skipped
   std::atomic<int> running = 0;
   Span remaining;
@@ -52,6 +56,11 @@ struct JobDataset : torch::data::datasets::BatchDataset<JobDataset, Batches, Spa
     try {
       if (exiting) {
         fail(TS_CLOSED_ERROR, "the interpreter is shutting down");
+      }
+      if (control->threads_per_worker > 0) {
+        at::GradMode::set_enabled(span.grad_mode);
+        at::internal::lazy_init_num_threads();
+        omp_set_num_threads(control->threads_per_worker);
       }
       if (span.pass == control->pass) {
         control->reader->load(span, batches);
@@ -196,6 +205,9 @@ ts_new ts_loader_new(ts_dataset *dataset, ts_sampler *sampler, ts_options *resol
         std::min<std::chrono::milliseconds>(options.timeout().value_or(kWaitSlice), kWaitSlice));
     auto control = std::make_shared<Control>();
     control->batch_size = options.batch_size();
+    if (options.workers() > 0) {
+      control->threads_per_worker = std::max<int>(1, at::get_num_threads() / options.workers());
+    }
     control->reader = deref(dataset).reader({options.batch_size(), options.workers(),
                                              *options.max_jobs(), with_mask != 0, pin_memory != 0});
     const std::shared_ptr<SharedSampler> rows = deref(sampler).shared;
@@ -222,7 +234,7 @@ ts_reply ts_loader_begin(ts_loader *handle, size_t epoch, size_t position, size_
     const size_t rows =
         order->length - (loader.engine->options().drop_last ? order->length % batch_size : 0);
     const size_t pass = ++loader.control->pass;
-    loader.control->remaining = {std::move(order), pass, 0, rows};
+    loader.control->remaining = {std::move(order), pass, 0, rows, at::GradMode::is_enabled()};
     loader.batches_done = 0;
     loader.prefetching = false;
     loader.start_prefetching();

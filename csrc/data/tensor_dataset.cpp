@@ -15,11 +15,12 @@ using namespace torchshim;
 namespace {
 
 // Small batches share a job, to spread the cost of waking threads and of crossing to Python.
-constexpr size_t kJobBytes = 1 << 20;
+constexpr size_t kJobBytes = 2 << 20;
 constexpr size_t kWorkerJobBytes = 4 << 20;
-constexpr size_t kMaxBatchesPerJob = 128;
+constexpr size_t kMaxBatchesPerJob = 256;
 constexpr size_t kMinBytesPerThread = 32 << 10;
-constexpr size_t kIndexBlock = 512;
+constexpr size_t kPiecesPerThread = 2;
+constexpr size_t kIndexBlock = 2048;
 
 struct Column {
   // A torch column has a tensor, and a NumPy column an owner and an address.
@@ -117,17 +118,20 @@ public:
     const auto bases = c10::fmap(*columns_, [](const Column &column) {
       return column.needs_operator ? nullptr : column.base();
     });
-    const auto gather = [&](size_t begin, size_t end) {
-      for (size_t first = begin; first < end; first += kIndexBlock) {
-        gather_block(span, first, std::min(kIndexBlock, end - first), bases, targets);
+    // OpenMP's threads do not survive a fork.
+    const size_t threads = fork_depth() > 0
+                               ? 1
+                               : std::clamp<size_t>(span.count * row_bytes_ / kMinBytesPerThread, 1,
+                                                    at::get_num_threads());
+    // Threads take pieces as they become free, so one that wakes late holds nobody up.
+    const size_t piece =
+        std::min(std::bit_floor(span.count / (threads * kPiecesPerThread) + 1), kIndexBlock);
+    std::atomic<size_t> next = 0;
+    at::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
+      for (size_t first; (first = next.fetch_add(piece)) < span.count;) {
+        gather_block(span, first, std::min(piece, span.count - first), bases, targets);
       }
-    };
-    // Workers are parallel already, and OpenMP's threads do not survive a fork.
-    if (batching_.workers > 0 || fork_depth() > 0) {
-      gather(0, span.count);
-    } else {
-      at::parallel_for(0, span.count, 1 + kMinBytesPerThread / row_bytes_, gather);
-    }
+    });
   }
 
 private:

@@ -5,9 +5,10 @@ Importing it imports no torch, compiles nothing and loads no libtorch.
 
 from torchshim import compat, ddp
 from torchshim._native.handle import HandleArray, live_handles
+from torchshim.data.factory import make_data_loader
 from torchshim.data.loader import DistributedRandomTensorDataLoader
 from torchshim.data.options import DataLoaderOptions
-from torchshim.data.samplers import DistributedRandomSampler
+from torchshim.data.samplers import DistributedRandomSampler, ElasticSampler
 from torchshim.data.tensor_dataset import TensorDataset
 from torchshim.ddp.logging_data import DDPLoggingData
 from torchshim.errors import BuildError, ClosedError, TorchError, TorchShimError, TraceError
@@ -44,6 +45,7 @@ __all__ = [
     "DataLoaderOptions",
     "DistributedRandomSampler",
     "DistributedRandomTensorDataLoader",
+    "ElasticSampler",
     "ExecutionPlan",
     "Graph",
     "HandleArray",
@@ -69,6 +71,7 @@ __all__ = [
     "ddp",
     "live_handles",
     "load",
+    "make_data_loader",
     "trace",
     "verify",
 ]

@@ -34,6 +34,13 @@ def torch_wrapper() -> int:
     return ctypes.cast(getattr(ctypes.CDLL(path), _WRAP_SYMBOL), ctypes.c_void_p).value or 0
 
 
+def pinned(batch: Any) -> Any:
+    """A batch of any structure in pinned memory, by the rules of torch's DataLoader."""
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    return pin_memory(batch)
+
+
 def ddp_maps(model: Any) -> tuple[dict[str, str], dict[str, int]]:
     """Copies of a DistributedDataParallel's two logging maps."""
     if not hasattr(getattr(model, "logger", None), "_get_ddp_logging_data"):

@@ -30,7 +30,7 @@ def test_each_column_keeps_its_kind_and_leaves_autograd():
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_every_row_width(workers):
-    widths = [*range(70), 127, 128, 129, 1000, 8192, 8193, 70_000]
+    widths = [*range(70), 127, 128, 129, 511, 512, 513, 1000, 65_536, 65_537]
     columns = [torch.randint(256, (150, width), dtype=torch.uint8) for width in widths]
     for batch_size in (1, 64, 1000):
         for rows, *batch in batches_of(*columns, batch_size=batch_size, workers=workers):

@@ -4,26 +4,38 @@ from __future__ import annotations
 
 import atexit
 import functools
-import threading
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from torchshim._native.arguments import instance
 from torchshim._native.frames import user_stacklevel
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take, take_typed
 from torchshim.data.options import DataLoaderOptions
-from torchshim.data.passes import Pass, Progress
+from torchshim.data.passes import Pass
+from torchshim.data.position import Position
 from torchshim.data.python_dataset import Collate, PythonDataset
 from torchshim.data.samplers import Sampler
 from torchshim.data.tensor_dataset import TensorDataset
+from torchshim.errors import ClosedError
 from torchshim.tensor import Tensor, Wrapper, as_tensor
+
+
+class _Parts(NamedTuple):
+    dataset: TensorDataset | PythonDataset
+    position: Position
+    wrappers: list[Wrapper]  # one for each column, or one for all
 
 
 @functools.cache
 def _stop_workers_at_exit() -> None:
     atexit.register(lib.ts_loaders_stop)
+
+
+def _rewrapped(batch: tuple[Tensor, ...], wrappers: list[Wrapper]) -> tuple[Any, ...]:
+    columns = zip(batch, wrappers, strict=True)
+    return tuple(take(lib.ts_tensor_get(column._ptr), wrap) for column, wrap in columns)
 
 
 class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
@@ -33,6 +45,8 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
     go through `collate_fn` or torch's `default_collate`.
     """
 
+    _open_parts: _Parts | None = None
+
     def __init__(
         self,
         dataset: Any,
@@ -40,24 +54,39 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
         options: DataLoaderOptions | None = None,
         collate_fn: Collate | None = None,
     ) -> None:
+        self._set_up(
+            dataset, sampler, DataLoaderOptions() if options is None else options, collate_fn
+        )
+
+    def _set_up(
+        self,
+        dataset: Any,
+        sampler: Sampler,
+        options: DataLoaderOptions,
+        collate_fn: Collate | None,
+        with_mask: bool = False,
+        pin_memory: bool = False,
+    ) -> None:
         sampler = Sampler.cast(instance("sampler", sampler, Sampler))
-        options = DataLoaderOptions() if options is None else options
         resolved = instance("options", options, DataLoaderOptions)._resolved()
         source: TensorDataset | PythonDataset
         if isinstance(dataset, TensorDataset):
             if collate_fn is not None:
                 raise ValueError("a TensorDataset does its own batching, so it takes no collate_fn")
             source = TensorDataset.cast(dataset)
-            wrappers = dataset._wrappers
+            wrappers = dataset._wrappers + [dataset._mask_wrapper()] * with_mask
         else:
-            source = PythonDataset(dataset, collate_fn)
+            source = PythonDataset(dataset, collate_fn, with_mask, pin_memory)
             wrappers = [as_tensor]
         if len(source) != sampler.size:
             raise ValueError(
                 f"the sampler covers {sampler.size} rows, but the dataset has {len(source)}"
             )
-        self._own(lib.ts_loader_new(source._ptr, sampler._ptr, resolved._ptr, False, False))
-        self._shared: _Shared | None = _Shared(source, sampler, resolved, wrappers)
+        self._own(
+            lib.ts_loader_new(source._ptr, sampler._ptr, resolved._ptr, with_mask, pin_memory)
+        )
+        wrappers = wrappers[:1] if len(set(wrappers)) == 1 else wrappers
+        self._open_parts = _Parts(source, Position(sampler, resolved), wrappers)
         if resolved.workers:
             _stop_workers_at_exit()
         if resolved.drop_last and len(self) == 0 < len(sampler):
@@ -65,98 +94,84 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
             warnings.warn(message, stacklevel=user_stacklevel())
 
     @property
-    def _parts(self) -> _Shared:
-        shared = self._shared
-        self._require_open()
-        assert shared is not None
-        return shared
+    def _parts(self) -> _Parts:
+        if (parts := self._open_parts) is None:
+            raise ClosedError("the loader is closed")
+        return parts
 
     def close(self) -> None:
-        """Drops the loader, which stops its workers. Batches stay valid."""
+        """Drops the loader, which ends its pass and its workers. Batches stay valid."""
+        parts, self._open_parts = self._open_parts, None
+        if parts is not None:
+            parts.position.end_pass()
         super().close()
-        shared, self._shared = self._shared, None
-        if shared is not None and shared.progress is not None:
-            shared.progress.drop_ready()
 
     @property
     def options(self) -> DataLoaderOptions:
         """The options in force, with `max_jobs` resolved. They are read-only."""
-        return DataLoaderOptions.cast(self._parts.options)
+        return DataLoaderOptions.cast(self._parts.position.options)
 
     @property
     def sampler(self) -> Sampler:
-        return Sampler.cast(self._parts.sampler)
+        return Sampler.cast(self._parts.position.sampler)
+
+    @property
+    def dataset(self) -> Any:
+        source = self._parts.dataset
+        return source.dataset if isinstance(source, PythonDataset) else TensorDataset.cast(source)
 
     def set_epoch(self, epoch: int) -> None:
-        """Names the next pass."""
-        self._parts.sampler.set_epoch(epoch)
+        """Names the next pass. Naming the epoch of a loaded state keeps its position."""
+        self._parts.position.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the batches handed out so far, as JSON-safe values.
+
+        It assumes that every rank has had as many. Raises ValueError in the middle of an
+        unordered pass.
+        """
+        return self._parts.position.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass finish the epoch of any rank's state.
+
+        Raises ValueError if the state is for another order of rows.
+        """
+        self._parts.position.load_state_dict(state)
 
     def join(self) -> None:
         """Waits for the batches in progress and ends the workers. The loader is then spent."""
-        if (progress := self._parts.progress) is not None:
-            progress.drop_ready()
+        self._parts.position.end_pass()
         while not check(lib.ts_loader_join(self._ptr)):
             pass
 
     def __len__(self) -> int:
-        """Batches in a whole epoch."""
-        parts = self._parts
-        batches, rest = divmod(len(parts.sampler), parts.options.batch_size)
-        return batches + (rest > 0 and not parts.options.drop_last)
+        """Batches in a whole epoch, also after a state was loaded."""
+        position = self._parts.position
+        return position.batches_in(len(position.sampler))
 
     def __iter__(self) -> Iterator[Any]:
         """Starts a pass, which ends any earlier one. A pass that was left early starts again."""
-        parts = self._parts
-        with parts.lock:
-            epoch, changes = parts.sampler.epoch, parts.sampler._epoch_changes()
-            number, batches = take(lib.ts_loader_begin(self._ptr, epoch, 0, len(parts.dataset)))
-            if parts.progress is not None:
-                parts.progress.drop_ready()
-            progress = parts.progress = Progress(epoch, 0, batches, changes)
+        dataset, position, _ = self._parts
+        with position.lock:
+            start = position.next_start()
+            number, batches = take(lib.ts_loader_begin(self._ptr, *start, len(dataset)))
+            progress = position.begin(start, batches)
         return Pass(
-            progress, functools.partial(self._fetch, number), self._finish, parts.options.timeout
+            progress,
+            functools.partial(self._fetch, number),
+            position.finish,
+            position.options.timeout,
         )
 
     def _fetch(self, number: int) -> tuple[int, list[Any]] | None:
         wrappers = self._parts.wrappers
-        if len(set(wrappers)) == 1:
+        if len(wrappers) == 1:
             return take_typed(lib.ts_loader_next(self._ptr, number), wrappers[0])
         fetched = take(lib.ts_loader_next(self._ptr, number), as_tensor)
-        return fetched and (fetched[0], [_rewrapped(batch, wrappers) for batch in fetched[1]])
-
-    def _finish(self, progress: Progress) -> None:
-        parts = self._parts
-        with parts.lock:
-            # A set_epoch during the pass has named the next one already.
-            unchanged = parts.sampler._epoch_changes() == progress.epoch_changes
-            if unchanged and progress is parts.progress:
-                parts.sampler.set_epoch(progress.epoch + 1)
+        return (
+            (fetched[0], [_rewrapped(batch, wrappers) for batch in fetched[1]]) if fetched else None
+        )
 
     def _summary(self) -> str:
-        parts = self._parts
-        return f"{len(self)} batches of {parts.options.batch_size}, {parts.sampler._summary()}"
-
-
-class _Shared:
-    """What the aliases of one loader have in common."""
-
-    def __init__(
-        self,
-        dataset: TensorDataset | PythonDataset,
-        sampler: Sampler,
-        options: DataLoaderOptions,
-        wrappers: list[Wrapper],
-    ) -> None:
-        self.dataset = dataset
-        self.sampler = sampler
-        self.options = options
-        self.wrappers = wrappers
-        self.progress: Progress | None = None
-        self.lock = threading.RLock()
-
-
-def _rewrapped(batch: tuple[Tensor, ...], wrappers: list[Wrapper]) -> tuple[Any, ...]:
-    return tuple(
-        take(lib.ts_tensor_get(column._ptr), wrap)
-        for column, wrap in zip(batch, wrappers, strict=True)
-    )
+        return f"{len(self)} batches of {self.options.batch_size}, {self.sampler._summary()}"

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torchshim.errors import TorchError
+from torchshim.errors import ClosedError, TorchError
 
 Fetch = Callable[[], tuple[int, list[Any]] | None]
 
@@ -27,7 +27,9 @@ class Progress:
         self.epoch_changes = epoch_changes
         self.fetched = 0
         self.ready: collections.deque[Any] = collections.deque()
-        self.exhausted = False
+        self.finished = False  # the last batch was handed over
+        self.exhausted = False  # and the loop has ended
+        self.interrupted = False
         self.iterating = True
 
     @property
@@ -35,7 +37,8 @@ class Progress:
         """Batches that the user has had, as opposed to those that wait in `ready`."""
         return self.fetched - len(self.ready)
 
-    def drop_ready(self) -> None:
+    def interrupt(self) -> None:
+        self.interrupted = True
         self.fetched = self.handed
         self.ready.clear()
 
@@ -83,6 +86,10 @@ class Pass:
             if progress.ready:
                 return
             if not progress.exhausted and progress.fetched < progress.batches:
+                if progress.interrupted:
+                    raise ClosedError(
+                        "a newer pass, a loaded state, join() or close() ended this pass"
+                    )
                 # Each fetch waits only briefly, so that Ctrl-C gets its turn.
                 while (fetched := self._fetch()) is None:
                     if self._timeout is not None and time.monotonic() - started >= self._timeout:
@@ -96,7 +103,7 @@ class Pass:
             raise StopIteration
 
     def __del__(self) -> None:
-        self._progress.drop_ready()
+        self._progress.interrupt()
         self._progress.iterating = False
 
     def __repr__(self) -> str:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import ClassVar
 
-from torchshim._native.arguments import INT64_MAX, flag, integer
+from torchshim._native.arguments import INT64_MAX, flag, instance, integer
 from torchshim._native.handle import Handle
-from torchshim._native.library import check, lib, take, take_typed
+from torchshim._native.library import check, constants, lib, take, take_typed
 
 MAX_REPLICAS = 2**24
 MAX_EPOCH = INT64_MAX - 1
 _MAX_LIST_LENGTH = 2**28
 _ITERATION_BLOCK = 4096
+_REMAINDERS = {"pad": constants.TS_PAD, "drop": constants.TS_DROP, "uneven": constants.TS_UNEVEN}
 
 
 class Sampler(Handle):
@@ -21,6 +22,7 @@ class Sampler(Handle):
     _max_size: ClassVar[int]
     _num_replicas: int
     _rank: int
+    _uneven = False
 
     def _set_layout(self, size: int, num_replicas: int, rank: int) -> tuple[int, int, int]:
         self._num_replicas = integer("num_replicas", num_replicas, 1, MAX_REPLICAS)
@@ -110,4 +112,41 @@ class DistributedRandomSampler(Sampler, struct="ts_sampler"):
             "size": self.size,
             "num_replicas": self.num_replicas,
             "allow_duplicates": self._allow_duplicates,
+        }
+
+
+class ElasticSampler(Sampler, struct="ts_sampler"):
+    """One order for all ranks, from size, seed and epoch alone, in constant memory.
+
+    When the rows do not divide evenly, `remainder` says whether to "pad" by repeating the first
+    rows of the order, "drop" its last rows, or leave the ranks "uneven".
+    """
+
+    _max_size = 2**60
+
+    def __init__(
+        self,
+        size: int,
+        num_replicas: int = 1,
+        rank: int = 0,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        remainder: str = "pad",
+    ) -> None:
+        self._seed, self._shuffle = integer("seed", seed, 0, 2**64 - 1), flag("shuffle", shuffle)
+        if instance("remainder", remainder, str) not in _REMAINDERS:
+            raise ValueError(f"remainder must be 'pad', 'drop' or 'uneven', not {remainder!r}")
+        self._uneven = remainder == "uneven"
+        layout = self._set_layout(size, num_replicas, rank)
+        self._own(
+            lib.ts_sampler_new_elastic(*layout, self._seed, self._shuffle, _REMAINDERS[remainder])
+        )
+
+    def _order_key(self) -> dict[str, object]:
+        return {
+            "sampler": "ElasticSampler",
+            "size": self.size,
+            "seed": self._seed,
+            "shuffle": self._shuffle,
         }

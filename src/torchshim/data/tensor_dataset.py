@@ -8,7 +8,16 @@ from torchshim._native.arguments import whole_number, wrong_type
 from torchshim._native.handle import Handle
 from torchshim._native.library import lib
 from torchshim._native.request import Opaque
-from torchshim.tensor import DType, Tensor, Values, is_array, is_numpy, wrapper_for
+from torchshim.tensor import (
+    DType,
+    Tensor,
+    Values,
+    Wrapper,
+    as_tensor,
+    is_array,
+    is_numpy,
+    wrapper_for,
+)
 
 
 def _describe(column: Any) -> object:
@@ -50,6 +59,10 @@ class TensorDataset(Handle, struct="ts_dataset"):
     def close(self) -> None:
         super().close()
         self._columns = []
+
+    def _mask_wrapper(self) -> Wrapper:
+        """The mask follows the columns as a call's results do: torch wins a mix, then NumPy."""
+        return max(self._wrappers, key=lambda wrap: (wrap is not as_tensor, isinstance(wrap, int)))
 
     def __len__(self) -> int:
         self._require_open()

@@ -11,6 +11,7 @@ NAMES = [
     "loader",
     "loader_shapes",
     "loader_jpeg",
+    "ddp",
     "build",
 ]
 

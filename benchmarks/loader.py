@@ -28,8 +28,7 @@ CONTENDERS = {**PEERS, **OURS, "Unshuffled copy": peers.unshuffled_copy}
 def measure(contenders, rows, shape, dtype, batch_size, rounds=9):
     x, y = peers.workload(rows, shape, dtype)
     runs = {name: make(x, y, batch_size) for name, make in contenders.items()}
-    # The pause lets the OpenMP threads of one contender stop spinning before the next starts.
-    return {name: seconds * 1000 for name, seconds in interleaved(runs, rounds, pause=0.03).items()}
+    return {name: seconds * 1000 for name, seconds in interleaved(runs, rounds).items()}
 
 
 def draw(results, path):

@@ -5,14 +5,13 @@ import statistics
 import time
 
 
-def interleaved(contenders, rounds=7, pause=0.0):
+def interleaved(contenders, rounds=7):
     """Median seconds for each contender, after one round of warm-up."""
     gc.freeze()  # or each collection would walk all of torch
     samples = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, run in contenders.items():
             gc.collect()
-            time.sleep(pause)
             started = time.perf_counter()
             run()
             samples[name].append(time.perf_counter() - started)

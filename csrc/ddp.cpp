@@ -1,18 +1,6 @@
-// c10::DDPLoggingData.
-#include <c10/util/Logging.h>
-
-#include <mutex>
-
-#include "cells.h"
+#include "ddp.h"
 
 using namespace torchshim;
-
-struct ts_ddp : Handle {
-  explicit ts_ddp(c10::DDPLoggingData initial = {})
-      : Handle(Kind::DDPLoggingData, &data), data(std::move(initial)) {}
-  c10::DDPLoggingData data;
-  std::mutex mutex;
-};
 
 namespace {
 

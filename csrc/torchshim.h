@@ -87,6 +87,7 @@ typedef struct ts_host {
 
 typedef struct ts_tensor ts_tensor;
 typedef struct ts_ddp ts_ddp;
+typedef struct ts_usage ts_usage;
 typedef struct ts_graph ts_graph;
 typedef struct ts_node ts_node;
 typedef struct ts_value ts_value;
@@ -137,6 +138,11 @@ ts_reply ts_ddp_items(ts_ddp *data, ts_map map);
 ts_reply ts_ddp_get(ts_ddp *data, ts_map map, const char *key, size_t key_size);
 ts_status ts_ddp_erase(ts_ddp *data, ts_map map, const char *key, size_t key_size);
 ts_status ts_ddp_update(ts_ddp *data, ts_map map, ts_request items, int replace);
+
+// ---- usage.cpp ----
+
+ts_new ts_usage_new(void);
+ts_reply ts_usage_contents(ts_usage *queue);
 
 // ---- jit/graph.cpp ----
 

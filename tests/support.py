@@ -19,6 +19,8 @@ import torch
 import torchshim
 
 ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+DDP_RUNS = FIXTURES / "ddp-runs"
 TIMEOUT = 300
 
 

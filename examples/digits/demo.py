@@ -1,4 +1,7 @@
-"""Trains on two ranks, then traces, saves, reloads and runs the trained network."""
+"""Trains on two ranks, then traces, saves, reloads and runs the trained network.
+
+Arguments, such as `--plot report.png`, go to `torchshim ddp`.
+"""
 
 import os
 import subprocess
@@ -38,7 +41,12 @@ def main(folder):
     print("== Training on two gloo ranks, fed by the native loader\n", flush=True)
     model = train(folder)
 
-    print("== Submodules of the traced, saved and reloaded network\n")
+    print("== The DDP report, with one rank slowed on purpose\n", flush=True)
+    subprocess.run(
+        [sys.executable, "-m", "torchshim", "ddp", folder / "run", *sys.argv[1:]], check=True
+    )
+
+    print("\n== Submodules of the traced, saved and reloaded network\n")
     _, images, _, labels = digits()
     module = trace_and_reload(model, images[:2], folder / "digits.pt")
     for name, submodule in module.slots(torchshim.ModulePolicy):

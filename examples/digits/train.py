@@ -1,6 +1,7 @@
 """One rank of the training job: torchrun --nproc-per-node 2 train.py FOLDER"""
 
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torchshim
 
 EPOCHS = 8
+SLOW_RANK = 1
 
 
 def main(folder):
@@ -18,18 +20,17 @@ def main(folder):
     rank, world_size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     images, _, labels, _ = digits()
-    loader = torchshim.DistributedRandomTensorDataLoader(
-        torchshim.TensorDataset(images, labels),
-        torchshim.DistributedRandomSampler(len(images), world_size, rank),
-        torchshim.DataLoaderOptions(batch_size=32),
-    )
+    loader = torchshim.make_data_loader(torchshim.TensorDataset(images, labels), batch_size=32)
     model = DistributedDataParallel(Classifier())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for _ in range(EPOCHS):
-        for x, y in loader:
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(x), y).backward()
-            optimizer.step()
+    with torchshim.ddp.Recorder(model, folder / "run"):
+        for epoch in range(EPOCHS):
+            for x, y in loader:
+                if rank == SLOW_RANK and epoch >= EPOCHS // 4:
+                    time.sleep(0.04)  # as if its storage had become slow
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(model(x), y).backward()
+                optimizer.step()
 
     data = torchshim.DDPLoggingData.from_torch(model)
     for turn in range(world_size):

@@ -41,9 +41,33 @@ def pinned(batch: Any) -> Any:
     return pin_memory(batch)
 
 
-def ddp_maps(model: Any) -> tuple[dict[str, str], dict[str, int]]:
-    """Copies of a DistributedDataParallel's two logging maps."""
-    if not hasattr(getattr(model, "logger", None), "_get_ddp_logging_data"):
+def unwrap_ddp(model: Any) -> Any:
+    """The DistributedDataParallel that `model` is, or that `torch.compile` wrapped in it."""
+    inner = getattr(model, "_orig_mod", model)
+    if not hasattr(getattr(inner, "logger", None), "_get_ddp_logging_data"):
         raise wrong_type("the model", "a DistributedDataParallel", model)
-    data = model.logger._get_ddp_logging_data()
+    return inner
+
+
+def logger_maps(logger: Any) -> tuple[dict[str, str], dict[str, int]]:
+    """Copies of the two maps of a DistributedDataParallel's logger."""
+    data = logger._get_ddp_logging_data()
     return data.strs_map, data.ints_map
+
+
+def set_ddp_sample_rate(model: Any, steps: int) -> None:
+    model._set_ddp_runtime_logging_sample_rate(steps)
+
+
+def ddp_layout(model: Any) -> dict[str, Any]:
+    """The parameters' names in the order of the reducer's indices, and whether forward can wait."""
+    names = [
+        name
+        for name, parameter in model.module.named_parameters()
+        if parameter.requires_grad and name not in model.parameters_to_ignore
+    ]
+    _, settings = logger_maps(model.logger)
+    syncs = (model.modules_buffers and settings.get("broadcast_buffers")) or settings.get(
+        "has_sync_bn"
+    )
+    return {"parameter_names": names, "syncs_buffers": bool(syncs)}

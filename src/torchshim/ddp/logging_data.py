@@ -9,11 +9,24 @@ from torchshim._native.arguments import instance, utf8, whole_number, wrong_type
 from torchshim._native.handle import DefaultConstructible
 from torchshim._native.library import check, constants, lib, take, take_typed
 from torchshim._native.request import Request
-from torchshim._torch import ddp_maps
+from torchshim._torch import logger_maps, unwrap_ddp
 
 V = TypeVar("V", str, int)
 
 _STRS, _INTS = constants.TS_STRS_MAP, constants.TS_INTS_MAP
+
+
+def split_maps(data: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """The strs and the ints of a dict of the two maps, or of one flat dict."""
+    if not isinstance(data, Mapping):
+        raise wrong_type("data", "a mapping", data)
+    if "strs_map" not in data and "ints_map" not in data:
+        strs = {key: value for key, value in data.items() if isinstance(value, str)}
+        return strs, {key: value for key, value in data.items() if key not in strs}
+    strs, ints = data.get("strs_map") or {}, data.get("ints_map") or {}
+    if not (isinstance(strs, Mapping) and isinstance(ints, Mapping)):
+        raise TypeError("strs_map and ints_map must be mappings")
+    return strs, ints
 
 
 def _checked(which: int, items: Mapping[str, Any]) -> Request:
@@ -92,17 +105,12 @@ class DDPLoggingData(DefaultConstructible, struct="ts_ddp"):
     @classmethod
     def from_torch(cls, ddp_model: Any) -> DDPLoggingData:
         """A copy of a running DistributedDataParallel's maps."""
-        return cls(*ddp_maps(ddp_model))
+        return cls(*logger_maps(unwrap_ddp(ddp_model).logger))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> DDPLoggingData:
         """Takes what `to_dict` gives, or one flat dict of strings and integers."""
-        if not isinstance(data, Mapping):
-            raise wrong_type("data", "a mapping", data)
-        if "strs_map" in data or "ints_map" in data:
-            return cls(data.get("strs_map"), data.get("ints_map"))
-        strs = {key: value for key, value in data.items() if isinstance(value, str)}
-        return cls(strs, {key: value for key, value in data.items() if key not in strs})
+        return cls(*split_maps(data))
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         return {"strs_map": self.strs_map.copy(), "ints_map": self.ints_map.copy()}

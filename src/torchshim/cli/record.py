@@ -1,0 +1,63 @@
+"""`torchshim record`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import os
+import runpy
+import sys
+from typing import Any
+
+from torchshim._native.arguments import integer
+from torchshim.ddp.recorder import Recorder
+
+
+def _record_every_model(stack: contextlib.ExitStack, folder: str, every: int) -> list[Recorder]:
+    from torch.nn.parallel import DistributedDataParallel
+
+    construct = DistributedDataParallel.__init__
+    recorders: list[Recorder] = []
+
+    @functools.wraps(construct)
+    def construct_and_record(model: Any, *args: Any, **kwargs: Any) -> None:
+        construct(model, *args, **kwargs)
+        if model.logger is not None:  # it has none if it has nothing to reduce
+            recorders.append(stack.enter_context(Recorder(model, folder, every)))
+
+    DistributedDataParallel.__init__ = construct_and_record  # type: ignore[method-assign,assignment]
+    return recorders
+
+
+def _record(options: argparse.Namespace) -> int:
+    every, folder = integer("--every", options.every, 1, 2**31 - 1), os.path.abspath(options.out)
+    command = options.command[options.command[:1] == ["--"] :]
+    if not command:
+        raise ValueError("record needs a SCRIPT to run")
+    script = command[0]
+    os.stat(script)
+    os.makedirs(folder, exist_ok=True)
+    sys.argv, sys.path[0] = command, os.path.dirname(os.path.realpath(script))
+    try:
+        with contextlib.ExitStack() as stack:
+            recorders = _record_every_model(stack, folder, every)
+            runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        # The script's failure, to be shown as Python would and not as bad input to this command.
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename != script:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1
+    if not recorders:
+        print(f"torchshim: {script} built no DDP model in this process", file=sys.stderr)
+    return 0
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("record", help="run a training script and record its DDP models")
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for rank<N>.jsonl")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="record every Nth step")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
+    parser.set_defaults(run=_record)

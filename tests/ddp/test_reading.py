@@ -1,0 +1,135 @@
+import itertools
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DDP_RUNS
+
+from torchshim import DDPLoggingData, ddp
+
+MAPS, LOG = (
+    DDP_RUNS / "slow_forward" / "rank1.jsonl",
+    DDP_RUNS / "log_detail_slow_forward" / "rank1.log",
+)
+
+
+def read_as(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return ddp.read(folder / name)
+
+
+def test_snapshot_fields():
+    raw = json.loads(MAPS.read_text().splitlines()[-1])
+    data = DDPLoggingData.from_dict(raw)
+    data.strs_map["nccl_debug"] = "WARN"
+    snap = ddp.Snapshot(data)
+    assert (snap.rank, snap.dtypes, snap.bucket_sizes, snap.device_ids) == (
+        1,
+        ["float32"],
+        [26128],
+        [],
+    )
+    assert snap.forward_time == raw["ints_map"]["forward_compute_time"] / 1e9
+    assert snap.forward_start_ns == raw["ints_map"]["forward_compute_time_start"] > 2**53
+    assert (
+        snap.rebuilt_per_bucket_param_indices == [[5, 4, 3, 2, 1, 0]]
+        and snap.find_unused_parameters is False
+    )
+    assert snap.master_addr is snap.output_device is snap.comm_hook is None
+    assert snap.extra == {"nccl_debug": "WARN"} and snap.data == data
+    failed = ddp.read(DDP_RUNS / "unused_error")[1]
+    assert failed.has_error and failed.comm_time is failed.comm_end_ns is None
+
+
+@pytest.mark.parametrize("source", [MAPS, LOG])
+def test_how_a_file_was_saved_changes_nothing(tmp_path, source):
+    text, expected = source.read_text(), ddp.read(source)
+    cut = text.splitlines()[-1 if source is MAPS else -5][:95]
+    for variant in (
+        text.replace("\n", "\r\n"),
+        "\ufeff" + text,
+        "\n" + text.replace("\n", "\n\n"),
+        text + cut,
+    ):
+        assert read_as(tmp_path, source.name, variant) == expected
+
+
+def test_json_dumps(tmp_path):
+    expected = ddp.read(MAPS)
+    flat = [snapshot.to_dict() for snapshot in expected]
+    assert (
+        read_as(tmp_path, "a.jsonl", "\n".join(json.dumps({**r, "loss": 0.5}) for r in flat))
+        == expected
+    )
+    assert read_as(tmp_path, "b.json", json.dumps(flat, indent=2)) == expected
+    assert (
+        read_as(tmp_path, "c.json", json.dumps({"1": expected[-1].data.to_dict()})) == expected[-1:]
+    )
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    ["[default{}]:", "{}: ", "2026-12-25T10:42:48.03Z worker-{} | ", "\x1b[36m(pid={})\x1b[0m "],
+)
+def test_logs_mixed_by_a_launcher(tmp_path, prefix):
+    logs = [LOG.with_name(f"rank{rank}.log").read_text().splitlines() for rank in (0, 1)]
+    lines = [[prefix.format(rank) + line for line in log] for rank, log in enumerate(logs)]
+    other = itertools.cycle(["epoch: 3", "rank: fine", "caf\udce9 100%|##|"])
+    mixed = "\n".join(itertools.chain(*zip(*lines, other, strict=False))) + "\n"
+    found = read_as(tmp_path, "slurm-1.out", mixed.encode(errors="surrogateescape"))
+    assert sorted(found, key=lambda snapshot: snapshot.rank) == ddp.read(LOG.parent)
+
+
+@pytest.mark.parametrize(
+    "source, old, new, marker",
+    [
+        (MAPS, '"iteration": 3,', '"iteration": 3', '"iteration": 3'),
+        (MAPS, '"iteration": 3,', '"iteration": "x",', '"x"'),
+        (MAPS, '"rank": 1', '"rank": 7', '"rank": 7'),
+        (LOG, "time: 54913954", "time: 549x", "549x"),
+        (LOG, " Avg forward compute time: 51410559 \n", "", "before iteration 1]"),
+    ],
+)
+def test_damage_is_named_by_file_and_line(tmp_path, source, old, new, marker):
+    content = source.read_text().replace(old, new)
+    line = 1 + content[: content.index(marker)].count("\n")
+    with pytest.raises(ValueError, match=f"{source.name}:{line}: "):
+        read_as(tmp_path, source.name, content)
+
+
+def test_a_folder_may_hold_other_files_and_restarts(tmp_path):
+    for rank in (0, 1):
+        parts = (DDP_RUNS / name / f"rank{rank}.jsonl" for name in ("slow_forward", "healthy"))
+        (tmp_path / f"rank{rank}.jsonl").write_text("".join(part.read_text() for part in parts))
+    (tmp_path / "config.json").write_text('{"lr": 0.1}')
+    assert [
+        (f.kind, f.run) for f in ddp.diagnose(ddp.read(tmp_path, tmp_path / "rank0.jsonl"))
+    ] == [("straggler", "1")]
+    with pytest.raises(ValueError, match="not a DDP logging record"):
+        ddp.read(tmp_path / "config.json")
+    with pytest.raises(ValueError, match="upgrade torchshim"):
+        read_as(tmp_path, "new.jsonl", '{"version": 2, "ints_map": {"rank": 0}}\n')
+
+
+junk = st.sampled_from(
+    [b"", b"-", b"0", b"9" * 25, b"\n", b'"', b"{", b"[", b"null", b"1e999", b"\xff", b": ", b"."]
+)
+
+
+@given(
+    st.sampled_from([MAPS, LOG]),
+    st.lists(st.tuples(st.floats(0, 1), st.integers(0, 30), junk), max_size=3),
+)
+def test_fuzzed_files_are_diagnosed_or_refused(tmp_path, source, edits):
+    content = source.read_bytes()
+    for place, length, insertion in edits:
+        start = int(place * len(content))
+        content = content[:start] + insertion + content[start + length :]
+    try:
+        records = read_as(tmp_path, source.name, content)
+    except ValueError as error:
+        assert source.name in str(error) and "\n" not in str(error)
+    else:
+        findings = ddp.diagnose(records + ddp.read(source.with_stem("rank0")))
+        assert all(finding.message for finding in findings)

@@ -1,12 +1,13 @@
 # Every target sets up its own virtual environment, one for each torch version.
 TORCH ?= 2.13.0
 PYTHON ?= python3
+CALLS ?= 1000000
 VENV ?= .venv-$(notdir $(PYTHON))-torch$(TORCH)
 BIN := $(VENV)/bin
 NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.c' -o -name '*.cpp')
 EXTENSION_SOURCES := pyproject.toml setup.py build_ffi.py csrc/torchshim.h $(wildcard csrc/bridge/*)
 
-.PHONY: test demo bench lint format
+.PHONY: test demo bench soak sanitize lint format
 
 test: $(VENV)/test
 	$(BIN)/pytest $(ARGS)
@@ -16,6 +17,18 @@ demo: $(VENV)/test
 
 bench: $(VENV)/bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/test
+	TORCHSHIM_SOAK_CALLS=$(CALLS) $(BIN)/pytest -s -o faulthandler_timeout=3600 -k test_soak tests/misuse
+
+# Python is not instrumented, so the sanitizer's runtime must be loaded first, and the C++ runtime
+# with it. Leaks are left to the tests that count handles and memory.
+sanitize: export TORCHSHIM_CXXFLAGS = -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O1 -g1
+sanitize: $(VENV)/test
+	$(BIN)/torchshim build
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	$(BIN)/pytest -m 'not slow and not memory' $(ARGS)
 
 lint: $(VENV)/lint
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ import torch
 import torchshim
 from torchshim._native.library import ensure_built
 
-ISOLATED_TIMEOUT = 120
+ISOLATED_TIMEOUT = 300
 
 hypothesis.settings.register_profile(
     "seeded",

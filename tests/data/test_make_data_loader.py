@@ -100,6 +100,7 @@ def test_a_batch_is_never_overwritten_while_any_view_of_it_lives(workers):
     assert x.resize_(1000).shape == (1000,)
 
 
+@pytest.mark.memory
 def test_spare_buffers_are_bounded():
     dataset = ts.TensorDataset(torch.zeros(1, 2**22, dtype=torch.uint8).expand(200, -1))
     loader = ts.make_data_loader(dataset, 10)

@@ -87,6 +87,7 @@ def test_logs_mixed_by_a_launcher(tmp_path, prefix):
         (MAPS, '"iteration": 3,', '"iteration": 3', '"iteration": 3'),
         (MAPS, '"iteration": 3,', '"iteration": "x",', '"x"'),
         (MAPS, '"rank": 1', '"rank": 7', '"rank": 7'),
+        (MAPS, '"iteration": 10,', '"iteration": 10,,', ",,"),
         (LOG, "time: 54913954", "time: 549x", "549x"),
         (LOG, " Avg forward compute time: 51410559 \n", "", "before iteration 1]"),
     ],

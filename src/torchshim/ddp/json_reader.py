@@ -134,7 +134,8 @@ def _line_values(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
         try:
             value = _parse(text, number)
         except Damage as damage:
-            if not text.startswith("{") or (text.endswith("}}") and line.endswith("\n")):
+            is_closed = text.endswith("}") and text.count("{") <= text.count("}")
+            if not text.startswith("{") or (is_closed and line.endswith("\n")):
                 raise cut or damage from None
             cut = cut or damage
             continue

@@ -115,8 +115,9 @@ def find_missing_ranks(job: Job) -> Iterator[Finding]:
             "missing_rank",
             "warning",
             missing,
-            f"There are no records of {name_ranks(missing)}, out of {job.world_size}. Collect the files "
-            "from every host; if there are none, the rank failed before or in DDP's constructor.",
+            f"There are no records of {name_ranks(missing)}, out of {job.world_size}. Collect "
+            "the files from every host; if there are none, the rank failed before or in DDP's "
+            "constructor.",
             world_size=job.world_size,
             ranks_found=len(job.ranks),
         )

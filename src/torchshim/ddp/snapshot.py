@@ -116,7 +116,11 @@ class Snapshot:
         strs, ints = split_maps(data.to_dict() if isinstance(data, DDPLoggingData) else data)
         self._strs = _shared(tuple(strs.items()))
         self._positions = _positions(tuple(ints))
-        self._ints = array.array("q", ints.values())
+        try:
+            self._ints = array.array("q", ints.values())
+        except TypeError:
+            key = next(key for key, value in ints.items() if not hasattr(value, "__index__"))
+            raise wrong_type(key, "an integer", ints[key]) from None
         self._context = Context()
 
     def _get(self, key: str) -> Any:

@@ -1,0 +1,35 @@
+"""Runs each page's `python` blocks in order, then its `sh` blocks, but no `console` block."""
+
+import re
+import shlex
+
+import pytest
+from support import ROOT, run_cli, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_examples(page, tmp_path):
+    run_python("\n".join(blocks(page, "python")), cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"})
+    for line in "".join(blocks(page, "sh")).splitlines():
+        program, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
+        assert program == "torchshim" and run_cli(*arguments, cwd=tmp_path).stdout
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            file = page.parent / target if target else page
+            assert file.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
+                ]

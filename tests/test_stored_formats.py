@@ -1,0 +1,52 @@
+"""Files that a release wrote. Every later release must open them, so they are never regenerated."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from support import FIXTURES
+
+import torchshim as ts
+
+STORED = FIXTURES / "format-1"
+
+
+def test_a_module_saved_on_torch_2_13():
+    module = ts.load(STORED / "module.pt")
+    assert module(np.array([[1, 2], [-9, 0]], "f")).tolist() == [[4, 6.5], [-2, -2]]
+    assert list(module.to_torch().state_dict()) == ["scale", "layer.weight", "layer.bias"]
+    assert (
+        module.extra_files == {"note.txt": b"kept"}
+        and module.to("float64")["shift"].dtype == "float64"
+    )
+    with pytest.raises(ts.TorchError, match="only for negate"):
+        module(torch.ones(1, 2), negate=True)
+
+
+def test_recorder_files():
+    records = ts.ddp.read(STORED / "run")
+    assert records[0].parameter_names[:2] == ["layers.0.weight", "layers.0.bias"]
+    assert records[-1].exception.startswith("RuntimeError: Expected to have finished")
+    found = [(f.kind, f.ranks, f.phase) for f in ts.ddp.diagnose(records)]
+    assert found == [
+        ("straggler", [1], "forward"),
+        ("error", [0], None),
+        ("unused_parameters", [0], None),
+    ]
+
+
+def test_loader_states():
+    states, dataset = (
+        json.loads((STORED / "loader-states.json").read_text()),
+        ts.TensorDataset(np.arange(10)),
+    )
+    elastic = ts.make_data_loader(dataset, 99, seed=7)
+    elastic.load_state_dict(states["elastic"])
+    assert next(iter(elastic))[0].tolist() == [4, 6, 8, 1, 2, 7]
+
+    sampler = ts.DistributedRandomSampler(10, 2, 1)
+    libtorch = ts.DistributedRandomTensorDataLoader(dataset, sampler, ts.DataLoaderOptions(99))
+    libtorch.load_state_dict(states["libtorch"])
+    expected = list(sampler)[2:]
+    assert sampler.epoch == 3 and next(iter(libtorch))[0].tolist() == expected

@@ -66,8 +66,7 @@ std::string deactivate(Activation &activation) {
     jit::tracer::setTracingState(nullptr);
   }
   shared.owned->recorder = {};
-  CurrentState current(shared.state);
-  drain_argument_stash();
+  drain_argument_stash(shared);
   return problem;
 }
 

@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "../untraced.h"
 #include "state.h"
 
 namespace torchshim {
@@ -37,22 +38,25 @@ StashNames collect_stash_names() {
   return names;
 }
 
-// Every stashed argument leaves a conversion in the graph, which its operator would have used.
-bool may_have_stashed(jit::Graph &graph) {
+// Every stashed argument leaves a conversion in the graph. Its operator would have used that, but
+// so may anybody who can edit the graph.
+bool may_have_stashed(jit::Graph &graph, bool exposed) {
   bool found = false;
   for_each_node(graph.block(), [&](jit::Node *node) {
     const c10::Symbol kind = node->kind();
-    found = found || (!node->hasUses() && (kind == c10::aten::Int || kind == c10::aten::Float ||
-                                           kind == c10::aten::ScalarImplicit));
+    found = found ||
+            ((exposed || !node->hasUses()) && (kind == c10::aten::Int || kind == c10::aten::Float ||
+                                               kind == c10::aten::ScalarImplicit));
   });
   return found;
 }
 
 } // namespace
 
-void drain_argument_stash() {
-  jit::Graph &graph = *jit::tracer::getTracingState()->graph;
-  if (!may_have_stashed(graph)) {
+void drain_argument_stash(const OwnedState &shared) {
+  CurrentState current(shared.state);
+  jit::Graph &graph = *shared.state->graph;
+  if (!may_have_stashed(graph, shared.exposed)) {
     return;
   }
   static const StashNames names = collect_stash_names();

@@ -15,9 +15,9 @@ auto &frames_of(TracingState &state);
 template struct FrameAccess<&TracingState::env_stack>;
 
 void forget_values(OwnedGraph &owned, const std::unordered_set<const jit::Value *> &values) {
-  if (const auto &current = jit::tracer::getTracingState();
-      current && current->graph == owned.graph) {
-    drain_argument_stash();
+  if (const Activation *active = current_activation();
+      active && active->state->owned.get() == &owned) {
+    drain_argument_stash(*active->state);
   }
   for (const auto &weak : owned.states) {
     if (const auto state = weak.lock()) {
@@ -200,8 +200,7 @@ ts_status ts_state_set_graph(ts_state *handle, ts_graph *graph) {
     }
     if (Activation *activation = current_activation();
         activation && activation->state.get() == &shared) {
-      CurrentState current(shared.state);
-      drain_argument_stash();
+      drain_argument_stash(shared);
       activation->replaced_graphs.push_back(previous);
       previous->recorder = {};
       next->recorder = activation->thread;

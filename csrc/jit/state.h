@@ -35,8 +35,8 @@ void require_traceable(const TracingState &state, const c10::IValue &variable);
 // Raises the TraceError for a tensor in `result` that getOutput would fail on.
 void require_observed(TracingState &state, const c10::IValue &result);
 
-// Empties this thread's stash of traced arguments, which points into the current state's graph.
-void drain_argument_stash();
+// Empties this thread's stash of traced arguments, which points into the state's graph.
+void drain_argument_stash(const OwnedState &shared);
 
 struct Session;
 

@@ -45,7 +45,7 @@ const std::unordered_map<c10::Symbol, Arity> &builtin_arities() {
       {prim::ConstantChunk, {1, kAnyCount}},
       {prim::Print, {kAnyCount, 0}},
       {c10::aten::wait, {1, 1}},
-      {c10::aten::warn, {kAnyCount, 0}},
+      {c10::aten::warn, {2, 0}},
       {c10::aten::format, {kAnyCount, 1}},
   };
   return arities;
@@ -171,6 +171,7 @@ void check_builtin(const jit::Node *node, Arity arity) {
                        node->g(c10::attr::Subgraph)->inputs().size() == inputs,
                    node, "a subgraph that takes its inputs");
   case c10::aten::warn:
+    return require(node->sourceRange().source() != nullptr, node, "a source line to report");
   case c10::aten::format:
     return require(inputs > 0 && is_a<c10::StringType>(node->input(0)), node, "a string");
   case prim::CallMethod:

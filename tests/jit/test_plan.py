@@ -161,6 +161,7 @@ def test_code_members():
         ("%y : Tensor = aten::nope(%x)", "unknown operator aten::nope"),
         ("%y : Tensor = aten::relu(%x, %x, %x)", "fit one of these"),
         ("%y : Tensor = prim::If(%x)", "two blocks"),
+        ("%y : Tensor = aten::warn(%x, %x, %x)", "another number of inputs"),
         ("%y : Tensor = prim::Loop(%x)", "trip count"),
         ("%y : Tensor = prim::CallMethod(%x)", "method"),
         ("%y : Tensor = prim::Constant()", "a value"),
@@ -189,6 +190,16 @@ def test_a_wrong_output_count_is_refused(kind, outputs):
     node.add_input(state.graph.add_input())
     state.insert_node(node)
     with pytest.raises(ts.TorchError, match="output"):
+        ts.ExecutionPlan(state.graph)
+
+
+def test_a_hand_made_warning_is_refused():
+    state = ts.TracingState()
+    node = state.create_node("aten::warn", 0)
+    for constant in ("careful", 2):
+        node.add_input(state.graph.insert_constant(constant))
+    state.insert_node(node)
+    with pytest.raises(ts.TorchError, match="source line"):
         ts.ExecutionPlan(state.graph)
 
 

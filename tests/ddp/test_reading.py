@@ -81,6 +81,12 @@ def test_logs_mixed_by_a_launcher(tmp_path, prefix):
     assert sorted(found, key=lambda snapshot: snapshot.rank) == ddp.read(LOG.parent)
 
 
+def test_a_prefix_that_changes_on_every_line(tmp_path):
+    numbered = "".join(f"{n} {line}\n" for n, line in enumerate(LOG.read_text().splitlines()))
+    last, expected = read_as(tmp_path, "a.log", numbered)[-1], ddp.read(LOG)[-1]
+    assert (last.bucket_cap_bytes, last.avg_forward_time) == (26214400, expected.avg_forward_time)
+
+
 @pytest.mark.parametrize(
     "source, old, new, marker",
     [

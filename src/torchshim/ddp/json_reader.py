@@ -11,7 +11,7 @@ from torchshim.ddp.record_file import AFTER_CUT, FORMAT_VERSION
 from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot
 
 MAX_WORLD_SIZE = 2**20
-_TELLTALE_KEYS = KEY_TYPES.keys() - {
+TELLTALE_KEYS = KEY_TYPES.keys() - {
     "rank",
     "world_size",
     "iteration",
@@ -58,7 +58,7 @@ def _whole_numbers(items: Any) -> Any:
 def _is_record(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    return "ints_map" in value or ("rank" in value and not _TELLTALE_KEYS.isdisjoint(value))
+    return "ints_map" in value or ("rank" in value and not TELLTALE_KEYS.isdisjoint(value))
 
 
 def _field(record: dict[str, Any], key: str, kind: type, line: int) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchshim.ddp.json_reader import Damage, checked_snapshot
+from torchshim.ddp.json_reader import TELLTALE_KEYS, Damage, checked_snapshot
 from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot
 
 _AVERAGES = {
@@ -90,14 +90,15 @@ class _Parser:
         waiting = [
             m for m in self.unfinished if m.is_settings == (not average) and key not in m.values
         ]
-        # An average is DDP's under any prefix, but `key: value` may be anybody's output.
+        # DDP's own words count under any prefix, but `rank: 0` may be anybody's output.
+        is_ddps = average or (key in TELLTALE_KEYS and len(waiting) == 1)
         own = [
             m
             for m in waiting
             if m.stream == stream or stream.endswith(f"[rank{m.values['rank']}]:")
         ]
-        message = next(iter(own or (waiting if average else [])), None)
-        if message is not None:
+        message = next(iter(own or (waiting if is_ddps else [])), None)
+        if message is not None and key != "error":
             message.values[key] = _value(key, found[2] or "", line)
             message.missing.discard(key)
             if not message.missing:

@@ -64,11 +64,8 @@ def _unused(job: Job, signs: dict[int, _Signs]) -> Finding:
         max(s.largest_bytes for s in signs.values()),
         any(s.varies for s in signs.values()),
     )
-    latest = job.latest
-    handled = all(
-        (latest[rank].find_unused_parameters or latest[rank].static_graph) and not found.failed
-        for rank, found in signs.items()
-    )
+    # Unless find_unused_parameters or static_graph is on, the next step fails.
+    handled = not any(found.failed for found in signs.values())
     which = f" {some_of(names)}" if names else f" at indices {some_of(indices)}" if indices else ""
     amount = f" ({size:,} bytes)" if size else ""
     where = name_ranks(signs) + (" in some steps" if varies else "")

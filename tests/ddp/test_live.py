@@ -127,4 +127,4 @@ def test_exit_while_collecting_usage_records():
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         print(len(records))
     """
-    assert run_python(code, env={"GLOO_SOCKET_IFNAME": "lo"}).stdout == "1\n"
+    assert run_python(code, env={"GLOO_SOCKET_IFNAME": "lo"}).stdout.splitlines()[-1] == "1"

@@ -17,7 +17,7 @@ from torchshim.errors import TorchError
 from torchshim.jit.arguments import Arguments
 from torchshim.jit.compare import difference
 from torchshim.jit.randomness import seeded
-from torchshim.jit.replay import NotExportable
+from torchshim.jit.replay import NotExportable, lines_that_fixed_a_size
 from torchshim.jit.torch_view import TorchView, view_of
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def _capture(
     except NotExportable:
         raise
     except Exception as error:
-        if place := vars(view).get("_fixed_size_at"):
+        if place := lines_that_fixed_a_size.get(view):
             message = f"cannot export {place}: it fixes a size that was asked to be dynamic"
         else:
             message = f"torch.export refused the model: {str(error).strip()[:500]}"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import types
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,10 @@ _PYTHON_TYPES: dict[str, Any] = {
     "tuple": tuple,
     "Dict": dict,
 }
+
+
+# Not an attribute of the view, which torch.export would take for a change of state.
+lines_that_fixed_a_size: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 class NotExportable(TorchError, ValueError):
@@ -254,7 +259,7 @@ def _same(first: Any, second: Any) -> bool:
 def replay(view: Any, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs a method of a TorchView through torch's Python operators.
 
-    If a line fixed a dynamic dimension, the view's `_fixed_size_at` then names it.
+    If a line fixed a dynamic dimension, `lines_that_fixed_a_size` then names it.
     """
     arguments = method._python_signature(torch_wrapper()).bind(*args, **kwargs)
     arguments.apply_defaults()
@@ -264,5 +269,6 @@ def replay(view: Any, method: Method, args: tuple[Any, ...], kwargs: dict[str, A
         (result,) = walk.run(method.inlined_graph, [view, *inputs])
         walk.write_back()
     finally:
-        view.__dict__["_fixed_size_at"] = walk.fixed_by and walk.fixed_by.source
+        if walk.fixed_by is not None:
+            lines_that_fixed_a_size[view] = walk.fixed_by.source
     return materialized(result)

@@ -91,6 +91,8 @@ ON_TENSORS: Operators = {
     "aten::len": lambda x: x.shape[0],
     "aten::dim": lambda x: x.dim(),
     "aten::numel": lambda x: x.numel(),
+    # Traces hold this private form, whose last arguments only steer cuDNN.
+    "aten::_convolution": lambda *args: torch.ops.aten.convolution(*args[:9]),
     "prim::data": lambda x: x.detach(),
     "prim::tolist": lambda x, *_: x.tolist(),
 }

@@ -58,6 +58,10 @@ def _capture(
         else:
             message = f"torch.export refused the model: {str(error).strip()[:500]}"
         raise NotExportable(one_line(message)) from error
+    finally:
+        # Torch 2.9 keeps the module that it last exported, and with it a copy of the weights.
+        for part in view.modules():
+            part._torchshim_module.close()  # type: ignore[operator,union-attr]
 
 
 def _at_other_sizes(program: torch.export.ExportedProgram, example: Arguments) -> list[Arguments]:

@@ -84,6 +84,12 @@ ON_ANYTHING: Operators = {
     "aten::format": lambda text, *parts: text.format(*parts),
 }
 
+
+def _convolution(x: Any, *args: Any) -> Any:
+    """Traces hold a private form, whose last arguments only steer cuDNN."""
+    return torch.ops.aten.convolution(x, *args[:8])
+
+
 ON_TENSORS: Operators = {
     "aten::size": lambda x, *dim: x.size(*dim) if dim else list(x.shape),
     "prim::shape": lambda x: list(x.shape),
@@ -91,8 +97,7 @@ ON_TENSORS: Operators = {
     "aten::len": lambda x: x.shape[0],
     "aten::dim": lambda x: x.dim(),
     "aten::numel": lambda x: x.numel(),
-    # Traces hold this private form, whose last arguments only steer cuDNN.
-    "aten::_convolution": lambda *args: torch.ops.aten.convolution(*args[:9]),
+    "aten::_convolution": _convolution,
     "prim::data": lambda x: x.detach(),
     "prim::tolist": lambda x, *_: x.tolist(),
 }

@@ -1,6 +1,7 @@
 #include "ivalue.h"
 
 #include <ATen/core/enum_type.h>
+#include <ATen/core/function_schema.h>
 
 #include "../tensor.h"
 #include "../untraced.h"

@@ -33,6 +33,11 @@ print(max(resident() for _ in torchshim.make_data_loader(dataset, 256)) - before
 """
 
 
+def ours_on_huge_pages(x, y, batch_size):
+    """NumPy asks the kernel for huge pages, which torch by default does not."""
+    return peers.ours(*(torch.from_numpy(column.numpy().copy()) for column in (x, y)), batch_size)
+
+
 def main():
     table = []
     for rows, width, batch_size in SHAPES:
@@ -48,7 +53,10 @@ def main():
 
     table = []
     for rows in (200_000, 2_000_000, 20_000_000):
-        times = measure({"ours": peers.ours}, rows, (32,), torch.float32, 256)
+        contenders = {"ours": peers.ours, "huge": ours_on_huge_pages, "loop": peers.numpy_take}
+        times = measure(contenders, rows, (32,), torch.float32, 256, rounds=5)
+        per_row = (f"{ms * 1e6 / rows:.0f}" for ms in times.values())
         extra = float(subprocess.check_output([sys.executable, "-c", MEMORY, str(rows)]))
-        table.append([f"{rows:,}", f"{times['ours'] * 1e6 / rows:.0f}", f"{extra:.1f}"])
-    print_table(["Tabular rows", "ns a row", "Extra memory, MiB"], table)
+        table.append([f"{rows:,}", *per_row, f"{extra:.1f}"])
+    header = ["torchshim, ns a row", "On huge pages", "NumPy take loop", "Extra memory, MiB"]
+    print_table(["Tabular rows", *header], table)

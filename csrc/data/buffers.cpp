@@ -2,8 +2,26 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <sys/mman.h>
 
 namespace torchshim {
+namespace {
+
+constexpr uintptr_t kHugePage = 2 << 20;
+
+// Huge pages make a large batch quicker both to fill and to read. The kernel may decline.
+void *allocate(size_t bytes) {
+  void *memory = c10::alloc_cpu(bytes);
+  const auto start = reinterpret_cast<uintptr_t>(memory);
+  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (start + bytes) / kHugePage * kHugePage;
+  if (first < end) {
+    madvise(reinterpret_cast<void *>(first), end - first, MADV_HUGEPAGE);
+  }
+  return memory;
+}
+
+} // namespace
 
 // Precedes the data, which keeps torch's 64-byte alignment.
 struct alignas(64) BufferPool::Header {
@@ -40,7 +58,7 @@ at::TensorBase BufferPool::tensor(c10::IntArrayRef shape, c10::ScalarType dtype,
     spares_.pop_back();
   }
   if (header == nullptr) {
-    header = new (c10::alloc_cpu(sizeof(Header) + bytes_)) Header{weak_from_this()};
+    header = new (allocate(sizeof(Header) + bytes_)) Header{weak_from_this()};
   }
   c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
                        c10::DataPtr(header + 1, header, give_back, c10::kCPU),

@@ -39,6 +39,8 @@ public:
   virtual ~BatchReader() = default;
   virtual size_t batches_per_job() const = 0;
   virtual void load(const Span &span, Batches &out) const = 0;
+  // Joins in, if a worker is loading the job that starts at this row of the pass.
+  virtual void help_load(size_t /*first*/) const {}
 };
 
 } // namespace torchshim

@@ -8,11 +8,12 @@
 namespace torchshim {
 namespace {
 
-constexpr size_t kCacheLine = 64;
 constexpr size_t kPrefetchBytes = 8192;
 constexpr size_t kStreams = 4;
 constexpr size_t kMinInterleavedBytes = 512;
 constexpr size_t kMaxInterleavedBytes = 64 << 10;
+// From here on, reading a batch back from memory costs less than writing it through the cache.
+constexpr size_t kMinUncachedBytes = 6 << 20;
 
 // Into the second-level cache, which can wait for far more lines at once than the first.
 [[gnu::always_inline]] inline void prefetch(const char *address) {
@@ -47,41 +48,72 @@ void gather_blocks(const char *base, int64_t stride, size_t bytes, const int64_t
   }
 }
 
-// The processor needs a few lines to notice a stream, so several rows at once keep memory busier.
-TS_VECTORIZED void gather_interleaved(const char *base, int64_t stride, size_t bytes,
-                                      const int64_t *rows, size_t count, char *out) {
-  typedef char Half __attribute__((vector_size(kCacheLine / 2), aligned(1), may_alias));
-  for (; count >= kStreams; count -= kStreams, rows += kStreams, out += kStreams * bytes) {
-    const char *now[kStreams], *later[kStreams];
-    for (size_t i = 0; i < kStreams; ++i) {
-      now[i] = base + rows[i] * stride;
-      later[i] = base + rows[i + kStreams] * stride;
-      prefetch(later[i] + bytes - 1);
-    }
-    for (size_t line = 0; line < bytes; line += kCacheLine) {
-      const size_t offset = std::min(line, bytes - kCacheLine);
+// The processor needs a few lines to notice a stream, so several at once keep memory busier.
+struct Streams {
+  const char *from[kStreams];
+  const char *later[kStreams]; // prefetched meanwhile
+  char *to[kStreams];
+};
+
+[[gnu::always_inline]] inline void copy_cached(const Streams streams, size_t bytes) {
+  for (size_t line = 0; line < bytes; line += kCacheLine) {
+    const size_t offset = std::min(line, bytes - kCacheLine);
 #pragma GCC unroll 4
-      for (size_t i = 0; i < kStreams; ++i) {
-        prefetch(later[i] + line);
-        const Half *from = reinterpret_cast<const Half *>(now[i] + offset);
-        Half *to = reinterpret_cast<Half *>(out + i * bytes + offset);
-        to[0] = from[0];
-        to[1] = from[1];
-      }
+    for (size_t i = 0; i < kStreams; ++i) {
+      prefetch(streams.later[i] + line);
+      copy_line(streams.to[i] + offset, streams.from[i] + offset);
     }
   }
-  gather_blocks<kCacheLine>(base, stride, bytes, rows, count, out);
 }
 
-void gather_whole(const char *base, int64_t stride, size_t bytes, const int64_t *rows, size_t count,
-                  char *out) {
-  for (size_t i = 0; i < count; ++i) {
-    std::memcpy(out + i * bytes, base + rows[i] * stride, bytes);
+// Only whole, aligned lines can go past the cache, so each stream's two ends are copied plainly.
+[[gnu::always_inline]] inline void copy_uncached(Streams streams, size_t bytes) {
+  const size_t middle = (bytes - (kCacheLine - 1)) / kCacheLine * kCacheLine;
+  for (size_t i = 0; i < kStreams; ++i) {
+    const size_t head = -reinterpret_cast<uintptr_t>(streams.to[i]) % kCacheLine;
+    std::memcpy(streams.to[i], streams.from[i], head);
+    streams.to[i] += head;
+    streams.from[i] += head;
+    std::memcpy(streams.to[i] + middle, streams.from[i] + middle, bytes - head - middle);
+    prefetch(streams.later[i] + middle);
+    prefetch(streams.later[i] + middle + kCacheLine);
+  }
+  for (size_t offset = 0; offset < middle; offset += kCacheLine) {
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kStreams; ++i) {
+      prefetch(streams.later[i] + offset);
+      copy_line_uncached(streams.to[i] + offset, streams.from[i] + offset);
+    }
+  }
+}
+
+// Each stream is a row, or for the widest rows and any left over, a part of one.
+TS_VECTORIZED void gather_streams(const char *base, int64_t stride, size_t bytes,
+                                  const int64_t *rows, size_t count, char *out, bool uncached) {
+  while (count > 0) {
+    const size_t together = count >= kStreams && bytes <= kMaxInterleavedBytes ? kStreams : 1;
+    const size_t length = together == 1 ? (bytes + kStreams - 1) / kStreams : bytes;
+    Streams streams;
+    for (size_t i = 0; i < kStreams; ++i) {
+      const size_t row = i % together;
+      const size_t offset = together == 1 ? std::min(i * length, bytes - length) : 0;
+      streams.from[i] = base + rows[row] * stride + offset;
+      streams.to[i] = out + row * bytes + offset;
+      streams.later[i] = bytes > kMaxInterleavedBytes
+                             ? streams.from[i] + kPrefetchBytes / kStreams
+                             : base + rows[row + together] * stride + offset;
+      prefetch(streams.later[i] + length - 1);
+    }
+    uncached ? copy_uncached(streams, length) : copy_cached(streams, length);
+    count -= together, rows += together, out += together * bytes;
+  }
+  if (uncached) {
+    finish_uncached_copies();
   }
 }
 
 void gather_dense(const char *base, int64_t stride, size_t bytes, const int64_t *rows, size_t count,
-                  char *out) {
+                  char *out, bool uncached) {
   switch (bytes) {
   case 1:
     return gather_fixed<1>(base, stride, rows, count, out);
@@ -92,16 +124,15 @@ void gather_dense(const char *base, int64_t stride, size_t bytes, const int64_t 
   case 8:
     return gather_fixed<8>(base, stride, rows, count, out);
   }
-  if (bytes >= kMinInterleavedBytes && bytes <= kMaxInterleavedBytes) {
-    return gather_interleaved(base, stride, bytes, rows, count, out);
+  if (bytes >= kMinInterleavedBytes) {
+    return gather_streams(base, stride, bytes, rows, count, out, uncached);
   }
-  const auto kernel = bytes < 4                      ? gather_blocks<2>
-                      : bytes < 8                    ? gather_blocks<4>
-                      : bytes < 16                   ? gather_blocks<8>
-                      : bytes < 32                   ? gather_blocks<16>
-                      : bytes < kCacheLine           ? gather_blocks<32>
-                      : bytes < kMinInterleavedBytes ? gather_blocks<kCacheLine>
-                                                     : gather_whole;
+  const auto kernel = bytes < 4            ? gather_blocks<2>
+                      : bytes < 8          ? gather_blocks<4>
+                      : bytes < 16         ? gather_blocks<8>
+                      : bytes < 32         ? gather_blocks<16>
+                      : bytes < kCacheLine ? gather_blocks<32>
+                                           : gather_blocks<kCacheLine>;
   kernel(base, stride, bytes, rows, count, out);
 }
 
@@ -159,12 +190,13 @@ RowLayout::RowLayout(const std::vector<int64_t> &sizes, const std::vector<int64_
 }
 
 void gather_rows(const RowLayout &layout, const char *base, const int64_t *rows, size_t count,
-                 char *out) {
+                 char *out, size_t batch_bytes) {
   if (layout.row_bytes == 0) {
     return;
   }
   if (layout.grid_sizes.empty()) {
-    gather_dense(base, layout.row_stride, layout.row_bytes, rows, count, out);
+    gather_dense(base, layout.row_stride, layout.row_bytes, rows, count, out,
+                 batch_bytes >= kMinUncachedBytes && layout.swap_bytes == 0);
   } else {
     for (size_t i = 0; i < count; ++i) {
       copy_grid(layout, 0, base + rows[i] * layout.row_stride, out + i * layout.row_bytes);

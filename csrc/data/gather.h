@@ -25,7 +25,8 @@ struct RowLayout {
 // The kernels read this many indices past the last, to prefetch without a bounds check.
 constexpr size_t kIndexSlack = 64;
 
+// `out` points into a batch of `batch_bytes`.
 void gather_rows(const RowLayout &layout, const char *base, const int64_t *rows, size_t count,
-                 char *out);
+                 char *out, size_t batch_bytes);
 
 } // namespace torchshim

@@ -22,8 +22,7 @@ constexpr auto kExitWait = 5s;
 struct Control {
   std::shared_ptr<const BatchReader> reader;
   size_t batch_size = 0;
-  // Workers share out torch's threads, or each one's team would swamp the cores. 0 without workers.
-  int threads_per_worker = 0;
+  bool has_workers = false;
   std::atomic<size_t> pass = 0; // a job of any other pass is skipped
   std::atomic<int> running = 0;
   Span remaining;
@@ -57,10 +56,13 @@ struct JobDataset : torch::data::datasets::BatchDataset<JobDataset, Batches, Spa
       if (exiting) {
         fail(TS_CLOSED_ERROR, "the interpreter is shutting down");
       }
-      if (control->threads_per_worker > 0) {
+      if (control->has_workers) {
         at::GradMode::set_enabled(span.grad_mode);
+        // The shim and libtorch each set a thread's count on first use, which would undo ours.
         at::internal::lazy_init_num_threads();
-        omp_set_num_threads(control->threads_per_worker);
+        at::get_num_threads();
+        // With more OpenMP threads than cores, the training step's own sleep between operators.
+        omp_set_num_threads(1);
       }
       if (span.pass == control->pass) {
         control->reader->load(span, batches);
@@ -136,7 +138,7 @@ struct ts_loader : Handle {
     }
   }
 
-  bool lost_workers() const { return engine->options().workers > 0 && forks != fork_depth(); }
+  bool lost_workers() const { return control->has_workers && forks != fork_depth(); }
 
   std::unique_lock<std::mutex> enter() {
     if (lost_workers()) {
@@ -205,9 +207,7 @@ ts_new ts_loader_new(ts_dataset *dataset, ts_sampler *sampler, ts_options *resol
         std::min<std::chrono::milliseconds>(options.timeout().value_or(kWaitSlice), kWaitSlice));
     auto control = std::make_shared<Control>();
     control->batch_size = options.batch_size();
-    if (options.workers() > 0) {
-      control->threads_per_worker = std::max<int>(1, at::get_num_threads() / options.workers());
-    }
+    control->has_workers = options.workers() > 0;
     control->reader = deref(dataset).reader({options.batch_size(), options.workers(),
                                              *options.max_jobs(), with_mask != 0, pin_memory != 0});
     const std::shared_ptr<SharedSampler> rows = deref(sampler).shared;
@@ -257,6 +257,7 @@ ts_reply ts_loader_next(ts_loader *handle, size_t pass) {
         reply.none();
         return;
       }
+      loader.control->reader->help_load(loader.batches_done * loader.control->batch_size);
       batches = loader.engine->next();
     } catch (const c10::Error &) {
       reply.none();

@@ -149,6 +149,13 @@ def test_workers_follow_the_grad_mode():
     assert not next(batches)[0].is_inference()
 
 
+def test_a_worker_starts_no_threads_that_would_slow_the_training_step():
+    torch.set_num_threads(4)
+    loader = ts.make_data_loader([0], 1, workers=1, collate_fn=lambda _: torch.get_num_threads())
+    assert list(loader) == [1]
+    assert torch.get_num_threads() == 4
+
+
 def test_the_rank_comes_from_the_environment():
     os.environ.update(RANK="2", WORLD_SIZE="3")
     assert list(ts.make_data_loader(range(6), 9, shuffle=False, collate_fn=list)) == [[2, 5]]

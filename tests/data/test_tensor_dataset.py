@@ -28,13 +28,27 @@ def test_each_column_keeps_its_kind_and_leaves_autograd():
         assert not as_torch.requires_grad
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 1, 2])
 def test_every_row_width(workers):
+    torch.set_num_threads(3)  # more than the workers, so the waiting loop helps them
     widths = [*range(70), 127, 128, 129, 511, 512, 513, 1000, 65_536, 65_537]
     columns = [torch.randint(256, (150, width), dtype=torch.uint8) for width in widths]
     for batch_size in (1, 64, 1000):
         for rows, *batch in batches_of(*columns, batch_size=batch_size, workers=workers):
             assert all(map(torch.equal, batch, (column[rows] for column in columns)))
+
+
+@pytest.mark.parametrize("width", [512, 513, 575, 1001, 65536, 65537, 150_531, 7_000_001])
+@pytest.mark.parametrize(
+    "batch_bytes", [100_000, 7_000_000]
+)  # the larger is written past the cache
+def test_wide_rows_in_large_batches(width, batch_bytes):
+    batch_size = batch_bytes // width + 3
+    x = torch.randint(256, (2 * batch_size + 1, width), dtype=torch.uint8)
+    batches = list(batches_of(x, batch_size=batch_size))
+    assert sum(len(rows) for rows, _ in batches) == len(x)
+    for rows, batch in batches:
+        assert torch.equal(batch, x[rows])
 
 
 def test_rows_are_views_and_bad_columns_are_refused():

@@ -94,5 +94,5 @@ def test_soak():
     seed = int(os.environ.get("TORCHSHIM_SOAK_SEED", "100"))
     while Machine.calls < SOAK_CALLS:
         drive(seed := seed + 1, 50)
-    print(f"{Machine.calls:,} calls, of which {Machine.successes:,} succeeded")
+        print(f"seed {seed}: {Machine.calls:,} calls so far, {Machine.successes:,} without error")
     assert Machine.successes > 0.2 * Machine.calls

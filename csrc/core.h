@@ -35,6 +35,7 @@ public:
   Gil(const Gil &) = delete;
   Gil &operator=(const Gil &) = delete;
   explicit operator bool() const { return held_; }
+  void require_held() const;
 
 private:
   bool held_;

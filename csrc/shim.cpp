@@ -102,20 +102,22 @@ Gil::~Gil() {
   }
 }
 
-HostObject retain_host_object(void *object) {
-  Gil gil;
-  if (!gil) {
+void Gil::require_held() const {
+  if (!held_) {
     fail(TS_CLOSED_ERROR, "the interpreter is shutting down");
   }
+}
+
+HostObject retain_host_object(void *object) {
+  Gil gil;
+  gil.require_held();
   host().retain(object);
   return own_host_object(object);
 }
 
 HostObject call_host(const HostObject &callable, Reply arguments) {
   Gil gil;
-  if (!gil) {
-    fail(TS_CLOSED_ERROR, "the interpreter is shutting down");
-  }
+  gil.require_held();
   int failed = 0;
   HostObject result = own_host_object(
       parking_at_exit([&] { return host().call(callable.get(), arguments.send(), &failed); }));

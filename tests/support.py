@@ -22,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 DDP_RUNS = FIXTURES / "ddp-runs"
 TIMEOUT = 300
+SOAK_CALLS = int(os.environ.get("TORCHSHIM_SOAK_CALLS", "0"))
 
 
 def run_isolated(path, name, arguments, pipe):

@@ -5,10 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import sys
 from typing import Any
 
-from torchshim._native.arguments import wrong_type
+from torchshim._native.arguments import is_from, wrong_type
 
 # THPVariable_Wrap(const at::TensorBase&), which every C++ extension returns its tensors through.
 _WRAP_SYMBOL = "_Z16THPVariable_WrapRKN2at10TensorBaseE"
@@ -16,7 +15,11 @@ _WRAP_SYMBOL = "_Z16THPVariable_WrapRKN2at10TensorBaseE"
 
 def is_torch(value: object, class_name: str = "Tensor") -> bool:
     """Whether `value` is a `torch.<class_name>`. Never imports torch."""
-    return isinstance(value, getattr(sys.modules.get("torch"), class_name, ()))
+    return is_from("torch", class_name, value)
+
+
+def is_nn_module(value: object) -> bool:
+    return is_from("torch.nn", "Module", value)
 
 
 def tensor_impl(tensor: Any) -> int:

@@ -41,7 +41,7 @@ def save(m: Any, f: Path | IO[bytes], _extra_files: dict[str, Any] | None = None
     import torch
 
     if (module := native_module(m)) is not None:
-        archive.save(module, f, {**module.extra_files, **(_extra_files or {})})
+        archive.save(module, f, _extra_files)
     elif isinstance(m, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
         save(load(io.BytesIO(m.save_to_buffer({}))), f, _extra_files)
     else:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import enum
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchshim._native import _bridge
-from torchshim._native.arguments import wrong_type
+from torchshim._native.arguments import is_from, wrong_type
 from torchshim._native.handle import Handle
 from torchshim._native.library import constants, lib, take, take_typed
 from torchshim._native.request import Opaque, Request
@@ -29,7 +28,7 @@ _TENSOR, _TUPLE = constants.TS_TENSOR, constants.TS_TUPLE
 
 def is_numpy(value: object, class_name: str = "ndarray") -> bool:
     """Whether `value` is a `numpy.<class_name>`. Never imports NumPy."""
-    return isinstance(value, getattr(sys.modules.get("numpy"), class_name, ()))
+    return is_from("numpy", class_name, value)
 
 
 class _Description(NamedTuple):

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import json
 import os
 import warnings
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import run_cli, run_python, torchrun
+from support import on_thread, run_cli, run_python, torchrun
 
 from torchshim import DDPLoggingData, ddp
 
@@ -116,6 +117,21 @@ def test_usage_records():
                 model._log_and_throw(ValueError, "on purpose")
     assert [record.ints_map["iteration"] for record in inner] == [10]
     assert (len(outer), outer.dropped) == (1024, 78) and "on purpose" in outer[-1].strs_map["error"]
+
+
+@pytest.mark.isolated
+def test_usage_records_from_another_thread_a_reducer_error_and_destruction():
+    with ddp.usage_records() as records:
+        model = on_thread(single_rank_model)
+        model(torch.ones(2))
+        model.module.weight.sum().backward()
+        with pytest.raises(RuntimeError, match="finished reduction"):
+            train(model, 2)
+        del model
+        gc.collect()
+    built, failed, destroyed = map(ddp.Snapshot, records)
+    assert (built.has_error, failed.has_error, destroyed.has_error) == (None, True, True)
+    assert failed.can_set_static_graph is None and destroyed.can_set_static_graph is not None
 
 
 def test_exit_while_collecting_usage_records():

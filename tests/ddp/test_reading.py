@@ -2,8 +2,6 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import DDP_RUNS
 
 from torchshim import DDPLoggingData, ddp
@@ -51,6 +49,7 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path, source):
         "\ufeff" + text,
         "\n" + text.replace("\n", "\n\n"),
         text + cut,
+        text.rstrip(),
     ):
         assert read_as(tmp_path, source.name, variant) == expected
 
@@ -117,26 +116,3 @@ def test_a_folder_may_hold_other_files_and_restarts(tmp_path):
         ddp.read(tmp_path / "config.json")
     with pytest.raises(ValueError, match="upgrade torchshim"):
         read_as(tmp_path, "new.jsonl", '{"version": 2, "ints_map": {"rank": 0}}\n')
-
-
-junk = st.sampled_from(
-    [b"", b"-", b"0", b"9" * 25, b"\n", b'"', b"{", b"[", b"null", b"1e999", b"\xff", b": ", b"."]
-)
-
-
-@given(
-    st.sampled_from([MAPS, LOG]),
-    st.lists(st.tuples(st.floats(0, 1), st.integers(0, 30), junk), max_size=3),
-)
-def test_fuzzed_files_are_diagnosed_or_refused(tmp_path, source, edits):
-    content = source.read_bytes()
-    for place, length, insertion in edits:
-        start = int(place * len(content))
-        content = content[:start] + insertion + content[start + length :]
-    try:
-        records = read_as(tmp_path, source.name, content)
-    except ValueError as error:
-        assert source.name in str(error) and "\n" not in str(error)
-    else:
-        findings = ddp.diagnose(records + ddp.read(source.with_stem("rank0")))
-        assert all(finding.message for finding in findings)

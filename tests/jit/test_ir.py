@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from support import kinds
@@ -131,3 +133,12 @@ def test_dot_keeps_text_as_text():
     dot = graph.to_dot()
     assert dot.startswith("digraph {") and "aten::neg" in dot and "subgraph cluster" in dot
     assert r'''"output 1\n'\"]; x\\\\ <b>&amp;\\n'"''' in dot
+
+
+def test_nodes_without_outputs_parse_back():
+    graph = ts.trace(lambda x, power: x**power, (torch.ones(1), 2)).method("forward").graph
+    text = re.sub(r"%self : \S+,\s+", "", str(graph))
+    plan = ts.ExecutionPlan(ts.Graph.parse(text))
+    assert " = prim::RaiseException" in text and plan(torch.tensor(3.0), 2) == 9
+    with pytest.raises(ts.TorchError, match="only for power=2"):
+        plan(torch.tensor(3.0), 3)

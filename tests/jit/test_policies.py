@@ -1,5 +1,6 @@
 import pytest
 import torch
+from models import Versatile
 from support import scripted, small_network, stock
 
 import torchshim as ts
@@ -44,6 +45,20 @@ def test_valid_picks_what_the_lists_hold():
             assert picked == names(module.slots(policy, recurse=False))
 
 
+def test_valid_goes_by_the_declared_type():
+    module = scripted(torch.nn.Sequential(torch.nn.ReLU()))
+    slot = names(module.named_attributes(recurse=False)).index
+    assert ts.ModulePolicy.valid(module.type, slot("0"), 5)
+    assert not ts.ModulePolicy.valid(module.type, slot("training"), module)
+
+
+def test_a_submodule_that_is_none_is_not_listed():
+    model = torch.nn.Linear(1, 1)
+    model.add_module("absent", None)
+    for module in (scripted(model), ts.trace(model, torch.ones(1))):
+        assert names(module.named_modules()) == [""]
+
+
 def test_valid_checks_its_arguments():
     module = scripted(torch.nn.Linear(1, 1))
     assert module.type.name.endswith(".Linear") and module.type.attribute_type(0) == "Tensor"
@@ -67,6 +82,8 @@ def test_create():
             ts.ModulePolicy.create(cursors, value)
     with pytest.raises(TypeError):
         ts.BufferPolicy.create([], module)
+    with pytest.raises(TypeError, match="expected a Module, got .*Box"):
+        ts.ModulePolicy.create([], scripted(Versatile()).method("pack")(tensor))
 
 
 def test_cursors_are_settable_and_checked():

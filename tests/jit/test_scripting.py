@@ -164,7 +164,7 @@ def leaving_inference_mode(session, x):
     return x
 
 
-UNKNOWN = nn.Linear(3, 3)
+UNKNOWN, SCRIPTED = nn.Linear(3, 3), stock("script")(nn.ReLU())
 FAILURES = {
     "failing operator": (
         failing_operator,
@@ -180,6 +180,11 @@ FAILURES = {
         lambda s, x: stock("trace")(lambda y: y + 1, x),
         ts.TraceError,
         "nested",
+    ),
+    "torch's own module": (
+        lambda s, x: SCRIPTED(x),
+        ts.TraceError,
+        "torchshim.load instead",
     ),
     "unseen output": (on_another_thread, ts.TraceError, "never saw"),
     "number output": (lambda s, x: (x, 1), ts.TraceError, "not int"),
@@ -203,6 +208,24 @@ def test_after_a_failure_the_thread_traces_again(name):
     assert stock("trace")(lambda x: x.view(x.size(0), -1), torch.ones(2, 3))(
         torch.ones(4, 1)
     ).shape == (4, 1)
+
+
+@pytest.mark.parametrize("edit", ["use", "destroy", "destroy while paused"])
+def test_editing_what_a_failed_call_left_behind(edit):
+    with ts.TracingSession() as session:
+        x = session.input(torch.ones(2, 3))
+        with pytest.raises(TypeError):
+            x.view(x.size(0), 1.5)
+        (left,) = (node for node in session.graph.nodes if node.kind == "aten::Int")
+        if edit == "use":
+            session.graph.register_output(left.outputs[0])
+        else:
+            with session.paused() if "paused" in edit else contextlib.nullcontext():
+                left.destroy()
+            session.output(x.view(-1))
+    assert_close(session.module(torch.ones(4, 3)), 4 if edit == "use" else torch.ones(12))
+    del session, left
+    assert_thread_traces()
 
 
 def test_a_trace_begun_inside_inference_mode_must_end_there():

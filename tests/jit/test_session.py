@@ -3,6 +3,7 @@ import collections
 import numpy as np
 import pytest
 import torch
+from models import Recurrent
 from support import kinds, reloaded, small_network
 from torch import nn
 from torch.testing import assert_close
@@ -86,19 +87,15 @@ def test_list_and_dict_outputs():
 
 
 def test_tied_weights_buffers_lstm_and_gradients():
-    class Model(nn.Module):
+    class Model(Recurrent):
         def __init__(self):
             super().__init__()
-            self.embed, self.head = nn.Embedding(9, 4), nn.Linear(4, 9)
-            self.head.weight = self.embed.weight
-            self.lstm = nn.LSTM(4, 4, batch_first=True)
             self.extras = nn.ParameterList([torch.ones(9)])
             self.register_buffer("scale", torch.tensor(2.0))
             self.register_buffer("offset", torch.tensor(1.0), persistent=False)
 
         def forward(self, ids):
-            hidden = self.lstm(self.embed(ids))[0]
-            return self.head(hidden).mul_(self.scale) * self.extras[0] + self.offset
+            return super().forward(ids).mul_(self.scale) * self.extras[0] + self.offset
 
     model, ids = Model(), torch.randint(9, (3, 7))
     model(ids).sum().backward()

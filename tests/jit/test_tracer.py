@@ -256,6 +256,10 @@ def test_python_nodes_are_freed_safely_on_any_thread():
         y = Double.apply(x)
     plan = plan_for(state, y)
     assert plan(x + 1).tolist() == [4, 4] and "^Double" in str(plan.graph)
+    unused = state.graph.copy()
+    unused.outputs[0].replace_all_uses_with(unused.inputs[0])
+    assert on_thread(lambda: ts.ExecutionPlan.optimized(unused)(x)) is x
+    assert on_thread(unused.nodes[0].destroy) is None
     assert on_thread(lambda: (state.close(), plan.close())) == (None, None)
 
 
@@ -276,3 +280,75 @@ def test_torchs_own_traces_are_visible_but_only_while_they_run():
     assert "test_tracer.py" in str(traced.graph)
     with pytest.raises(ts.TraceError, match="outside torchshim"):
         seen.pop().destroy()
+
+
+@pytest.mark.parametrize("lose", ["in a frame", "del_value", "on a thread"])
+def test_a_tensor_that_the_state_lost_is_a_constant_until_it_is_set_again(lose):
+    def traced(carry):
+        x = torch.tensor(1.0)
+        state = state_with_input(x)
+        with state.activate():
+            state.enter_frame()
+            y = x * 3
+            value = state.get_value(y)
+            if lose == "in a frame":
+                state.leave_frame()
+            elif lose == "del_value":
+                state.del_value(y)
+            else:
+                y = on_thread(lambda: x * 3)
+            if carry:
+                state.set_value(y, value)
+            total = x + y
+        return plan_for(state, total)(torch.tensor(10.0)).item()
+
+    assert (traced(carry=False), traced(carry=True)) == (13, 40)
+
+
+def test_a_bare_states_constant_shares_memory():
+    x, captured = torch.ones(1), torch.ones(1)
+    state = state_with_input(x)
+    with state.activate():
+        y = x + captured
+    plan = plan_for(state, y)
+    captured += 99
+    assert plan(x).item() == 101
+
+
+def test_optimizing_a_live_graph_leaves_its_dead_nodes_to_the_state():
+    x = torch.ones(1)
+    state = state_with_input(x)
+    with state.activate():
+        unused = x.neg()
+        assert ts.ExecutionPlan.optimized(state.graph).graph.nodes == []
+        y = unused * 2
+    assert plan_for(state, y)(torch.tensor(4.0)).item() == -8
+
+
+def test_torchs_own_wrappers_of_a_node_do_not_disturb_ours():
+    x = torch.ones(1)
+    state = state_with_input(x)
+    with state.activate():
+        before = state.get_value(x.neg()).node
+        theirs = list(torch._C._get_tracing_state().graph().nodes())
+        (after,) = state.graph.nodes
+        assert theirs[0].kind() == after.kind == "aten::neg"
+        after.destroy()
+    with pytest.raises(ts.ClosedError, match="removed"):
+        _ = before.kind
+
+
+def test_a_state_from_current_stays_that_state():
+    with ts.TracingState().activate() as first:
+        seen = ts.TracingState.current()
+    with ts.TracingState().activate() as second:
+        assert seen == first != second
+
+
+def test_a_trace_cannot_start_where_torch_has_switched_the_tracer_off():
+    with torch._C._ExcludeDispatchKeyGuard(
+        torch._C.DispatchKeySet(torch._C._parse_dispatch_key("Tracer"))
+    ):
+        with pytest.raises(ts.TraceError, match="switched the tracer off"):
+            ts.trace(torch.neg, torch.ones(1))
+    assert ts.trace(torch.neg, torch.ones(1))(torch.tensor(2.0)) == -2

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import itertools
 import warnings
 from collections import defaultdict
 
@@ -74,6 +75,11 @@ class Tiny(torch.nn.Module):
 
     def forward(self, x):
         return self.layer(x)
+
+
+def all_nodes(scope):
+    inner = (all_nodes(block) for node in scope.nodes for block in node.blocks)
+    return list(itertools.chain(scope.nodes, *inner))
 
 
 class Caller:
@@ -169,7 +175,7 @@ class Caller:
         return ts.Graph.parse(" ".join(words))
 
     def edit_within(self, graph):
-        nodes = list(graph._all_nodes())
+        nodes = all_nodes(graph)
         values = graph.inputs + [value for node in nodes for value in node.outputs]
         self.keep([self.random.choice(nodes), *self.random.choices(values, k=2)])
         first, second = self.random.choices(values, k=2)

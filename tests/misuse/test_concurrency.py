@@ -125,6 +125,22 @@ def test_a_tensor_resized_between_calls():
         module(torch.ones(1000))
 
 
+def test_an_endless_loop_blocks_neither_other_threads_nor_the_exit():
+    code = """
+        import threading, time, torchshim as ts
+        graph = ts.Graph.parse('''graph(%trips : int, %go : bool):
+           = prim::Loop(%trips, %go)
+            block0(%i : int):
+              -> (%go)
+          return (%trips)''')
+        plan = ts.ExecutionPlan(graph)
+        (stuck := threading.Thread(target=plan, args=(2**63 - 1, True), daemon=True)).start()
+        time.sleep(0.1)
+        print(plan(3, True), stuck.is_alive())
+    """
+    assert run_python(code).stdout == "3 True\n"
+
+
 @pytest.mark.parametrize(
     "ending",
     [

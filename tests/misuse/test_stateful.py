@@ -10,10 +10,10 @@ import torch
 from hypothesis import stateful
 from hypothesis import strategies as st
 from misuse.random_calls import Caller
+from support import SOAK_CALLS
 
 import torchshim as ts
 
-SOAK_CALLS = int(os.environ.get("TORCHSHIM_SOAK_CALLS", "0"))
 keys = st.sampled_from(["a", "b", "", "é\0"])
 
 

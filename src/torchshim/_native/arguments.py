@@ -38,10 +38,22 @@ def integer(
     return number
 
 
+def sequence_index(value: Any, length: int, items: str) -> int:
+    """An index that may count from the end."""
+    index = whole_number("the index", value)
+    if not -length <= index < length:
+        raise IndexError(f"index {index} is out of range for {length} {items}")
+    return index
+
+
+def is_from(module: str, class_name: str, value: object) -> bool:
+    """Whether `value` is a `<module>.<class_name>`. Never imports the module."""
+    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
+
+
 def flag(name: str, value: Any) -> bool:
     """Takes True, False, 1 and 0. A string such as "false" would silently count as true."""
-    numpy = sys.modules.get("numpy")
-    if isinstance(value, (int, numpy.bool_) if numpy else int) and value in (0, 1):
+    if (isinstance(value, int) or is_from("numpy", "bool_", value)) and value in (0, 1):
         return bool(value)
     raise wrong_type(name, "a bool", value)
 

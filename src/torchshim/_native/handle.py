@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
-from torchshim._native.arguments import instance, integer, whole_number
+from torchshim._native.arguments import instance, integer, sequence_index
 from torchshim._native.library import check, ffi, handle_classes, lib, take
 from torchshim.errors import ClosedError
 
@@ -130,9 +130,8 @@ class HandleArray(Generic[H]):
 
     def __getitem__(self, index: int) -> H:
         elements = self._open_elements()
-        if not -len(elements) <= whole_number("the index", index) < len(elements):
-            raise IndexError(f"index {index} is out of range for {len(elements)} elements")
-        return type(elements[index]).cast(elements[index])
+        element = elements[sequence_index(index, len(elements), "elements")]
+        return type(element).cast(element)
 
     def __iter__(self) -> Iterator[H]:
         return (self[index] for index in range(len(self)))

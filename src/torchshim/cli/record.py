@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 from torchshim._native.arguments import integer
-from torchshim.ddp.recorder import Recorder
+from torchshim.ddp.recorder import MAX_EVERY, Recorder
 
 
 def _record_every_model(stack: contextlib.ExitStack, folder: str, every: int) -> list[Recorder]:
@@ -31,7 +31,7 @@ def _record_every_model(stack: contextlib.ExitStack, folder: str, every: int) ->
 
 
 def _record(options: argparse.Namespace) -> int:
-    every, folder = integer("--every", options.every, 1, 2**31 - 1), os.path.abspath(options.out)
+    every, folder = integer("--every", options.every, 1, MAX_EVERY), os.path.abspath(options.out)
     command = options.command[options.command[:1] == ["--"] :]
     if not command:
         raise ValueError("record needs a SCRIPT to run")

@@ -7,10 +7,10 @@ import sys
 import warnings
 from typing import Any
 
-from torchshim._native.arguments import flag, wrong_type
+from torchshim._native.arguments import flag
 from torchshim.data.loader import DistributedRandomTensorDataLoader
 from torchshim.data.options import DataLoaderOptions
-from torchshim.data.python_dataset import Collate
+from torchshim.data.python_dataset import Collate, require_dataset
 from torchshim.data.samplers import ElasticSampler
 
 
@@ -63,8 +63,7 @@ def make_data_loader(
     The rank comes from `torch.distributed` if that is running, or else from RANK and WORLD_SIZE.
     `with_mask` adds a last bool column that is false on padding rows.
     """
-    if not hasattr(dataset, "__len__"):
-        raise wrong_type("dataset", "an object with __len__ and __getitem__", dataset)
+    require_dataset(dataset)
     layout = _job_layout(num_replicas, rank)
     sampler = ElasticSampler(len(dataset), *layout, seed=seed, shuffle=shuffle, remainder=remainder)
     options = DataLoaderOptions(batch_size, workers, drop_last=drop_last)

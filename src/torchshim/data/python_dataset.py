@@ -18,6 +18,11 @@ from torchshim.tensor import is_numpy
 Collate = Callable[[list[Any]], Any]
 
 
+def require_dataset(dataset: object) -> None:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise wrong_type("dataset", "an object with __len__ and __getitem__", dataset)
+
+
 def _mask_for(batch: Any, rows: int, unpadded: int) -> Any:
     """NumPy beside NumPy columns or where torch is not in use, and torch otherwise."""
     parts = batch if isinstance(batch, (tuple, list)) else [batch]
@@ -33,8 +38,7 @@ class PythonDataset(Handle, struct="ts_dataset"):
     def __init__(
         self, dataset: Any, collate_fn: Collate | None, with_mask: bool, pin_memory: bool
     ) -> None:
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise wrong_type("dataset", "an object with __len__ and __getitem__", dataset)
+        require_dataset(dataset)
         if collate_fn is None:
             from torch.utils.data import default_collate
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchshim._native.arguments import whole_number, wrong_type
+from torchshim._native.arguments import sequence_index, wrong_type
 from torchshim._native.handle import Handle
 from torchshim._native.library import lib
 from torchshim._native.request import Opaque
@@ -70,8 +70,7 @@ class TensorDataset(Handle, struct="ts_dataset"):
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         """One row of each column, as a view of it."""
-        if not -len(self) <= whole_number("the index", index) < len(self):
-            raise IndexError(f"row {index} is out of range for {len(self)} rows")
+        index = sequence_index(index, len(self), "rows")
         return tuple(
             column._row(index) if isinstance(column, Tensor) else column[index]
             for column in self._columns

@@ -33,6 +33,8 @@ _SETTING = re.compile(rf"\b({'|'.join(KEY_TYPES)}|nccl_\w+):(?: (.*?))? *$")
 _OTHER_SETTING = re.compile(r"\b([a-z]\w*): (\S*) *$")
 _LOG_STAMP = re.compile(r"(?:\[rank\d+\]:)?\[?I\d{4} ")
 _NOT_THE_STREAM = re.compile(r"(?:[\d/-]{8,10}[T ])?\d\d?:\d\d:\d\d[.,]?\d*|\s")
+# Without its line break a line may be cut off, unless it reads as the end of a message.
+_LAST_LINE = re.compile(rf"(?:overlap time: *\d+|{_LAST_SETTING}: (?:OFF|INFO|DETAIL)) *$")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -118,7 +120,7 @@ class _Parser:
                     line, "", {"rank": int(rebuilt[1]), "num_buckets_reduced": int(rebuilt[2])}
                 )
             )
-        elif self.unfinished and raw.endswith("\n"):  # else it may be cut off
+        elif self.unfinished and (raw.endswith("\n") or _LAST_LINE.search(text)):
             self.carry_on(text, line)
 
 

@@ -12,6 +12,7 @@ from torchshim import _torch
 from torchshim._native.arguments import integer
 from torchshim.ddp.record_file import RecordFile
 
+MAX_EVERY = 2**31 - 1
 _DDP_SAMPLE_RATE = 100  # DDP has a setter for its rate, but no getter
 
 _model_ids: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -71,7 +72,7 @@ class Recorder:
     def __init__(self, ddp_model: Any, folder: str | os.PathLike[str], every: int = 1) -> None:
         self._model = weakref.ref(_torch.unwrap_ddp(ddp_model))
         self._folder = Path(folder).absolute()
-        self._every = integer("every", every, 1, 2**31 - 1)
+        self._every = integer("every", every, 1, MAX_EVERY)
         self._file: RecordFile | None = None
         self._identity: dict[str, str] = {}
         self._maps: tuple[dict[str, str], dict[str, int]] = ({}, {})

@@ -75,7 +75,8 @@ def _write(module: Module, file: IO[bytes], extras: Request) -> None:
         raise OSError(errno, os.strerror(errno))
 
 
-def save(module: Module, target: Any, extra_files: Mapping[str, str | bytes]) -> None:
+def save(module: Module, target: Any, more_files: Mapping[str, str | bytes] | None = None) -> None:
+    extra_files = {**module.extra_files, **(more_files or {})}
     for name, content in extra_files.items():
         instance("the name of an extra file", name, str)
         if not isinstance(content, (str, bytes)):

@@ -177,6 +177,8 @@ class Graph(_Scope, struct="ts_graph"):
 
         Raises TorchError for bad text.
         """
+        # libtorch prints " = " before a node without outputs, and then cannot read it.
+        text = re.sub(r"(?m)^( *) = ", r"\1", instance("the text", text, str))
         return cls._adopt(lib.ts_graph_parse(*_parser_input("the text", text)))
 
     def _list(self, part: int) -> list[Any]:

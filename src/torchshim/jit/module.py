@@ -124,7 +124,7 @@ class Module(Object, struct="ts_object"):
 
     def save(self, path_or_file: Path | IO[bytes]) -> None:
         """Writes an archive. An existing file is replaced only by a complete one."""
-        archive.save(self, path_or_file, self.extra_files)
+        archive.save(self, path_or_file)
 
     def to_torch(self) -> torch.nn.Module:
         """An `nn.Module` over the same parameters, with the methods and attributes as its own."""

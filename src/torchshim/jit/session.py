@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from torchshim._native.arguments import flag, instance, utf8, wrong_type
+from torchshim._native.arguments import instance, utf8, wrong_type
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take
-from torchshim._torch import is_torch, torch_wrapper
+from torchshim._torch import is_nn_module, is_torch, torch_wrapper
 from torchshim.errors import TorchError, TraceError
 from torchshim.jit.findings import TraceFinding
 from torchshim.jit.ir import Graph
@@ -23,10 +23,6 @@ from torchshim.jit.trees import map_leaves
 from torchshim.tensor import Tensor, as_tensor, is_array
 
 T = TypeVar("T")
-
-
-def is_nn_module(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def _copied(leaf: object) -> object:
@@ -57,7 +53,7 @@ class TracingSession:
         self._model = None if is_compiled else model
         self._state = TracingState()
         self._state.strict = strict
-        self._state.force_outplace = flag("force_outplace", force_outplace)
+        self._state.force_outplace = force_outplace
         self._activation: Activation | None = None
         self._native: _NativeSession | None = None
         self._finished: tuple[Graph, Module | None] | None = None

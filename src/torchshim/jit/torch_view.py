@@ -162,8 +162,7 @@ class TorchView(torch.nn.Module):
 
     def save(self, f: Path | IO[bytes], _extra_files: dict[str, Any] | None = None) -> None:
         """Writes a TorchScript archive."""
-        module = self._torchshim_module
-        archive.save(module, f, {**module.extra_files, **(_extra_files or {})})
+        archive.save(self._torchshim_module, f, _extra_files)
 
     def _get_name(self) -> str:
         return str(self.original_name)

@@ -61,7 +61,7 @@ class Listener:
 
 
 _listeners: dict[int, Listener] = {}
-_listeners_lock = threading.Lock()
+_listeners_lock = threading.RLock()  # a finalizer may want it on the thread that holds it
 _plain_warn: Any = warnings.warn
 
 
@@ -92,7 +92,8 @@ def start_listening(listener: Listener) -> None:
 
 def stop_listening(listener: Listener) -> None:
     with _listeners_lock:
-        for thread in [thread for thread, known in _listeners.items() if known is listener]:
-            del _listeners[thread]
+        for thread, known in _listeners.copy().items():
+            if known is listener:
+                del _listeners[thread]
         if not _listeners and warnings.warn is _intercepting_warn:
             warnings.warn = _plain_warn

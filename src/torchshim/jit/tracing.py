@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchshim._native.arguments import wrong_type
+from torchshim._torch import is_nn_module
 from torchshim.errors import TraceError
 from torchshim.jit.arguments import Arguments
 from torchshim.jit.module import Module
-from torchshim.jit.session import TracingSession, is_nn_module
+from torchshim.jit.session import TracingSession
 
 
 class _ModuleOnlySession(TracingSession):
@@ -19,10 +20,14 @@ class _ModuleOnlySession(TracingSession):
     _keeps_graph = False
 
 
-def model_of(function: object) -> Any:
-    """The `nn.Module` that `function` is or is a method of, or None."""
+def require_traceable(function: object) -> None:
     if not callable(function):
         raise wrong_type("fn_or_model", "a function or an nn.Module", function)
+
+
+def model_of(function: object) -> Any:
+    """The `nn.Module` that `function` is or is a method of, or None."""
+    require_traceable(function)
     candidates = (function, getattr(function, "__self__", None))
     return next(filter(is_nn_module, candidates), None)
 

@@ -11,6 +11,7 @@ from torchshim.jit.arguments import Arguments
 from torchshim.jit.findings import TraceFinding
 from torchshim.jit.mirror import native_module
 from torchshim.jit.tracer import TracingState
+from torchshim.jit.tracing import require_traceable
 
 _ASPECTS = ("values", "sizes", "dtypes", "ranks")
 
@@ -34,8 +35,7 @@ def verify(
     compiled = native_module(module)
     if compiled is None:
         raise wrong_type("module", "a Module", module)
-    if not callable(fn_or_model):
-        raise wrong_type("fn_or_model", "a function or an nn.Module", fn_or_model)
+    require_traceable(fn_or_model)
     aspects = [vary] if isinstance(vary, str) else list(vary)
     if unknown := [aspect for aspect in aspects if aspect not in _ASPECTS]:
         raise ValueError(f"cannot vary {unknown[0]!r}: choose from {', '.join(_ASPECTS)}")

@@ -50,8 +50,20 @@ template <typename Detail> ts_status failure(ts_error kind, std::string message,
   return -Reply().tuple(static_cast<int>(kind), std::move(message), std::move(detail)).send();
 }
 
+// When Python code fails inside an operator, as a tensor subclass may, torch leaves its error set.
+void rethrow_pending_host_error() {
+  if (Gil gil; gil) {
+    if (void *exception = host().take_exception()) {
+      throw HostError(own_host_object(exception));
+    }
+  }
+}
+
 ts_status describe_exception() {
   try {
+    if (std::current_exception()) { // null for the forced unwinding of a thread
+      rethrow_pending_host_error();
+    }
     throw;
   } catch (abi::__forced_unwind &) {
     park_thread();

@@ -113,6 +113,9 @@ ts_reply ts_tensor_get(ts_tensor *tensor) {
 ts_reply ts_tensor_describe(ts_tensor *handle) {
   return replying([&](Reply &reply) {
     const at::Tensor &tensor = deref(handle).tensor;
+    if (tensor.is_nested()) {
+      fail(TS_TYPE_ERROR, "a nested tensor has no single shape: pad it, or use .torch()");
+    }
     reply.open(TS_TUPLE, 6).all(TS_TUPLE, tensor.sizes());
     reply.add(dtype_name(tensor.scalar_type())).add(tensor.device().str());
     reply.add(tensor.requires_grad()).add(tensor.numel() * tensor.itemsize());

@@ -79,6 +79,8 @@ typedef struct ts_host {
   void (*release)(void *object);
   // Returns a new reference to the result or, setting *failed, to the exception.
   void *(*call)(void *callable, ts_reply arguments, int *failed);
+  // Clears the exception that is set on this thread, and returns it or null.
+  void *(*take_exception)(void);
   // Finds the innermost frame whose file starts with none of a tuple of prefixes.
   int (*locate)(void *skipped_prefixes, ts_location *found);
 } ts_host;
@@ -326,9 +328,9 @@ ts_new ts_dataset_from_host(ts_request fetch);
 ts_new ts_loader_new(ts_dataset *dataset, ts_sampler *sampler, ts_options *options, int with_mask,
                      int pin_memory);
 ts_reply ts_loader_begin(ts_loader *loader, size_t epoch, size_t position, size_t size);
-ts_reply ts_loader_next(ts_loader *loader, size_t pass);
+ts_reply ts_loader_next(ts_loader *loader, size_t pass, size_t received, int interrupted);
 ts_status ts_loader_join(ts_loader *loader);
-ts_status ts_loaders_stop(void);
+ts_status ts_loaders_stop(int wait_ms);
 
 #pragma GCC visibility pop
 

@@ -9,7 +9,7 @@ static void retain(void *object) { Py_IncRef(object); }
 
 static void release(void *object) { Py_DecRef(object); }
 
-static PyObject *take_exception(void) {
+static void *take_exception(void) {
   PyObject *type, *exception, *traceback;
   PyErr_Fetch(&type, &exception, &traceback);
   PyErr_NormalizeException(&type, &exception, &traceback);
@@ -67,4 +67,5 @@ static int locate(void *skipped_prefixes, ts_location *found) {
   return found->file != NULL && found->function != NULL;
 }
 
-const ts_host bridge_host = {Py_IsInitialized, lock, unlock, retain, release, call, locate};
+const ts_host bridge_host = {Py_IsInitialized, lock, unlock,         retain,
+                             release,          call, take_exception, locate};

@@ -5,6 +5,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <list>
+#include <numeric>
 
 #include "../untraced.h"
 #include "buffers.h"
@@ -20,6 +21,7 @@ constexpr size_t kMaxBatchesPerJob = 256;
 constexpr size_t kMinBytesPerThread = 32 << 10;
 constexpr size_t kPiecesPerThread = 2;
 constexpr size_t kIndexBlock = 2048;
+constexpr double kMaxBatchBytes = 0x1p44;
 
 // A job's copying, which threads take in pieces as they become free: a late one holds nobody up.
 struct Gathering {
@@ -33,12 +35,19 @@ struct Gathering {
 class ColumnReader final : public BatchReader {
 public:
   ColumnReader(Columns columns, size_t rows, const Batching &batching)
-      : columns_(std::move(columns)), batching_(batching),
+      : columns_(std::move(columns)), rows_(rows), batching_(batching),
         width_(columns_->size() + batching.with_mask) {
+    const size_t batch_rows = std::clamp<size_t>(rows, 1, batching.batch_size);
+    double batch_bytes = 0; // an expanded column's size may not fit an integer
     for (const Column &column : *columns_) {
       row_bytes_ += column.layout.row_bytes;
+      batch_bytes += std::accumulate(column.sizes.begin() + 1, column.sizes.end(),
+                                     double(batch_rows * c10::elementSize(column.dtype)),
+                                     std::multiplies<double>());
     }
-    const size_t batch_rows = std::clamp<size_t>(rows, 1, batching.batch_size);
+    if (batch_bytes > kMaxBatchBytes) {
+      fail(TS_VALUE_ERROR, "a batch may take at most 16 TiB: use a smaller batch_size");
+    }
     const size_t job_bytes = batching.workers == 0 ? kJobBytes : kWorkerJobBytes;
     batches_per_job_ =
         std::clamp<size_t>(job_bytes / (batch_rows * row_bytes_), 1, kMaxBatchesPerJob);
@@ -50,6 +59,7 @@ public:
     pools_.push_back(std::make_shared<BufferPool>(batch_rows, max_spares));
   }
 
+  size_t max_rows() const override { return rows_; }
   size_t batches_per_job() const override { return batches_per_job_; }
 
   void load(const Span &span, Batches &out) const override {
@@ -164,6 +174,7 @@ private:
   }
 
   const Columns columns_;
+  const size_t rows_;
   const Batching batching_;
   const size_t width_;
   size_t row_bytes_ = sizeof(int64_t); // counts the index, so it is never zero

@@ -26,6 +26,7 @@ struct Span {
 
 // The batches of a job, as the columns of each in turn or as one Python object.
 struct Batches {
+  Span span;
   size_t count = 0;
   std::vector<at::TensorBase> tensors;
   HostObject object;
@@ -37,6 +38,7 @@ struct Batches {
 class BatchReader {
 public:
   virtual ~BatchReader() = default;
+  virtual size_t max_rows() const { return SIZE_MAX; }
   virtual size_t batches_per_job() const = 0;
   virtual void load(const Span &span, Batches &out) const = 0;
   // Joins in, if a worker is loading the job that starts at this row of the pass.

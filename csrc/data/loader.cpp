@@ -16,7 +16,6 @@ using namespace std::chrono_literals;
 
 constexpr auto kWaitSlice = 50ms;
 constexpr auto kCloseWait = 2s;
-constexpr auto kExitWait = 5s;
 
 // Shared by a loader and its workers.
 struct Control {
@@ -42,37 +41,46 @@ bool wait_for_zero(const std::atomic<int> &count, std::chrono::milliseconds limi
   return count <= 0;
 }
 
+Batches load_job(Control &control, const Span &span) {
+  Batches batches;
+  batches.span = span;
+  batches.count = (span.count + control.batch_size - 1) / control.batch_size;
+  const Control *outer = std::exchange(loading_for, &control);
+  ++control.running, ++running_jobs;
+  try {
+    if (exiting) {
+      fail(TS_CLOSED_ERROR, "the interpreter is shutting down");
+    }
+    if (span.pass == control.pass) {
+      control.reader->load(span, batches);
+    }
+  } catch (const std::exception &) {
+    batches.error = std::current_exception();
+  }
+  --control.running, --running_jobs;
+  loading_for = outer;
+  return batches;
+}
+
+void prepare_worker(const Span &span) {
+  at::GradMode::set_enabled(span.grad_mode);
+  // The shim and libtorch each set a thread's count on first use, which would undo ours.
+  at::internal::lazy_init_num_threads();
+  at::get_num_threads();
+  // With more OpenMP threads than cores, the training step's own sleep between operators.
+  omp_set_num_threads(1);
+}
+
 } // namespace
 
 struct JobDataset : torch::data::datasets::BatchDataset<JobDataset, Batches, Span> {
   explicit JobDataset(std::shared_ptr<Control> shared) : control(std::move(shared)) {}
 
   Batches get_batch(Span span) override {
-    Batches batches;
-    batches.count = (span.count + control->batch_size - 1) / control->batch_size;
-    const Control *outer = std::exchange(loading_for, control.get());
-    ++control->running, ++running_jobs;
-    try {
-      if (exiting) {
-        fail(TS_CLOSED_ERROR, "the interpreter is shutting down");
-      }
-      if (control->has_workers) {
-        at::GradMode::set_enabled(span.grad_mode);
-        // The shim and libtorch each set a thread's count on first use, which would undo ours.
-        at::internal::lazy_init_num_threads();
-        at::get_num_threads();
-        // With more OpenMP threads than cores, the training step's own sleep between operators.
-        omp_set_num_threads(1);
-      }
-      if (span.pass == control->pass) {
-        control->reader->load(span, batches);
-      }
-    } catch (const std::exception &) {
-      batches.error = std::current_exception();
+    if (control->has_workers) {
+      prepare_worker(span);
     }
-    --control->running, --running_jobs;
-    loading_for = outer;
-    return batches;
+    return load_job(*control, span);
   }
 
   std::optional<size_t> size() const override { return std::nullopt; }
@@ -119,6 +127,13 @@ public:
   }
 };
 
+// What Python was last sent.
+struct Delivery {
+  size_t batches_done = 0;
+  Span span;
+  bool failed = false;
+};
+
 } // namespace torchshim
 
 using namespace torchshim;
@@ -162,6 +177,20 @@ struct ts_loader : Handle {
     return prefetching = true;
   }
 
+  // Returns false if neither a job nor the end of the pass came in time.
+  bool wait_for_job(std::optional<Batches> &batches) {
+    if (!prefetching && !start_prefetching()) {
+      return false;
+    }
+    control->reader->help_load(delivery.batches_done * control->batch_size);
+    try {
+      batches = engine->next();
+    } catch (const c10::Error &) {
+      return false;
+    }
+    return true;
+  }
+
   const std::shared_ptr<Control> control;
   std::unique_ptr<Engine> engine;
   const std::shared_ptr<SharedSampler> sampler;
@@ -169,7 +198,7 @@ struct ts_loader : Handle {
   std::mutex mutex;
   bool prefetching = false;
   bool joined = false;
-  size_t batches_done = 0;
+  Delivery delivery;
 };
 
 namespace {
@@ -224,6 +253,7 @@ ts_reply ts_loader_begin(ts_loader *handle, size_t epoch, size_t position, size_
     std::shared_ptr<const Order> order;
     {
       std::lock_guard sampler_lock(loader.sampler->mutex);
+      size = std::min(size, loader.control->reader->max_rows());
       if (loader.sampler->size != size) {
         fail(TS_VALUE_ERROR, "the sampler covers ", loader.sampler->size,
              " rows, but the dataset has ", size);
@@ -235,7 +265,7 @@ ts_reply ts_loader_begin(ts_loader *handle, size_t epoch, size_t position, size_
         order->length - (loader.engine->options().drop_last ? order->length % batch_size : 0);
     const size_t pass = ++loader.control->pass;
     loader.control->remaining = {std::move(order), pass, 0, rows, at::GradMode::is_enabled()};
-    loader.batches_done = 0;
+    loader.delivery = {};
     loader.prefetching = false;
     loader.start_prefetching();
     reply.tuple(pass, (rows + batch_size - 1) / batch_size);
@@ -243,7 +273,11 @@ ts_reply ts_loader_begin(ts_loader *handle, size_t epoch, size_t position, size_
 }
 
 // Returns (batches done, next batches), with no batches at the end, or None if it has to wait.
-ts_reply ts_loader_next(ts_loader *handle, size_t pass) {
+//
+// Ctrl-C may strike before Python has stored a reply, or inside the dataset. So Python says how
+// many batches it has `received` and whether it was `interrupted`, and a job that was lost is read
+// again.
+ts_reply ts_loader_next(ts_loader *handle, size_t pass, size_t received, int interrupted) {
   return replying([&](Reply &reply) {
     ts_loader &loader = deref(handle);
     const auto lock = loader.enter();
@@ -251,23 +285,23 @@ ts_reply ts_loader_next(ts_loader *handle, size_t pass) {
     if (pass != loader.control->pass) {
       fail(TS_CLOSED_ERROR, "a newer pass over this loader has replaced this one");
     }
+    Delivery &last = loader.delivery;
     std::optional<Batches> batches;
-    try {
-      if (!loader.prefetching && !loader.start_prefetching()) {
-        reply.none();
-        return;
-      }
-      loader.control->reader->help_load(loader.batches_done * loader.control->batch_size);
-      batches = loader.engine->next();
-    } catch (const c10::Error &) {
+    if (last.failed ? interrupted : received != last.batches_done && last.span.order) {
+      batches = load_job(*loader.control, last.span);
+    } else if (loader.wait_for_job(batches)) {
+      last.batches_done += batches ? batches->count : 0;
+    } else {
+      last.failed = false, last.span = {};
       reply.none();
       return;
     }
-    loader.batches_done += batches ? batches->count : 0;
-    if (batches && batches->error) {
+    last.span = batches ? batches->span : Span();
+    last.failed = batches && batches->error;
+    if (last.failed) {
       std::rethrow_exception(batches->error);
     }
-    reply.open(TS_TUPLE, 2).add(loader.batches_done);
+    reply.open(TS_TUPLE, 2).add(last.batches_done);
     batches ? write_batches(reply, *batches) : void(reply.open(TS_LIST, 0));
   });
 }
@@ -288,7 +322,7 @@ ts_status ts_loader_join(ts_loader *handle) {
 }
 
 // A worker that is inside Python when the interpreter finalizes may abort the process.
-ts_status ts_loaders_stop(void) {
+ts_status ts_loaders_stop(int wait_ms) {
   exiting = true;
-  return wait_for_zero(running_jobs, kExitWait);
+  return wait_for_zero(running_jobs, std::chrono::milliseconds(wait_ms));
 }

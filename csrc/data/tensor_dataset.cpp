@@ -13,6 +13,10 @@ std::vector<int64_t> integers(Cell sequence) {
 }
 
 Column torch_column(const at::Tensor &source) {
+  if (source.layout() != at::kStrided && source.layout() != at::kSparse) {
+    fail(TS_TYPE_ERROR, "torch cannot select rows of a ", source.layout(),
+         " tensor: pass to_dense() or to_sparse_coo()");
+  }
   Untraced untraced;
   Column column;
   // Its sizes are its own, so the user may go on to reshape theirs.

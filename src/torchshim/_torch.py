@@ -44,9 +44,14 @@ def pinned(batch: Any) -> Any:
     return pin_memory(batch)
 
 
+def uncompiled(model: Any) -> Any:
+    """What `torch.compile` wrapped in `model`, or else `model`."""
+    return getattr(model, "_orig_mod", model)
+
+
 def unwrap_ddp(model: Any) -> Any:
-    """The DistributedDataParallel that `model` is, or that `torch.compile` wrapped in it."""
-    inner = getattr(model, "_orig_mod", model)
+    """The DistributedDataParallel that `model` is, compiled or not."""
+    inner = uncompiled(model)
     if not hasattr(getattr(inner, "logger", None), "_get_ddp_logging_data"):
         raise wrong_type("the model", "a DistributedDataParallel", model)
     return inner

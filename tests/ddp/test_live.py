@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import on_thread, run_cli, run_python, torchrun
+from support import FIXTURES, on_thread, run_cli, run_python, torchrun
 
 from torchshim import DDPLoggingData, ddp
 
@@ -66,6 +66,31 @@ def test_record_keeps_arguments_and_exit_status(tmp_path):
     failed = run_cli("record", "--out", tmp_path, script, "raise OSError('own')", status=1).stderr
     assert "OSError: own" in failed and "runpy" not in failed
     assert "absent.py" in run_cli("record", "--out", tmp_path, "absent.py", status=2).stderr
+
+
+def test_record_leaves_the_script_as_main_and_refuses_other_files(tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import atexit, os, pickle\nclass Net: pass\n"
+        "atexit.register(lambda: print(len(pickle.dumps(Net())) > 0, os.path.isabs(__file__)))"
+    )
+    assert run_cli("record", "--out", "run", "s.py", cwd=tmp_path).stdout == "True True\n"
+    for path in (FIXTURES / "format-1" / "module.pt", tmp_path):
+        assert run_cli("record", "--out", tmp_path, path, status=2).stderr.count("\n") == 1
+
+
+@pytest.mark.isolated
+def test_a_compiled_model_keeps_its_name_and_a_destroyed_group_is_refused(tmp_path):
+    inner = torch.compile(single_rank_model().module, backend="eager")
+    model = torch.nn.parallel.DistributedDataParallel(inner)
+    with pytest.raises(KeyboardInterrupt), ddp.Recorder(model, tmp_path):
+        raise KeyboardInterrupt
+    last = ddp.read(tmp_path)[-1]
+    assert (last.model, last.exception) == ("Linear", "KeyboardInterrupt")
+    (tmp_path / "metrics.jsonl").write_text("{'loss': 0.5}\n")
+    assert ddp.read(tmp_path)[-1] == last
+    dist.destroy_process_group()
+    with pytest.raises(ValueError, match="process group"), ddp.Recorder(model, tmp_path):
+        pass
 
 
 @pytest.mark.isolated

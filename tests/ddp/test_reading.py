@@ -91,6 +91,7 @@ def test_a_prefix_that_changes_on_every_line(tmp_path):
     [
         (MAPS, '"iteration": 3,', '"iteration": 3', '"iteration": 3'),
         (MAPS, '"iteration": 3,', '"iteration": "x",', '"x"'),
+        (MAPS, '"iteration": 3,', f'"iteration": {2**63 - 1},', str(2**63 - 1)),
         (MAPS, '"rank": 1', '"rank": 7', '"rank": 7'),
         (MAPS, '"iteration": 10,', '"iteration": 10,,', ",,"),
         (LOG, "time: 54913954", "time: 549x", "549x"),
@@ -114,5 +115,8 @@ def test_a_folder_may_hold_other_files_and_restarts(tmp_path):
     ] == [("straggler", "1")]
     with pytest.raises(ValueError, match="not a DDP logging record"):
         ddp.read(tmp_path / "config.json")
+    for nothing in ([], [""]):
+        with pytest.raises(ValueError, match="at least one file"):
+            ddp.read(*nothing)
     with pytest.raises(ValueError, match="upgrade torchshim"):
         read_as(tmp_path, "new.jsonl", '{"version": 2, "ints_map": {"rank": 0}}\n')

@@ -14,7 +14,22 @@ from torchshim import ddp
 fuzzing = settings(max_examples=max(150, SOAK_CALLS // 100))
 
 junk = st.sampled_from(
-    [b"", b"-", b"0", b"9" * 25, b"\n", b'"', b"{", b"[", b"null", b"1e999", b"\xff", b": ", b"."]
+    [
+        b"",
+        b"-",
+        b"0",
+        b"9" * 25,
+        b"%d" % (2**63 - 1),
+        b"\n",
+        b'"',
+        b"{",
+        b"[",
+        b"null",
+        b"1e999",
+        b"\xff",
+        b": ",
+        b".",
+    ]
 )
 json_values = st.recursive(
     st.none()

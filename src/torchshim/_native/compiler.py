@@ -86,7 +86,7 @@ def _compile(compiler: list[str], torch: TorchInstall, key: str) -> None:
     library = cache.library_path(key)
     for abandoned in library.parent.glob("work-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    _report(f"compiling the shim for torch {torch.version}; this happens once and takes a minute")
+    _report(f"compiling the shim for torch {torch.version}; this happens once, in about 30 s")
     started = time.monotonic()
     log = library.with_name("build.log")
     with tempfile.TemporaryDirectory(prefix="work-", dir=library.parent) as folder:
@@ -96,9 +96,9 @@ def _compile(compiler: list[str], torch: TorchInstall, key: str) -> None:
                 pool.submit(_run, compiler + _compile_command(unit, torch, output), torch, log)
                 for unit, output in zip(cache.UNITS, objects, strict=True)
             ]
-            while pending := wait(jobs, _PROGRESS_SECONDS).not_done:
+            while wait(jobs, _PROGRESS_SECONDS).not_done:
                 elapsed = time.monotonic() - started
-                _report(f"{len(jobs) - len(pending)} of {len(jobs)} parts done ({elapsed:.0f} s)")
+                _report(f"still compiling after {elapsed:.0f} s")
             for job in jobs:
                 job.result()
         linked = Path(folder, library.name)

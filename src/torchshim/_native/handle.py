@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
 from torchshim._native.arguments import instance, integer, sequence_index
 from torchshim._native.library import check, ffi, handle_classes, lib, take
-from torchshim.errors import ClosedError
+from torchshim.errors import ClosedError, TraceError
 
 H = TypeVar("H", bound="Handle")
 D = TypeVar("D", bound="DefaultConstructible")
@@ -42,7 +42,10 @@ class Handle:
         return handle
 
     def _own(self, status: int) -> None:
-        self._ptr = ffi.gc(ffi.cast(self._ctype, check(status)), lib.ts_release)
+        owned = ffi.gc(ffi.cast(self._ctype, check(status)), lib.ts_release)
+        if self._ptr:
+            raise TypeError(f"this {type(self).__name__} is initialized already: make a new one")
+        self._ptr = owned
 
     def _require_open(self) -> None:
         if not self._ptr:
@@ -99,8 +102,12 @@ class Handle:
     def __repr__(self) -> str:
         try:
             summary = self._summary()
-        except RuntimeError as error:
-            summary = "closed" if isinstance(error, ClosedError) else "in use"
+        except ClosedError:
+            summary = "closed"
+        except TraceError:
+            summary = "in use"
+        except (RuntimeError, TypeError, ValueError):
+            summary = Handle._summary(self)
         return f"<{type(self).__name__} {summary}>"
 
 

@@ -6,8 +6,9 @@ import argparse
 import contextlib
 import functools
 import os
-import runpy
 import sys
+import types
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from torchshim._native.arguments import integer
@@ -30,19 +31,28 @@ def _record_every_model(stack: contextlib.ExitStack, folder: str, every: int) ->
     return recorders
 
 
+def _run_as_main(source: bytes, path: str) -> None:
+    """Unlike runpy, leaves the script as `__main__`, where its threads and exit handlers look."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
+    exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+
+
 def _record(options: argparse.Namespace) -> int:
     every, folder = integer("--every", options.every, 1, MAX_EVERY), os.path.abspath(options.out)
     command = options.command[options.command[:1] == ["--"] :]
     if not command:
         raise ValueError("record needs a SCRIPT to run")
-    script = command[0]
-    os.stat(script)
+    with open(command[0], "rb") as file:
+        script, source = os.path.abspath(file.name), file.read()
+    if b"\0" in source:
+        raise ValueError(f"{command[0]} is not a Python script")
     os.makedirs(folder, exist_ok=True)
     sys.argv, sys.path[0] = command, os.path.dirname(os.path.realpath(script))
     try:
         with contextlib.ExitStack() as stack:
             recorders = _record_every_model(stack, folder, every)
-            runpy.run_path(script, run_name="__main__")
+            _run_as_main(source, script)
     except Exception as error:
         # The script's failure, to be shown as Python would and not as bad input to this command.
         frames = error.__traceback__
@@ -51,7 +61,7 @@ def _record(options: argparse.Namespace) -> int:
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
     if not recorders:
-        print(f"torchshim: {script} built no DDP model in this process", file=sys.stderr)
+        print(f"torchshim: {command[0]} built no DDP model in this process", file=sys.stderr)
     return 0
 
 

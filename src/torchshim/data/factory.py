@@ -30,9 +30,14 @@ def _job_layout(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
     )
     if num_replicas is None:
         num_replicas = running.get_world_size() if running else _from_environment("WORLD_SIZE", 1)
-    if rank is None and num_replicas != 1:
-        rank = running.get_rank() if running else _from_environment("RANK", 0)
-    return num_replicas, rank or 0
+    if rank is not None or num_replicas == 1:
+        return num_replicas, 0 if rank is None else rank
+    if running:
+        return num_replicas, running.get_rank()
+    if not os.environ.get("RANK", "").strip():
+        message = "no rank was given, and there is neither a process group nor RANK: using rank 0"
+        warnings.warn(message, stacklevel=3)
+    return num_replicas, _from_environment("RANK", 0)
 
 
 def _can_pin() -> bool:

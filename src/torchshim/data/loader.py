@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 from torchshim._native.arguments import instance
 from torchshim._native.frames import user_stacklevel
 from torchshim._native.handle import Handle
-from torchshim._native.library import check, lib, take, take_typed
+from torchshim._native.library import check, lib, take
 from torchshim.data.options import DataLoaderOptions
 from torchshim.data.passes import Pass
 from torchshim.data.position import Position
-from torchshim.data.python_dataset import Collate, PythonDataset
+from torchshim.data.python_dataset import Collate, PythonDataset, abandon_batches_in_progress
 from torchshim.data.samplers import Sampler
 from torchshim.data.tensor_dataset import TensorDataset
 from torchshim.errors import ClosedError
 from torchshim.tensor import Tensor, Wrapper, as_tensor
+
+_EXIT_WAIT_MS = 3000
 
 
 class _Parts(NamedTuple):
@@ -30,7 +32,17 @@ class _Parts(NamedTuple):
 
 @functools.cache
 def _stop_workers_at_exit() -> None:
-    atexit.register(lib.ts_loaders_stop)
+    @atexit.register
+    def stop() -> None:
+        if not lib.ts_loaders_stop(_EXIT_WAIT_MS):
+            abandon_batches_in_progress()
+            lib.ts_loaders_stop(_EXIT_WAIT_MS)
+
+
+def _overrides(instance: object, base: type, *names: str) -> bool:
+    return any(
+        getattr(type(instance), name, None) is not getattr(base, name, None) for name in names
+    )
 
 
 def _rewrapped(batch: tuple[Tensor, ...], wrappers: list[Wrapper]) -> tuple[Any, ...]:
@@ -68,9 +80,16 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
         pin_memory: bool = False,
     ) -> None:
         sampler = Sampler.cast(instance("sampler", sampler, Sampler))
+        if _overrides(sampler, Sampler, "__iter__", "__len__", "next"):
+            raise TypeError(
+                f"the loader reads its sampler in C++, and would ignore the order that "
+                f"{type(sampler).__name__} defines: reorder the dataset instead"
+            )
         resolved = instance("options", options, DataLoaderOptions)._resolved()
         source: TensorDataset | PythonDataset
-        if isinstance(dataset, TensorDataset):
+        if isinstance(dataset, TensorDataset) and not _overrides(
+            dataset, TensorDataset, "__len__", "__getitem__", "__getitems__"
+        ):
             if collate_fn is not None:
                 raise ValueError("a TensorDataset does its own batching, so it takes no collate_fn")
             source = TensorDataset.cast(dataset)
@@ -102,7 +121,7 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
     def close(self) -> None:
         """Drops the loader, which ends its pass and its workers. Batches stay valid."""
         parts, self._open_parts = self._open_parts, None
-        if parts is not None:
+        if parts is not None and parts.position.begun_by == id(self):  # an alias keeps its own
             parts.position.end_pass()
         super().close()
 
@@ -156,7 +175,7 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
         with position.lock:
             start = position.next_start()
             number, batches = take(lib.ts_loader_begin(self._ptr, *start, len(dataset)))
-            progress = position.begin(start, batches)
+            progress = position.begin(start, batches, id(self))
         return Pass(
             progress,
             functools.partial(self._fetch, number),
@@ -164,14 +183,15 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
             position.options.timeout,
         )
 
-    def _fetch(self, number: int) -> tuple[int, list[Any]] | None:
+    def _fetch(self, number: int, received: int, interrupted: bool) -> tuple[int, list[Any]] | None:
         wrappers = self._parts.wrappers
-        if len(wrappers) == 1:
-            return take_typed(lib.ts_loader_next(self._ptr, number), wrappers[0])
-        fetched = take(lib.ts_loader_next(self._ptr, number), as_tensor)
-        return (
-            (fetched[0], [_rewrapped(batch, wrappers) for batch in fetched[1]]) if fetched else None
+        wrap = wrappers[0] if len(wrappers) == 1 else as_tensor
+        fetched: tuple[int, list[Any]] | None = take(
+            lib.ts_loader_next(self._ptr, number, received, interrupted), wrap
         )
+        if fetched is None or len(wrappers) == 1:
+            return fetched
+        return fetched[0], [_rewrapped(batch, wrappers) for batch in fetched[1]]
 
     def _summary(self) -> str:
         return f"{len(self)} batches of {self.options.batch_size}, {self.sampler._summary()}"

@@ -15,6 +15,7 @@ MAX_BATCH_SIZE = 2**40
 MAX_TIMEOUT_SECONDS = 2_000_000
 
 _UNSET = constants.TS_UNSET
+_NAMES = ("batch_size", "workers", "max_jobs", "timeout", "enforce_ordering", "drop_last")
 
 
 def _milliseconds(seconds: float) -> int:
@@ -49,6 +50,12 @@ class DataLoaderOptions(Handle, struct="ts_options"):
         self.timeout = timeout
         self.enforce_ordering = enforce_ordering
         self.drop_last = drop_last
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # A name from torch's DataLoader, such as num_workers, would otherwise do nothing.
+        if type(self) is DataLoaderOptions and name[0] != "_" and name not in _NAMES:
+            raise AttributeError(f"there is no option {name!r}, only {', '.join(_NAMES)}")
+        super().__setattr__(name, value)
 
     def _resolved(self) -> DataLoaderOptions:
         resolved = DataLoaderOptions._adopt(lib.ts_options_resolve(self._ptr))
@@ -120,5 +127,4 @@ class DataLoaderOptions(Handle, struct="ts_options"):
         self._set(constants.TS_DROP_LAST, flag("drop_last", on))
 
     def _summary(self) -> str:
-        names = ("batch_size", "workers", "max_jobs", "timeout", "enforce_ordering", "drop_last")
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return ", ".join(f"{name}={getattr(self, name)}" for name in _NAMES)

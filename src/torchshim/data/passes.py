@@ -10,7 +10,7 @@ from typing import Any
 
 from torchshim.errors import ClosedError, TorchError
 
-Fetch = Callable[[], tuple[int, list[Any]] | None]
+Fetch = Callable[[int, bool], tuple[int, list[Any]] | None]
 
 
 class LoaderTimeout(TorchError, TimeoutError):
@@ -29,7 +29,7 @@ class Progress:
         self.ready: collections.deque[Any] = collections.deque()
         self.finished = False  # the last batch was handed over
         self.exhausted = False  # and the loop has ended
-        self.interrupted = False
+        self.cut_short = False
         self.iterating = True
 
     @property
@@ -37,14 +37,16 @@ class Progress:
         """Batches that the user has had, as opposed to those that wait in `ready`."""
         return self.fetched - len(self.ready)
 
-    def interrupt(self) -> None:
-        self.interrupted = True
+    def end(self) -> None:
+        self.cut_short = True
         self.fetched = self.handed
         self.ready.clear()
 
 
 class Pass:
-    """The iterator of a loader. After an error it goes on with the next batch."""
+    """The iterator of a loader. After an error it goes on with the next batch, and after Ctrl-C
+    with the same one.
+    """
 
     def __init__(
         self,
@@ -59,6 +61,7 @@ class Pass:
         self._finish = finish
         self._timeout = timeout
         self._lock = threading.RLock()
+        self._interrupted = False
 
     def __iter__(self) -> Pass:
         return self
@@ -80,30 +83,41 @@ class Pass:
         return batch
 
     def _refill(self) -> None:
-        progress = self._progress
         started = time.monotonic()
+        # Each attempt waits only briefly, so that Ctrl-C and other threads get their turn.
+        while not self._try_to_refill():
+            if self._timeout is not None and time.monotonic() - started >= self._timeout:
+                raise LoaderTimeout(f"timeout: no batch came within {self._timeout:g} s")
+
+    def _try_to_refill(self) -> bool:
+        progress = self._progress
         with self._lock:
             if progress.ready:
-                return
+                return True
             if not progress.exhausted and progress.fetched < progress.batches:
-                if progress.interrupted:
+                if progress.cut_short:
                     raise ClosedError(
                         "a newer pass, a loaded state, join() or close() ended this pass"
                     )
-                # Each fetch waits only briefly, so that Ctrl-C gets its turn.
-                while (fetched := self._fetch()) is None:
-                    if self._timeout is not None and time.monotonic() - started >= self._timeout:
-                        raise LoaderTimeout(f"timeout: no batch came within {self._timeout:g} s")
+                retry, self._interrupted = self._interrupted, False
+                try:
+                    fetched = self._fetch(progress.fetched, retry)
+                except KeyboardInterrupt:
+                    self._interrupted = True
+                    raise
+                if fetched is None:
+                    return False
+                # No call lies between these two lines, so Ctrl-C cannot part them.
                 progress.fetched, batches = fetched
+                progress.ready += batches
                 if batches:
-                    progress.ready.extend(batches)
-                    return
+                    return True
             progress.exhausted = True
             self._finish(progress)
             raise StopIteration
 
     def __del__(self) -> None:
-        self._progress.interrupt()
+        self._progress.end()
         self._progress.iterating = False
 
     def __repr__(self) -> str:

@@ -26,6 +26,7 @@ class Position:
         self.sampler = sampler
         self.options = options
         self.lock = threading.RLock()
+        self.begun_by: int | None = None
         self._resume = Place(0, 0)
         self._progress: Progress | None = None
 
@@ -35,10 +36,11 @@ class Position:
 
     def end_pass(self) -> None:
         if self._progress is not None:
-            self._progress.interrupt()
+            self._progress.end()
 
-    def begin(self, start: Place, batches: int) -> Progress:
+    def begin(self, start: Place, batches: int, wrapper_id: int) -> Progress:
         self.end_pass()
+        self.begun_by = wrapper_id
         # Kept until the pass is through, so that a rank that only peeks stays in step.
         self._resume = start
         self._progress = Progress(*start, batches, self.sampler._epoch_changes())

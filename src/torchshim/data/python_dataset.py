@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,9 +20,27 @@ from torchshim.tensor import is_numpy
 Collate = Callable[[list[Any]], Any]
 
 
+_fetching_threads: list[int] = []
+
+
+def abandon_batches_in_progress() -> None:
+    """Python kills threads at exit, which aborts the process if one is inside a torch operator."""
+    for thread in _fetching_threads.copy():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(thread), ctypes.py_object(SystemExit)
+        )
+
+
 def require_dataset(dataset: object) -> None:
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise wrong_type("dataset", "an object with __len__ and __getitem__", dataset)
+
+
+def _is_columns(batch: Any, examples: Any) -> bool:
+    """A list may also hold the examples themselves, as the default collation of strings does."""
+    if isinstance(batch, list) and isinstance(examples, list):
+        return len(batch) != len(examples) or set(map(id, batch)) != set(map(id, examples))
+    return isinstance(batch, (tuple, list))
 
 
 def _mask_for(batch: Any, rows: int, unpadded: int) -> Any:
@@ -61,16 +81,18 @@ class PythonDataset(Handle, struct="ts_dataset"):
 
     def _fetch(self, rows: list[int], unpadded: int) -> Any:
         dataset = self.dataset
+        _fetching_threads.append(thread := threading.get_ident())
         try:
             fetch_many = getattr(dataset, "__getitems__", None)
-            batch = self._collate(
-                fetch_many(rows) if fetch_many else [dataset[row] for row in rows]
-            )
+            examples = fetch_many(rows) if fetch_many else [dataset[row] for row in rows]
+            batch = self._collate(examples)
         except StopIteration as error:
             # As itself, it would end the user's loop in silence.
             raise RuntimeError("the dataset or its collate_fn raised StopIteration") from error
+        finally:
+            _fetching_threads.remove(thread)
         if self._with_mask:
-            is_columns = isinstance(batch, (tuple, list)) and self._collate is not list
+            is_columns = self._collate is not list and _is_columns(batch, examples)
             mask = _mask_for(batch, len(rows), unpadded)
             batch = (*batch, mask) if is_columns else (batch, mask)
         return pinned(batch) if self._pin_memory else batch

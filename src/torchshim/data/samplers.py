@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 from torchshim._native.arguments import INT64_MAX, flag, instance, integer
@@ -24,10 +24,13 @@ class Sampler(Handle):
     _rank: int
     _uneven = False
 
-    def _set_layout(self, size: int, num_replicas: int, rank: int) -> tuple[int, int, int]:
-        self._num_replicas = integer("num_replicas", num_replicas, 1, MAX_REPLICAS)
-        self._rank = integer("rank", rank, 0, self._num_replicas - 1)
-        return integer("size", size, 0, self._max_size), self._num_replicas, self._rank
+    def _create(
+        self, create: Callable[..., int], size: int, num_replicas: int, rank: int, *settings: int
+    ) -> None:
+        num_replicas = integer("num_replicas", num_replicas, 1, MAX_REPLICAS)
+        rank = integer("rank", rank, 0, num_replicas - 1)
+        self._own(create(integer("size", size, 0, self._max_size), num_replicas, rank, *settings))
+        self._num_replicas, self._rank = num_replicas, rank
 
     def _epoch_changes(self) -> int:
         return check(lib.ts_sampler_epoch_changes(self._ptr))
@@ -102,9 +105,12 @@ class DistributedRandomSampler(Sampler, struct="ts_sampler"):
     def __init__(
         self, size: int, num_replicas: int = 1, rank: int = 0, allow_duplicates: bool = True
     ) -> None:
-        self._allow_duplicates = flag("allow_duplicates", allow_duplicates)
-        layout = self._set_layout(size, num_replicas, rank)
-        self._own(lib.ts_sampler_new_random(*layout, self._allow_duplicates))
+        allow_duplicates = flag("allow_duplicates", allow_duplicates)
+        self._create(lib.ts_sampler_new_random, size, num_replicas, rank, allow_duplicates)
+        self._allow_duplicates = allow_duplicates
+
+    def _summary(self) -> str:
+        return f"{super()._summary()}, allow_duplicates={self._allow_duplicates}"
 
     def _order_key(self) -> dict[str, object]:
         return {
@@ -134,14 +140,17 @@ class ElasticSampler(Sampler, struct="ts_sampler"):
         shuffle: bool = True,
         remainder: str = "pad",
     ) -> None:
-        self._seed, self._shuffle = integer("seed", seed, 0, 2**64 - 1), flag("shuffle", shuffle)
+        seed, shuffle = integer("seed", seed, 0, 2**64 - 1), flag("shuffle", shuffle)
         if instance("remainder", remainder, str) not in _REMAINDERS:
             raise ValueError(f"remainder must be 'pad', 'drop' or 'uneven', not {remainder!r}")
+        settings = seed, shuffle, _REMAINDERS[remainder]
+        self._create(lib.ts_sampler_new_elastic, size, num_replicas, rank, *settings)
+        self._seed, self._shuffle, self._remainder = seed, shuffle, remainder
         self._uneven = remainder == "uneven"
-        layout = self._set_layout(size, num_replicas, rank)
-        self._own(
-            lib.ts_sampler_new_elastic(*layout, self._seed, self._shuffle, _REMAINDERS[remainder])
-        )
+
+    def _summary(self) -> str:
+        order = f"seed {self._seed}" if self._shuffle else "not shuffled"
+        return f"{super()._summary()}, {order}, remainder={self._remainder!r}"
 
     def _order_key(self) -> dict[str, object]:
         return {

@@ -34,6 +34,13 @@ def _describe(column: Any) -> object:
     return Opaque(view), view.ctypes.data, dtype, view.shape, view.strides, swap_bytes
 
 
+def _alias(column: Any) -> Any:
+    """Stays on the memory that the loader reads, even if the user points theirs elsewhere."""
+    if isinstance(column, Tensor):
+        return Tensor.cast(column)
+    return column.view() if is_numpy(column) else column.detach()
+
+
 class TensorDataset(Handle, struct="ts_dataset"):
     """Arrays with equally many rows, which are neither copied nor written to.
 
@@ -46,15 +53,17 @@ class TensorDataset(Handle, struct="ts_dataset"):
         for position, column in enumerate(columns):
             if not is_array(column):
                 raise wrong_type(f"column {position}", "an array", column)
+            if getattr(column, "is_nested", False):
+                raise TypeError(f"column {position} is a nested tensor: pad it to one shape")
             if len(column.shape) == 0:
                 raise ValueError(f"column {position} has no dimensions, so it has no rows")
         lengths = [int(column.shape[0]) for column in columns]
         if len(set(lengths)) > 1:
             raise ValueError(f"the columns must have equally many rows, not {lengths}")
+        self._own(lib.ts_dataset_from_columns(Values(list(map(_describe, columns))), lengths[0]))
         self._rows = lengths[0]
-        self._own(lib.ts_dataset_from_columns(Values(list(map(_describe, columns))), self._rows))
         self._wrappers = [wrapper_for(column) for column in columns]
-        self._columns = [Tensor.cast(c) if isinstance(c, Tensor) else c for c in columns]
+        self._columns = list(map(_alias, columns))
 
     def close(self) -> None:
         super().close()
@@ -70,7 +79,7 @@ class TensorDataset(Handle, struct="ts_dataset"):
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         """One row of each column, as a view of it."""
-        index = sequence_index(index, len(self), "rows")
+        index = sequence_index(index, TensorDataset.__len__(self), "rows")
         return tuple(
             column._row(index) if isinstance(column, Tensor) else column[index]
             for column in self._columns

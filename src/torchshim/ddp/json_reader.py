@@ -11,6 +11,7 @@ from torchshim.ddp.record_file import AFTER_CUT, FORMAT_VERSION
 from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot
 
 MAX_WORLD_SIZE = 2**20
+_MAX_ITERATION = 2**53
 TELLTALE_KEYS = KEY_TYPES.keys() - {
     "rank",
     "world_size",
@@ -41,6 +42,8 @@ def checked_snapshot(record: dict[str, Any], line: int) -> Snapshot:
     rank, world_size = snapshot.rank, snapshot.world_size
     if rank is None or not 0 <= rank < (world_size or MAX_WORLD_SIZE) <= MAX_WORLD_SIZE:
         raise Damage(line, f"rank {rank} of {world_size} is not a rank of a job")
+    if not 0 <= (snapshot.iteration or 0) <= _MAX_ITERATION:
+        raise Damage(line, f"{snapshot.iteration} is not the number of a step")
     return snapshot
 
 

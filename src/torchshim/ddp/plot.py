@@ -16,6 +16,7 @@ from torchshim.ddp.report import slow_phases, title
 from torchshim.ddp.timings import PHASES, ignoring_gaps
 
 _COLOURS = {"input": "#e69f00", "forward": "#0072b2", "backward": "#009e73", "wait": "#cccccc"}
+_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 _MAX_JOBS = 6
 _MAX_BARS = 64
 _MAX_MARKED = 4
@@ -57,6 +58,9 @@ def _draw_steps(axes: Axes, diagnosis: Diagnosis) -> None:
 
 def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
     """Draws the latest jobs that have timings, in the format of the file's suffix."""
+    kind = path.suffix[1:].lower() or "png"
+    if kind not in _FORMATS:
+        raise ValueError(f"cannot draw a {path.suffix} file: use one of {', '.join(_FORMATS)}")
     timed = [diagnosis for diagnosis in diagnoses if diagnosis.timings.ranks][-_MAX_JOBS:]
     if not timed:
         raise ValueError("there is nothing to plot: these records hold no timings")
@@ -73,4 +77,4 @@ def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
                 loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, frameon=False, fontsize=9
             )
     with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:] or "png", dpi=100)
+        figure.savefig(file, format=kind, dpi=100)

@@ -34,9 +34,9 @@ def _files_in(folder: Path) -> list[Path]:
         and path.name[0] != "."
     ]
     recorded = [path for path in found if path.suffix == ".jsonl" and _is_from_recorder(path)]
-    return _in_natural_order(
-        [path for path in found if path.suffix == ".jsonl"] if recorded else found
-    )
+    # A rank that was killed at once leaves a file with the recorder's name, but no whole line.
+    named_so = [path for path in found if re.fullmatch(r"rank\d+\.jsonl", path.name)]
+    return _in_natural_order({*recorded, *named_so} if recorded else found)
 
 
 def _is_from_recorder(path: Path) -> bool:
@@ -68,6 +68,9 @@ def read_with_progress(
     paths: Iterable[PathLike], progress: Callable[[int, int], None]
 ) -> list[Snapshot]:
     """Calls `progress` with the bytes read so far and in all."""
+    paths = list(paths)
+    if not paths or "" in paths:
+        raise ValueError("name at least one file or folder to read; an empty name is neither")
     given = [Path(path) for path in paths]
     files: dict[Path, Path] = {}
     for path in given:

@@ -36,7 +36,7 @@ def _model_id(model: Any, run: str) -> str:
     if model not in _model_ids:
         members = dist.get_process_group_ranks(model.process_group)
         is_subgroup = len(members) < dist.get_world_size()
-        name = type(model.module).__name__ + (
+        name = type(_torch.uncompiled(model.module)).__name__ + (
             f" (group of rank {members[0]})" if is_subgroup else ""
         )
         numbered = (f"{name}#{n}" if n > 1 else name for n in range(1, len(_taken_ids) + 2))
@@ -84,6 +84,8 @@ class Recorder:
         model = self._model()
         if model is None or self._file is not None or isinstance(model.logger, _SamplingLogger):
             raise ValueError("this model is already being recorded, or no longer exists")
+        if not dist.is_initialized():
+            raise ValueError("the process group is destroyed, so there is nothing to record")
         run = _run_id()
         self._identity = {"run": run, "model": _model_id(model, run)}
         self._maps = _torch.logger_maps(model.logger)
@@ -119,7 +121,7 @@ class Recorder:
             _torch.set_ddp_sample_rate(model, _DDP_SAMPLE_RATE)
             self._maps = _torch.logger_maps(model.logger)
         if error is not None:
-            self._write(file, exception=f"{type(error).__name__}: {error}")
+            self._write(file, exception=f"{type(error).__name__}: {error}".removesuffix(": "))
         elif self._maps[0].get("error") != before[0].get("error"):
             self._write(file)
         self._file = None

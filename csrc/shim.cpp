@@ -96,6 +96,12 @@ std::string brief(const std::exception &error) {
   const auto *from_c10 = dynamic_cast<const c10::Error *>(&error);
   std::string message = from_c10 ? from_c10->what_without_backtrace() : error.what();
   message.erase(std::min(message.find("\nException raised from "), message.size()));
+  const size_t assertion = message.find("INTERNAL ASSERT FAILED");
+  const std::string_view plea = "please report a bug to PyTorch.";
+  if (const size_t end = message.find(plea, assertion); end != std::string::npos) {
+    message.replace(assertion, end + plea.size() - assertion,
+                    "does not hold: a node or value is probably not what its graph declares.");
+  }
   message.erase(message.find_last_not_of(" \n") + 1);
   return message.erase(0, message.find_first_not_of(" \n"));
 }

@@ -2,6 +2,7 @@
 #include <ATen/TracerMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include "../tensor.h"
 #include "../untraced.h"
 #include "state.h"
 
@@ -116,6 +117,11 @@ void record_source(jit::Node *node) {
     const at::Tensor *constant = tensor_constant(node);
     if (constant == nullptr || constant->unsafeGetTensorImpl()->is_wrapped_number()) {
       return;
+    }
+    require_backed(*constant);
+    if (aliases_computed_tensor(*activation->state->state, *constant)) {
+      jit::tracer::warn("Using tensor.data, or a view that was made while paused,",
+                        jit::tracer::WARN_PYTHON_DATAFLOW);
     }
     if (constant->numel() <= kMaxCapturedElements && !constant->is_inference()) {
       Untraced untraced;

@@ -6,7 +6,9 @@
 #include <unistd.h>
 
 #include "../untraced.h"
+#include "ir.h"
 #include "ivalue.h"
+#include "stack.h"
 
 using namespace torchshim;
 
@@ -54,11 +56,28 @@ void require_writable_names(const torch::jit::Module &root) {
       "while", "with", "True",   "False", "None",   "NoneType", "Ellipsis"};
   for (const auto &[name, value] : root.named_attributes()) {
     if (keywords.contains(name.substr(name.rfind('.') + 1)) ||
-        std::any_of(name.begin(), name.end(), [](unsigned char c) { return c > 127; })) {
+        root.type()->findMethod(name) != nullptr ||
+        std::any_of(name.begin(), name.end(),
+                    [](unsigned char c) { return c < ' ' || c > '~' || c == '"' || c == '\\'; })) {
       fail(TS_VALUE_ERROR, "an archive cannot hold '", name,
-           "', a keyword or not ASCII: rename it");
+           "', which is a keyword, a method's name or not plain ASCII: rename it");
     }
   }
+}
+
+// Also refuses a constant that cannot be read.
+size_t largest_method(const torch::jit::Module &root) {
+  size_t most = 0;
+  for (const torch::jit::Module &module : root.modules()) {
+    for (const torch::jit::Method &method : module.get_methods()) {
+      size_t nodes = 0;
+      for_each_node(method.graph()->block(), [&](torch::jit::Node *node) {
+        require_backed_constants(node);
+        most = std::max(most, ++nodes);
+      });
+    }
+  }
+  return most;
 }
 
 } // namespace
@@ -92,8 +111,10 @@ ts_status ts_archive_save(ts_object *module, int descriptor, ts_request extra_fi
     };
     StateAccess access({deref(module).lock}, Access::Read);
     Untraced untraced;
+    require_intact(module->object, Check::Whole);
     require_writable_names(module->object);
-    torch::jit::ExportModule(module->object, write_bytes, extras);
+    with_stack_for(largest_method(module->object),
+                   [&] { torch::jit::ExportModule(module->object, write_bytes, extras); });
     return write_error;
   });
 }

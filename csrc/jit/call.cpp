@@ -3,8 +3,11 @@
 #include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
 
+#include "../tensor.h"
 #include "../untraced.h"
 #include "ivalue.h"
+#include "session.h"
+#include "stack.h"
 
 namespace torchshim {
 namespace {
@@ -85,9 +88,14 @@ void run_in_trace(Call &call, OwnedGraph &callee, c10::function_ref<void()> run)
 
 } // namespace
 
-Effects::Effects(jit::Graph &inlined) {
+Effects::Effects(jit::Graph &inlined) : nodes(expanded_size(inlined.block())) {
   bool reads_container = false, edits_container = false;
+  require_narrow(inlined.param_node());
   for_each_node(inlined.block(), [&](jit::Node *node) {
+    require_narrow(node);
+    if (const at::Tensor *constant = tensor_constant(node)) {
+      constants.push_back(*constant);
+    }
     switch (node->kind()) {
     case c10::prim::PythonOp:
       calls_python = true;
@@ -124,6 +132,11 @@ std::vector<jit::Value *> record_graph(const Call &call, OwnedGraph &callee) {
   }
   if (activation) {
     activation->state->owned->keep(callee.units);
+    if (const auto session = activation->session.lock()) {
+      for (const auto &lock : call.locks) {
+        session->lock->share_gates_of(*lock);
+      }
+    }
   }
   Gil gil;
   return jit::insertGraph(*jit::tracer::getTracingState()->graph, *callee.graph, inputs);
@@ -173,6 +186,13 @@ void perform(Reply &reply, Call call, const Effects &effects,
   CollectedWarnings warnings;
   {
     StateAccess access(call.locks, effects.writes_state ? Access::Write : Access::Read);
+    // The user may have freed a parameter or a constant since the last call.
+    std::for_each(effects.constants.begin(), effects.constants.end(), require_backed);
+    for (const IValue &argument : call.stack) {
+      if (argument.isObject()) {
+        require_intact(argument, Check::Quick);
+      }
+    }
     const auto run_call = [&] {
       c10::WarningUtils::WarningHandlerGuard collecting(&warnings);
       // The executor copies and frees Python nodes as it optimizes.

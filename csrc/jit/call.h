@@ -6,11 +6,17 @@
 namespace torchshim {
 
 // What running a graph may do besides computing its outputs.
+// Raises ValueError for a node that is too wide for the interpreter.
 struct Effects {
   explicit Effects(jit::Graph &inlined);
   bool writes_state = false;
   bool calls_python = false;
+  size_t nodes = 0;
+  std::vector<at::Tensor> constants;
 };
+
+// Makes libtorch's integer division raise instead of trap, in code that is compiled from now on.
+void guard_integer_division();
 
 struct Call {
   jit::Stack stack;

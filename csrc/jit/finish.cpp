@@ -36,57 +36,13 @@ void remove_dead_nodes(jit::Graph &graph) {
   }
 }
 
-// The tracer records the 0.5 of `x * 0.5` as a specially marked tensor. An archive loses the mark,
-// and the result then changes its dtype, so the operator's overload for numbers is used instead.
-void use_as_number(jit::Value *constant, const at::Scalar &number) {
-  jit::WithInsertPoint before(constant->node());
-  jit::Value *replacement = constant->owningGraph()->insertConstant(number);
-  for (const jit::Use &use : jit::use_list(constant->uses())) {
-    if (use.offset > 0 && use.user->kind().is_aten()) {
-      use.user->replaceInput(use.offset, replacement);
-      if (use.user->maybeSchema() == nullptr) {
-        use.user->replaceInput(use.offset, constant);
-      }
-    }
-  }
-}
-
-// torch.tensor(...) is recorded as a constant that is converted and then detached.
-bool is_literal(const jit::Value *value) {
-  for (const c10::Symbol kind : {c10::aten::to, c10::aten::detach}) {
-    if (value->uses().size() != 1 || value->uses()[0].user->kind() != kind) {
-      return false;
-    }
-    value = value->uses()[0].user->output();
-  }
-  return true;
-}
-
-void settle_constant(jit::Node *node, const at::Tensor tensor, const Activation &activation) {
-  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-    return use_as_number(node->output(), tensor.item());
-  }
-  const auto captured = activation.captured.find(tensor.unsafeGetTensorImpl());
-  const bool was_edited =
-      captured != activation.captured.end() && captured->second.second != tensor._version();
-  if (was_edited && is_literal(node->output())) {
-    // As in `total = torch.tensor(0.); total += x`, each call must start from a fresh copy.
-    node->t_(c10::attr::value, captured->second.first);
-    jit::WithInsertPoint after(node->next());
-    jit::Value *fresh = node->owningGraph()->insert(c10::aten::clone, {node->output()});
-    node->output()->replaceAllUsesAfterNodeWith(fresh->node(), fresh);
-  } else if (node->hasUses()) {
-    // A captured tensor shares its memory with the user's, who may go on to change it.
-    node->t_(c10::attr::value, tensor.clone());
-  }
-}
-
 void clean_up(const std::shared_ptr<jit::Graph> &graph, const Activation &activation) {
   bool forks = false;
   for (jit::Node *node : graph->nodes()) {
+    require_narrow(node);
     forks |= node->kind() == c10::prim::TracedFork;
-    if (const at::Tensor *tensor = tensor_constant(node)) {
-      settle_constant(node, *tensor, activation);
+    if (node->kind() == c10::prim::Constant) {
+      settle_constant(node, activation);
     } else if (node->kind() == c10::prim::GetAttr &&
                is_reserved_name(node->output()->debugNameBase())) {
       node->output()->setDebugName("");
@@ -101,6 +57,11 @@ void clean_up(const std::shared_ptr<jit::Graph> &graph, const Activation &activa
   jit::NormalizeOps(graph);
 }
 
+bool is_identifier(const std::string &name) {
+  const auto fits = [](unsigned char c) { return c < 128 && (std::isalnum(c) || c == '_'); };
+  return !name.empty() && !std::isdigit(name[0]) && std::all_of(name.begin(), name.end(), fits);
+}
+
 c10::FunctionSchema forward_schema(const jit::Graph &graph, const Session &session) {
   // Only a trailing run of arguments can have defaults.
   size_t required = graph.inputs().size();
@@ -109,8 +70,9 @@ c10::FunctionSchema forward_schema(const jit::Graph &graph, const Session &sessi
   }
   std::vector<c10::Argument> arguments;
   for (const jit::Value *input : graph.inputs()) {
-    const std::string name =
-        input->hasDebugName() ? input->debugNameBase() : c10::str("argument_", arguments.size());
+    const std::string name = input->hasDebugName() && is_identifier(input->debugNameBase())
+                                 ? input->debugNameBase()
+                                 : c10::str("argument_", arguments.size());
     std::optional<c10::IValue> fallback;
     if (arguments.size() >= required) {
       fallback = session.fixed_inputs.at(name);

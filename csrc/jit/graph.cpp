@@ -104,6 +104,7 @@ ts_reply ts_graph_copy(ts_graph *graph) {
 
 ts_reply ts_graph_text(ts_graph *handle) {
   return with_graph(handle, [](Reply &reply, jit::Graph &graph) {
+    std::for_each(graph.nodes().begin(), graph.nodes().end(), require_backed_constants);
     Untraced untraced;
     reply.add(graph.toString());
   });

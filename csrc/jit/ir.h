@@ -41,6 +41,12 @@ GraphRef copy_graph(OwnedGraph &owned);
 // remembers its operator even when the types of its inputs change.
 void validate(jit::Graph &graph);
 
+// Refuses a node with more inputs or outputs than the interpreter's 16 bits can count.
+void require_narrow(const jit::Node *node);
+
+// Refuses a tensor constant, here or in a block inside, whose storage the user has shrunk.
+void require_backed_constants(jit::Node *node);
+
 // Refuses the kinds that libtorch would mistake for a subclass of Node.
 void require_plain_kind(c10::Symbol kind);
 

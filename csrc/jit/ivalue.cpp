@@ -382,6 +382,7 @@ TypePtr common_type(const std::vector<TypePtr> &types) {
 }
 
 IValue deep_copy(const IValue &original) {
+  require_intact(original, Check::Whole);
   Untraced untraced;
   // libtorch would clone a parameter into its autograd graph, and cannot copy a complex number.
   IValue::HashIdentityIValueMap copies;

@@ -5,13 +5,14 @@
 #include "../untraced.h"
 #include "call.h"
 #include "ivalue.h"
+#include "stack.h"
 
 using namespace torchshim;
 
 struct torchshim::MethodCache {
   std::shared_ptr<jit::CompilationUnit> unit;
   std::once_flag analyzed;
-  std::optional<Effects> effects;
+  std::optional<Effects> effects, effects_with_hooks;
   std::mutex mutex;
   // By graph, of which a function has one for each autocast setting.
   std::unordered_map<std::shared_ptr<jit::Graph>, jit::GraphExecutor> no_grad_executors;
@@ -20,7 +21,7 @@ struct torchshim::MethodCache {
 namespace {
 
 std::shared_ptr<MethodCache> cache_for(const ObjectRef &owner, const jit::Function &function) {
-  std::lock_guard lock(owner.lock->caches_mutex);
+  std::lock_guard lock(owner.lock->mutex);
   std::shared_ptr<MethodCache> &cache = owner.lock->caches[&function];
   if (!cache) {
     cache = freed_under_gil(new MethodCache);
@@ -60,17 +61,19 @@ GraphRef method_graph(const ts_method &method, bool inlined) {
   return owned;
 }
 
-Effects effects_of(const ts_method &method) {
+const Effects &effects_of(const ts_method &method) {
   MethodCache &cache = *method.cache;
   std::call_once(cache.analyzed, [&] {
     const bool has_graph = method.function.isGraphFunction();
     const GraphRef inlined =
         has_graph ? method_graph(method, true) : own_graph(std::make_shared<jit::Graph>());
+    guard_integer_division();
     cache.effects.emplace(*inlined->graph);
+    cache.effects->writes_state |= !has_graph;
+    cache.effects_with_hooks = cache.effects;
+    cache.effects_with_hooks->writes_state = true;
   });
-  Effects effects = *cache.effects;
-  effects.writes_state |= !method.function.isGraphFunction() || method.runs_hooks;
-  return effects;
+  return method.runs_hooks ? *cache.effects_with_hooks : *cache.effects;
 }
 
 // An executor that has seen gradients goes on recording them under no_grad, so each mode has one.
@@ -175,12 +178,16 @@ ts_reply ts_method_graph(ts_method *method, int inlined) {
 ts_reply ts_method_call(ts_method *handle, ts_request arguments, ts_request keywords) {
   return replying([&](Reply &reply) {
     ts_method &method = deref(handle);
+    const Effects &effects = effects_of(method);
     const auto run = [&](jit::Stack &stack) {
-      if (method.runs_hooks) {
-        stack = {jit::Module(method.owner.object)({stack.begin() + 1, stack.end()})};
-      } else {
-        run_function(method, stack);
-      }
+      // The executor compiles on its first runs.
+      with_stack_for(effects.nodes, [&] {
+        if (method.runs_hooks) {
+          stack = {jit::Module(method.owner.object)({stack.begin() + 1, stack.end()})};
+        } else {
+          run_function(method, stack);
+        }
+      });
     };
     const auto callee = [&] {
       if (method.runs_hooks) {
@@ -189,6 +196,6 @@ ts_reply ts_method_call(ts_method *handle, ts_request arguments, ts_request keyw
       }
       return method_graph(method, /*inlined=*/true);
     };
-    perform(reply, bind_arguments(method, arguments, keywords), effects_of(method), run, callee);
+    perform(reply, bind_arguments(method, arguments, keywords), effects, run, callee);
   });
 }

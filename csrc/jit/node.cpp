@@ -185,6 +185,7 @@ ts_reply ts_node_kind(ts_node *handle) {
 
 ts_reply ts_node_text(ts_node *handle) {
   return reading(handle, [](Reply &reply, jit::Node *node) {
+    require_backed_constants(node);
     Untraced untraced;
     std::ostringstream text;
     node->print(text, 0, nullptr);

@@ -4,6 +4,7 @@
 #include <ATen/core/grad_mode.h>
 #include <torch/csrc/jit/api/module.h>
 
+#include "../tensor.h"
 #include "../untraced.h"
 #include "ivalue.h"
 
@@ -11,7 +12,14 @@ using namespace torchshim;
 
 namespace {
 
-thread_local std::vector<const StateLock *> held_state_locks;
+constexpr int kMaxSlotDepth = 1000;
+
+thread_local std::vector<const SlotGate *> held_gates;
+
+SlotGates gates_of(StateLock &lock) {
+  std::lock_guard guard(lock.mutex);
+  return lock.gates;
+}
 
 bool contains_object(const c10::IValue &root, const c10::ivalue::Object *wanted) {
   bool found = false;
@@ -24,22 +32,60 @@ bool contains_object(const c10::IValue &root, const c10::ivalue::Object *wanted)
 
 } // namespace
 
-StateAccess::StateAccess(StateLocks locks, Access access) : access_(access) {
-  std::sort(locks.begin(), locks.end());
-  for (auto &lock : locks) {
-    if (std::count(held_state_locks.begin(), held_state_locks.end(), lock.get()) == 0) {
-      std::lock_guard turn(lock->turnstile);
-      access == Access::Write ? lock->mutex.lock() : lock->mutex.lock_shared();
-      held_state_locks.push_back(lock.get());
-      taken_.push_back(std::move(lock));
+void torchshim::require_intact(const c10::IValue &value, Check check, int depth) {
+  if (depth > kMaxSlotDepth) {
+    fail(TS_VALUE_ERROR, "an attribute is nested over ", kMaxSlotDepth,
+         " deep, or contains itself");
+  }
+  const auto check_each = [&](c10::ArrayRef<c10::IValue> items) {
+    for (const c10::IValue &item : items) {
+      require_intact(item, check, depth + 1);
+    }
+  };
+  if (value.isTensor()) {
+    require_backed(value.toTensor());
+  } else if (value.isObject()) {
+    check_each(value.toObjectRef().slots());
+  } else if (check == Check::Whole ? value.isList() : value.isTensorList()) {
+    check_each(value.toListRef());
+  } else if (check == Check::Whole && value.isTuple()) {
+    check_each(value.toTupleRef().elements().asArrayRef());
+  } else if (check == Check::Whole && value.isGenericDict()) {
+    for (const auto &entry : value.toGenericDict()) {
+      check_each({entry.key(), entry.value()});
+    }
+  }
+}
+
+void StateLock::share_gates_of(StateLock &other) {
+  for (const auto &gate : gates_of(other)) {
+    std::lock_guard guard(mutex);
+    if (std::count(gates.begin(), gates.end(), gate) == 0) {
+      gates.push_back(gate);
+    }
+  }
+}
+
+StateAccess::StateAccess(const StateLocks &locks, Access access) : access_(access) {
+  SlotGates gates;
+  for (const auto &lock : locks) {
+    gates.append(gates_of(*lock));
+  }
+  std::sort(gates.begin(), gates.end());
+  for (auto &gate : gates) {
+    if (std::count(held_gates.begin(), held_gates.end(), gate.get()) == 0) {
+      std::lock_guard turn(gate->turnstile);
+      access == Access::Write ? gate->mutex.lock() : gate->mutex.lock_shared();
+      held_gates.push_back(gate.get());
+      taken_.push_back(std::move(gate));
     }
   }
 }
 
 StateAccess::~StateAccess() {
-  for (const auto &lock : taken_) {
-    std::erase(held_state_locks, lock.get());
-    access_ == Access::Write ? lock->mutex.unlock() : lock->mutex.unlock_shared();
+  for (const auto &gate : taken_) {
+    std::erase(held_gates, gate.get());
+    access_ == Access::Write ? gate->mutex.unlock() : gate->mutex.unlock_shared();
   }
 }
 
@@ -85,10 +131,14 @@ ts_status ts_object_set(ts_object *handle, const char *name, size_t size, ts_req
     Converter converter{{handle->lock}};
     c10::IValue converted = converter.convert(value, type->getAttribute(*slot), "attribute", field);
     StateAccess access(converter.locks, Access::Write);
+    require_intact(converted, Check::Whole);
     if (contains_object(converted, handle->object.get())) {
       fail(TS_VALUE_ERROR, "setting '", field, "' would put the object inside itself");
     }
     handle->object->setSlot(*slot, std::move(converted));
+    for (const auto &lock : converter.locks) {
+      handle->lock->share_gates_of(*lock);
+    }
   });
 }
 

@@ -19,13 +19,20 @@ using Units = std::vector<std::shared_ptr<torch::jit::CompilationUnit>>;
 
 struct MethodCache;
 
-// One per tree of modules: libtorch does not guard slots against concurrent writes.
-struct StateLock {
+struct SlotGate {
   std::mutex turnstile; // keeps a stream of readers from starving a writer
   std::shared_mutex mutex;
+};
+using SlotGates = c10::SmallVector<std::shared_ptr<SlotGate>, 2>;
 
+// One per tree of modules: libtorch does not guard slots against concurrent writes.
+struct StateLock {
+  // For a tree that has taken in part of another.
+  void share_gates_of(StateLock &other);
+
+  std::mutex mutex; // guards the members below
+  SlotGates gates{std::make_shared<SlotGate>()};
   // What the tree's methods learned on earlier calls, whichever handle made them.
-  std::mutex caches_mutex;
   std::unordered_map<const void *, std::shared_ptr<MethodCache>> caches;
 };
 using StateLocks = c10::SmallVector<std::shared_ptr<StateLock>, 2>;
@@ -35,15 +42,20 @@ enum class Access { Read, Write };
 // Holds locks in address order. One that this thread already holds is left as it is.
 class StateAccess {
 public:
-  StateAccess(StateLocks locks, Access access);
+  StateAccess(const StateLocks &locks, Access access);
   ~StateAccess();
   StateAccess(const StateAccess &) = delete;
   StateAccess &operator=(const StateAccess &) = delete;
 
 private:
-  StateLocks taken_;
+  SlotGates taken_;
   Access access_;
 };
+
+// Raises ValueError for a tensor whose storage was shrunk, and for a value that contains itself.
+// A quick check leaves out the containers that are not lists of tensors.
+enum class Check { Quick, Whole };
+void require_intact(const c10::IValue &value, Check check, int depth = 0);
 
 struct ObjectRef {
   ObjectRef(ObjectPtr object, std::shared_ptr<StateLock> lock);

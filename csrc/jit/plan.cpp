@@ -12,18 +12,19 @@
 #include "../untraced.h"
 #include "call.h"
 #include "ivalue.h"
+#include "stack.h"
 
 using namespace torchshim;
 
 // Never changes, and its graphs are never handed out: the code points into them.
 struct Compiled {
   Compiled(GraphRef graph, std::string function_name)
-      : owned(std::move(graph)), name(std::move(function_name)), plan(owned->graph, name),
-        effects(*owned->graph) {}
+      : owned(std::move(graph)), name(std::move(function_name)), effects(*owned->graph),
+        plan(owned->graph, name) {}
   const GraphRef owned;
   const std::string name;
-  const jit::ExecutionPlan plan;
   const Effects effects;
+  const jit::ExecutionPlan plan;
 };
 
 namespace {
@@ -104,10 +105,15 @@ ts_new ts_code_new(ts_graph *graph, const char *name, size_t size, int optimize)
     Untraced untraced;
     Gil gil;
     validate(*owned->graph);
-    if (optimize) {
-      optimize_graph(owned->graph);
-    }
-    return std::make_unique<ts_code>(freed_under_gil(new Compiled(std::move(owned), {name, size})));
+    guard_integer_division();
+    std::shared_ptr<const Compiled> compiled;
+    with_stack_for(expanded_size(owned->graph->block()), [&] {
+      if (optimize) {
+        optimize_graph(owned->graph);
+      }
+      compiled = freed_under_gil(new Compiled(owned, {name, size}));
+    });
+    return std::make_unique<ts_code>(std::move(compiled));
   });
 }
 
@@ -226,7 +232,9 @@ ts_reply ts_plan_run(ts_plan *handle, ts_request request) {
     }
     call.locks = std::move(converter.locks);
     const auto run = [&](jit::Stack &stack) {
-      jit::InterpreterState(compiled->plan.code).run(stack);
+      // The functions that it calls are compiled on their first runs.
+      with_stack_for(compiled->effects.nodes,
+                     [&] { jit::InterpreterState(compiled->plan.code).run(stack); });
       if (stack.size() != compiled->plan.code.num_outputs()) {
         fail(TS_TORCH_ERROR, "the graph's types do not describe the values that it computed");
       }

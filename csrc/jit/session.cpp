@@ -57,7 +57,7 @@ ObjectPtr mirror_module(Session &session, Cell entry, const std::vector<ObjectPt
       const auto &compiled = dynamic_cast<ts_object &>(child.handle());
       module.register_module(name.text(), compiled.object);
       borrow(session, compiled.object);
-      session.lock = compiled.lock;
+      session.lock->share_gates_of(*compiled.lock);
     }
   }
   return module._ivalue();
@@ -268,7 +268,10 @@ ts_status ts_session_fixed_input(ts_session *handle, const char *text, size_t si
     if (value.isNone()) {
       return;
     }
-    jit::Value *differs = graph.insert(c10::aten::ne, {input, value});
+    jit::Value *differs =
+        value.isDouble() && std::isnan(value.toDouble())
+            ? graph.insert(c10::aten::__not__, {graph.insert(c10::aten::isnan, {input})})
+            : graph.insert(c10::aten::ne, {input, value});
     jit::Node *guard = graph.insertNode(graph.create(c10::prim::If, {differs}, 0));
     jit::WithInsertPoint inside(guard->addBlock());
     guard->addBlock();

@@ -12,7 +12,7 @@ struct Session {
   std::shared_ptr<jit::CompilationUnit> unit;
   // The units of modules that were mirrored or called, which `unit` keeps alive.
   std::shared_ptr<Units> borrowed_units;
-  std::shared_ptr<StateLock> lock;
+  const std::shared_ptr<StateLock> lock = std::make_shared<StateLock>();
   ObjectPtr root;
   // The graph's first input, once anything needs the module.
   std::shared_ptr<jit::Wrap<jit::Value>> self;
@@ -21,6 +21,8 @@ struct Session {
 
 // Whether a variable of this name would hide something that an archive's code needs.
 bool is_reserved_name(const std::string &name);
+
+void settle_constant(jit::Node *node, const Activation &activation);
 
 // Gives the root module a forward method that runs the trace. With `keep_graph` it returns the
 // trace as it should be shown; without, the method takes the graph and the state must not be used.

@@ -34,6 +34,26 @@ void forget_all_values(TracingState &state) {
   }
 }
 
+bool aliases_computed_tensor(TracingState &state, const at::Tensor &tensor) {
+  if (!tensor.has_storage() || tensor.storage().use_count() == 1) {
+    return false;
+  }
+  bool found = false;
+  for (const auto &frame : frames_of(state)) {
+    for (const auto &[weak, value] : frame) {
+      const c10::IValue known = weak.lock();
+      if (known.isTensor() && known.toTensor().has_storage() &&
+          known.toTensor().storage().is_alias_of(tensor.storage())) {
+        if (value->node()->kind() == c10::prim::Constant) {
+          return false; // the others are views of a constant
+        }
+        found = true;
+      }
+    }
+  }
+  return found;
+}
+
 void require_traceable(const TracingState &state, const c10::IValue &variable) {
   variable.visit([&](const c10::IValue &part) {
     if (part.isTensor() && part.toTensor().requires_grad() && !state.hasValue(part)) {

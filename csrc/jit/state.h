@@ -29,6 +29,9 @@ void forget_values(OwnedGraph &owned, const std::unordered_set<const jit::Value 
 
 void forget_all_values(TracingState &state);
 
+// Whether a tensor that the state does not know is over the memory of one that the graph computes.
+bool aliases_computed_tensor(TracingState &state, const at::Tensor &tensor);
+
 // Raises the TraceError for a part of `variable` that getValue would fail on.
 void require_traceable(const TracingState &state, const c10::IValue &variable);
 

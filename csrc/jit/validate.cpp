@@ -1,6 +1,7 @@
 // Checks that a hand-made or edited graph has the shape that the interpreter takes on trust.
 #include <torch/csrc/jit/ir/constants.h>
 
+#include "../tensor.h"
 #include "ir.h"
 
 namespace torchshim {
@@ -205,6 +206,22 @@ void check_operator(const jit::Node *node) {
 
 } // namespace
 
+void require_narrow(const jit::Node *node) {
+  if (std::max(node->inputs().size(), node->outputs().size()) > UINT16_MAX) {
+    fail(TS_VALUE_ERROR, "a node may have at most 65,535 inputs or outputs, but a ",
+         node->kind().toQualString(), " has more: index or stack a tensor instead of using a list");
+  }
+}
+
+void require_backed_constants(jit::Node *node) {
+  if (const at::Tensor *constant = tensor_constant(node)) {
+    require_backed(*constant);
+  }
+  for (jit::Block *block : node->blocks()) {
+    std::for_each(block->nodes().begin(), block->nodes().end(), require_backed_constants);
+  }
+}
+
 void require_plain_kind(c10::Symbol kind) {
   for (const c10::Symbol special :
        {prim::PythonOp, prim::profile, prim::profile_ivalue, prim::Param, prim::Return}) {
@@ -220,6 +237,7 @@ void validate(jit::Graph &graph) {
     builtin == builtin_arities().end() ? check_operator(node)
                                        : check_builtin(node, builtin->second);
     check_control_flow(node);
+    require_backed_constants(node);
   });
   graph.lint();
 }

@@ -33,6 +33,19 @@ class DuringOperators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        before = self.calls
+        for _ in range(50):
+            x = x.neg()
+        self.calls = before + 1
+        return x
+
+
 def race(*functions, repeats=1500):
     sys.setswitchinterval(1e-5)
 
@@ -101,6 +114,13 @@ def test_several_threads_on_one_graph_state_map_and_sampler():
 
     first, second = race(edit, edit)
     assert graph.nodes == [] and sorted(first + second) == list(range(3000))
+
+
+def test_a_trace_takes_turns_with_the_modules_that_it_calls():
+    first, second, x = scripted(Counting()), scripted(Counting()), torch.ones(1)
+    both = ts.trace(lambda x: first(x) + second(x), x)
+    race(lambda: first(x), lambda: second(x), lambda: both(x), repeats=300)
+    assert first["calls"] == second["calls"] == 1 + 2 * 300
 
 
 def test_a_forked_child_finishes_the_open_session_and_so_does_the_parent():

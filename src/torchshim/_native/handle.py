@@ -33,7 +33,7 @@ class Handle:
             handle_classes[kind or cls.__name__] = cls
 
     def __init__(self) -> None:
-        raise TypeError(f"a {type(self).__name__} is not constructed directly")
+        raise TypeError(f"{type(self).__name__} is not constructed directly")
 
     @classmethod
     def _adopt(cls: type[H], status: int) -> H:
@@ -181,8 +181,10 @@ class HandleArray(Generic[H]):
         raise TypeError("an array refers to native memory and cannot be pickled")
 
     def __repr__(self) -> str:
-        summary = "closed" if self.closed else f"of {len(self)}, at position {self._position}"
-        return f"<HandleArray {summary}>"
+        if (elements := self._elements) is None:
+            return "<HandleArray closed>"
+        kind = type(elements[0]).__name__ if elements else "elements"
+        return f"<HandleArray of {len(elements)} {kind}, at position {self._position}>"
 
 
 def pointer(name: str, handle: object, expected: type[Handle]) -> Any:

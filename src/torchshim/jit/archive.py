@@ -78,7 +78,8 @@ def _write(module: Module, file: IO[bytes], extras: Request) -> None:
 def save(module: Module, target: Any, more_files: Mapping[str, str | bytes] | None = None) -> None:
     extra_files = {**module.extra_files, **(more_files or {})}
     for name, content in extra_files.items():
-        instance("the name of an extra file", name, str)
+        if not instance("the name of an extra file", name, str) or "\0" in name:
+            raise ValueError(f"{name!r} cannot name an extra file")
         if not isinstance(content, (str, bytes)):
             raise wrong_type(f"extra file {name!r}", "str or bytes", content)
     extras = Request(extra_files)

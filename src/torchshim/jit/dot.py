@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 from torchshim._text import printable
@@ -14,6 +15,7 @@ HEADER = [
     'node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica];',
 ]
 _MAX_CONSTANT_LENGTH = 24
+_LAYOUT = re.compile(r"(, )?(strides=\[.*?\]|requires_grad=\d|device=[\w:]+)")
 
 
 def label(*lines: str) -> str:
@@ -59,7 +61,7 @@ class _Drawing:
     def block(self, block: Graph | Block) -> list[str]:
         """Draws a block, and returns the vertices of its outputs."""
         for value in block.inputs:
-            lines = [f"%{value.debug_name}", value.type.partition(", strides")[0]]
+            lines = [f"%{value.debug_name}", _LAYOUT.sub("", value.type)]
             if any(use.user.kind != "prim::GetAttr" for use in value.uses) or not value.uses:
                 self.vertex(lines, [], [value.debug_name], ", fillcolor=lightblue")
         for node in block.nodes:

@@ -198,11 +198,11 @@ class Graph(_Scope, struct="ts_graph"):
         return take_typed(lib.ts_graph_insert_constant(self._ptr, Values(constant)))
 
     def copy(self) -> Graph:
-        """An independent graph, without the nodes that were created but never inserted."""
+        """A new graph over the same tensor constants, without nodes that were never inserted."""
         return take_typed(lib.ts_graph_copy(self._ptr))
 
     def lint(self) -> None:
-        """Raises TorchError unless the graph can be compiled."""
+        """Raises TorchError for a malformed node, and ValueError for a use before definition."""
         check(lib.ts_graph_lint(self._ptr))
 
     def to_dot(self) -> str:

@@ -6,6 +6,7 @@ import keyword
 import re
 from typing import Any
 
+from torchshim._native.arguments import is_from
 from torchshim._native.request import MAX_NESTING
 from torchshim.jit.module import TRANSIENT_BUFFERS, Module
 
@@ -29,6 +30,11 @@ def _class_name(name: str) -> str:
 
 
 def _present(slots: dict[str, Any]) -> dict[str, Any]:
+    for name, value in slots.items():
+        if is_from("torch.nn.parameter", "UninitializedTensorMixin", value):
+            raise ValueError(
+                f"{name!r} of a lazy module has no shape yet: call the model once first"
+            )
     return {name: value for name, value in slots.items() if value is not None}
 
 

@@ -72,6 +72,9 @@ class _Children(dict[str, Any]):
         self._module[name] = child._torchshim_module
         super().__setitem__(name, child)
 
+    def __delitem__(self, name: str) -> None:
+        raise AttributeError(f"cannot remove {name!r}: a TorchScript module's submodules are fixed")
+
 
 class TorchView(torch.nn.Module):
     """What `Module.to_torch` returns. The module's methods and attributes are its own."""
@@ -104,6 +107,8 @@ class TorchView(torch.nn.Module):
                 parameter.__class__ = torch.nn.Parameter
 
     def _run(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: bool) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # which cannot follow a call into the shim
+            return torch.compiler.disable(self._run)(name, args, kwargs, hooks)
         method = self._torchshim_module._method(name, hooks)
         if torch.compiler.is_exporting():
             return replay(self, method, args, kwargs)

@@ -1,0 +1,115 @@
+// Makes a trace's constants mean in a module or an archive what they meant in the traced code.
+#include <ATen/ops/scalar_tensor.h>
+#include <torch/csrc/jit/ir/constants.h>
+
+#include "../tensor.h"
+#include "session.h"
+
+namespace torchshim {
+namespace {
+
+// The tracer records the 0.5 of `x * 0.5` as a specially marked tensor. An archive loses the mark,
+// and the result then changes its dtype, so the operator's overload for numbers is used instead.
+void use_as_number(jit::Value *constant, const at::Scalar &number) {
+  jit::WithInsertPoint before(constant->node());
+  jit::Value *replacement = constant->owningGraph()->insertConstant(number);
+  for (const jit::Use &use : jit::use_list(constant->uses())) {
+    if (use.offset > 0 && use.user->kind().is_aten()) {
+      use.user->replaceInput(use.offset, replacement);
+      if (use.user->maybeSchema() == nullptr) {
+        use.user->replaceInput(use.offset, constant);
+      }
+    }
+  }
+}
+
+// Beside a tensor that is not of bools, True is the same as 1.
+bool meets_only_numbers(const jit::Value *flag) {
+  return std::all_of(flag->uses().begin(), flag->uses().end(), [](const jit::Use &use) {
+    const auto other = use.user->input(0)->type()->cast<c10::TensorType>();
+    return other && other->scalarType().value_or(at::kBool) != at::kBool;
+  });
+}
+
+// The True of `mask.eq(True)` is no number to TorchScript, so a tensor takes its place. An operator
+// that only fills can take a 1.
+void replace_bool_as_number(jit::Value *flag) {
+  jit::Graph &graph = *flag->owningGraph();
+  jit::WithInsertPoint before(flag->node());
+  const bool value = *jit::constant_as<bool>(flag);
+  for (const auto &[user, offset] : jit::use_list(flag->uses())) {
+    if (!user->kind().is_aten() || user->maybeSchema() != nullptr) {
+      continue;
+    }
+    const c10::Symbol kind = user->kind();
+    const bool fills =
+        kind == c10::aten::full || kind == c10::aten::full_like || kind == c10::aten::new_full;
+    user->replaceInput(offset, graph.insertConstant(fills ? c10::IValue(int(value))
+                                                          : at::scalar_tensor(value, at::kBool)));
+    if (user->maybeSchema() == nullptr) {
+      user->replaceInput(offset, flag);
+    } else if (kind == c10::aten::full && user->hasNamedInput("dtype") &&
+               user->namedInput("dtype")->mustBeNone()) {
+      user->replaceInput(*user->schema().argumentIndexWithName("dtype"),
+                         graph.insertConstant(at::kBool));
+    }
+  }
+}
+
+// torch.tensor(...) is recorded as a constant that is converted and then detached.
+bool is_literal(const jit::Value *value) {
+  for (const c10::Symbol kind : {c10::aten::to, c10::aten::detach}) {
+    if (value->uses().size() != 1 || value->uses()[0].user->kind() != kind) {
+      return false;
+    }
+    value = value->uses()[0].user->output();
+  }
+  return true;
+}
+
+bool edits_in_place(jit::Graph &graph) {
+  return std::any_of(graph.nodes().begin(), graph.nodes().end(), [](const jit::Node *node) {
+    const c10::FunctionSchema *schema = node->maybeSchema();
+    return schema ? schema->is_mutable() : !node->blocks().empty();
+  });
+}
+
+void settle_tensor(jit::Node *node, const at::Tensor tensor, const Activation &activation) {
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    const bool is_flag = tensor.scalar_type() == at::kBool;
+    if (!is_flag || meets_only_numbers(node->output())) {
+      use_as_number(node->output(), is_flag ? tensor.item<int64_t>() : tensor.item());
+    }
+    return;
+  }
+  const auto captured = activation.captured.find(tensor.unsafeGetTensorImpl());
+  const bool is_captured = captured != activation.captured.end();
+  const bool was_edited = is_captured && captured->second.second != tensor._version();
+  if (was_edited && is_literal(node->output())) {
+    // As in `total = torch.tensor(0.); total += x`, each call must start from a fresh copy.
+    node->t_(c10::attr::value, captured->second.first);
+    jit::WithInsertPoint after(node->next());
+    jit::Value *fresh = node->owningGraph()->insert(c10::aten::clone, {node->output()});
+    node->output()->replaceAllUsesAfterNodeWith(fresh->node(), fresh);
+  } else if (is_captured && !(was_edited && edits_in_place(*node->owningGraph()))) {
+    // Whatever has changed it since, such as NumPy, is no part of the trace.
+    node->t_(c10::attr::value, captured->second.first);
+  } else if (node->hasUses()) {
+    // It shares its memory with the user's tensor, who may go on to change it.
+    require_backed(tensor);
+    node->t_(c10::attr::value, tensor.clone());
+  }
+}
+
+} // namespace
+
+void settle_constant(jit::Node *node, const Activation &activation) {
+  if (const at::Tensor *tensor = tensor_constant(node)) {
+    settle_tensor(node, *tensor, activation);
+  } else if (node->hasAttribute(c10::attr::value) &&
+             node->output()->type() == c10::BoolType::get()) {
+    replace_bool_as_number(node->output());
+  }
+}
+
+} // namespace torchshim

@@ -1,0 +1,74 @@
+#include "stack.h"
+
+#include <c10/util/ScopeExit.h>
+#include <sys/mman.h>
+#include <torch/csrc/jit/api/function_impl.h>
+#include <torch/csrc/jit/passes/inliner.h>
+#include <ucontext.h>
+
+#include "ir.h"
+
+namespace torchshim {
+namespace {
+
+constexpr size_t kMaxNodesOnOwnStack = 2000;
+constexpr size_t kStackBytesPerNode = 4096;
+constexpr size_t kUsualStackBytes = 8 << 20;
+
+struct StackTask {
+  c10::function_ref<void()> body;
+  std::exception_ptr error;
+};
+thread_local StackTask *starting_task = nullptr;
+
+void run_starting_task() {
+  StackTask &task = *starting_task;
+  try {
+    task.body();
+  } catch (...) {
+    task.error = std::current_exception();
+  }
+}
+
+} // namespace
+
+size_t expanded_size(jit::Block *block) {
+  size_t nodes = 0;
+  for_each_node(block, [&](jit::Node *node) {
+    const bool calls =
+        node->kind() == c10::prim::CallMethod || node->kind() == c10::prim::CallFunction;
+    const jit::GraphFunction *callee = calls ? jit::tryToGraphFunction(node) : nullptr;
+    nodes += callee ? expanded_size(callee->graph()->block()) : 1;
+  });
+  return nodes;
+}
+
+// Another thread would lack this one's grad mode, dispatch modes and locks, so the stack is
+// switched.
+void with_stack_for(size_t nodes, c10::function_ref<void()> body) {
+  if (nodes <= kMaxNodesOnOwnStack) {
+    return body();
+  }
+  const size_t bytes = kUsualStackBytes + nodes * kStackBytesPerNode;
+  void *stack = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
+  if (stack == MAP_FAILED) {
+    throw std::bad_alloc();
+  }
+  const auto unmap = c10::make_scope_exit([&] { munmap(stack, bytes); });
+  StackTask task{body, nullptr};
+  ucontext_t caller, callee;
+  getcontext(&callee);
+  callee.uc_stack.ss_sp = stack;
+  callee.uc_stack.ss_size = bytes;
+  callee.uc_link = &caller;
+  makecontext(&callee, run_starting_task, 0);
+  starting_task = &task;
+  swapcontext(&caller, &callee);
+  starting_task = nullptr;
+  if (task.error) {
+    std::rethrow_exception(task.error);
+  }
+}
+
+} // namespace torchshim

@@ -3,7 +3,9 @@
 import copy
 import io
 import math
+import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pytest
@@ -55,6 +57,26 @@ def test_a_long_chain_of_operators():
             assert run(x).item() == -2
     with pytest.raises(ts.TorchError, match="bool tensor"):
         module.plan()(x.bool())
+
+
+@pytest.mark.skipif(sys.version_info[:3] == (3, 14, 0), reason="it aborts on a switched stack")
+def test_a_long_chain_that_calls_back_into_python():
+    class Describe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            # Nested containers make Python check how much stack is left.
+            return x * len(repr([[[]]]))
+
+    def chain(x):
+        for _ in range(2_500):
+            x = x.neg()
+        return Describe.apply(x)
+
+    module, x = ts.trace(chain, torch.ones(1)), torch.tensor([2.0])
+    for run in (module, module.plan()):
+        assert run(x) == chain(x)
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(run, x).result() == chain(x)
 
 
 def test_more_list_items_than_the_interpreter_can_count():

@@ -19,6 +19,7 @@ constexpr size_t kJobBytes = 2 << 20;
 constexpr size_t kWorkerJobBytes = 4 << 20;
 constexpr size_t kMaxBatchesPerJob = 256;
 constexpr size_t kMinBytesPerThread = 32 << 10;
+constexpr size_t kMinPieceBytes = 128 << 10;
 constexpr size_t kPiecesPerThread = 2;
 constexpr size_t kIndexBlock = 2048;
 constexpr double kMaxBatchBytes = 0x1p44;
@@ -112,10 +113,17 @@ private:
     const size_t threads =
         std::clamp<size_t>(rows * row_bytes_ / kMinBytesPerThread, 1, max_threads);
     const size_t pieces = (threads + batching_.workers) * kPiecesPerThread;
-    const size_t piece = std::min(std::bit_floor(rows / pieces + 1), kIndexBlock);
+    const size_t min_piece =
+        std::bit_floor(std::min(kMinPieceBytes / row_bytes_, rows / pieces) | 1);
     at::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
-      for (size_t first; (first = job.next_row.fetch_add(piece)) < rows;) {
-        gather_piece(job, first, std::min(piece, rows - first));
+      for (size_t first = job.next_row; first < rows;) {
+        // The pieces shrink, so that the threads finish together.
+        const size_t share = std::max(std::bit_floor((rows - first) / pieces), min_piece);
+        const size_t count = std::min({share, kIndexBlock, rows - first});
+        if (job.next_row.compare_exchange_weak(first, first + count)) {
+          gather_piece(job, first, count);
+          first = job.next_row;
+        }
       }
     });
   }

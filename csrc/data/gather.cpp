@@ -12,8 +12,9 @@ constexpr size_t kPrefetchBytes = 8192;
 constexpr size_t kStreams = 4;
 constexpr size_t kMinInterleavedBytes = 512;
 constexpr size_t kMaxInterleavedBytes = 64 << 10;
-// From here on, reading a batch back from memory costs less than writing it through the cache.
-constexpr size_t kMinUncachedBytes = 6 << 20;
+// What a batch has beyond this is written past the cache. Either extreme is slow on some hosts:
+// a wholly cached batch evicts itself, and a wholly uncached one waits for writes to memory.
+constexpr size_t kMaxCachedBytes = 6 << 20;
 
 // Into the second-level cache, which can wait for far more lines at once than the first.
 [[gnu::always_inline]] inline void prefetch(const char *address) {
@@ -51,23 +52,41 @@ void gather_blocks(const char *base, int64_t stride, size_t bytes, const int64_t
 // The processor needs a few lines to notice a stream, so several at once keep memory busier.
 struct Streams {
   const char *from[kStreams];
-  const char *later[kStreams]; // prefetched meanwhile
+  const char *later[kStreams]; // what each will read next
   char *to[kStreams];
 };
+
+// Stays a fixed distance ahead of `offset`, which near the end of a stream lies in the next one.
+[[gnu::always_inline]] inline void prefetch_ahead(const Streams &streams, size_t offset,
+                                                  size_t bytes) {
+  const size_t lead = offset + std::min(bytes, kPrefetchBytes / kStreams);
+  if (lead < bytes) {
+#pragma GCC unroll 4
+    for (const char *from : streams.from) {
+      prefetch(from + lead);
+    }
+  } else {
+#pragma GCC unroll 4
+    for (const char *later : streams.later) {
+      prefetch(later + lead - bytes);
+    }
+  }
+}
 
 [[gnu::always_inline]] inline void copy_cached(const Streams streams, size_t bytes) {
   for (size_t line = 0; line < bytes; line += kCacheLine) {
     const size_t offset = std::min(line, bytes - kCacheLine);
+    prefetch_ahead(streams, line, bytes);
 #pragma GCC unroll 4
     for (size_t i = 0; i < kStreams; ++i) {
-      prefetch(streams.later[i] + line);
       copy_line(streams.to[i] + offset, streams.from[i] + offset);
     }
   }
 }
 
-// Only whole, aligned lines can go past the cache, so each stream's two ends are copied plainly.
-[[gnu::always_inline]] inline void copy_uncached(Streams streams, size_t bytes) {
+// The first `uncached` streams go past the cache. Only whole, aligned lines can, so each stream's
+// two ends are copied plainly.
+[[gnu::always_inline]] inline void copy_uncached(Streams streams, size_t bytes, size_t uncached) {
   const size_t middle = (bytes - (kCacheLine - 1)) / kCacheLine * kCacheLine;
   for (size_t i = 0; i < kStreams; ++i) {
     const size_t head = -reinterpret_cast<uintptr_t>(streams.to[i]) % kCacheLine;
@@ -79,17 +98,21 @@ struct Streams {
     prefetch(streams.later[i] + middle + kCacheLine);
   }
   for (size_t offset = 0; offset < middle; offset += kCacheLine) {
+    prefetch_ahead(streams, offset, middle);
 #pragma GCC unroll 4
     for (size_t i = 0; i < kStreams; ++i) {
-      prefetch(streams.later[i] + offset);
-      copy_line_uncached(streams.to[i] + offset, streams.from[i] + offset);
+      if (i < uncached) {
+        copy_line_uncached(streams.to[i] + offset, streams.from[i] + offset);
+      } else {
+        copy_line(streams.to[i] + offset, streams.from[i] + offset);
+      }
     }
   }
 }
 
 // Each stream is a row, or for the widest rows and any left over, a part of one.
 TS_VECTORIZED void gather_streams(const char *base, int64_t stride, size_t bytes,
-                                  const int64_t *rows, size_t count, char *out, bool uncached) {
+                                  const int64_t *rows, size_t count, char *out, size_t uncached) {
   while (count > 0) {
     const size_t together = count >= kStreams && bytes <= kMaxInterleavedBytes ? kStreams : 1;
     const size_t length = together == 1 ? (bytes + kStreams - 1) / kStreams : bytes;
@@ -99,12 +122,11 @@ TS_VECTORIZED void gather_streams(const char *base, int64_t stride, size_t bytes
       const size_t offset = together == 1 ? std::min(i * length, bytes - length) : 0;
       streams.from[i] = base + rows[row] * stride + offset;
       streams.to[i] = out + row * bytes + offset;
-      streams.later[i] = bytes > kMaxInterleavedBytes
-                             ? streams.from[i] + kPrefetchBytes / kStreams
-                             : base + rows[row + together] * stride + offset;
+      streams.later[i] = base + rows[row + together] * stride + offset;
+      prefetch(streams.later[i]);
       prefetch(streams.later[i] + length - 1);
     }
-    uncached ? copy_uncached(streams, length) : copy_cached(streams, length);
+    uncached ? copy_uncached(streams, length, uncached) : copy_cached(streams, length);
     count -= together, rows += together, out += together * bytes;
   }
   if (uncached) {
@@ -113,7 +135,7 @@ TS_VECTORIZED void gather_streams(const char *base, int64_t stride, size_t bytes
 }
 
 void gather_dense(const char *base, int64_t stride, size_t bytes, const int64_t *rows, size_t count,
-                  char *out, bool uncached) {
+                  char *out, size_t uncached) {
   switch (bytes) {
   case 1:
     return gather_fixed<1>(base, stride, rows, count, out);
@@ -195,8 +217,9 @@ void gather_rows(const RowLayout &layout, const char *base, const int64_t *rows,
     return;
   }
   if (layout.grid_sizes.empty()) {
+    const bool all_cached = batch_bytes <= kMaxCachedBytes || layout.swap_bytes != 0;
     gather_dense(base, layout.row_stride, layout.row_bytes, rows, count, out,
-                 batch_bytes >= kMinUncachedBytes && layout.swap_bytes == 0);
+                 all_cached ? 0 : kStreams - kStreams * kMaxCachedBytes / batch_bytes);
   } else {
     for (size_t i = 0; i < count; ++i) {
       copy_grid(layout, 0, base + rows[i] * layout.row_stride, out + i * layout.row_bytes);

@@ -39,9 +39,8 @@ def test_every_row_width(workers):
 
 
 @pytest.mark.parametrize("width", [512, 513, 575, 1001, 65536, 65537, 150_531, 7_000_001])
-@pytest.mark.parametrize(
-    "batch_bytes", [100_000, 7_000_000]
-)  # the larger is written past the cache
+# None, a part and all of such a batch is written past the cache.
+@pytest.mark.parametrize("batch_bytes", [100_000, 9_000_000, 26_000_000])
 def test_wide_rows_in_large_batches(width, batch_bytes):
     batch_size = batch_bytes // width + 3
     x = torch.randint(256, (2 * batch_size + 1, width), dtype=torch.uint8)

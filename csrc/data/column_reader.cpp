@@ -3,13 +3,14 @@
 #include <ATen/core/functional.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
+#include <omp.h>
 
-#include <list>
 #include <numeric>
 
 #include "../untraced.h"
 #include "buffers.h"
 #include "columns.h"
+#include "job_board.h"
 
 namespace torchshim {
 namespace {
@@ -30,7 +31,6 @@ struct Gathering {
   std::vector<const char *> bases{}; // of each column
   std::vector<char *> targets{};     // of each column in each batch
   std::atomic<size_t> next_row = 0;
-  std::mutex helping{};
 };
 
 class ColumnReader final : public BatchReader {
@@ -79,28 +79,16 @@ public:
     if (batching_.workers == 0) {
       return gather(job, usable_threads());
     }
-    std::unique_lock lock(jobs_mutex_);
-    const auto entry = jobs_.insert(jobs_.end(), &job);
-    lock.unlock();
-    gather(job, 1);
-    lock.lock();
-    jobs_.erase(entry);
-    lock.unlock();
-    std::lock_guard wait_for_helper(job.helping);
+    board_.post(span, job, [&](Gathering &posted) { gather(posted, 1); });
   }
 
-  // A worker is a single thread, so the caller, who would only wait, brings the rest of torch's.
-  void help_load(size_t first) const override {
-    if (batching_.workers == 0 || batching_.workers >= usable_threads()) {
-      return;
-    }
-    std::unique_lock lock(jobs_mutex_);
-    for (Gathering *job : jobs_) {
-      if (job->span.first == first) {
-        std::lock_guard helping(job->helping);
-        lock.unlock();
-        return gather(*job, usable_threads() - batching_.workers);
-      }
+  // A worker is a single thread, so the caller, who would only wait, brings torch's.
+  void help_load(size_t pass, size_t first) const override {
+    const size_t threads = usable_threads(), workers = batching_.workers;
+    const bool crowded = threads > 1 && threads + workers > cores_;
+    if (workers > 0 && (crowded || threads > workers)) {
+      board_.help(pass, first, crowded,
+                  [&](Gathering &job) { gather(job, crowded ? threads : threads - workers); });
     }
   }
 
@@ -188,8 +176,8 @@ private:
   size_t row_bytes_ = sizeof(int64_t); // counts the index, so it is never zero
   size_t batches_per_job_;
   std::vector<std::shared_ptr<BufferPool>> pools_; // one for each column, then the mask's
-  mutable std::mutex jobs_mutex_;
-  mutable std::list<Gathering *> jobs_; // that workers are on
+  const size_t cores_ = omp_get_num_procs();
+  mutable JobBoard<Gathering> board_;
 };
 
 } // namespace

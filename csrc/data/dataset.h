@@ -42,7 +42,7 @@ public:
   virtual size_t batches_per_job() const = 0;
   virtual void load(const Span &span, Batches &out) const = 0;
   // Joins in, if a worker is loading the job that starts at this row of the pass.
-  virtual void help_load(size_t /*first*/) const {}
+  virtual void help_load(size_t /*pass*/, size_t /*first*/) const {}
 };
 
 } // namespace torchshim

@@ -9,7 +9,9 @@ namespace torchshim {
 namespace {
 
 constexpr size_t kPrefetchBytes = 8192;
+constexpr size_t kPageBytes = 4096;
 constexpr size_t kStreams = 4;
+constexpr size_t kRowsToLookUp = 16;
 constexpr size_t kMinInterleavedBytes = 512;
 constexpr size_t kMaxInterleavedBytes = 64 << 10;
 // What a batch has beyond this is written past the cache. Either extreme is slow on some hosts:
@@ -123,8 +125,10 @@ TS_VECTORIZED void gather_streams(const char *base, int64_t stride, size_t bytes
       streams.from[i] = base + rows[row] * stride + offset;
       streams.to[i] = out + row * bytes + offset;
       streams.later[i] = base + rows[row + together] * stride + offset;
-      prefetch(streams.later[i]);
-      prefetch(streams.later[i] + length - 1);
+      // Touching both ends early lets the processor look up a row's pages before it is needed.
+      const char *distant = base + rows[row + kRowsToLookUp] * stride + offset;
+      prefetch(distant);
+      prefetch(distant + length - 1);
     }
     uncached ? copy_uncached(streams, length, uncached) : copy_cached(streams, length);
     count -= together, rows += together, out += together * bytes;
@@ -189,6 +193,15 @@ char *copy_grid(const RowLayout &layout, size_t axis, const char *from, char *ou
   return out;
 }
 
+size_t uncached_streams(const RowLayout &layout, size_t batch_bytes) {
+  if (batch_bytes <= kMaxCachedBytes || layout.swap_bytes != 0) {
+    return 0;
+  }
+  // Within one page, mixing the two ways is slower than either.
+  return layout.row_bytes < kPageBytes ? kStreams
+                                       : kStreams - kStreams * kMaxCachedBytes / batch_bytes;
+}
+
 template <size_t Bytes> void reverse_each(char *data, size_t bytes) {
   for (char *number = data; number != data + bytes; number += Bytes) {
     std::reverse(number, number + Bytes);
@@ -217,9 +230,8 @@ void gather_rows(const RowLayout &layout, const char *base, const int64_t *rows,
     return;
   }
   if (layout.grid_sizes.empty()) {
-    const bool all_cached = batch_bytes <= kMaxCachedBytes || layout.swap_bytes != 0;
     gather_dense(base, layout.row_stride, layout.row_bytes, rows, count, out,
-                 all_cached ? 0 : kStreams - kStreams * kMaxCachedBytes / batch_bytes);
+                 uncached_streams(layout, batch_bytes));
   } else {
     for (size_t i = 0; i < count; ++i) {
       copy_grid(layout, 0, base + rows[i] * layout.row_stride, out + i * layout.row_bytes);

@@ -182,7 +182,7 @@ struct ts_loader : Handle {
     if (!prefetching && !start_prefetching()) {
       return false;
     }
-    control->reader->help_load(delivery.batches_done * control->batch_size);
+    control->reader->help_load(control->pass, delivery.batches_done * control->batch_size);
     try {
       batches = engine->next();
     } catch (const c10::Error &) {

@@ -1,3 +1,7 @@
+import os
+import random
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -38,7 +42,26 @@ def test_every_row_width(workers):
             assert all(map(torch.equal, batch, (column[rows] for column in columns)))
 
 
-@pytest.mark.parametrize("width", [512, 513, 575, 1001, 65536, 65537, 150_531, 7_000_001])
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("workers", [1, 3])
+def test_workers_and_an_unsteady_loop_share_the_jobs(workers, ordered):
+    torch.set_num_threads(os.cpu_count() + 1)  # no spare core, so a quick loop takes the jobs
+    x, pace = torch.randint(256, (400, 100_000), dtype=torch.uint8), random.Random(0)
+    options = ts.DataLoaderOptions(8, workers, enforce_ordering=ordered)
+    dataset = ts.TensorDataset(torch.arange(len(x)), x)
+    loader = ts.DistributedRandomTensorDataLoader(dataset, ts.ElasticSampler(len(x)), options)
+    for _ in range(10):
+        next(iter(loader))  # an abandoned pass leaves jobs behind
+        kept = []
+        for batch in loader:
+            kept.append(batch)
+            if pace.random() < 0.1:
+                time.sleep(pace.uniform(0, 0.004))
+        rows, values = map(torch.cat, zip(*kept, strict=True))
+        assert sorted(rows.tolist()) == list(range(len(x))) and torch.equal(values, x[rows])
+
+
+@pytest.mark.parametrize("width", [512, 513, 575, 1001, 4099, 65536, 65537, 150_531, 7_000_001])
 # None, a part and all of such a batch is written past the cache.
 @pytest.mark.parametrize("batch_bytes", [100_000, 9_000_000, 26_000_000])
 def test_wide_rows_in_large_batches(width, batch_bytes):

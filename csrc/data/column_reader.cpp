@@ -11,6 +11,7 @@
 #include "buffers.h"
 #include "columns.h"
 #include "job_board.h"
+#include "pieces.h"
 
 namespace torchshim {
 namespace {
@@ -20,17 +21,14 @@ constexpr size_t kJobBytes = 2 << 20;
 constexpr size_t kWorkerJobBytes = 4 << 20;
 constexpr size_t kMaxBatchesPerJob = 256;
 constexpr size_t kMinBytesPerThread = 32 << 10;
-constexpr size_t kMinPieceBytes = 128 << 10;
-constexpr size_t kPiecesPerThread = 2;
-constexpr size_t kIndexBlock = 2048;
 constexpr double kMaxBatchBytes = 0x1p44;
 
-// A job's copying, which threads take in pieces as they become free: a late one holds nobody up.
+// A job's copying.
 struct Gathering {
   const Span &span;
+  Pieces pieces;
   std::vector<const char *> bases{}; // of each column
   std::vector<char *> targets{};     // of each column in each batch
-  std::atomic<size_t> next_row = 0;
 };
 
 class ColumnReader final : public BatchReader {
@@ -67,7 +65,7 @@ public:
     // A batch made ahead of its use must not inherit the mode of whoever asked first.
     c10::InferenceMode ordinary_tensors(false);
     Untraced untraced;
-    Gathering job{span};
+    Gathering job{span, Pieces(span.count, row_bytes_, batching_.batch_size, lanes_)};
     out.tensors.reserve(out.count * width_);
     for (size_t first = 0; first < span.count; first += batching_.batch_size) {
       allocate_batch(span, first, std::min(batching_.batch_size, span.count - first), out,
@@ -97,22 +95,11 @@ private:
   static size_t usable_threads() { return fork_depth() > 0 ? 1 : at::get_num_threads(); }
 
   void gather(Gathering &job, size_t max_threads) const {
-    const size_t rows = job.span.count;
     const size_t threads =
-        std::clamp<size_t>(rows * row_bytes_ / kMinBytesPerThread, 1, max_threads);
-    const size_t pieces = (threads + batching_.workers) * kPiecesPerThread;
-    const size_t min_piece =
-        std::bit_floor(std::min(kMinPieceBytes / row_bytes_, rows / pieces) | 1);
-    at::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
-      for (size_t first = job.next_row; first < rows;) {
-        // The pieces shrink, so that the threads finish together.
-        const size_t share = std::max(std::bit_floor((rows - first) / pieces), min_piece);
-        const size_t count = std::min({share, kIndexBlock, rows - first});
-        if (job.next_row.compare_exchange_weak(first, first + count)) {
-          gather_piece(job, first, count);
-          first = job.next_row;
-        }
-      }
+        std::clamp<size_t>(job.span.count * row_bytes_ / kMinBytesPerThread, 1, max_threads);
+    at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t) {
+      job.pieces.take(thread, threads,
+                      [&](size_t first, size_t count) { gather_piece(job, first, count); });
     });
   }
 
@@ -152,7 +139,7 @@ private:
 
   void gather_piece(const Gathering &job, size_t first, size_t count) const {
     const Span &span = job.span;
-    int64_t rows[kIndexBlock + kIndexSlack];
+    int64_t rows[Pieces::kMaxRows + kIndexSlack];
     span.order->fill(span.first + first, count, rows);
     std::fill_n(rows + count, kIndexSlack, rows[count - 1]);
     const size_t columns = columns_->size(), batch_size = batching_.batch_size;
@@ -176,6 +163,7 @@ private:
   size_t row_bytes_ = sizeof(int64_t); // counts the index, so it is never zero
   size_t batches_per_job_;
   std::vector<std::shared_ptr<BufferPool>> pools_; // one for each column, then the mask's
+  const size_t lanes_ = usable_threads();          // as the loop sees them, not a worker
   const size_t cores_ = omp_get_num_procs();
   mutable JobBoard<Gathering> board_;
 };

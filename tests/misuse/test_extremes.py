@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import line_of, reloaded, scripted
 from torch import nn
+from torch.jit._script import Attribute
 
 import torchshim as ts
 
@@ -19,11 +20,9 @@ pytestmark = pytest.mark.isolated
 
 
 class Holder(nn.Module):
-    held: Any
-
     def __init__(self):
         super().__init__()
-        self.held, self.gain = 1, nn.Parameter(torch.ones(5000))
+        self.held, self.gain = Attribute(1, Any), nn.Parameter(torch.ones(5000))
 
     def forward(self, x: torch.Tensor):
         return x + self.gain

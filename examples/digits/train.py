@@ -41,6 +41,7 @@ def main(folder):
     if rank == 0:
         torch.save(model.module.state_dict(), folder / "weights.pt")
     dist.destroy_process_group()
+    time.sleep(0.3)  # torch aborts if gloo's threads are still freeing tensors when Python exits
 
 
 if __name__ == "__main__":

@@ -44,3 +44,4 @@ if __name__ == "__main__":
     for fault in sys.argv[1:]:
         train(fault)
     dist.destroy_process_group()
+    time.sleep(0.3)  # torch aborts if gloo's threads are still freeing tensors when Python exits

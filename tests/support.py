@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 import traceback
 import warnings
 from pathlib import Path
@@ -91,6 +92,14 @@ def on_thread(function):
     thread.start()
     thread.join()
     return outcome.pop()
+
+
+def wait_until(condition):
+    """For what another thread or process brings about at its own pace."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition did not come true within a minute"
+        time.sleep(0.01)
 
 
 def stock(name):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import run_python
+from support import run_python, wait_until
 
 import torchshim as ts
 
@@ -56,6 +56,12 @@ def both_datasets(size):
 
 def threads():
     return len(os.listdir("/proc/self/task"))
+
+
+def nothing_is_held():
+    """A worker that outlives `close()` holds parts of its loader until its batch ends."""
+    gc.collect()
+    return not ts.live_handles()
 
 
 def test_options():
@@ -214,7 +220,8 @@ def test_a_timeout_can_be_retried_and_a_stuck_worker_does_not_block_closing():
         next(iter(loader))
     loader.close()
     gate.set()
-    time.sleep(0.2)
+    del batches
+    wait_until(nothing_is_held)
 
 
 def test_an_iterator_owns_its_loader_and_dropping_both_ends_the_workers():
@@ -223,8 +230,7 @@ def test_an_iterator_owns_its_loader_and_dropping_both_ends_the_workers():
     gc.collect()
     assert next(batches) == order(50, 0)[:1] and threads() == before + 3
     del batches
-    time.sleep(0.1)
-    assert threads() == before
+    wait_until(lambda: threads() == before)
 
 
 def test_join_and_close_end_a_pass():
@@ -251,13 +257,14 @@ def test_a_dataset_may_hold_close_or_misuse_its_loader():
     iter(loader)
     started.set()
     assert closed.wait(10)
-    time.sleep(0.2)
 
     for workers in (0, 1):
         greedy = loader_of(Rows(4, lambda row: iter(greedy)), workers=workers)  # noqa: B023
         with pytest.raises(ValueError, match="cannot use the loader"):
             list(greedy)
         greedy.close()
+    del dataset
+    wait_until(nothing_is_held)
 
 
 @with_and_without_workers

@@ -5,12 +5,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
-from support import TIMEOUT, run, run_cli, run_python
+from support import TIMEOUT, run, run_cli, run_python, wait_until
 
 from torchshim._native.library import ensure_built
 
@@ -59,9 +58,7 @@ def test_eight_cold_processes_compile_once(env, tmp_path):
 
 def test_a_killed_build_blocks_nobody(env, tmp_path):
     builder = start(env, DELAY="600")
-    deadline = time.monotonic() + TIMEOUT
-    while not (tmp_path / "calls").exists() and time.monotonic() < deadline:
-        time.sleep(0.02)
+    wait_until((tmp_path / "calls").exists)
     builder.kill()  # its compilers live on, and must not hold the lock
     builder.wait()
     try:

@@ -230,7 +230,8 @@ def test_an_iterator_owns_its_loader_and_dropping_both_ends_the_workers():
     gc.collect()
     assert next(batches) == order(50, 0)[:1] and threads() == before + 3
     del batches
-    wait_until(lambda: threads() == before)
+    time.sleep(0.1)
+    assert threads() == before
 
 
 def test_join_and_close_end_a_pass():

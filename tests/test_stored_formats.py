@@ -1,6 +1,7 @@
 """Files that a release wrote. Every later release must open them, so they are never regenerated."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -50,3 +51,26 @@ def test_loader_states():
     libtorch.load_state_dict(states["libtorch"])
     expected = list(sampler)[2:]
     assert sampler.epoch == 3 and next(iter(libtorch))[0].tolist() == expected
+
+
+def unpickled(name, folder="format-1-pickles"):
+    return pickle.loads((FIXTURES / folder / f"{name}.pkl").read_bytes())
+
+
+def test_pickled_modules_and_views():
+    x = torch.tensor([[1.0, 2]])
+    module, view = unpickled("module"), unpickled("view")
+    assert module(x).tolist() == view(x).tolist() == [[4, 6.5]]
+    assert module.extra_files == {"note.txt": b"kept"} and isinstance(view, torch.nn.Module)
+
+
+def test_pickled_records_findings_and_errors():
+    records = ts.ddp.read(STORED / "run")
+    assert unpickled("logging_data") == ts.DDPLoggingData({"backend_name": "gloo"}, {"rank": 1})
+    assert unpickled("snapshot") == records[0]
+    assert isinstance(finding := unpickled("finding"), ts.ddp.Finding)
+    assert (finding.kind, finding.ranks, finding.phase) == ("straggler", [1], "forward")
+    expected = ts.TraceFinding("output_differs", "it differs", "model.py", 3)
+    assert unpickled("trace_finding") == expected
+    assert unpickled("instruction").operator == "aten::relu"
+    assert isinstance(error := unpickled("error"), ts.TorchError) and "is empty" in str(error)

@@ -3,7 +3,7 @@
 Importing it imports no torch, compiles nothing and loads no libtorch.
 """
 
-from torchshim import compat, ddp
+from torchshim import _moved, compat, ddp
 from torchshim._native.handle import HandleArray, live_handles
 from torchshim.data.factory import make_data_loader
 from torchshim.data.loader import DistributedRandomTensorDataLoader
@@ -13,11 +13,10 @@ from torchshim.data.tensor_dataset import TensorDataset
 from torchshim.ddp.logging_data import DDPLoggingData
 from torchshim.errors import BuildError, ClosedError, TorchError, TorchShimError, TraceError
 from torchshim.jit.archive import load
-from torchshim.jit.findings import TraceFinding
+from torchshim.jit.execution_plan import Code, ExecutionPlan, Instruction
 from torchshim.jit.ir import Block, Graph, Node, Use, Value
 from torchshim.jit.module import Module
 from torchshim.jit.objects import ClassType, Method, Object
-from torchshim.jit.plan import Code, ExecutionPlan, Instruction
 from torchshim.jit.policies import (
     AttributePolicy,
     BufferPolicy,
@@ -25,11 +24,14 @@ from torchshim.jit.policies import (
     ParameterPolicy,
     SlotCursor,
 )
-from torchshim.jit.session import TracingSession
-from torchshim.jit.tracer import TracingState
-from torchshim.jit.tracing import trace
-from torchshim.jit.verify import verify
+from torchshim.jit.tracing_state import TracingState
 from torchshim.tensor import Tensor
+from torchshim.tracing.session import TracingSession
+from torchshim.tracing.trace import trace
+from torchshim.tracing.trace_finding import TraceFinding
+from torchshim.tracing.verify import verify
+
+_moved.register_old_modules()
 
 __version__ = "0.1.0"
 

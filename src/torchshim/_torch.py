@@ -7,7 +7,7 @@ import functools
 import os
 from typing import Any
 
-from torchshim._native.arguments import is_from, wrong_type
+from torchshim._checks import is_from, wrong_type
 
 # THPVariable_Wrap(const at::TensorBase&), which every C++ extension returns its tensors through.
 _WRAP_SYMBOL = "_Z16THPVariable_WrapRKN2at10TensorBaseE"

@@ -10,13 +10,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
+from torchshim._checks import wrong_type
 from torchshim._files import Path
-from torchshim._native.arguments import wrong_type
 from torchshim.jit import archive
-from torchshim.jit.arguments import Arguments
-from torchshim.jit.mirror import native_module
-from torchshim.jit.tracer_warnings import warning_category
-from torchshim.jit.tracing import trace_call
+from torchshim.jit.warning_listener import warning_category
+from torchshim.tracing.example import Arguments
+from torchshim.tracing.mirror import native_module
+from torchshim.tracing.trace import trace_call
 
 __all__ = ["install", "load", "save", "trace"]
 
@@ -66,8 +66,8 @@ def trace(
 
     With `check_trace` it runs both on `check_inputs`, or on the example, and warns if they differ.
     """
-    from torchshim.jit.compare import difference
-    from torchshim.jit.randomness import seeded
+    from torchshim.tracing.compare import difference
+    from torchshim.tracing.randomness import seeded
 
     if (module := native_module(func)) is not None:
         return module.to_torch() if module is func else func

@@ -6,8 +6,8 @@ import enum
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torchshim._checks import is_from, wrong_type
 from torchshim._native import _bridge
-from torchshim._native.arguments import is_from, wrong_type
 from torchshim._native.handle import Handle
 from torchshim._native.library import constants, lib, take, take_typed
 from torchshim._native.request import Opaque, Request

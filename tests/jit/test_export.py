@@ -91,7 +91,7 @@ def test_what_cannot_be_exported_names_its_line():
 
 
 def test_a_wrong_conversion_is_caught(monkeypatch):
-    from torchshim.jit import replay_ops
+    from torchshim.migrate import replay_ops
 
     monkeypatch.setitem(replay_ops.ON_TENSORS, "aten::size", lambda x, dim: 2)
     with pytest.raises(ts.TorchError, match="exported program is wrong"):

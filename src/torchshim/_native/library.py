@@ -10,10 +10,10 @@ import types
 import warnings
 from typing import Any, NoReturn
 
+from torchshim._frames import user_stacklevel
 from torchshim._native import _bridge, _ffi
 from torchshim._native._bridge import check, take, take_typed
 from torchshim._native._ffi import ffi
-from torchshim._native.frames import user_stacklevel
 from torchshim.errors import BuildError, ClosedError, TorchError, TraceError
 
 __all__ = ["check", "constants", "ffi", "handle_classes", "lib", "take", "take_typed"]

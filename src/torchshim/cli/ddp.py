@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from torchshim.ddp.diagnosis import diagnose_job
-from torchshim.ddp.jobs import sort_into_jobs
+from torchshim.ddp.diagnosing.diagnosis import diagnose_job
+from torchshim.ddp.diagnosing.jobs import sort_into_jobs
 from torchshim.ddp.reading import read_with_progress
 from torchshim.ddp.snapshot import Snapshot
 
@@ -47,14 +47,14 @@ def _read(paths: list[str]) -> list[Snapshot]:
 def _report(options: argparse.Namespace) -> int:
     from rich.console import Console
 
-    from torchshim.ddp.report import as_json, print_report
+    from torchshim.ddp.diagnosing.report import as_json, print_report
 
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: run `pip install matplotlib`")
     jobs = sort_into_jobs(_read(options.paths))
     diagnoses = [diagnose_job(job) for job in jobs if not options.latest or job.run == jobs[-1].run]
     if options.plot:
-        from torchshim.ddp.plot import save_plot
+        from torchshim.ddp.diagnosing.plot import save_plot
 
         save_plot(diagnoses, options.plot)
     if options.json:

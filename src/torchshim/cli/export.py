@@ -16,7 +16,7 @@ from torchshim._files import replacing
 from torchshim._text import printable
 from torchshim.errors import TorchError
 from torchshim.jit.archive import load
-from torchshim.jit.arguments import Arguments
+from torchshim.tracing.example import Arguments
 
 _MAX_ELEMENTS = 2**31
 _HELP = "a tensor such as 1x3x224x224:float32, or a plain value such as =16000; once per argument"
@@ -53,7 +53,7 @@ def _export(options: argparse.Namespace) -> None:
         module.eval()
     import torch
 
-    from torchshim.jit.export import export
+    from torchshim.migrate.export import export
 
     def arguments(smallest_batch: int) -> Arguments:
         examples = (

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchshim._text import byte_size, printable
-from torchshim.jit import dot
+from torchshim.jit import drawing as dot
 from torchshim.jit.archive import load
-from torchshim.jit.inventory import Inventory, ModuleEntry, TensorEntry
 from torchshim.jit.module import Module
+from torchshim.migrate.inventory import Inventory, ModuleEntry, TensorEntry
 
 
 def _title(entry: ModuleEntry) -> str:

@@ -11,8 +11,8 @@ import types
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from torchshim._native.arguments import integer
-from torchshim.ddp.recorder import MAX_EVERY, Recorder
+from torchshim._checks import integer
+from torchshim.ddp.recording.recorder import MAX_EVERY, Recorder
 
 
 def _record_every_model(stack: contextlib.ExitStack, folder: str, every: int) -> list[Recorder]:

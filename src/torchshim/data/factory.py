@@ -7,7 +7,7 @@ import sys
 import warnings
 from typing import Any
 
-from torchshim._native.arguments import flag
+from torchshim._checks import flag
 from torchshim.data.loader import DistributedRandomTensorDataLoader
 from torchshim.data.options import DataLoaderOptions
 from torchshim.data.python_dataset import Collate, require_dataset

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torchshim._native.arguments import instance
-from torchshim._native.frames import user_stacklevel
+from torchshim._checks import instance
+from torchshim._frames import user_stacklevel
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take
 from torchshim.data.options import DataLoaderOptions

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 
-from torchshim._native.arguments import flag, integer, wrong_type
+from torchshim._checks import flag, integer, wrong_type
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, constants, lib
 

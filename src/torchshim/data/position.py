@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torchshim._native.arguments import integer, wrong_type
+from torchshim._checks import integer, wrong_type
 from torchshim.data.options import DataLoaderOptions
 from torchshim.data.passes import Progress
 from torchshim.data.samplers import MAX_EPOCH, Sampler

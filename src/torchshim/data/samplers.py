@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import ClassVar
 
-from torchshim._native.arguments import INT64_MAX, flag, instance, integer
+from torchshim._checks import INT64_MAX, flag, instance, integer
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, constants, lib, take, take_typed
 

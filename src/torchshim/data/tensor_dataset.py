@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchshim._native.arguments import sequence_index, wrong_type
+from torchshim._checks import sequence_index, wrong_type
 from torchshim._native.handle import Handle
 from torchshim._native.library import lib
 from torchshim._native.request import Opaque

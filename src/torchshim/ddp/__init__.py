@@ -1,9 +1,9 @@
 """From DistributedDataParallel's logging maps to a diagnosis."""
 
-from torchshim.ddp.diagnosis import diagnose
-from torchshim.ddp.findings import Finding
+from torchshim.ddp.diagnosing.diagnosis import diagnose
+from torchshim.ddp.diagnosing.findings import Finding
 from torchshim.ddp.reading import read
-from torchshim.ddp.recorder import Recorder
+from torchshim.ddp.recording.recorder import Recorder
 from torchshim.ddp.snapshot import Snapshot
 from torchshim.ddp.usage import UsageRecords, usage_records
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
-from torchshim._native.arguments import instance, utf8, whole_number, wrong_type
+from torchshim._checks import instance, utf8, whole_number, wrong_type
 from torchshim._native.handle import DefaultConstructible
 from torchshim._native.library import check, constants, lib, take, take_typed
 from torchshim._native.request import Request

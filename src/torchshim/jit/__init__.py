@@ -1,1 +1,1 @@
-"""TorchScript: IR, plans, modules and tracing. The public names are in `torchshim`."""
+"""Wrappers of libtorch's TorchScript classes. The public names are in `torchshim`."""

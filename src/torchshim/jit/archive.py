@@ -11,8 +11,8 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from typing import IO, TYPE_CHECKING, Any
 
+from torchshim._checks import instance, wrong_type
 from torchshim._files import Path, replacing
-from torchshim._native.arguments import instance, wrong_type
 from torchshim._native.library import check, lib, take
 from torchshim._native.request import Request
 from torchshim.errors import TorchError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from torchshim._native.arguments import wrong_type
+from torchshim._checks import wrong_type
 from torchshim._torch import is_torch
 from torchshim.tensor import DType, Tensor, is_array, is_numpy
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torchshim._native.arguments import instance, utf8
+from torchshim._checks import instance, utf8
 from torchshim._native.handle import Handle, pointer
 from torchshim._native.library import check, constants, lib, take, take_typed
-from torchshim.jit.dot import graph_to_dot
+from torchshim.jit.drawing import graph_to_dot
 from torchshim.jit.source import Source, source_from
 from torchshim.tensor import Values, Wrapper, as_tensor
 

@@ -6,15 +6,14 @@ import io
 from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any
 
+from torchshim._checks import flag, wrong_type
 from torchshim._files import Path
-from torchshim._native.arguments import flag, wrong_type
 from torchshim._native.library import check, lib, take_typed
 from torchshim._native.request import Request
 from torchshim.jit import archive
-from torchshim.jit.arguments import Arguments
 from torchshim.jit.conversion import conversion_target
+from torchshim.jit.execution_plan import ExecutionPlan
 from torchshim.jit.objects import Object
-from torchshim.jit.plan import ExecutionPlan
 from torchshim.jit.policies import (
     AttributePolicy,
     BufferPolicy,
@@ -23,6 +22,7 @@ from torchshim.jit.policies import (
     Policy,
 )
 from torchshim.tensor import Tensor, Values, as_tensor
+from torchshim.tracing.example import Arguments
 
 if TYPE_CHECKING:
     import torch
@@ -128,7 +128,7 @@ class Module(Object, struct="ts_object"):
 
     def to_torch(self) -> torch.nn.Module:
         """An `nn.Module` over the same parameters, with the methods and attributes as its own."""
-        from torchshim.jit.torch_view import view_of
+        from torchshim.migrate.torch_view import view_of
 
         return view_of(self)
 
@@ -144,7 +144,7 @@ class Module(Object, struct="ts_object"):
         `dynamic_shapes` is as in `torch.export.export`. If the module cannot be exported, the
         error is both a TorchError and a ValueError, and names the line.
         """
-        from torchshim.jit.export import export
+        from torchshim.migrate.export import export
 
         return export(self, Arguments.of(example_inputs, example_kwargs), dynamic_shapes)
 

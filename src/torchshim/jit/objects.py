@@ -6,7 +6,7 @@ import functools
 import inspect
 from typing import Any, NamedTuple
 
-from torchshim._native.arguments import instance, integer, utf8
+from torchshim._checks import instance, integer, utf8
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take, take_typed
 from torchshim.jit.ir import Graph

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchshim._native.arguments import INT64_MAX, instance, integer
+from torchshim._checks import INT64_MAX, instance, integer
 from torchshim._native.handle import DefaultConstructible, Handle, pointer
 from torchshim._native.library import check, constants, handle_classes, lib, take, take_typed
 from torchshim._native.request import Request

@@ -1,0 +1,1 @@
+"""Saving the logging maps of a running job to files."""

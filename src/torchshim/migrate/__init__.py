@@ -1,0 +1,1 @@
+"""Tools that describe a TorchScript module, or carry it over to plain PyTorch."""

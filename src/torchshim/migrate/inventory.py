@@ -1,0 +1,123 @@
+"""What a module holds: its tree of slots, their sizes, its methods and its operators."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchshim._trees import leaves
+from torchshim.jit.module import TRANSIENT_BUFFERS, Module
+from torchshim.jit.objects import Object
+from torchshim.tensor import Tensor
+
+_BOOKKEEPING = frozenset({"training", "_is_full_backward_hook", TRANSIENT_BUFFERS})
+_PLUMBING = re.compile(
+    r"prim::(Constant$|GetAttr|List|Tuple|DictConstruct|Uninitialized|unchecked)"
+)
+_MAX_VALUE_LENGTH = 60
+
+
+@dataclass
+class TensorEntry:
+    name: str
+    kind: str  # parameter, buffer, attribute or constant
+    shape: list[int]
+    dtype: str
+    device: str
+    elements: int
+    bytes: int
+    tied_to: str | None
+
+
+@dataclass
+class ModuleEntry:
+    """Its totals include its children, and leave out what an earlier entry counted."""
+
+    name: str
+    class_name: str
+    methods: list[str]
+    parameters: int = 0
+    bytes: int = 0
+    tensors: list[TensorEntry] = field(default_factory=list)
+    attributes: dict[str, str] = field(default_factory=dict)
+    children: list[ModuleEntry] = field(default_factory=list)
+
+    def add(self, tensor: TensorEntry) -> None:
+        self.tensors.append(tensor)
+        if tensor.tied_to is None:
+            self.bytes += tensor.bytes
+            self.parameters += tensor.elements if tensor.kind == "parameter" else 0
+
+
+def _tensors_in(value: Any, path: str, visiting: frozenset[Object]) -> Iterator[tuple[str, Tensor]]:
+    for subscripts, leaf in leaves(value, path):
+        if isinstance(leaf, Tensor):
+            yield subscripts, leaf
+        elif isinstance(leaf, Object) and leaf not in visiting:
+            for slot in leaf.type._attributes():
+                yield from _tensors_in(
+                    _read(leaf, slot.name), f"{subscripts}.{slot.name}", visiting | {leaf}
+                )
+
+
+def _read(owner: Object, name: str) -> Any:
+    try:
+        return owner[name]
+    except TypeError:  # such as the C++ state of a packed weight
+        return ...
+
+
+class Inventory:
+    """Tied weights are listed under each name, and counted under the first."""
+
+    def __init__(self, module: Module) -> None:
+        self._first_names: dict[tuple[int, int], str] = {}
+        self.root = self._walk(module, "")
+        self.operators: Counter[str] = Counter()
+        constants: dict[tuple[int, int], Tensor] = {}
+        for name in module.methods:
+            for node in module.method(name).inlined_graph._all_nodes():
+                if not _PLUMBING.match(node.kind):
+                    self.operators[node.kind] += 1
+                elif node.kind == "prim::Constant":
+                    for _, tensor in _tensors_in(node.attributes, "", frozenset()):
+                        constants[_memory_of(tensor)] = tensor
+        for number, tensor in enumerate(constants.values()):
+            self.root.add(self._entry(f"constant {number}", "constant", tensor))
+
+    def _entry(self, name: str, kind: str, tensor: Tensor) -> TensorEntry:
+        shape, dtype, device, _, size, _ = tensor._describe()
+        first = self._first_names.setdefault(_memory_of(tensor), name)
+        tied_to = None if first == name else first
+        return TensorEntry(name, kind, list(shape), dtype, device, math.prod(shape), size, tied_to)
+
+    def _walk(self, module: Module, path: str) -> ModuleEntry:
+        prefix = f"{path}." if path else ""
+        signatures = [module.method(name).signature for name in module.methods]
+        entry = ModuleEntry(path, module.type.name, signatures)
+        slots = sorted(module.type._attributes(), key=lambda a: (not a.is_parameter, a.is_module))
+        for slot in slots:
+            value = _read(module, slot.name)
+            if isinstance(value, Module):
+                entry.children.append(child := self._walk(value, prefix + slot.name))
+                entry.parameters += child.parameters
+                entry.bytes += child.bytes
+                continue
+            kind = "parameter" if slot.is_parameter else "buffer" if slot.is_buffer else "attribute"
+            tensors = list(_tensors_in(value, prefix + slot.name, frozenset()))
+            for name, tensor in tensors:
+                entry.add(self._entry(name, kind, tensor))
+            if not tensors and value is not None and slot.name not in _BOOKKEEPING:
+                text = slot.type if value is ... or isinstance(value, Object) else repr(value)
+                long = len(text) > _MAX_VALUE_LENGTH
+                entry.attributes[slot.name] = text[:_MAX_VALUE_LENGTH] + "..." if long else text
+        return entry
+
+
+def _memory_of(tensor: Tensor) -> tuple[int, int]:
+    description = tensor._describe()
+    return description.data_address, description.nbytes

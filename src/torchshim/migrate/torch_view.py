@@ -1,0 +1,211 @@
+"""A Module as an `nn.Module`. Nothing is copied: every slot is read from and set on the Module."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import IO, TYPE_CHECKING, Any
+
+import torch
+
+from torchshim._files import Path
+from torchshim._torch import torch_wrapper
+from torchshim.jit import archive
+from torchshim.migrate.replay import replay
+
+if TYPE_CHECKING:
+    from torchshim.jit.ir import Graph
+    from torchshim.jit.module import Module
+
+_TENSOR_LISTS = ("List[Tensor]", "List[Optional[Tensor]]")
+
+
+class _Slots(MutableMapping[str, Any]):
+    """Stands in for an `nn.Module`'s dict of parameters or buffers."""
+
+    def __init__(self, module: Module, names: Iterable[str], tensor_lists: list[str]) -> None:
+        self._module = module
+        self._names = dict.fromkeys(names)
+        self._tensor_lists = tensor_lists
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._module._get(name, torch_wrapper())
+
+    def __setitem__(self, name: str, tensor: Any) -> None:
+        if name not in self._names:
+            raise AttributeError(f"cannot add {name!r}: a TorchScript module's slots are fixed")
+        old = self[name]
+        self._module[name] = tensor
+        # Recurrent layers read their weights from a list beside the parameters.
+        for holder in self._tensor_lists:
+            items = self._module._get(holder, torch_wrapper())
+            self._module[holder] = [tensor if item is old else item for item in items]
+
+    def __delitem__(self, name: str) -> None:
+        raise AttributeError(f"cannot remove {name!r}: a TorchScript module's slots are fixed")
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+
+class _Children(dict[str, Any]):
+    """Refuses a replacement that the compiled code would never call."""
+
+    def __init__(self, module: Module, children: dict[str, Any]) -> None:
+        super().__init__(children)
+        self._module = module
+
+    def __setitem__(self, name: str, child: Any) -> None:
+        if name not in self or not isinstance(child, TorchView):
+            raise TypeError(f"cannot set {name!r}: a TorchScript module's submodules are fixed")
+        self._module[name] = child._torchshim_module
+        super().__setitem__(name, child)
+
+    def __delitem__(self, name: str) -> None:
+        raise AttributeError(f"cannot remove {name!r}: a TorchScript module's submodules are fixed")
+
+
+class TorchView(torch.nn.Module):
+    """What `Module.to_torch` returns. The module's methods and attributes are its own."""
+
+    _torchshim_module: Module
+
+    def __init__(self, module: Module, views: dict[int, TorchView], all_tensors: bool) -> None:
+        super().__init__()
+        attributes = module.type._attributes()
+        transient = set(module._transient_buffers())
+        if all_tensors:
+            plain = (a for a in attributes if not (a.is_parameter or a.is_buffer))
+            transient |= {a.name for a in plain if a.type == "Tensor"}
+        lists = [a.name for a in attributes if a.type in _TENSOR_LISTS]
+        buffers = [a.name for a in attributes if a.is_buffer or a.name in transient]
+        children = {
+            name: _view(child, views, all_tensors) for name, child in module.named_children()
+        }
+        self.__dict__.update(
+            _torchshim_module=module,
+            _parameters=_Slots(module, [a.name for a in attributes if a.is_parameter], lists),
+            _buffers=_Slots(module, buffers, lists),
+            _non_persistent_buffers_set=transient,
+            _modules=_Children(module, children),
+            original_name=module.type.name.rpartition(".")[2],
+        )
+        for parameter in self._parameters.values():
+            # nn.Parameter(tensor) would be another tensor, with gradients of its own.
+            if type(parameter) is torch.Tensor:
+                parameter.__class__ = torch.nn.Parameter
+
+    def _run(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: bool) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # which cannot follow a call into the shim
+            return torch.compiler.disable(self._run)(name, args, kwargs, hooks)
+        method = self._torchshim_module._method(name, hooks)
+        if torch.compiler.is_exporting():
+            return replay(self, method, args, kwargs)
+        return method._call(args, kwargs, torch_wrapper())
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run("forward", args, kwargs, True)
+
+    def _bound(self, name: str) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self._run(name, args, kwargs, False)
+
+        call.__name__ = call.__qualname__ = name
+        return call
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            module = self.__dict__.get("_torchshim_module")
+            if module is not None and name in module.methods:
+                return self._bound(name)
+            if module is not None and name in module:
+                return module._get(name, torch_wrapper())
+            raise
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        module = self._torchshim_module
+        if name in self._parameters:
+            # nn.Module would first try to remove the name from its other dicts.
+            self._parameters[name] = value
+        elif name in self._buffers:
+            self._buffers[name] = value
+        elif name not in self._modules and name in module:
+            module[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        module = self._torchshim_module
+        slots = (attribute.name for attribute in module.type._attributes())
+        inherited = super().__dir__()  # type: ignore[no-untyped-call]
+        return sorted({*inherited, *module.methods, *filter(str.isidentifier, slots)})
+
+    @property
+    def training(self) -> bool:
+        return self._torchshim_module.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        """Reached only where there is no such slot: in nn.Module's constructor, or if frozen."""
+
+    @property
+    def graph(self) -> Graph:
+        return self._torchshim_module.method("forward").graph
+
+    def save(self, f: Path | IO[bytes], _extra_files: dict[str, Any] | None = None) -> None:
+        """Writes a TorchScript archive."""
+        archive.save(self._torchshim_module, f, _extra_files)
+
+    def _get_name(self) -> str:
+        return str(self.original_name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TorchView:
+        twin = view_of(copy.deepcopy(self._torchshim_module))
+        for old, new in zip(self.modules(), twin.modules(), strict=True):
+            memo[id(old)] = new
+            # Through the memo, weights stay tied to the model or optimizer copied along with them.
+            for name, parameter in old._parameters.items():
+                if parameter is not None:
+                    new._parameters[name] = memo.setdefault(id(parameter), new._parameters[name])
+        return twin
+
+    def __copy__(self) -> TorchView:
+        return view_of(self._torchshim_module)
+
+    def __reduce__(self) -> Any:
+        return view_of, (self._torchshim_module,)
+
+
+class _SequenceView(TorchView):
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __getitem__(self, index: int) -> Any:
+        return list(self._modules.values())[index]
+
+
+def _view(module: Module, views: dict[int, TorchView], all_tensors: bool) -> TorchView:
+    if module.address not in views:
+        is_sequence = module.type.name.endswith((".Sequential", ".ModuleList"))
+        views[module.address] = (_SequenceView if is_sequence else TorchView)(
+            module, views, all_tensors
+        )
+    return views[module.address]
+
+
+def view_of(module: Module, *, all_tensors: bool = False) -> TorchView:
+    """With `all_tensors`, plain tensor attributes count as buffers outside the `state_dict`."""
+    return _view(type(module).cast(module), {}, all_tensors)

@@ -1,0 +1,1 @@
+"""Tools that make and check traces: `TracingSession`, `trace` and `verify`."""

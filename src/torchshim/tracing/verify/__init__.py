@@ -1,0 +1,45 @@
+"""Checking a trace against its original: `verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torchshim._checks import integer, wrong_type
+from torchshim.errors import TraceError
+from torchshim.jit.tracing_state import TracingState
+from torchshim.tracing.example import Arguments
+from torchshim.tracing.mirror import native_module
+from torchshim.tracing.trace import require_traceable
+from torchshim.tracing.trace_finding import TraceFinding
+
+_ASPECTS = ("values", "sizes", "dtypes", "ranks")
+
+
+def verify(
+    module: Any,
+    fn_or_model: Callable[..., Any],
+    example_inputs: object,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    vary: Iterable[str] = ("values", "sizes"),
+    seed: int = 0,
+) -> list[TraceFinding]:
+    """Compares a trace with its original on inputs made from the example. Empty means faithful.
+
+    `vary` may also hold "dtypes" and "ranks". Inputs that the original rejects are skipped. The
+    model, the inputs and the global random state are left as they were.
+    """
+    from torchshim.tracing.verify.side_by_side import Verification
+
+    compiled = native_module(module)
+    if compiled is None:
+        raise wrong_type("module", "a Module", module)
+    require_traceable(fn_or_model)
+    aspects = [vary] if isinstance(vary, str) else list(vary)
+    if unknown := [aspect for aspect in aspects if aspect not in _ASPECTS]:
+        raise ValueError(f"cannot vary {unknown[0]!r}: choose from {', '.join(_ASPECTS)}")
+    if TracingState.current() is not None:
+        raise TraceError("verify cannot run inside a trace: finish that first")
+    example = Arguments.of(example_inputs, example_kwargs)
+    return Verification(compiled, fn_or_model, example, integer("seed", seed)).run(aspects)

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from ddp.simulation import simulate
+from ddp.diagnosing.simulation import simulate
 from support import DDP_RUNS, run_cli
 
 from torchshim import DDPLoggingData, ddp

@@ -5,7 +5,8 @@
 #include <ATen/EmptyTensor.h>
 
 #include "cells.h"
-#include "untraced.h"
+#include "workarounds/current_state.h"
+#include "workarounds/fixed_storage.h"
 
 using namespace torchshim;
 
@@ -26,7 +27,7 @@ at::Tensor lend(const at::Tensor &tensor, bool copy) {
   if (copy || plain.is_conj() || plain.is_neg()) {
     plain = plain.resolve_conj().resolve_neg().clone();
   }
-  plain.storage().unsafeGetStorageImpl()->set_resizable(false);
+  forbid_resizing(plain);
   return plain;
 }
 

@@ -146,7 +146,7 @@ ts_status ts_ddp_update(ts_ddp *data, ts_map map, ts_request items, int replace)
 ts_new ts_usage_new(void);
 ts_reply ts_usage_contents(ts_usage *queue);
 
-// ---- jit/graph.cpp ----
+// ---- jit/ir/graph.cpp ----
 
 typedef enum ts_part { TS_INPUTS, TS_OUTPUTS, TS_NODES, TS_BLOCKS } ts_part;
 
@@ -161,7 +161,7 @@ ts_reply ts_graph_insert_constant(ts_graph *graph, ts_request constant);
 ts_status ts_graph_lint(ts_graph *graph);
 ts_reply ts_block_list(ts_block *block, ts_part part);
 
-// ---- jit/node.cpp ----
+// ---- jit/ir/node.cpp ----
 
 ts_reply ts_node_list(ts_node *node, ts_part part);
 ts_reply ts_node_kind(ts_node *node);
@@ -180,7 +180,7 @@ ts_reply ts_value_uses(ts_value *value);
 ts_reply ts_value_constant(ts_value *value);
 ts_status ts_value_replace_uses(ts_value *value, ts_value *replacement);
 
-// ---- jit/state.cpp ----
+// ---- jit/tracer/state.cpp ----
 
 typedef enum ts_flag { TS_WARN, TS_STRICT, TS_FORCE_OUTPLACE } ts_flag;
 
@@ -202,13 +202,13 @@ ts_reply ts_state_get_output(ts_state *state, ts_request variable, size_t positi
 ts_reply ts_state_create_node(ts_state *state, const char *kind, size_t size, size_t outputs);
 ts_status ts_state_insert_node(ts_state *state, ts_node *node);
 
-// ---- jit/activation.cpp ----
+// ---- jit/tracer/activation.cpp ----
 
 ts_new ts_activation_begin(ts_state *state, ts_request hooks);
 ts_status ts_activation_set_paused(ts_activation *activation, int paused);
 ts_reply ts_activation_end(ts_activation *activation);
 
-// ---- jit/session.cpp ----
+// ---- jit/tracer/session.cpp ----
 
 ts_new ts_session_new(ts_activation *activation, ts_request modules, int has_model);
 ts_reply ts_session_input(ts_session *session, const char *name, size_t size, ts_request example);
@@ -221,7 +221,7 @@ ts_status ts_session_splice(ts_session *session, ts_graph *operation, ts_request
                             ts_request results);
 ts_reply ts_session_finish(ts_session *session, int keep_graph);
 
-// ---- jit/plan.cpp ----
+// ---- jit/runtime/plan.cpp ----
 
 ts_new ts_code_new(ts_graph *graph, const char *name, size_t size, int optimize);
 ts_status ts_code_num_inputs(ts_code *code);
@@ -239,7 +239,7 @@ ts_status ts_plan_clear(ts_plan *plan);
 ts_status ts_plan_bind(ts_plan *plan, ts_object *self);
 ts_reply ts_plan_run(ts_plan *plan, ts_request inputs);
 
-// ---- jit/object.cpp ----
+// ---- jit/runtime/object.cpp ----
 
 ts_reply ts_object_type(ts_object *object);
 ts_reply ts_object_get(ts_object *object, const char *name, size_t size);
@@ -252,7 +252,7 @@ ts_reply ts_class_name(ts_class *type);
 ts_reply ts_class_attributes(ts_class *type);
 ts_reply ts_class_methods(ts_class *type);
 
-// ---- jit/method.cpp ----
+// ---- jit/runtime/method.cpp ----
 
 ts_new ts_method_find(ts_object *object, const char *name, size_t size, int with_hooks);
 ts_status ts_method_runs_hooks(ts_method *method);
@@ -261,7 +261,7 @@ ts_reply ts_method_defaults(ts_method *method);
 ts_reply ts_method_graph(ts_method *method, int inlined);
 ts_reply ts_method_call(ts_method *method, ts_request arguments, ts_request keywords);
 
-// ---- jit/policy.cpp ----
+// ---- jit/runtime/policy.cpp ----
 
 typedef enum ts_slots { TS_MODULES, TS_PARAMETERS, TS_BUFFERS, TS_ATTRIBUTES } ts_slots;
 
@@ -274,7 +274,7 @@ ts_new ts_cursor_new(ts_object *module, int64_t index);
 ts_reply ts_cursor_get(ts_cursor *cursor);
 ts_status ts_cursor_set(ts_cursor *cursor, ts_object *module, int64_t index);
 
-// ---- jit/archive.cpp ----
+// ---- jit/runtime/archive.cpp ----
 
 ts_reply ts_archive_load(int descriptor, ts_request device);
 ts_status ts_archive_save(ts_object *module, int descriptor, ts_request extra_files);

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import sysconfig
 
-from torchshim._native.cache import SOURCE_ROOT, UNITS, common_flags
+from torchshim._native.cache import SOURCE_ROOT, UNITS, common_flags, include_flags
 from torchshim._native.torch_install import find_torch
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-fsyntax-only"]
@@ -13,7 +13,7 @@ torch = find_torch()
 python = ["-isystem", sysconfig.get_path("include"), "-DPy_LIMITED_API=0x030A0000"]
 commands = [["cc", *STRICT, *python, source] for source in SOURCE_ROOT.glob("bridge/*.c")]
 commands += [
-    ["c++", *STRICT, *common_flags(torch), *unit.flags, *torch.include_flags, source]
+    ["c++", *STRICT, *common_flags(torch), *unit.flags, *include_flags(torch), source]
     for unit in UNITS
     for source in unit.sources
 ]

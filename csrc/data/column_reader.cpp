@@ -7,11 +7,11 @@
 
 #include <numeric>
 
-#include "../untraced.h"
 #include "buffers.h"
 #include "columns.h"
 #include "job_board.h"
 #include "pieces.h"
+#include "workarounds/current_state.h"
 
 namespace torchshim {
 namespace {

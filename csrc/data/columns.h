@@ -1,9 +1,9 @@
 // The columns of a TensorDataset.
 #pragma once
 
-#include "../tensor.h"
 #include "dataset.h"
 #include "gather.h"
+#include "tensor.h"
 
 namespace torchshim {
 

@@ -1,14 +1,13 @@
 // libtorch's StatelessDataLoader, in steps short enough for Python to notice Ctrl-C between them.
-#include <ATen/Parallel.h>
-#include <omp.h>
 #include <pthread.h>
-#include <torch/data/dataloader/stateless.h>
 #include <torch/data/datasets/base.h>
 
 #include <atomic>
 
 #include "dataset.h"
 #include "options.h"
+#include "workarounds/loader_queue.h"
+#include "workarounds/worker_threads.h"
 
 namespace torchshim {
 
@@ -62,15 +61,6 @@ Batches load_job(Control &control, const Span &span) {
   return batches;
 }
 
-void prepare_worker(const Span &span) {
-  at::GradMode::set_enabled(span.grad_mode);
-  // The shim and libtorch each set a thread's count on first use, which would undo ours.
-  at::internal::lazy_init_num_threads();
-  at::get_num_threads();
-  // With more OpenMP threads than cores, the training step's own sleep between operators.
-  omp_set_num_threads(1);
-}
-
 } // namespace
 
 struct JobDataset : torch::data::datasets::BatchDataset<JobDataset, Batches, Span> {
@@ -78,7 +68,9 @@ struct JobDataset : torch::data::datasets::BatchDataset<JobDataset, Batches, Spa
 
   Batches get_batch(Span span) override {
     if (control->has_workers) {
-      prepare_worker(span);
+      at::GradMode::set_enabled(span.grad_mode);
+      // With more OpenMP threads than cores, the training step's own threads would keep sleeping.
+      run_operators_on_one_thread();
     }
     return load_job(*control, span);
   }
@@ -114,18 +106,7 @@ struct JobSampler : torch::data::samplers::Sampler<Span> {
   std::shared_ptr<Control> control;
 };
 
-class Engine final : public torch::data::StatelessDataLoader<JobDataset, JobSampler> {
-public:
-  Engine(const std::shared_ptr<Control> &control, torch::data::DataLoaderOptions options)
-      : StatelessDataLoader(JobDataset(control), JobSampler(control), options) {}
-
-  // Both throw c10::Error after the timeout, and for no other reason.
-  using StatelessDataLoader::next;
-  void discard_results() {
-    while (shuttle_.pop_result(options_.timeout)) {
-    }
-  }
-};
+using Engine = RestartableLoader<JobDataset, JobSampler>;
 
 // What Python was last sent.
 struct Delivery {
@@ -240,7 +221,8 @@ ts_new ts_loader_new(ts_dataset *dataset, ts_sampler *sampler, ts_options *resol
     control->reader = deref(dataset).reader({options.batch_size(), options.workers(),
                                              *options.max_jobs(), with_mask != 0, pin_memory != 0});
     const std::shared_ptr<SharedSampler> rows = deref(sampler).shared;
-    return std::make_unique<ts_loader>(control, std::make_unique<Engine>(control, options), rows);
+    auto engine = std::make_unique<Engine>(JobDataset(control), JobSampler(control), options);
+    return std::make_unique<ts_loader>(control, std::move(engine), rows);
   });
 }
 

@@ -1,6 +1,6 @@
 #include "options.h"
 
-#include "../cells.h"
+#include "cells.h"
 
 using namespace torchshim;
 

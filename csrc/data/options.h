@@ -5,7 +5,7 @@
 
 #include <mutex>
 
-#include "../core.h"
+#include "core.h"
 
 struct ts_options : torchshim::Handle {
   explicit ts_options(torch::data::DataLoaderOptions initial = {})

@@ -5,7 +5,7 @@
 
 #include <mutex>
 
-#include "../cells.h"
+#include "cells.h"
 
 namespace torchshim {
 

@@ -1,8 +1,9 @@
 // Takes the user's torch tensors and NumPy arrays as columns, without copying them.
 #include <ATen/core/functional.h>
 
-#include "../untraced.h"
 #include "columns.h"
+#include "workarounds/current_state.h"
+#include "workarounds/fixed_storage.h"
 
 using namespace torchshim;
 
@@ -27,7 +28,7 @@ Column torch_column(const at::Tensor &source) {
       !source.is_cpu() || !has_plain_memory(source) || source.is_conj() || source.is_neg();
   if (has_plain_memory(source)) {
     require_backed(source);
-    source.storage().unsafeGetStorageImpl()->set_resizable(false);
+    forbid_resizing(source);
   }
   const auto strides = column.needs_operator ? std::vector<int64_t>(source.dim())
                                              : c10::fmap(source.strides(), [&](int64_t stride) {

@@ -29,9 +29,13 @@ class Unit(NamedTuple):
 
 # The jit unit only passes work on to libtorch, so compile time matters more than its speed.
 UNITS = (
-    Unit("jit", ("jit/*.cpp",), ("-O1",)),
+    Unit("jit", ("jit/*/*.cpp", "workarounds/*.cpp"), ("-O1",)),
     Unit("core", ("*.cpp", "data/*.cpp"), ("-O2", "-fopenmp")),
 )
+
+
+def include_flags(torch: TorchInstall) -> list[str]:
+    return ["-iquote", str(SOURCE_ROOT), *torch.include_flags]
 
 
 def extra_flags() -> list[str]:

@@ -65,7 +65,7 @@ def _compile_command(unit: cache.Unit, torch: TorchInstall, output: Path) -> lis
         *cache.common_flags(torch),
         *unit.flags,
         *cache.extra_flags(),
-        *torch.include_flags,
+        *cache.include_flags(torch),
         *(word for source in included for word in ("-include", str(source))),
         *("-c", str(last), "-o", str(output)),
     ]

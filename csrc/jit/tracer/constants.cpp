@@ -2,11 +2,15 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/csrc/jit/ir/constants.h>
 
-#include "../tensor.h"
 #include "session.h"
+#include "tensor.h"
+#include "workarounds/current_state.h"
+#include "workarounds/tracer_frames.h"
 
 namespace torchshim {
 namespace {
+
+constexpr int64_t kMaxCapturedElements = 1 << 16;
 
 // The tracer records the 0.5 of `x * 0.5` as a specially marked tensor. An archive loses the mark,
 // and the result then changes its dtype, so the operator's overload for numbers is used instead.
@@ -102,6 +106,18 @@ void settle_tensor(jit::Node *node, const at::Tensor tensor, const Activation &a
 }
 
 } // namespace
+
+void capture_constant(const at::Tensor &constant, Activation &activation) {
+  require_backed(constant);
+  if (aliases_computed_tensor(*activation.state->state, constant)) {
+    jit::tracer::warn("Using tensor.data, or a view that was made while paused,",
+                      jit::tracer::WARN_PYTHON_DATAFLOW);
+  }
+  if (constant.numel() <= kMaxCapturedElements && !constant.is_inference()) {
+    Untraced untraced;
+    activation.captured[constant.unsafeGetTensorImpl()] = {constant.clone(), constant._version()};
+  }
+}
 
 void settle_constant(jit::Node *node, const Activation &activation) {
   if (const at::Tensor *tensor = tensor_constant(node)) {

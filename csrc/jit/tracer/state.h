@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "ir.h"
+#include "jit/ir/ir.h"
 
 namespace torchshim {
 
@@ -27,19 +27,11 @@ struct StateGuard {
 // Makes every state of a graph forget values that are about to be freed.
 void forget_values(OwnedGraph &owned, const std::unordered_set<const jit::Value *> &values);
 
-void forget_all_values(TracingState &state);
-
-// Whether a tensor that the state does not know is over the memory of one that the graph computes.
-bool aliases_computed_tensor(TracingState &state, const at::Tensor &tensor);
-
 // Raises the TraceError for a part of `variable` that getValue would fail on.
 void require_traceable(const TracingState &state, const c10::IValue &variable);
 
 // Raises the TraceError for a tensor in `result` that getOutput would fail on.
 void require_observed(TracingState &state, const c10::IValue &result);
-
-// Empties this thread's stash of traced arguments, which points into the state's graph.
-void drain_argument_stash(const OwnedState &shared);
 
 struct Session;
 

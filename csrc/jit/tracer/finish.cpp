@@ -4,8 +4,9 @@
 #include <torch/csrc/jit/passes/normalize_ops.h>
 #include <torch/csrc/jit/passes/shape_analysis.h>
 
-#include "../untraced.h"
 #include "session.h"
+#include "workarounds/current_state.h"
+#include "workarounds/tracer_frames.h"
 
 namespace torchshim {
 namespace {

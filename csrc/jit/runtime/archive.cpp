@@ -5,10 +5,10 @@
 #include <torch/csrc/jit/serialization/import.h>
 #include <unistd.h>
 
-#include "../untraced.h"
-#include "ir.h"
 #include "ivalue.h"
-#include "stack.h"
+#include "jit/ir/ir.h"
+#include "workarounds/current_state.h"
+#include "workarounds/large_stack.h"
 
 using namespace torchshim;
 

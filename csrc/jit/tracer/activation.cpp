@@ -1,10 +1,10 @@
-// Switching the tracer on and off for a thread, and the hooks that run while it is on.
+// Switching the tracer on and off for a thread.
 #include <ATen/TracerMode.h>
 #include <c10/core/InferenceMode.h>
 
-#include "../tensor.h"
-#include "../untraced.h"
 #include "state.h"
+#include "workarounds/argument_stash.h"
+#include "workarounds/tracer_hooks.h"
 
 namespace torchshim {
 namespace {
@@ -12,10 +12,6 @@ namespace {
 constexpr const char *kSwitchedOff =
     " raised, or another tracer started, and the trace is incomplete: let errors leave the block, "
     "or run what may fail under session.paused()";
-
-constexpr int64_t kMaxCapturedElements = 1 << 16;
-
-HostObject *tracer_warning_hook = nullptr; // never freed: it would outlive the interpreter
 
 // An operator that throws leaves its node behind, without outputs.
 jit::Node *failed_operator(jit::Graph &graph) {
@@ -87,70 +83,6 @@ ThreadSlot &thread_slot() {
   return slot;
 }
 
-jit::SourceRange whole_source(const std::string &text, std::optional<std::string> file,
-                              size_t line) {
-  return {std::make_shared<jit::Source>(text, std::move(file), line), 0, text.size()};
-}
-
-// What torch records: the whole Python stack. The hook is global, and cannot be read back.
-void record_stack(jit::Node *node) {
-  std::string text;
-  std::optional<std::tuple<std::string, size_t, size_t>> innermost;
-  for (const jit::StackEntry &entry : jit::tracer::pythonCallstack()) {
-    if (const auto place = entry.range.file_line_col()) {
-      text += c10::str(std::get<0>(*place), "(", std::get<1>(*place), "): ", entry.filename, "\n");
-      innermost = innermost ? innermost : place;
-    }
-  }
-  if (innermost) {
-    node->setSourceRange(whole_source(text, std::get<0>(*innermost), std::get<1>(*innermost)));
-  }
-}
-
-// Records the user's own line, which is both more useful and far cheaper than the whole stack.
-void record_source(jit::Node *node) {
-  Activation *activation = current_activation();
-  if (activation == nullptr) {
-    return record_stack(node);
-  }
-  if (node->kind() == c10::prim::Constant) {
-    const at::Tensor *constant = tensor_constant(node);
-    if (constant == nullptr || constant->unsafeGetTensorImpl()->is_wrapped_number()) {
-      return;
-    }
-    require_backed(*constant);
-    if (aliases_computed_tensor(*activation->state->state, *constant)) {
-      jit::tracer::warn("Using tensor.data, or a view that was made while paused,",
-                        jit::tracer::WARN_PYTHON_DATAFLOW);
-    }
-    if (constant->numel() <= kMaxCapturedElements && !constant->is_inference()) {
-      Untraced untraced;
-      activation->captured[constant->unsafeGetTensorImpl()] = {constant->clone(),
-                                                               constant->_version()};
-    }
-  }
-  Gil gil;
-  ts_location found;
-  if (gil && host().locate(activation->library_prefixes.get(), &found)) {
-    const std::string text =
-        std::string(found.file) + "(" + std::to_string(found.line) + "): " + found.function + "\n";
-    auto [entry, is_new] = activation->sources.try_emplace(text);
-    if (is_new) {
-      entry->second = whole_source(text, found.file, found.line);
-    }
-    node->setSourceRange(entry->second);
-  }
-}
-
-void forward_warning(const std::string &message) {
-  try {
-    call_host(*tracer_warning_hook, std::move(Reply().tuple(message)));
-  } catch (const HostError &) {
-    // Only outside our traces does the hook let a warning raise.
-    TORCH_CHECK(false, "TracerWarning: ", message);
-  }
-}
-
 void require_own_thread(const Activation &activation) {
   if (activation.thread != std::this_thread::get_id()) {
     fail(TS_TRACE_ERROR, "a trace belongs to the thread that started it: use and finish it there");
@@ -181,10 +113,6 @@ using namespace torchshim;
 ts_new ts_activation_begin(ts_state *state, ts_request request) {
   return guarded([&] {
     const std::vector<Cell> hooks = Cell(request).items();
-    static std::once_flag once;
-    HostObject on_warning = hooks[1].host_object();
-    std::call_once(once, [&] { tracer_warning_hook = new HostObject(on_warning); });
-
     auto activation = std::make_shared<Activation>();
     activation->state = deref(state).shared;
     activation->library_prefixes = hooks[0].host_object();
@@ -203,9 +131,7 @@ ts_new ts_activation_begin(ts_state *state, ts_request request) {
       fail(TS_TRACE_ERROR, "torch has switched the tracer off here: start the trace further out");
     }
     StateGuard guard(*activation->state);
-    // Importing torch replaces both hooks, and may come at any time.
-    jit::tracer::setRecordSourceLocation(record_source);
-    jit::tracer::setWarn(forward_warning);
+    install_tracer_hooks(hooks[1].host_object());
     jit::tracer::setTracingState(activation->state->state);
     activation->state->owned->recorder = activation->thread;
     slot.activation = activation;

@@ -1,7 +1,7 @@
 // Running a graph on converted arguments, and recording that call when the thread is tracing.
 #pragma once
 
-#include "state.h"
+#include "jit/tracer/state.h"
 
 namespace torchshim {
 
@@ -14,9 +14,6 @@ struct Effects {
   size_t nodes = 0;
   std::vector<at::Tensor> constants;
 };
-
-// Makes libtorch's integer division raise instead of trap, in code that is compiled from now on.
-void guard_integer_division();
 
 struct Call {
   jit::Stack stack;

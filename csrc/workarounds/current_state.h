@@ -1,12 +1,13 @@
-// Scopes that change which state, if any, records this thread's operators.
+// libtorch's tracer works on the thread's current state, and its only setter also switches a
+// dispatch key, which asserts inside an operator. These scopes swap the thread's pointer directly,
+// by casting away the const of the getter.
 #pragma once
 
 #include <torch/csrc/jit/frontend/tracer.h>
 
 namespace torchshim {
 
-// Makes `state` the one that libtorch's tracer functions see. Unlike setTracingState it leaves the
-// dispatch key alone, so it cannot throw inside an operator.
+// Makes `state` the one that libtorch's tracer functions see.
 class CurrentState {
 public:
   explicit CurrentState(std::shared_ptr<torch::jit::tracer::TracingState> state)

@@ -9,10 +9,11 @@
 #include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/runtime/instruction.h>
 
-#include "../untraced.h"
 #include "call.h"
 #include "ivalue.h"
-#include "stack.h"
+#include "workarounds/current_state.h"
+#include "workarounds/integer_division.h"
+#include "workarounds/large_stack.h"
 
 using namespace torchshim;
 

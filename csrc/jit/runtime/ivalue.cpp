@@ -3,8 +3,8 @@
 #include <ATen/core/enum_type.h>
 #include <ATen/core/function_schema.h>
 
-#include "../tensor.h"
-#include "../untraced.h"
+#include "tensor.h"
+#include "workarounds/current_state.h"
 
 namespace torchshim {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <torch/csrc/jit/ir/constants.h>
 
-#include "../untraced.h"
-#include "call.h"
-#include "ivalue.h"
+#include "jit/runtime/call.h"
+#include "jit/runtime/ivalue.h"
+#include "workarounds/current_state.h"
 
 using namespace torchshim;
 

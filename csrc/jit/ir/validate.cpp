@@ -1,8 +1,8 @@
 // Checks that a hand-made or edited graph has the shape that the interpreter takes on trust.
 #include <torch/csrc/jit/ir/constants.h>
 
-#include "../tensor.h"
 #include "ir.h"
+#include "tensor.h"
 
 namespace torchshim {
 namespace {

@@ -1,12 +1,10 @@
-// Torch's argument parser stashes the Value of each traced size under the argument's name, for the
-// operator to pick up. If parsing then fails, the entry stays, outlives its graph and crashes the
-// thread's next trace. The stash is not exported, so it is emptied by asking for every name.
+#include "argument_stash.h"
+
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <set>
 
-#include "../untraced.h"
-#include "state.h"
+#include "current_state.h"
 
 namespace torchshim {
 namespace {

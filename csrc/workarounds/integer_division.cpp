@@ -1,7 +1,8 @@
-// libtorch divides TorchScript integers unchecked, so `a % 0` in a model ends the process.
+#include "integer_division.h"
+
 #include <torch/csrc/jit/runtime/operator.h>
 
-#include "call.h"
+#include "jit/ir/ir.h"
 
 namespace torchshim {
 namespace {

@@ -1,4 +1,4 @@
-#include "stack.h"
+#include "large_stack.h"
 
 #include <c10/util/ScopeExit.h>
 #include <sys/mman.h>
@@ -6,7 +6,7 @@
 #include <torch/csrc/jit/passes/inliner.h>
 #include <ucontext.h>
 
-#include "ir.h"
+#include "jit/ir/ir.h"
 
 namespace torchshim {
 namespace {

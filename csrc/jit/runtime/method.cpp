@@ -2,10 +2,12 @@
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/passes/inliner.h>
 
-#include "../untraced.h"
 #include "call.h"
 #include "ivalue.h"
-#include "stack.h"
+#include "workarounds/current_state.h"
+#include "workarounds/integer_division.h"
+#include "workarounds/large_stack.h"
+#include "workarounds/no_grad_executor.h"
 
 using namespace torchshim;
 
@@ -13,9 +15,7 @@ struct torchshim::MethodCache {
   std::shared_ptr<jit::CompilationUnit> unit;
   std::once_flag analyzed;
   std::optional<Effects> effects, effects_with_hooks;
-  std::mutex mutex;
-  // By graph, of which a function has one for each autocast setting.
-  std::unordered_map<std::shared_ptr<jit::Graph>, jit::GraphExecutor> no_grad_executors;
+  ExecutorsByGradMode executors;
 };
 
 namespace {
@@ -74,20 +74,6 @@ const Effects &effects_of(const ts_method &method) {
     cache.effects_with_hooks->writes_state = true;
   });
   return method.runs_hooks ? *cache.effects_with_hooks : *cache.effects;
-}
-
-// An executor that has seen gradients goes on recording them under no_grad, so each mode has one.
-void run_function(const ts_method &method, jit::Stack &stack) {
-  jit::GraphFunction *function = jit::tryToGraphFunction(method.function);
-  if (function == nullptr || at::GradMode::is_enabled()) {
-    return method.function.run(stack);
-  }
-  std::shared_ptr<jit::Graph> graph = function->optimized_graph();
-  std::unique_lock lock(method.cache->mutex);
-  jit::GraphExecutor &executor =
-      method.cache->no_grad_executors.try_emplace(graph, graph, function->name()).first->second;
-  lock.unlock();
-  executor.run(stack);
 }
 
 // Matches Python's positional and keyword arguments to the method's schema.
@@ -185,7 +171,7 @@ ts_reply ts_method_call(ts_method *handle, ts_request arguments, ts_request keyw
         if (method.runs_hooks) {
           stack = {jit::Module(method.owner.object)({stack.begin() + 1, stack.end()})};
         } else {
-          run_function(method, stack);
+          method.cache->executors.run(method.function, stack);
         }
       });
     };

@@ -4,9 +4,9 @@
 #include <ATen/core/grad_mode.h>
 #include <torch/csrc/jit/api/module.h>
 
-#include "../tensor.h"
-#include "../untraced.h"
 #include "ivalue.h"
+#include "tensor.h"
+#include "workarounds/current_state.h"
 
 using namespace torchshim;
 

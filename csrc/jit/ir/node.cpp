@@ -2,10 +2,10 @@
 #include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/ir/irparser.h>
 
-#include "../untraced.h"
 #include "ir.h"
-#include "ivalue.h"
-#include "state.h"
+#include "jit/runtime/ivalue.h"
+#include "jit/tracer/state.h"
+#include "workarounds/current_state.h"
 
 namespace torchshim {
 

@@ -2,9 +2,9 @@
 #include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/ir/irparser.h>
 
-#include "../untraced.h"
 #include "ir.h"
-#include "ivalue.h"
+#include "jit/runtime/ivalue.h"
+#include "workarounds/current_state.h"
 
 namespace torchshim {
 

@@ -1,18 +1,12 @@
 // torch::jit::tracer::TracingState.
 #include "state.h"
 
-#include "../untraced.h"
-#include "ivalue.h"
+#include "jit/runtime/ivalue.h"
+#include "workarounds/argument_stash.h"
+#include "workarounds/current_state.h"
+#include "workarounds/tracer_frames.h"
 
 namespace torchshim {
-
-// The frames are private, but they hold raw Value pointers that must go when a node does. An
-// explicit instantiation may name a private member.
-template <auto Member> struct FrameAccess {
-  friend auto &frames_of(TracingState &state) { return state.*Member; }
-};
-auto &frames_of(TracingState &state);
-template struct FrameAccess<&TracingState::env_stack>;
 
 void forget_values(OwnedGraph &owned, const std::unordered_set<const jit::Value *> &values) {
   if (const Activation *active = current_activation();
@@ -21,37 +15,9 @@ void forget_values(OwnedGraph &owned, const std::unordered_set<const jit::Value 
   }
   for (const auto &weak : owned.states) {
     if (const auto state = weak.lock()) {
-      for (auto &frame : frames_of(*state)) {
-        std::erase_if(frame, [&](const auto &entry) { return values.contains(entry.second); });
-      }
+      forget_values(*state, values);
     }
   }
-}
-
-void forget_all_values(TracingState &state) {
-  for (auto &frame : frames_of(state)) {
-    frame.clear();
-  }
-}
-
-bool aliases_computed_tensor(TracingState &state, const at::Tensor &tensor) {
-  if (!tensor.has_storage() || tensor.storage().use_count() == 1) {
-    return false;
-  }
-  bool found = false;
-  for (const auto &frame : frames_of(state)) {
-    for (const auto &[weak, value] : frame) {
-      const c10::IValue known = weak.lock();
-      if (known.isTensor() && known.toTensor().has_storage() &&
-          known.toTensor().storage().is_alias_of(tensor.storage())) {
-        if (value->node()->kind() == c10::prim::Constant) {
-          return false; // the others are views of a constant
-        }
-        found = true;
-      }
-    }
-  }
-  return found;
 }
 
 void require_traceable(const TracingState &state, const c10::IValue &variable) {
@@ -82,7 +48,7 @@ std::unique_ptr<ts_state> adopt_state(std::shared_ptr<TracingState> state, bool 
   shared->owned = own_graph(state->graph);
   shared->owned->foreign = foreign;
   shared->owned->states.push_back(state);
-  shared->base_frames = frames_of(*state).size();
+  shared->base_frames = frame_count(*state);
   shared->state = std::move(state);
   return std::make_unique<ts_state>(std::move(shared));
 }
@@ -153,7 +119,7 @@ template <typename Lookup> ts_reply look_up(ts_state *handle, ts_request request
 
 void torchshim::require_observed(TracingState &state, const c10::IValue &result) {
   result.visit([&](const c10::IValue &part) {
-    if (!part.isTensor() || !part.toTensor().defined() || frames_of(state).back().contains(part)) {
+    if (!part.isTensor() || !part.toTensor().defined() || in_innermost_frame(state, part)) {
       return false;
     }
     fail(TS_TRACE_ERROR, "the trace never saw the output of shape ", part.toTensor().sizes(),
@@ -236,7 +202,7 @@ ts_status ts_state_set_graph(ts_state *handle, ts_graph *graph) {
 ts_status ts_state_enter_frame(ts_state *handle) {
   return guarded([&] {
     as_current(handle, [](TracingState &state, const GraphRef &) {
-      if (frames_of(state).size() > kMaxFrames) {
+      if (frame_count(state) > kMaxFrames) {
         fail(TS_TRACE_ERROR, "a state holds at most ", kMaxFrames, " frames");
       }
       state.enterFrame();
@@ -247,7 +213,7 @@ ts_status ts_state_enter_frame(ts_state *handle) {
 ts_status ts_state_leave_frame(ts_state *handle) {
   return guarded([&] {
     as_current(handle, [&](TracingState &state, const GraphRef &) {
-      if (frames_of(state).size() <= handle->shared->base_frames) {
+      if (frame_count(state) <= handle->shared->base_frames) {
         fail(TS_TRACE_ERROR, "leave_frame() has no enter_frame() to match");
       }
       state.leaveFrame();

@@ -3,11 +3,11 @@
 #include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
 
-#include "../tensor.h"
-#include "../untraced.h"
 #include "ivalue.h"
-#include "session.h"
-#include "stack.h"
+#include "jit/tracer/session.h"
+#include "tensor.h"
+#include "workarounds/current_state.h"
+#include "workarounds/large_stack.h"
 
 namespace torchshim {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <thread>
 
-#include "object.h"
+#include "jit/runtime/object.h"
 
 namespace torchshim {
 

@@ -22,6 +22,10 @@ struct Session {
 // Whether a variable of this name would hide something that an archive's code needs.
 bool is_reserved_name(const std::string &name);
 
+// Called as a tensor becomes a constant. Warns if it hides a computed one, and keeps its values.
+void capture_constant(const at::Tensor &constant, Activation &activation);
+
+// Called for each constant once the trace has ended.
 void settle_constant(jit::Node *node, const Activation &activation);
 
 // Gives the root module a forward method that runs the trace. With `keep_graph` it returns the

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <shared_mutex>
 
-#include "../cells.h"
+#include "cells.h"
 
 namespace torchshim {
 

@@ -323,7 +323,7 @@ ts_new ts_options_resolve(ts_options *options);
 ts_new ts_dataset_from_columns(ts_request columns, size_t rows);
 ts_new ts_dataset_from_host(ts_request fetch);
 
-// ---- data/loader.cpp ----
+// ---- data/loader.cpp and data/jobs.cpp ----
 
 ts_new ts_loader_new(ts_dataset *dataset, ts_sampler *sampler, ts_options *options, int with_mask,
                      int pin_memory);

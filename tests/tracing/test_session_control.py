@@ -169,7 +169,7 @@ FAILURES = {
     "failing operator": (
         failing_operator,
         ts.TraceError,
-        r"aten::mm at .*test_scripting.py:\d+ raised",
+        r"aten::mm at .*test_session_control.py:\d+ raised",
     ),
     "failing module": (failing_module, ts.TraceError, "a module or plan raised"),
     "uncaught operator": (lambda s, x: x.mm(x[:1]), RuntimeError, "cannot be multiplied"),

@@ -38,6 +38,7 @@ lint: $(VENV)/lint
 	$(BIN)/python tools/check_native_warnings.py
 
 format: $(VENV)/lint
+	$(BIN)/python tools/generate_stub.py
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)

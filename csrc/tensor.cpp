@@ -120,11 +120,8 @@ ts_reply ts_tensor_describe(ts_tensor *handle) {
     reply.open(TS_TUPLE, 6).all(TS_TUPLE, tensor.sizes());
     reply.add(dtype_name(tensor.scalar_type())).add(tensor.device().str());
     reply.add(tensor.requires_grad()).add(tensor.numel() * tensor.itemsize());
-    // Tied weights may be separate tensors over the same bytes.
-    reply.add(
-        reinterpret_cast<int64_t>(has_plain_memory(tensor) && tensor.storage().data() != nullptr
-                                      ? tensor.const_data_ptr()
-                                      : static_cast<const void *>(tensor.unsafeGetTensorImpl())));
+    const bool has_data = has_plain_memory(tensor) && tensor.storage().data() != nullptr;
+    reply.add(has_data ? reinterpret_cast<int64_t>(tensor.const_data_ptr()) : 0);
   });
 }
 

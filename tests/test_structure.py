@@ -1,37 +1,162 @@
 """The rules in docs/architecture.md, and the manual's claim to be complete."""
 
 import ast
+import graphlib
 import inspect
 import re
+import runpy
 
+import pytest
 from support import ROOT
 
 import torchshim
 
 SOURCE = ROOT / "src" / "torchshim"
-LAYERS = [
-    {"errors"},
-    {"_native"},
-    {"_files", "_text", "_torch", "_arrays"},
-    {"tensor"},
-    {"jit", "data", "ddp"},
-    {"compat"},
-    {"cli"},
+
+# Each may import from itself and from the rows before it. The longest matching name counts.
+WRAPPER_LAYERS = [
+    {"errors", "_checks", "_frames", "_text", "_trees", "_files"},
+    {"_native", "_dot"},
+    {"_torch", "_arrays", "_interrupts"},
+    {"tensor", "_workarounds"},
+    {"jit", "data", "ddp.logging_data"},
+    {"ddp.snapshot", "ddp.usage"},
 ]
-DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
+TOOL_LAYERS = [
+    {"ddp.recording", "tracing"},
+    {"ddp.reading", "migrate"},
+    {"ddp.diagnosing", "compat"},
+    {"ddp", "_moved"},
+    {"__init__"},
+    {"cli"},
+    {"__main__"},
+]
+DEPTH = {part: i for i, layer in enumerate(WRAPPER_LAYERS + TOOL_LAYERS) for part in layer}
+DOORS = {
+    ("jit.module", "export", "migrate.export"),
+    ("jit.module", "to_torch", "migrate.torch_view"),
+}
 
 
-def test_imports_go_one_way():
-    for path in SOURCE.rglob("*.py"):
-        home = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        modules = [
-            node.module
-            for node in ast.walk(ast.parse(path.read_text()))
-            if isinstance(node, ast.ImportFrom)
+def sources():
+    """Each module's text, by its name below `torchshim`."""
+    paths = {".".join(p.relative_to(SOURCE).with_suffix("").parts): p for p in SOURCE.rglob("*.py")}
+    return {name.removesuffix(".__init__"): path.read_text() for name, path in paths.items()}
+
+
+def part_of(module):
+    return max((part for part in DEPTH if f"{module}.".startswith(f"{part}.")), key=len)
+
+
+def is_tool(module):
+    return DEPTH[part_of(module)] >= len(WRAPPER_LAYERS)
+
+
+def imported_names(node, function=None):
+    """Each (dotted name, function around the import), wherever the import stands."""
+    if isinstance(node, ast.Import):
+        yield from ((alias.name, function) for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        assert node.level == 0, "imports are absolute"
+        yield from ((f"{node.module}.{alias.name}", function) for alias in node.names)
+    for child in ast.iter_child_nodes(node):
+        inner = node.name if isinstance(node, ast.FunctionDef) else function
+        yield from imported_names(child, inner)
+
+
+def imports(modules):
+    """Each (importer, imported module) of ours, apart from the doors."""
+    for importer, text in modules.items():
+        for name, function in imported_names(ast.parse(text)):
+            package, *path = name.split(".")
+            prefixes = (".".join(path[:n]) for n in range(len(path), 0, -1))
+            target = next((prefix for prefix in prefixes if prefix in modules), "__init__")
+            if package == "torchshim" and (importer, function, target) not in DOORS:
+                yield importer, target
+
+
+def upward_imports(modules):
+    return [
+        (importer, target)
+        for importer, target in imports(modules)
+        if part_of(importer) != part_of(target)
+        and DEPTH[part_of(target)] >= DEPTH[part_of(importer)]
+    ]
+
+
+def circle(modules):
+    order = graphlib.TopologicalSorter()
+    for importer, target in imports(modules):
+        order.add(importer, target)
+    try:
+        order.prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def private_reaches(modules):
+    """Where a tool uses the shim itself, or a private name of the wrappers."""
+    names = {
+        name
+        for module, text in modules.items()
+        if not is_tool(module)
+        for groups in re.findall(r"def (_[a-z]\w*)|self\.(_[a-z]\w*)|^ +(_[a-z]\w*):", text, re.M)
+        for name in groups
+    }
+    found = [
+        (importer, target)
+        for importer, target in imports(modules)
+        # The package lists the handles' public names, and `torchshim build` builds the shim.
+        if is_tool(importer)
+        and part_of(target) == "_native"
+        and importer not in ("__init__", "cli.setup")
+    ]
+    for module in filter(is_tool, modules):
+        found += [
+            (module, node.attr)
+            for node in ast.walk(ast.parse(modules[module]))
+            if isinstance(node, ast.Attribute)
+            and node.attr in names
+            and ast.unparse(node.value) != "self"
         ]
-        parts = {module.split(".")[1] for module in modules if module.startswith("torchshim.")}
-        if home in DEPTH:
-            assert all(DEPTH[part] < DEPTH[home] for part in parts - {home}), path
+    return found
+
+
+@pytest.mark.parametrize("rule", [upward_imports, circle, private_reaches])
+def test_the_source_keeps_the_rule(rule):
+    assert not rule(sources())
+
+
+@pytest.mark.parametrize(
+    ("rule", "module", "addition"),
+    [
+        (upward_imports, "jit.ir", "def f():\n    from torchshim.tracing.trace import trace"),
+        (upward_imports, "jit.module", "def f():\n    import torchshim.migrate.export"),
+        (upward_imports, "data.loader", "from torchshim.jit import ir"),
+        (upward_imports, "tensor", "from torchshim import load"),
+        (circle, "jit.drawing", "if TYPE_CHECKING:\n    from torchshim.jit.ir import Graph"),
+        (circle, "jit.objects", "def f():\n    from torchshim.jit import policies"),
+        (private_reaches, "migrate.replay", "node._ptr"),
+        (private_reaches, "tracing.session", "from torchshim._native.library import lib"),
+    ],
+)
+def test_a_broken_rule_is_caught(rule, module, addition):
+    modules = sources()
+    modules[module] += addition
+    assert rule(modules)
+
+
+def test_the_stub_matches_the_header():
+    generator = runpy.run_path(str(ROOT / "tools" / "generate_stub.py"))
+    assert generator["STUB"].read_text() == generator["stub_text"](), "run `make format`"
+
+
+def test_every_workaround_is_listed():
+    folders = ROOT / "csrc" / "workarounds", SOURCE / "_workarounds"
+    names = {path.stem for folder in folders for path in folder.glob("[a-z]*.*")}
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    assert names and [name for name in names if f"`{name}" not in page] == []
 
 
 def test_every_c_function_is_used():

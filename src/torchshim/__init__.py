@@ -12,11 +12,10 @@ from torchshim.data.samplers import DistributedRandomSampler, ElasticSampler
 from torchshim.data.tensor_dataset import TensorDataset
 from torchshim.ddp.logging_data import DDPLoggingData
 from torchshim.errors import BuildError, ClosedError, TorchError, TorchShimError, TraceError
-from torchshim.jit.archive import load
 from torchshim.jit.execution_plan import Code, ExecutionPlan, Instruction
 from torchshim.jit.ir import Block, Graph, Node, Use, Value
-from torchshim.jit.module import Module
-from torchshim.jit.objects import ClassType, Method, Object
+from torchshim.jit.module import Module, load
+from torchshim.jit.objects import Attribute, ClassType, Method, Object
 from torchshim.jit.policies import (
     AttributePolicy,
     BufferPolicy,
@@ -24,6 +23,8 @@ from torchshim.jit.policies import (
     ParameterPolicy,
     SlotCursor,
 )
+from torchshim.jit.schema import Schema, SchemaArgument
+from torchshim.jit.source import SourceLocation
 from torchshim.jit.tracing_state import TracingState
 from torchshim.tensor import Tensor
 from torchshim.tracing.session import TracingSession
@@ -36,6 +37,7 @@ _moved.register_old_modules()
 __version__ = "0.1.0"
 
 __all__ = [
+    "Attribute",
     "AttributePolicy",
     "Block",
     "BufferPolicy",
@@ -58,7 +60,10 @@ __all__ = [
     "Node",
     "Object",
     "ParameterPolicy",
+    "Schema",
+    "SchemaArgument",
     "SlotCursor",
+    "SourceLocation",
     "Tensor",
     "TensorDataset",
     "TorchError",

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 INT64_MAX = 2**63 - 1
+MAX_NESTING = 200
 
 
 def wrong_type(name: str, expected: str, value: object) -> TypeError:

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from torchshim._checks import wrong_type
 from torchshim._files import Path
-from torchshim.jit import archive
+from torchshim.jit.module import load as load_module
 from torchshim.jit.warning_listener import warning_category
 from torchshim.tracing.example import Arguments
 from torchshim.tracing.mirror import native_module
@@ -28,7 +28,7 @@ def load(
     _restore_shapes: bool = False,
 ) -> Any:
     """Loads an archive, and fills in each name in `_extra_files` that it has."""
-    module = archive.load(f, map_location)
+    module = load_module(f, map_location)
     if _extra_files:
         _extra_files.update(
             {n: module.extra_files[n] for n in _extra_files if n in module.extra_files}
@@ -41,7 +41,7 @@ def save(m: Any, f: Path | IO[bytes], _extra_files: dict[str, Any] | None = None
     import torch
 
     if (module := native_module(m)) is not None:
-        archive.save(module, f, _extra_files)
+        module.save(f, extra_files=_extra_files)
     elif isinstance(m, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
         save(load(io.BytesIO(m.save_to_buffer({}))), f, _extra_files)
     else:

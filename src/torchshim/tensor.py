@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchshim._checks import is_from, wrong_type
-from torchshim._native import _bridge
+from torchshim._native import _bridge, _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import constants, lib, take, take_typed
 from torchshim._native.request import Opaque, Request
@@ -47,6 +47,8 @@ class Tensor(Handle, struct="ts_tensor"):
     is read-only or laid out as torch cannot read it) or any DLPack producer.
     """
 
+    _ptr: _ffi.ts_tensor
+
     def __init__(self, array: object) -> None:
         if isinstance(array, Tensor):
             self._own(lib.ts_tensor_from_impl(array.address))
@@ -85,6 +87,16 @@ class Tensor(Handle, struct="ts_tensor"):
     def requires_grad(self) -> bool:
         return self._describe().requires_grad
 
+    @property
+    def nbytes(self) -> int:
+        """The number of elements times the size of one."""
+        return self._describe().nbytes
+
+    @property
+    def data_address(self) -> int:
+        """The address of its first element, or 0 if it has no dense memory."""
+        return self._describe().data_address
+
     def numpy(self) -> Array:
         """An array over the same memory, detached from autograd.
 
@@ -99,7 +111,8 @@ class Tensor(Handle, struct="ts_tensor"):
         """The same native tensor as a `torch.Tensor`, with its autograd history."""
         return take_typed(lib.ts_tensor_get(self._ptr), torch_wrapper())
 
-    def _copy(self) -> Tensor:
+    def copy(self) -> Tensor:
+        """A tensor with the same values in new memory, detached from autograd."""
         return Tensor._adopt(lib.ts_tensor_copy(self._ptr))
 
     def _row(self, index: int) -> Tensor:

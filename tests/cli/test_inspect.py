@@ -19,7 +19,7 @@ def test_tied_weights_count_once_and_plain_tensors_count(tmp_path):
     text = run_cli("inspect", path).stdout
     for part in (
         f"Recurrent  ({count} parameters",
-        "|-- embed: Embedding",
+        "├── embed: Embedding",
         "weight  float32[9, 4]  parameter, tied to embed.weight",
         "table  float32[9]  attribute, 36 B",
         "forward(ids: Tensor) -> Tensor",

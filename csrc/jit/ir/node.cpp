@@ -212,11 +212,15 @@ ts_reply ts_node_schema(ts_node *handle) {
       reply.none();
       return;
     }
-    reply.open(TS_TUPLE, 2)
-        .add(schema->overload_name())
-        .open(TS_DICT, 2 * schema->arguments().size());
+    reply.open(TS_TUPLE, 4).add(schema->name()).add(schema->overload_name());
+    reply.open(TS_TUPLE, schema->arguments().size());
     for (const c10::Argument &argument : schema->arguments()) {
-      reply.add(argument.name()).add(argument.kwarg_only());
+      const bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
+      reply.tuple(argument.name(), argument.real_type()->str(), argument.kwarg_only(), is_written);
+    }
+    reply.open(TS_TUPLE, schema->returns().size());
+    for (const c10::Argument &result : schema->returns()) {
+      reply.add(result.real_type()->str());
     }
   });
 }
@@ -285,7 +289,15 @@ ts_reply ts_value_uses(ts_value *handle) {
 
 ts_reply ts_value_constant(ts_value *handle) {
   return reading(handle, [](Reply &reply, jit::Value *value) {
-    write_value(reply, jit::toIValue(value).value_or(c10::IValue()), nullptr);
+    if (value->node()->kind() != c10::prim::Constant) {
+      fail(TS_VALUE_ERROR, "%", value->debugName(),
+           " is not a constant: ", value->node()->kind().toQualString(), " produces it");
+    }
+    if (const auto function = value->type()->cast<c10::FunctionType>()) {
+      reply.add(function->function()->qualname().qualifiedName());
+    } else {
+      write_value(reply, jit::toIValue(value).value_or(c10::IValue()), nullptr);
+    }
   });
 }
 

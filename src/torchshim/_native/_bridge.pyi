@@ -1,6 +1,8 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
+from torchshim._native._ffi import NewHandle, Reply, Status
+
 _T = TypeVar("_T")
 
 def configure(
@@ -11,18 +13,18 @@ def configure(
 ) -> int:
     """Sets what replies are built with, and returns the address of the ts_host."""
 
-def check(status: int, /) -> int:
+def check(status: Status | NewHandle, /) -> int:
     """Returns a status, or raises the failure that it stands for."""
 
-def take(reply: int, wrap: int | Callable[[int], object] = ..., /) -> Any:
+def take(reply: Reply, wrap: int | Callable[[int], object] = ..., /) -> Any:
     """Converts and frees a reply, or raises its failure.
 
     `wrap` makes each tensor's Python object. It takes the address of a TensorImpl, or is itself
     the address of torch's C++ function for that.
     """
 
-def take_typed(reply: int, wrap: int | Callable[[int], object] = ..., /) -> _T:  # type: ignore[type-var]
+def take_typed(reply: Reply, wrap: int | Callable[[int], object] = ..., /) -> _T:  # type: ignore[type-var]
     """As `take`, for a caller whose return annotation states what the reply holds."""
 
-def consume_capsule(capsule: object, consumer: Callable[[int], int], /) -> int:
+def consume_capsule(capsule: object, consumer: Callable[[int], NewHandle], /) -> NewHandle:
     """Passes a DLPack capsule's tensor to `consumer`, and marks it used unless that fails."""

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
 from torchshim._checks import instance, integer, sequence_index
-from torchshim._native.library import check, ffi, handle_classes, lib, take
+from torchshim._native import _ffi
+from torchshim._native.library import check, ffi, handle_classes, is_open, lib, take
 from torchshim.errors import ClosedError, TraceError
 
 H = TypeVar("H", bound="Handle")
@@ -24,7 +25,7 @@ class Handle:
 
     _ctype: ClassVar[Any]
     # An ffi.gc pointer. The class attribute is null, and shows through once the handle is closed.
-    _ptr: Any = ffi.NULL
+    _ptr: _ffi.Pointer = ffi.NULL
     _hash: int | None = None
 
     def __init_subclass__(cls, struct: str | None = None, kind: str | None = None) -> None:
@@ -36,12 +37,12 @@ class Handle:
         raise TypeError(f"{type(self).__name__} is not constructed directly")
 
     @classmethod
-    def _adopt(cls: type[H], status: int) -> H:
+    def _adopt(cls: type[H], status: _ffi.NewHandle) -> H:
         handle = object.__new__(cls)
         handle._own(status)
         return handle
 
-    def _own(self, status: int) -> None:
+    def _own(self, status: _ffi.NewHandle) -> None:
         owned = ffi.gc(ffi.cast(self._ctype, check(status)), lib.ts_release)
         if self._ptr:
             raise TypeError(f"this {type(self).__name__} is initialized already: make a new one")
@@ -187,12 +188,7 @@ class HandleArray(Generic[H]):
         return f"<HandleArray of {len(elements)} {kind}, at position {self._position}>"
 
 
-def pointer(name: str, handle: object, expected: type[Handle]) -> Any:
-    """The pointer of an argument that must be a handle of one class."""
-    return instance(name, handle, expected)._ptr
-
-
 def live_handles() -> dict[str, int]:
     """Counts the native objects that handles keep alive, by class. An absent class reads as 0."""
-    counts: dict[str, int] = take(lib.ts_live_handles()) if lib.is_open else {}
+    counts: dict[str, int] = take(lib.ts_live_handles()) if is_open() else {}
     return +Counter(counts)

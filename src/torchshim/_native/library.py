@@ -8,7 +8,7 @@ import os
 import threading
 import types
 import warnings
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from torchshim._frames import user_stacklevel
 from torchshim._native import _bridge, _ffi
@@ -16,7 +16,7 @@ from torchshim._native._bridge import check, take, take_typed
 from torchshim._native._ffi import ffi
 from torchshim.errors import BuildError, ClosedError, TorchError, TraceError
 
-__all__ = ["check", "constants", "ffi", "handle_classes", "lib", "take", "take_typed"]
+__all__ = ["check", "constants", "ffi", "handle_classes", "is_open", "lib", "take", "take_typed"]
 
 constants = _ffi.lib
 """The header's enumerators. Reading them opens nothing."""
@@ -98,22 +98,24 @@ def _open_shim() -> None:
     check(_ffi.lib.ts_attach(ffi.cast("ts_host *", host), hook))
 
 
+def is_open() -> bool:
+    return "__getattr__" not in vars(lib)
+
+
 def _open_and_look_up(name: str) -> Any:
     if not name.startswith("ts_"):
         raise AttributeError(name)
     with _opening:
-        if not lib.is_open:
+        if not is_open():
             _open_shim()
             functions = [function for function in dir(_ffi.lib) if function.startswith("ts_")]
             vars(lib).update({function: getattr(_ffi.lib, function) for function in functions})
-            lib.is_open = True
-            del lib.__getattr__
+            del vars(lib)["__getattr__"]
     return getattr(lib, name)
 
 
 _opening = threading.Lock()
 
 # A module's attributes are the fastest kind to call, once it has no __getattr__.
-lib: Any = types.ModuleType("libtorchshim")
-lib.is_open = False
-lib.__getattr__ = _open_and_look_up
+lib = cast("_ffi.Shim", types.ModuleType("libtorchshim"))
+vars(lib)["__getattr__"] = _open_and_look_up

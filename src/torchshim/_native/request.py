@@ -6,11 +6,9 @@ import struct
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from torchshim._checks import INT64_MAX
+from torchshim._checks import INT64_MAX, MAX_NESTING
 from torchshim._native.handle import Handle
 from torchshim._native.library import constants, ffi
-
-MAX_NESTING = 200
 
 _WORDS_PER_CELL = 3
 _pack_double = struct.Struct("d").pack

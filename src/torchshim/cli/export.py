@@ -15,7 +15,7 @@ from typing import Any
 from torchshim._files import replacing
 from torchshim._text import printable
 from torchshim.errors import TorchError
-from torchshim.jit.archive import load
+from torchshim.jit.module import load
 from torchshim.tracing.example import Arguments
 
 _MAX_ELEMENTS = 2**31
@@ -70,7 +70,7 @@ def _export(options: argparse.Namespace) -> None:
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
     try:
-        program = export(module, example, dynamic, also_check=[stated])
+        program = export(module, example.args, None, dynamic, also_check=[stated])
     except (TorchError, TypeError) as error:
         lines = str(error).splitlines()
         signature = (

@@ -5,90 +5,11 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-from collections.abc import Iterator
 from typing import Any
 
-from torchshim._text import byte_size, printable
-from torchshim.jit import drawing as dot
-from torchshim.jit.archive import load
-from torchshim.jit.module import Module
-from torchshim.migrate.inventory import Inventory, ModuleEntry, TensorEntry
-
-
-def _title(entry: ModuleEntry) -> str:
-    class_name = entry.class_name.rpartition(".")[2]
-    return f"{entry.name.rpartition('.')[2]}: {class_name}" if entry.name else class_name
-
-
-def _totals(entry: ModuleEntry) -> str:
-    counts = [f"{entry.parameters:,} parameters"] if entry.parameters else []
-    return ", ".join([*counts, byte_size(entry.bytes)]) if entry.bytes else ""
-
-
-def _tensor_line(tensor: TensorEntry, owner: ModuleEntry) -> str:
-    name = tensor.name.removeprefix(f"{owner.name}.")
-    device = "" if tensor.device == "cpu" else f" on {tensor.device}"
-    size = f"tied to {tensor.tied_to}" if tensor.tied_to else byte_size(tensor.bytes)
-    return f"{name}  {tensor.dtype}{tensor.shape}{device}  {tensor.kind}, {size}"
-
-
-def _wrapped(items: list[str], width: int) -> list[str]:
-    """Joins items with commas, and breaks lines only between them."""
-    lines: list[str] = []
-    for item in items:
-        if lines and len(lines[-1]) + len(item) < width:
-            lines[-1] += f", {item}"
-        else:
-            lines.append(item)
-    return lines
-
-
-def _tree(entry: ModuleEntry) -> Iterator[str]:
-    yield _title(entry) + (f"  ({totals})" if (totals := _totals(entry)) else "")
-    settings = [f"{name}={value}" for name, value in entry.attributes.items()]
-    branches = [
-        *([_tensor_line(tensor, entry)] for tensor in entry.tensors),
-        *([_wrapped(settings, 80)] if settings else []),
-        *(list(_tree(child)) for child in entry.children),
-    ]
-    for position, (first, *rest) in enumerate(branches, 1):
-        joint, stem = ("`-- ", "    ") if position == len(branches) else ("|-- ", "|   ")
-        yield joint + first
-        yield from (stem + line for line in rest)
-
-
-def _operator_lines(inventory: Inventory, width: int) -> list[str]:
-    return _wrapped([f"{kind} x{n}" for kind, n in inventory.operators.most_common()], width)
-
-
-def _text(inventory: Inventory, module: Module) -> str:
-    sections = {
-        "Methods": inventory.root.methods,
-        "Operators": _operator_lines(inventory, 96),
-        "Extra files": [f"{n}  {byte_size(len(data))}" for n, data in module.extra_files.items()],
-    }
-    lines = list(_tree(inventory.root))
-    for heading, items in sections.items():
-        lines += ["", heading, *(f"  {item}" for item in items)] if items else []
-    return "\n".join(map(printable, lines))
-
-
-def _drawing(inventory: Inventory) -> str:
-    statements = ["rankdir=LR;"]
-
-    def draw(entry: ModuleEntry) -> str:
-        name = f"n{len(statements)}"
-        tensors = [_tensor_line(tensor, entry) for tensor in entry.tensors]
-        lines = filter(None, [_title(entry), _totals(entry) if entry.children else "", *tensors])
-        colour = "lightblue" if entry.children else "white"
-        statements.append(f"{name} [label={dot.label(*lines)}, fillcolor={colour}];")
-        for child in entry.children:
-            statements.append(f"{name} -> {draw(child)};")
-        return name
-
-    draw(inventory.root)
-    summary = dot.label(*inventory.root.methods, "", *_operator_lines(inventory, 100))
-    return dot.digraph([*statements, f"label={summary};"])
+from torchshim._text import printable
+from torchshim.jit.module import Module, load
+from torchshim.migrate.inventory import Inventory
 
 
 def _show_method(module: Module, options: argparse.Namespace) -> str:
@@ -118,7 +39,9 @@ def _inspect(options: argparse.Namespace) -> None:
         summary = {"operators": dict(inventory.operators.most_common()), "extra_files": extra_files}
         print(json.dumps({**dataclasses.asdict(inventory.root), **summary}, indent=2))
     else:
-        print(_drawing(inventory) if options.dot else _text(inventory, module))
+        from torchshim.cli.inventory_views import as_dot, as_text
+
+        print(as_dot(inventory) if options.dot else as_text(inventory, module))
 
 
 def add_commands(commands: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torchshim._checks import instance
 from torchshim._frames import user_stacklevel
+from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take
 from torchshim.data.options import DataLoaderOptions
@@ -57,6 +58,7 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
     go through `collate_fn` or torch's `default_collate`.
     """
 
+    _ptr: _ffi.ts_loader
     _open_parts: _Parts | None = None
 
     def __init__(

@@ -6,6 +6,7 @@ import math
 import numbers
 
 from torchshim._checks import flag, integer, wrong_type
+from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, constants, lib
 
@@ -32,6 +33,7 @@ def _milliseconds(seconds: float) -> int:
 class DataLoaderOptions(Handle, struct="ts_options"):
     """How a loader batches and prefetches. A loader copies them when it is made."""
 
+    _ptr: _ffi.ts_options
     _read_only = False
 
     def __init__(

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchshim._checks import wrong_type
+from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import lib
 from torchshim._native.request import Opaque, Request
@@ -54,6 +55,8 @@ def _mask_for(batch: Any, rows: int, unpadded: int) -> Any:
 
 class PythonDataset(Handle, struct="ts_dataset"):
     """Reads and collates one batch at a time, on whichever thread the loader picks."""
+
+    _ptr: _ffi.ts_dataset
 
     def __init__(
         self, dataset: Any, collate_fn: Collate | None, with_mask: bool, pin_memory: bool

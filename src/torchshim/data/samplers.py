@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 from torchshim._checks import INT64_MAX, flag, instance, integer
+from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, constants, lib, take, take_typed
 
@@ -18,6 +19,8 @@ _REMAINDERS = {"pad": constants.TS_PAD, "drop": constants.TS_DROP, "uneven": con
 
 class Sampler(Handle):
     """What both samplers share. Iterating gives this rank's rows for the current epoch."""
+
+    _ptr: _ffi.ts_sampler
 
     _max_size: ClassVar[int]
     _num_replicas: int
@@ -81,7 +84,7 @@ class Sampler(Handle):
     def __iter__(self) -> Iterator[int]:
         return self._rows(self.epoch, len(self))
 
-    def _rows(self, epoch: int, length: int) -> Iterator[int]:
+    def _rows(self, epoch: _ffi.NewHandle, length: int) -> Iterator[int]:
         for first in range(0, length, _ITERATION_BLOCK):
             yield from take(lib.ts_sampler_slice(self._ptr, epoch, first, _ITERATION_BLOCK))
 

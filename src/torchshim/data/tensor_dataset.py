@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchshim._checks import sequence_index, wrong_type
+from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import lib
 from torchshim._native.request import Opaque
@@ -46,6 +47,8 @@ class TensorDataset(Handle, struct="ts_dataset"):
 
     Each column's batches are of its own kind (torch, NumPy or `Tensor`), outside autograd.
     """
+
+    _ptr: _ffi.ts_dataset
 
     def __init__(self, *columns: Any) -> None:
         if not columns:

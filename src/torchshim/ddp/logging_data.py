@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
 from torchshim._checks import instance, utf8, whole_number, wrong_type
+from torchshim._native import _ffi
 from torchshim._native.handle import DefaultConstructible
 from torchshim._native.library import check, constants, lib, take, take_typed
 from torchshim._native.request import Request
@@ -81,9 +82,9 @@ class MapView(MutableMapping[str, V]):
         check(lib.ts_ddp_update(self._ptr, self._which, changes, False))
 
     def clear(self) -> None:
-        self._replace({})
+        self._replace_all({})
 
-    def _replace(self, items: Mapping[str, V]) -> None:
+    def _replace_all(self, items: Mapping[str, V]) -> None:
         check(lib.ts_ddp_update(self._ptr, self._which, _checked(self._which, items), True))
 
     def __repr__(self) -> str:
@@ -92,6 +93,8 @@ class MapView(MutableMapping[str, V]):
 
 class DDPLoggingData(DefaultConstructible, struct="ts_ddp"):
     """The two maps in which DDP logs one rank's settings and timings. It compares by value."""
+
+    _ptr: _ffi.ts_ddp
 
     def __init__(
         self, strs_map: Mapping[str, str] | None = None, ints_map: Mapping[str, int] | None = None
@@ -122,7 +125,7 @@ class DDPLoggingData(DefaultConstructible, struct="ts_ddp"):
 
     @strs_map.setter
     def strs_map(self, items: Mapping[str, str]) -> None:
-        self.strs_map._replace(items)
+        self.strs_map._replace_all(items)
 
     @property
     def ints_map(self) -> MapView[int]:
@@ -131,7 +134,7 @@ class DDPLoggingData(DefaultConstructible, struct="ts_ddp"):
 
     @ints_map.setter
     def ints_map(self, items: Mapping[str, int]) -> None:
-        self.ints_map._replace(items)
+        self.ints_map._replace_all(items)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, DDPLoggingData):

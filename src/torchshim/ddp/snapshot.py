@@ -50,7 +50,7 @@ class _Field(Generic[T]):
     def __get__(self, snapshot: Snapshot | None, owner: type) -> _Field[T] | T | None:
         if snapshot is None:
             return self
-        value = snapshot._get(self._key)
+        value = snapshot.raw(self._key)
         return None if value is None or value == "N/A" else self._parse(value)
 
 
@@ -123,7 +123,8 @@ class Snapshot:
             raise wrong_type(key, "an integer", ints[key]) from None
         self._context = Context()
 
-    def _get(self, key: str) -> Any:
+    def raw(self, key: str) -> Any:
+        """The string or integer that DDP stored under a key, or None if the key is absent."""
         position = self._positions.get(key)
         return self._strs.get(key) if position is None else self._ints[position]
 
@@ -229,3 +230,12 @@ class Snapshot:
     def __repr__(self) -> str:
         place = f"rank {self.rank} of {self.world_size}, iteration {self.iteration}"
         return f"<Snapshot of {self.model!r}, {place}>"
+
+
+# Functions rather than members, so that Context stays out of the public API.
+def context_of(snapshot: Snapshot) -> Context:
+    return snapshot._context
+
+
+def set_context(snapshot: Snapshot, context: Context) -> None:
+    snapshot._context = context

@@ -6,12 +6,15 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import lib, take
 from torchshim.ddp.logging_data import DDPLoggingData
 
 
 class _Queue(Handle, struct="ts_usage", kind="UsageQueue"):
+    _ptr: _ffi.ts_usage
+
     def __init__(self) -> None:
         self._own(lib.ts_usage_new())
 

@@ -1,4 +1,4 @@
-"""Loading and saving TorchScript archives."""
+"""Reading and writing TorchScript archives, for `load` and `Module.save`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from torchshim._checks import instance, wrong_type
 from torchshim._files import Path, replacing
@@ -18,9 +18,7 @@ from torchshim._native.request import Request
 from torchshim.errors import TorchError
 from torchshim.jit.bad_archives import BadArchive, check_archive, explain_load_failure
 from torchshim.jit.conversion import device_name
-
-if TYPE_CHECKING:
-    from torchshim.jit.module import Module
+from torchshim.jit.objects import Object
 
 
 def _is_path(target: object, method: str) -> bool:
@@ -50,18 +48,14 @@ def _extra_files(archive: zipfile.ZipFile) -> dict[str, bytes]:
     return {path[2]: archive.read("/".join(path)) for path in paths if path[1:-1] == ["extra"]}
 
 
-def load(path_or_file: Path | IO[bytes], device: object = None) -> Module:
-    """Loads a TorchScript archive, which runs its code: load only files that you trust.
-
-    `device` moves every tensor there. A file that cannot be loaded raises an error that is both a
-    TorchError and a ValueError, and that says why.
-    """
+def load(path_or_file: Path | IO[bytes], device: object = None) -> Any:
+    """Gives a `Module`. Stored pickles name this function."""
     target = Request(device_name(device))
     is_path = _is_path(path_or_file, "read")
     name = str(path_or_file if is_path else getattr(path_or_file, "name", "the file object"))
     with _as_regular_file(path_or_file) as file, check_archive(file, name) as archive:
         try:
-            module: Module = take(lib.ts_archive_load(file.fileno(), target))
+            module = take(lib.ts_archive_load(file.fileno(), target))
         except TorchError as error:
             explained = BadArchive(name, explain_load_failure(str(error), device))
             explained.backtrace = error.backtrace
@@ -70,13 +64,12 @@ def load(path_or_file: Path | IO[bytes], device: object = None) -> Module:
     return module
 
 
-def _write(module: Module, file: IO[bytes], extras: Request) -> None:
+def _write(module: Object, file: IO[bytes], extras: Request) -> None:
     if errno := check(lib.ts_archive_save(module._ptr, file.fileno(), extras)):
         raise OSError(errno, os.strerror(errno))
 
 
-def save(module: Module, target: Any, more_files: Mapping[str, str | bytes] | None = None) -> None:
-    extra_files = {**module.extra_files, **(more_files or {})}
+def save(module: Object, target: Any, extra_files: Mapping[str, str | bytes]) -> None:
     for name, content in extra_files.items():
         if not instance("the name of an extra file", name, str) or "\0" in name:
             raise ValueError(f"{name!r} cannot name an extra file")

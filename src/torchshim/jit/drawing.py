@@ -1,30 +1,17 @@
-"""Graphviz drawings of graphs."""
+"""Graphviz drawings of graphs, for `Graph.to_dot`.
+
+`ir` imports this module, so the graphs, blocks and nodes in here cannot name their classes.
+"""
 
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from typing import Any
 
-from torchshim._text import printable
+from torchshim._dot import digraph, label
 
-if TYPE_CHECKING:
-    from torchshim.jit.ir import Block, Graph, Node
-
-HEADER = [
-    "fontname=Helvetica;",
-    'node [shape=box, style="rounded,filled", fillcolor=white, fontname=Helvetica];',
-]
 _MAX_CONSTANT_LENGTH = 24
 _LAYOUT = re.compile(r"(, )?(strides=\[.*?\]|requires_grad=\d|device=[\w:]+)")
-
-
-def label(*lines: str) -> str:
-    """A quoted DOT string that shows each line as it is."""
-    escaped = (
-        printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
-        for line in lines
-    )
-    return '"' + "\\n".join(escaped) + '"'
 
 
 class _Drawing:
@@ -45,9 +32,9 @@ class _Drawing:
         self.producers.update(dict.fromkeys(outputs, name))
         return name
 
-    def inline_text(self, node: Node, inputs: list[str]) -> str | None:
+    def inline_text(self, node: Any, inputs: list[str]) -> str | None:
         if node.kind == "prim::Constant":
-            text = repr(node.outputs[0]._constant()) if node.outputs else ""
+            text = repr(node.outputs[0].constant) if node.outputs else ""
             return (
                 text if len(text) <= _MAX_CONSTANT_LENGTH else text[:_MAX_CONSTANT_LENGTH] + "..."
             )
@@ -58,7 +45,7 @@ class _Drawing:
             return f"[{', '.join(self.inlined[used] for used in inputs)}]"
         return None
 
-    def block(self, block: Graph | Block) -> list[str]:
+    def block(self, block: Any) -> list[str]:
         """Draws a block, and returns the vertices of its outputs."""
         for value in block.inputs:
             lines = [f"%{value.debug_name}", _LAYOUT.sub("", value.type)]
@@ -76,7 +63,7 @@ class _Drawing:
             for i, value in enumerate(block.outputs)
         ]
 
-    def node(self, node: Node) -> None:
+    def node(self, node: Any) -> None:
         inputs = [value.debug_name for value in node.inputs]
         outputs = [value.debug_name for value in node.outputs]
         if (text := self.inline_text(node, inputs)) is not None:
@@ -93,11 +80,7 @@ class _Drawing:
             self.statements.append("}")
 
 
-def digraph(statements: list[str]) -> str:
-    return "digraph {\n" + "".join(f"  {line}\n" for line in HEADER + statements) + "}\n"
-
-
-def graph_to_dot(graph: Graph) -> str:
+def graph_to_dot(graph: Any) -> str:
     drawing = _Drawing()
     drawing.block(graph)
     return digraph(drawing.statements + drawing.edges)

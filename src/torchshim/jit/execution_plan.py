@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from torchshim._checks import utf8
-from torchshim._native.handle import DefaultConstructible, Handle, pointer
+from torchshim._checks import instance, utf8
+from torchshim._native import _ffi
+from torchshim._native.handle import DefaultConstructible, Handle
 from torchshim._native.library import check, lib, take, take_typed
 from torchshim._text import printable
 from torchshim.jit.ir import Graph
@@ -27,15 +28,17 @@ class Instruction(NamedTuple):
     source: str | None
 
 
-def _compile(graph: Graph, function_name: str | bytes, *, optimize: bool = False) -> int:
+def _compile(graph: Graph, function_name: str | bytes, *, optimize: bool = False) -> _ffi.NewHandle:
     if isinstance(function_name, bytes):
         function_name = function_name.decode("utf-8", "surrogateescape")
     name = utf8("function_name", function_name)
-    return check(lib.ts_code_new(pointer("graph", graph, Graph), *name, optimize))
+    return lib.ts_code_new(instance("graph", graph, Graph)._ptr, *name, optimize)
 
 
 class Code(Handle, struct="ts_code"):
     """Bytecode, compiled from a copy of a graph. `str(code)` is its disassembly."""
+
+    _ptr: _ffi.ts_code
 
     def __init__(self, graph: Graph, function_name: str | bytes = "forward") -> None:
         self._own(_compile(graph, function_name))
@@ -94,6 +97,8 @@ class Code(Handle, struct="ts_code"):
 class ExecutionPlan(DefaultConstructible, struct="ts_plan"):
     """A graph and its code, ready to run. Without a graph it is empty, and false."""
 
+    _ptr: _ffi.ts_plan
+
     def __init__(self, graph: Graph | None = None, function_name: str | bytes = "forward") -> None:
         code = None if graph is None else Code(graph, function_name)
         self._own(lib.ts_plan_new())
@@ -117,7 +122,7 @@ class ExecutionPlan(DefaultConstructible, struct="ts_plan"):
         if code is None:
             check(lib.ts_plan_clear(self._ptr))
         else:
-            check(lib.ts_plan_set_code(self._ptr, pointer("code", code, Code)))
+            check(lib.ts_plan_set_code(self._ptr, instance("code", code, Code)._ptr))
 
     @property
     def graph(self) -> Graph | None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torchshim._checks import instance, utf8
-from torchshim._native.handle import Handle, pointer
+from torchshim._native import _ffi
+from torchshim._native.handle import Handle
 from torchshim._native.library import check, constants, lib, take, take_typed
 from torchshim.jit.drawing import graph_to_dot
-from torchshim.jit.source import Source, source_from
-from torchshim.tensor import Values, Wrapper, as_tensor
+from torchshim.jit.schema import Schema, SchemaArgument
+from torchshim.jit.source import SourceLocation, source_from
+from torchshim.tensor import Values, as_tensor
 
 MAX_TEXT_NESTING = 500
 
@@ -37,6 +38,8 @@ class Use(NamedTuple):
 
 class Value(Handle, struct="ts_value"):
     """What a node or a block's input produces. It keeps its graph alive."""
+
+    _ptr: _ffi.ts_value
 
     @property
     def debug_name(self) -> str:
@@ -67,10 +70,15 @@ class Value(Handle, struct="ts_value"):
 
     def replace_all_uses_with(self, value: Value) -> None:
         """Raises ValueError if `value` is from another graph."""
-        check(lib.ts_value_replace_uses(self._ptr, pointer("value", value, Value)))
+        check(lib.ts_value_replace_uses(self._ptr, instance("value", value, Value)._ptr))
 
-    def _constant(self, wrap: Wrapper = as_tensor) -> Any:
-        return take(lib.ts_value_constant(self._ptr), wrap)
+    @property
+    def constant(self) -> Any:
+        """What its `prim::Constant` node holds; for a function, that is its qualified name.
+
+        Raises ValueError if another kind of node produces it.
+        """
+        return take(lib.ts_value_constant(self._ptr), as_tensor)
 
     def _summary(self) -> str:
         return f"%{self.debug_name} : {self.type}"
@@ -78,6 +86,8 @@ class Value(Handle, struct="ts_value"):
 
 class Node(Handle, struct="ts_node"):
     """One operation. Once it is destroyed, using it or its outputs raises ClosedError."""
+
+    _ptr: _ffi.ts_node
 
     @property
     def kind(self) -> str:
@@ -103,18 +113,24 @@ class Node(Handle, struct="ts_node"):
     @property
     def source(self) -> str:
         """The file and line that it came from, or "" if that is unknown."""
-        return str(self._source() or "")
+        return str(self.location or "")
 
-    def _source(self) -> Source | None:
+    @property
+    def location(self) -> SourceLocation | None:
+        """As `source`, in separate fields."""
         return source_from(take(lib.ts_node_source(self._ptr)))
 
-    def _schema(self) -> tuple[str, dict[str, bool]] | None:
-        """The operator's overload name, and whether each of its arguments is keyword-only."""
-        return take_typed(lib.ts_node_schema(self._ptr))
+    @property
+    def schema(self) -> Schema | None:
+        """The signature of its operator, or None for a node such as `prim::If` that has none."""
+        if (found := take(lib.ts_node_schema(self._ptr))) is None:
+            return None
+        name, overload, arguments, returns = found
+        return Schema(name, overload, tuple(map(SchemaArgument._make, arguments)), returns)
 
     def add_input(self, value: Value) -> Value:
         """Appends an input and returns it. Raises ValueError if it is from another graph."""
-        check(lib.ts_node_add_input(self._ptr, pointer("value", value, Value)))
+        check(lib.ts_node_add_input(self._ptr, instance("value", value, Value)._ptr))
         return value
 
     def destroy(self) -> None:
@@ -148,11 +164,15 @@ class _Scope(Handle):
         """In order, without those inside blocks."""
         return self._list(constants.TS_NODES)
 
-    def _all_nodes(self) -> Iterator[Node]:
+    @property
+    def all_nodes(self) -> list[Node]:
+        """In order, with the nodes of each node's blocks right after it."""
+        found = []
         for node in self.nodes:
-            yield node
+            found.append(node)
             for block in node.blocks:
-                yield from block._all_nodes()
+                found += block.all_nodes
+        return found
 
     def _summary(self) -> str:
         return f"{len(self.inputs)} inputs, {len(self.nodes)} nodes, {len(self.outputs)} outputs"
@@ -161,12 +181,16 @@ class _Scope(Handle):
 class Block(_Scope, struct="ts_block"):
     """A branch or loop body."""
 
+    _ptr: _ffi.ts_block
+
     def _list(self, part: int) -> list[Any]:
         return take_typed(lib.ts_block_list(self._ptr, part))
 
 
 class Graph(_Scope, struct="ts_graph"):
     """A TorchScript program. While a thread traces into it, others get a TraceError."""
+
+    _ptr: _ffi.ts_graph
 
     def __init__(self) -> None:
         self._own(lib.ts_graph_new())
@@ -191,7 +215,7 @@ class Graph(_Scope, struct="ts_graph"):
 
     def register_output(self, value: Value) -> int:
         """Appends an output and returns its position."""
-        return check(lib.ts_graph_register_output(self._ptr, pointer("value", value, Value)))
+        return check(lib.ts_graph_register_output(self._ptr, instance("value", value, Value)._ptr))
 
     def insert_constant(self, constant: object) -> Value:
         """Appends a node that holds a copy of `constant`."""

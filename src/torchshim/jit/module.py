@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import io
 from collections.abc import Mapping
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, ClassVar
 
 from torchshim._checks import flag, wrong_type
 from torchshim._files import Path
-from torchshim._native.library import check, lib, take_typed
+from torchshim._native import _ffi
+from torchshim._native.handle import DefaultConstructible
+from torchshim._native.library import check, constants, lib, take_typed
 from torchshim._native.request import Request
 from torchshim.jit import archive
 from torchshim.jit.conversion import conversion_target
 from torchshim.jit.execution_plan import ExecutionPlan
 from torchshim.jit.objects import Object
-from torchshim.jit.policies import (
-    AttributePolicy,
-    BufferPolicy,
-    ModulePolicy,
-    ParameterPolicy,
-    Policy,
-)
 from torchshim.tensor import Tensor, Values, as_tensor
-from torchshim.tracing.example import Arguments
 
 if TYPE_CHECKING:
     import torch
@@ -31,12 +25,18 @@ TRANSIENT_BUFFERS = "_non_persistent_buffers"
 """The attribute that lists which tensor attributes were buffers outside the `state_dict`."""
 
 
+class SlotPolicy(DefaultConstructible):
+    """What `Module.slots` needs of the four policies: which of them it was given."""
+
+    _slots: ClassVar[int]
+
+
 class Module(Object, struct="ts_object"):
     """A TorchScript module, from `load` or a trace. Several threads may call it at once."""
 
     _extra_files: dict[str, Any]
 
-    def _own(self, status: int) -> None:
+    def _own(self, status: _ffi.NewHandle) -> None:
         super()._own(status)
         self._extra_files = {}
 
@@ -55,35 +55,44 @@ class Module(Object, struct="ts_object"):
         self._require_open()
         self._extra_files = dict(files)
 
-    def _list(self, policy: type[Policy], recurse: bool, with_root: bool = False) -> list[Any]:
-        reply = lib.ts_policy_list(policy._slots, self._ptr, flag("recurse", recurse), with_root)
+    def _list(self, slots: int, recurse: bool, with_root: bool = False) -> list[Any]:
+        reply = lib.ts_policy_list(slots, self._ptr, flag("recurse", recurse), with_root)
         return take_typed(reply, as_tensor)
 
-    def slots(self, policy: Policy | type[Policy], recurse: bool = True) -> list[tuple[str, Any]]:
+    def slots(
+        self, policy: SlotPolicy | type[SlotPolicy], recurse: bool = True
+    ) -> list[tuple[str, Any]]:
         """The (dotted name, value) of each slot that a policy picks, once for each name."""
         kind = policy if isinstance(policy, type) else type(policy)
-        if not issubclass(kind, Policy):
+        if not issubclass(kind, SlotPolicy):
             raise wrong_type("policy", "a policy such as ModulePolicy", policy)
-        return self._list(kind, recurse)
+        return self._list(kind._slots, recurse)
 
     def named_modules(self) -> list[tuple[str, Module]]:
         """This module, named "", and all below it."""
-        return self._list(ModulePolicy, True, with_root=True)
+        return self._list(constants.TS_MODULES, True, with_root=True)
 
     def named_children(self) -> list[tuple[str, Module]]:
-        return self._list(ModulePolicy, False)
+        return self._list(constants.TS_MODULES, False)
 
     def named_parameters(self, recurse: bool = True) -> list[tuple[str, Tensor]]:
-        return self._list(ParameterPolicy, recurse)
+        return self._list(constants.TS_PARAMETERS, recurse)
 
     def named_buffers(self, recurse: bool = True) -> list[tuple[str, Tensor]]:
-        return self._list(BufferPolicy, recurse)
+        return self._list(constants.TS_BUFFERS, recurse)
 
     def named_attributes(self, recurse: bool = True) -> list[tuple[str, Any]]:
         """Every slot, submodules and parameters included."""
-        return self._list(AttributePolicy, recurse)
+        return self._list(constants.TS_ATTRIBUTES, recurse)
 
-    def _transient_buffers(self) -> list[str]:
+    @property
+    def has_forward_hooks(self) -> bool:
+        """Whether forward hooks or pre-hooks were compiled into it."""
+        return check(lib.ts_method_runs_hooks(self._method("forward", True)._ptr)) == 1
+
+    @property
+    def non_persistent_buffers(self) -> list[str]:
+        """The names of the attributes that were buffers outside the `state_dict` when traced."""
         return self[TRANSIENT_BUFFERS] if TRANSIENT_BUFFERS in self else []  # noqa: SIM401
 
     def plan(self, name: str = "forward", optimize: bool = False) -> ExecutionPlan:
@@ -116,15 +125,23 @@ class Module(Object, struct="ts_object"):
         device, dtype = conversion_target(args, device, dtype)
         tensors = [tensor for _, tensor in self.named_parameters() + self.named_buffers()]
         for _, module in self.named_modules():
-            tensors += [module[name] for name in module._transient_buffers()]
+            tensors += [module[name] for name in module.non_persistent_buffers]
         asynchronous = flag("non_blocking", non_blocking)
         target = Request(device), Values(dtype)
         check(lib.ts_module_convert(self._ptr, Values(tensors), *target, asynchronous))
         return self
 
-    def save(self, path_or_file: Path | IO[bytes]) -> None:
-        """Writes an archive. An existing file is replaced only by a complete one."""
-        archive.save(self, path_or_file)
+    def save(
+        self,
+        path_or_file: Path | IO[bytes],
+        *,
+        extra_files: Mapping[str, str | bytes] | None = None,
+    ) -> None:
+        """Writes an archive, with `extra_files` in addition to the module's own.
+
+        An existing file is replaced only by a complete one.
+        """
+        archive.save(self, path_or_file, {**self.extra_files, **(extra_files or {})})
 
     def to_torch(self) -> torch.nn.Module:
         """An `nn.Module` over the same parameters, with the methods and attributes as its own."""
@@ -146,7 +163,7 @@ class Module(Object, struct="ts_object"):
         """
         from torchshim.migrate.export import export
 
-        return export(self, Arguments.of(example_inputs, example_kwargs), dynamic_shapes)
+        return export(self, example_inputs, example_kwargs, dynamic_shapes)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Module:
         copy: Module = super().__deepcopy__(memo)
@@ -158,3 +175,13 @@ class Module(Object, struct="ts_object"):
         self.save(saved)
         saved.seek(0)
         return archive.load, (saved,)
+
+
+def load(path_or_file: Path | IO[bytes], device: object = None) -> Module:
+    """Loads a TorchScript archive, which runs its code: load only files that you trust.
+
+    `device` moves every tensor there. A file that cannot be loaded raises an error that is both a
+    TorchError and a ValueError, and that says why.
+    """
+    module: Module = archive.load(path_or_file, device)
+    return module

@@ -6,21 +6,29 @@ import functools
 import inspect
 from typing import Any, NamedTuple
 
-from torchshim._checks import instance, integer, utf8
+from torchshim._checks import instance, integer, utf8, wrong_type
+from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take, take_typed
+from torchshim._torch import torch_wrapper
 from torchshim.jit.ir import Graph
 from torchshim.tensor import Values, Wrapper, as_tensor
 
 _NO_KEYWORDS = list(Values({}))
 
 
-class _Attribute(NamedTuple):
+class Attribute(NamedTuple):
+    """What a class declares about one attribute of its instances."""
+
     name: str
     type: str
     is_parameter: bool
     is_buffer: bool
     is_module: bool
+
+
+def _wrapper(as_torch: bool) -> Wrapper:
+    return torch_wrapper() if as_torch else as_tensor
 
 
 class _TypeName(str):
@@ -31,20 +39,24 @@ class _TypeName(str):
 class ClassType(Handle, struct="ts_class"):
     """The type of a module or object. Its length is the number of attribute slots."""
 
+    _ptr: _ffi.ts_class
+
     @property
     def name(self) -> str:
         """The qualified name, such as "__torch__.torch.nn.modules.linear.Linear"."""
         return take_typed(lib.ts_class_name(self._ptr))
 
-    def _attributes(self) -> list[_Attribute]:
-        return [_Attribute(*fields) for fields in take(lib.ts_class_attributes(self._ptr))]
+    @property
+    def attributes(self) -> list[Attribute]:
+        """In the order of their slots."""
+        return [Attribute(*fields) for fields in take(lib.ts_class_attributes(self._ptr))]
 
-    def _attribute(self, i: int) -> _Attribute:
-        attributes = self._attributes()
+    def _attribute(self, i: int) -> Attribute:
+        attributes = self.attributes
         return attributes[integer("the slot", i, 0, len(attributes) - 1, IndexError)]
 
     def __len__(self) -> int:
-        return len(self._attributes())
+        return len(self.attributes)
 
     def attribute_name(self, i: int) -> str:
         return self._attribute(i).name
@@ -60,6 +72,7 @@ class ClassType(Handle, struct="ts_class"):
 class Method(Handle, struct="ts_method"):
     """A method bound to its module or object, which it keeps alive."""
 
+    _ptr: _ffi.ts_method
     name: str
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
@@ -67,7 +80,7 @@ class Method(Handle, struct="ts_method"):
         return self._call(args, kwargs, None)
 
     def _call(
-        self, args: tuple[object, ...], kwargs: dict[str, object], wrap: Wrapper | None
+        self, args: tuple[object, ...], kwargs: dict[str, object] | None, wrap: Wrapper | None
     ) -> Any:
         positional = Values(args)
         keywords = _NO_KEYWORDS
@@ -86,9 +99,10 @@ class Method(Handle, struct="ts_method"):
         """As `graph`, with the bodies of the methods and functions that it calls."""
         return take_typed(lib.ts_method_graph(self._ptr, True))
 
-    def _python_signature(self, wrap: Wrapper = as_tensor) -> inspect.Signature:
+    def python_signature(self, *, as_torch: bool = False) -> inspect.Signature:
+        """Its parameters without `self`. With `as_torch`, a default tensor is a `torch.Tensor`."""
         parameters, result = take(lib.ts_method_signature(self._ptr))
-        defaults = take(lib.ts_method_defaults(self._ptr), wrap)
+        defaults = take(lib.ts_method_defaults(self._ptr), _wrapper(as_torch))
         kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
         return inspect.Signature(
             [
@@ -106,7 +120,7 @@ class Method(Handle, struct="ts_method"):
     @property
     def signature(self) -> str:
         """Such as "forward(x: Tensor, scale: float = 1.0) -> Tensor"."""
-        return f"{self.name}{self._python_signature()}"
+        return f"{self.name}{self.python_signature()}"
 
     def _summary(self) -> str:
         return self.signature
@@ -115,6 +129,7 @@ class Method(Handle, struct="ts_method"):
 class Object(Handle, struct="ts_object"):
     """An instance of a TorchScript class. `obj["name"]` reads and sets its fields."""
 
+    _ptr: _ffi.ts_object
     __iter__ = None
 
     @property
@@ -130,6 +145,26 @@ class Object(Handle, struct="ts_object"):
         """Raises KeyError if there is no such method."""
         self._require_open()
         return Method.cast(self._method(instance("name", name, str)))
+
+    def call(
+        self,
+        name: str,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+        *,
+        hooks: bool = False,
+        as_torch: bool = False,
+    ) -> Any:
+        """Runs a method. With `as_torch`, it gives torch tensors whatever the arguments are.
+
+        With `hooks`, "forward" also runs the hooks that were compiled into the module.
+        """
+        if not isinstance(args, tuple):
+            raise wrong_type("args", "a tuple", args)
+        for keyword in () if kwargs is None else instance("kwargs", kwargs, dict):
+            instance("each key of kwargs", keyword, str)
+        method = self._method(name, bool(hooks) and name == "forward")
+        return method._call(args, kwargs, torch_wrapper() if as_torch else None)
 
     @functools.cached_property
     def _known_methods(self) -> dict[tuple[str, bool], Method]:
@@ -161,13 +196,19 @@ class Object(Handle, struct="ts_object"):
     def _get(self, name: str, wrap: Wrapper) -> Any:
         return take(lib.ts_object_get(self._ptr, *utf8("name", name)), wrap)
 
-    def __getitem__(self, path: str) -> Any:
-        """A field by its dotted name. Lists and dicts are copies. Raises KeyError."""
+    def read(self, path: str, *, as_torch: bool = False) -> Any:
+        """A field by its dotted name. Lists and dicts are copies. Raises KeyError.
+
+        With `as_torch`, its tensors are torch's instead of `Tensor`s.
+        """
         try:
             owner, name = self._owner_of(path)
-            return owner._get(name, as_tensor)
+            return owner._get(name, _wrapper(as_torch))
         except KeyError:
             raise KeyError(path) from None
+
+    def __getitem__(self, path: str) -> Any:
+        return self.read(path)
 
     def __setitem__(self, path: str, value: object) -> None:
         """Raises KeyError for a new name, and TypeError for a value of another type."""

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 from torchshim._checks import INT64_MAX, instance, integer
-from torchshim._native.handle import DefaultConstructible, Handle, pointer
-from torchshim._native.library import check, constants, handle_classes, lib, take, take_typed
+from torchshim._native import _ffi
+from torchshim._native.handle import Handle
+from torchshim._native.library import check, constants, lib, take, take_typed
 from torchshim._native.request import Request
+from torchshim.jit.module import Module, SlotPolicy
 from torchshim.jit.objects import ClassType
 from torchshim.tensor import Values
 
-if TYPE_CHECKING:
-    from torchshim.jit.module import Module
 
-
-def _cursor_target(module: Module, index: int) -> tuple[Any, int]:
-    native = pointer("module", module, handle_classes["Module"])
+def _cursor_target(module: Module, index: int) -> tuple[_ffi.ts_object, int]:
+    native = instance("module", module, Module)._ptr
     return native, integer("index", index, -1, INT64_MAX, IndexError)
 
 
 class SlotCursor(Handle, struct="ts_cursor"):
     """A slot of a module; index -1 is the module itself. Raises IndexError out of range."""
+
+    _ptr: _ffi.ts_cursor
 
     def __init__(self, module: Module, index: int = -1) -> None:
         self._own(lib.ts_cursor_new(*_cursor_target(module, index)))
@@ -57,10 +58,9 @@ class _AllSlots:
         return check(lib.ts_policy_all_slots(owner._slots)) == 1
 
 
-class Policy(DefaultConstructible):
+class Policy(SlotPolicy):
     """What the four policies share. Every member is static, as in C++."""
 
-    _slots: ClassVar[int]
     all_slots = _AllSlots()
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class Policy(DefaultConstructible):
     @classmethod
     def valid(cls, class_type: ClassType, i: int, value: object) -> bool:
         """Whether slot `i`, holding `value`, is one that this policy lists."""
-        native = pointer("class_type", class_type, ClassType)
+        native = instance("class_type", class_type, ClassType)._ptr
         slot = integer("the slot", i, 0, INT64_MAX, IndexError)
         return check(lib.ts_policy_valid(cls._slots, native, slot, Values(value))) == 1
 

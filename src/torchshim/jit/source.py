@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
-class Source(NamedTuple):
+class SourceLocation(NamedTuple):
+    """The line that a node was compiled or traced from. `text` is what libtorch kept of it."""
+
     file: str
     line: int
     text: str
@@ -17,5 +19,5 @@ class Source(NamedTuple):
         return f"{self.file}:{self.line}" + (f" in {function}" if function else f": {code}")
 
 
-def source_from(reply: tuple[str, int, str] | None) -> Source | None:
-    return None if reply is None else Source(*reply)
+def source_from(reply: tuple[str, int, str] | None) -> SourceLocation | None:
+    return None if reply is None else SourceLocation(*reply)

@@ -7,17 +7,17 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
-from torchshim._checks import flag, integer, utf8
+from torchshim._checks import flag, instance, integer, utf8
 from torchshim._frames import library_prefixes, user_stacklevel
-from torchshim._native.handle import DefaultConstructible, Handle, pointer
+from torchshim._native import _ffi
+from torchshim._native.handle import DefaultConstructible, Handle
 from torchshim._native.library import check, constants, lib, take, take_typed
 from torchshim._native.request import Opaque, Request
 from torchshim.errors import TraceError
 from torchshim.jit import warning_listener
 from torchshim.jit.ir import Graph, Node, Value
-from torchshim.tensor import Values
+from torchshim.jit.variables import Variables
 
 MAX_NODE_OUTPUTS = 65_535  # the interpreter counts them in 16 bits
 
@@ -40,20 +40,10 @@ _ADVICE = {
 _this_thread = threading.local()
 
 
-class Variables(Values):
-    """A request of tensors that the tracer will know again by their identity."""
-
-    __slots__ = ()
-
-    def add_numpy(self, array: Any, depth: int) -> None:
-        raise TypeError(
-            "the tracer knows tensors by identity, which a NumPy array lacks: "
-            "wrap it once with torchshim.Tensor or torch.from_numpy"
-        )
-
-
 class Activation(Handle, struct="ts_activation"):
     """Recording on this thread, from construction until `end`."""
+
+    _ptr: _ffi.ts_activation
 
     def __init__(self, state: TracingState, *, quiet: bool = False) -> None:
         hooks = Request((Opaque(library_prefixes()), Opaque(warning_listener.on_native_warning)))
@@ -65,6 +55,10 @@ class Activation(Handle, struct="ts_activation"):
         self._stop_listening = weakref.finalize(
             self, warning_listener.stop_listening, self.listener
         )
+
+    def set_paused(self, paused: bool) -> bool:
+        """Returns whether that changed anything."""
+        return check(lib.ts_activation_set_paused(self._ptr, paused)) == 1
 
     def end(self, error: BaseException | None) -> None:
         """Raises TraceError if the trace is unusable, or if `error` is really about the trace."""
@@ -86,6 +80,8 @@ class TracingState(DefaultConstructible, struct="ts_state"):
     Every method works whether or not the state is active, but only on the thread that it is
     active on. Tensors are torch tensors or `Tensor`s, alone or in tuples, lists and dicts.
     """
+
+    _ptr: _ffi.ts_state
 
     def __init__(self) -> None:
         self._own(lib.ts_state_new())
@@ -119,7 +115,7 @@ class TracingState(DefaultConstructible, struct="ts_state"):
 
     @graph.setter
     def graph(self, graph: Graph) -> None:
-        check(lib.ts_state_set_graph(self._ptr, pointer("graph", graph, Graph)))
+        check(lib.ts_state_set_graph(self._ptr, instance("graph", graph, Graph)._ptr))
 
     @property
     def warn(self) -> bool:
@@ -162,7 +158,11 @@ class TracingState(DefaultConstructible, struct="ts_state"):
 
     def set_value(self, tensor: object, value: Value) -> None:
         """Records that `value` computes `tensor`. Raises TypeError if their types differ."""
-        check(lib.ts_state_set_value(self._ptr, Variables(tensor), pointer("value", value, Value)))
+        check(
+            lib.ts_state_set_value(
+                self._ptr, Variables(tensor), instance("value", value, Value)._ptr
+            )
+        )
 
     def del_value(self, tensor: object) -> None:
         """Forgets a tensor, so that a later use makes a constant of it."""
@@ -196,7 +196,7 @@ class TracingState(DefaultConstructible, struct="ts_state"):
 
     def insert_node(self, node: Node) -> None:
         """Appends a node. Raises ValueError if it is inserted already or from another graph."""
-        check(lib.ts_state_insert_node(self._ptr, pointer("node", node, Node)))
+        check(lib.ts_state_insert_node(self._ptr, instance("node", node, Node)._ptr))
 
     def _summary(self) -> str:
         return self.graph._summary()

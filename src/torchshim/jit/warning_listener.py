@@ -14,7 +14,6 @@ from types import FrameType
 from typing import Any
 
 from torchshim._frames import first_frame_outside, library_prefixes, package_prefix
-from torchshim.tracing.trace_finding import TraceFinding
 
 
 def warning_category() -> type[Warning]:
@@ -34,7 +33,7 @@ class Listener:
     """Collects one trace's warnings, and issues each once at the user's line."""
 
     def __init__(self, *, quiet: bool = False) -> None:
-        self.findings: dict[TraceFinding, None] = {}
+        self.heard: dict[tuple[str, str, int], None] = {}  # message, file and line, in order
         # Raised inside an operator, a warning that the filters make an error would corrupt it.
         self._errors: list[Warning] = []
         self._quiet = quiet
@@ -44,9 +43,8 @@ class Listener:
         if frame is None:
             return
         file, line = frame.f_code.co_filename, frame.f_lineno
-        finding = TraceFinding("tracer_warning", message, file, line)
-        is_new = finding not in self.findings
-        self.findings[finding] = None
+        is_new = (message, file, line) not in self.heard
+        self.heard[message, file, line] = None
         if is_new and not self._quiet:
             try:
                 module = frame.f_globals.get("__name__", "")

@@ -5,23 +5,19 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
-from torchshim._native.library import check, lib
 from torchshim._text import one_line
-from torchshim._torch import torch_wrapper
 from torchshim.errors import TorchError
+from torchshim.jit.module import Module
 from torchshim.migrate.replay import NotExportable, lines_that_fixed_a_size
 from torchshim.migrate.torch_view import TorchView, view_of
 from torchshim.tracing.compare import difference
 from torchshim.tracing.example import Arguments
 from torchshim.tracing.randomness import seeded
-
-if TYPE_CHECKING:
-    from torchshim.jit.module import Module
 
 
 def _exportable(module: Module) -> TorchView:
@@ -33,7 +29,7 @@ def _exportable(module: Module) -> TorchView:
     def forward(self: TorchView, /, *args: Any, **kwargs: Any) -> Any:
         return TorchView.forward(self, *args, **kwargs)
 
-    parameters = module.method("forward")._python_signature(torch_wrapper()).parameters.values()
+    parameters = module.method("forward").python_signature(as_torch=True).parameters.values()
     receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     forward.__signature__ = inspect.Signature([receiver, *parameters])  # type: ignore[attr-defined]
     object.__setattr__(
@@ -111,10 +107,15 @@ def _check(program: torch.export.ExportedProgram, calls: list[tuple[Arguments, A
 
 
 def export(
-    module: Module, example: Arguments, dynamic_shapes: Any, also_check: Sequence[Arguments] = ()
+    module: Module,
+    example_inputs: object,
+    example_kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    also_check: Sequence[Arguments] = (),
 ) -> torch.export.ExportedProgram:
     """Raises NotExportable, or the module's own error if it rejects the example."""
-    if check(lib.ts_method_runs_hooks(module._method("forward", True)._ptr)):
+    example = Arguments.of(example_inputs, example_kwargs)
+    if module.has_forward_hooks:
         raise NotExportable("cannot export a module whose forward hooks were compiled into it")
     original = view_of(copy.deepcopy(module))
     # The second call shows whether state is carried over as in the original.

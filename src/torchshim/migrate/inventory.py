@@ -58,7 +58,7 @@ def _tensors_in(value: Any, path: str, visiting: frozenset[Object]) -> Iterator[
         if isinstance(leaf, Tensor):
             yield subscripts, leaf
         elif isinstance(leaf, Object) and leaf not in visiting:
-            for slot in leaf.type._attributes():
+            for slot in leaf.type.attributes:
                 yield from _tensors_in(
                     _read(leaf, slot.name), f"{subscripts}.{slot.name}", visiting | {leaf}
                 )
@@ -80,7 +80,7 @@ class Inventory:
         self.operators: Counter[str] = Counter()
         constants: dict[tuple[int, int], Tensor] = {}
         for name in module.methods:
-            for node in module.method(name).inlined_graph._all_nodes():
+            for node in module.method(name).inlined_graph.all_nodes:
                 if not _PLUMBING.match(node.kind):
                     self.operators[node.kind] += 1
                 elif node.kind == "prim::Constant":
@@ -90,16 +90,18 @@ class Inventory:
             self.root.add(self._entry(f"constant {number}", "constant", tensor))
 
     def _entry(self, name: str, kind: str, tensor: Tensor) -> TensorEntry:
-        shape, dtype, device, _, size, _ = tensor._describe()
         first = self._first_names.setdefault(_memory_of(tensor), name)
         tied_to = None if first == name else first
-        return TensorEntry(name, kind, list(shape), dtype, device, math.prod(shape), size, tied_to)
+        shape, elements = list(tensor.shape), math.prod(tensor.shape)
+        return TensorEntry(
+            name, kind, shape, tensor.dtype, tensor.device, elements, tensor.nbytes, tied_to
+        )
 
     def _walk(self, module: Module, path: str) -> ModuleEntry:
         prefix = f"{path}." if path else ""
         signatures = [module.method(name).signature for name in module.methods]
         entry = ModuleEntry(path, module.type.name, signatures)
-        slots = sorted(module.type._attributes(), key=lambda a: (not a.is_parameter, a.is_module))
+        slots = sorted(module.type.attributes, key=lambda a: (not a.is_parameter, a.is_module))
         for slot in slots:
             value = _read(module, slot.name)
             if isinstance(value, Module):
@@ -119,5 +121,5 @@ class Inventory:
 
 
 def _memory_of(tensor: Tensor) -> tuple[int, int]:
-    description = tensor._describe()
-    return description.data_address, description.nbytes
+    """Tied weights may be separate tensors over the same bytes."""
+    return tensor.data_address or tensor.address, tensor.nbytes

@@ -16,7 +16,6 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, is_concrete_int
 
 from torchshim._text import one_line
-from torchshim._torch import torch_wrapper
 from torchshim._trees import leaves, map_leaves
 from torchshim.errors import TorchError
 from torchshim.jit.ir import Block, Graph, Node, Value
@@ -62,7 +61,7 @@ def _is_instance(value: Any, annotation: str) -> bool:
 
 
 def _constant(value: Value) -> Any:
-    constant = value._constant(torch_wrapper())
+    constant = map_leaves(lambda x: x.torch() if isinstance(x, Tensor) else x, value.constant)
     if value.type == "Device":
         return torch.device(constant)
     if isinstance(constant, torch.Tensor):
@@ -100,13 +99,12 @@ def _call_operator(node: Node, inputs: list[Any]) -> Any:
     inputs = [materialized(item) for item in inputs]
     if on_tensor and kind in replay_ops.ON_TENSORS:
         return replay_ops.ON_TENSORS[kind](*inputs)
-    schema = node._schema()
+    schema = node.schema
     if schema is None:
         raise _refusal(node, f"torch.export has no form of {kind}")
-    overload, parameters = schema
-    keyword_only = [name for name, by_keyword in parameters.items() if by_keyword]
+    keyword_only = [argument.name for argument in schema.arguments if argument.keyword_only]
     namespace, name = kind.split("::")
-    function = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    function = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload or "default")
     positional = len(inputs) - len(keyword_only)
     return function(
         *inputs[:positional], **dict(zip(keyword_only, inputs[positional:], strict=True))
@@ -241,10 +239,10 @@ class _Replay:
 
 def _attribute(owner: Any, name: str) -> Any:
     if isinstance(owner, Object):
-        return owner._get(name, torch_wrapper())
+        return owner.read(name, as_torch=True)
     if name in owner._modules:
         return owner._modules[name]
-    return owner._torchshim_module._get(name, torch_wrapper())
+    return owner._torchshim_module.read(name, as_torch=True)
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -261,7 +259,7 @@ def replay(view: Any, method: Method, args: tuple[Any, ...], kwargs: dict[str, A
 
     If a line fixed a dynamic dimension, `lines_that_fixed_a_size` then names it.
     """
-    arguments = method._python_signature(torch_wrapper()).bind(*args, **kwargs)
+    arguments = method.python_signature(as_torch=True).bind(*args, **kwargs)
     arguments.apply_defaults()
     inputs = list(arguments.arguments.values())
     walk = _Replay(inputs)

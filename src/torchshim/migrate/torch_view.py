@@ -9,8 +9,6 @@ from typing import IO, TYPE_CHECKING, Any
 import torch
 
 from torchshim._files import Path
-from torchshim._torch import torch_wrapper
-from torchshim.jit import archive
 from torchshim.migrate.replay import replay
 
 if TYPE_CHECKING:
@@ -40,7 +38,7 @@ class _Slots(MutableMapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name not in self._names:
             raise KeyError(name)
-        return self._module._get(name, torch_wrapper())
+        return self._module.read(name, as_torch=True)
 
     def __setitem__(self, name: str, tensor: Any) -> None:
         if name not in self._names:
@@ -49,7 +47,7 @@ class _Slots(MutableMapping[str, Any]):
         self._module[name] = tensor
         # Recurrent layers read their weights from a list beside the parameters.
         for holder in self._tensor_lists:
-            items = self._module._get(holder, torch_wrapper())
+            items = self._module.read(holder, as_torch=True)
             self._module[holder] = [tensor if item is old else item for item in items]
 
     def __delitem__(self, name: str) -> None:
@@ -83,8 +81,8 @@ class TorchView(torch.nn.Module):
 
     def __init__(self, module: Module, views: dict[int, TorchView], all_tensors: bool) -> None:
         super().__init__()
-        attributes = module.type._attributes()
-        transient = set(module._transient_buffers())
+        attributes = module.type.attributes
+        transient = set(module.non_persistent_buffers)
         if all_tensors:
             plain = (a for a in attributes if not (a.is_parameter or a.is_buffer))
             transient |= {a.name for a in plain if a.type == "Tensor"}
@@ -109,10 +107,9 @@ class TorchView(torch.nn.Module):
     def _run(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: bool) -> Any:
         if torch.compiler.is_dynamo_compiling():  # which cannot follow a call into the shim
             return torch.compiler.disable(self._run)(name, args, kwargs, hooks)
-        method = self._torchshim_module._method(name, hooks)
         if torch.compiler.is_exporting():
-            return replay(self, method, args, kwargs)
-        return method._call(args, kwargs, torch_wrapper())
+            return replay(self, self._torchshim_module.method(name), args, kwargs)
+        return self._torchshim_module.call(name, args, kwargs or None, hooks=hooks, as_torch=True)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run("forward", args, kwargs, True)
@@ -132,7 +129,7 @@ class TorchView(torch.nn.Module):
             if module is not None and name in module.methods:
                 return self._bound(name)
             if module is not None and name in module:
-                return module._get(name, torch_wrapper())
+                return module.read(name, as_torch=True)
             raise
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -149,7 +146,7 @@ class TorchView(torch.nn.Module):
 
     def __dir__(self) -> list[str]:
         module = self._torchshim_module
-        slots = (attribute.name for attribute in module.type._attributes())
+        slots = (attribute.name for attribute in module.type.attributes)
         inherited = super().__dir__()  # type: ignore[no-untyped-call]
         return sorted({*inherited, *module.methods, *filter(str.isidentifier, slots)})
 
@@ -167,7 +164,7 @@ class TorchView(torch.nn.Module):
 
     def save(self, f: Path | IO[bytes], _extra_files: dict[str, Any] | None = None) -> None:
         """Writes a TorchScript archive."""
-        archive.save(self._torchshim_module, f, _extra_files)
+        self._torchshim_module.save(f, extra_files=_extra_files)
 
     def _get_name(self) -> str:
         return str(self.original_name)

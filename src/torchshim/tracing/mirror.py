@@ -6,8 +6,7 @@ import keyword
 import re
 from typing import Any
 
-from torchshim._checks import is_from
-from torchshim._native.request import MAX_NESTING
+from torchshim._checks import MAX_NESTING, is_from
 from torchshim.jit.module import TRANSIENT_BUFFERS, Module
 
 HeldBuffer = tuple[Any, str, Any]
@@ -39,7 +38,7 @@ def _present(slots: dict[str, Any]) -> dict[str, Any]:
 
 
 def mirror(model: Any) -> tuple[list[tuple[Any, ...]], list[HeldBuffer]]:
-    """The entries that `ts_session_new` takes, children first, and the buffers among them."""
+    """The entries that `ModuleBuilder` takes, children first, and the buffers among them."""
     if model is None:
         return [(_class_name("Traced"), False, {}, {}, {}, {})], []
     held: list[HeldBuffer] = []

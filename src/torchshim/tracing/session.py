@@ -8,17 +8,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from torchshim._checks import instance, utf8, wrong_type
-from torchshim._native.handle import Handle
-from torchshim._native.library import check, lib, take
-from torchshim._torch import is_nn_module, is_torch, torch_wrapper
+from torchshim._checks import instance, wrong_type
+from torchshim._torch import is_nn_module, is_torch
 from torchshim._trees import map_leaves
 from torchshim.errors import TorchError, TraceError
 from torchshim.jit.execution_plan import ExecutionPlan
 from torchshim.jit.ir import Graph
 from torchshim.jit.module import Module
-from torchshim.jit.tracing_state import Activation, TracingState, Variables
-from torchshim.tensor import Tensor, as_tensor, is_array
+from torchshim.jit.module_builder import ModuleBuilder
+from torchshim.jit.tracing_state import Activation, TracingState
+from torchshim.tensor import Tensor, is_array
 from torchshim.tracing.mirror import HeldBuffer, mirror, native_module
 from torchshim.tracing.trace_finding import TraceFinding
 
@@ -26,11 +25,7 @@ T = TypeVar("T")
 
 
 def _copied(leaf: object) -> object:
-    return Tensor(leaf)._copy() if is_array(leaf) else leaf
-
-
-class _NativeSession(Handle, struct="ts_session", kind="TracingSession"):
-    pass
+    return Tensor(leaf).copy() if is_array(leaf) else leaf
 
 
 class TracingSession:
@@ -55,7 +50,7 @@ class TracingSession:
         self._state.strict = strict
         self._state.force_outplace = force_outplace
         self._activation: Activation | None = None
-        self._native: _NativeSession | None = None
+        self._builder: ModuleBuilder | None = None
         self._finished: tuple[Graph, Module | None] | None = None
         self._input_names = {"self"}
         self._buffers: list[HeldBuffer] = []
@@ -64,35 +59,33 @@ class TracingSession:
         if self._activation is not None:
             raise TraceError("a session records once and cannot be nested: make a new one")
         entries, self._buffers = mirror(self._model)
-        modules = Variables(entries)
         activation = self._activation = Activation(self._state, quiet=self._quiet)
         try:
-            status = lib.ts_session_new(activation._ptr, modules, self._model is not None)
-            self._native = _NativeSession._adopt(status)
+            self._builder = ModuleBuilder(activation, entries, self._model is not None)
         except BaseException as error:
             activation.end(error)
             raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        native, activation = self._native, self._activation
-        if native is None or activation is None:
+        builder, activation = self._builder, self._activation
+        if builder is None or activation is None:
             return
         try:
             activation.end(error)
             if error is None:
                 self._report_replaced_buffers(activation)
-                self._finished = take(lib.ts_session_finish(native._ptr, self._keeps_graph))
+                self._finished = builder.finish(keep_graph=self._keeps_graph)
         finally:
             # On another thread it cannot end, and its own thread may still finish it.
             if activation.closed:
-                self._native = None
-                native.close()
+                self._builder = None
+                builder.close()
 
-    def _recording(self) -> tuple[_NativeSession, Activation]:
-        if self._native is None or self._activation is None:
+    def _recording(self) -> tuple[ModuleBuilder, Activation]:
+        if self._builder is None or self._activation is None:
             raise TraceError("the session is not recording: do this inside its `with` block")
-        return self._native, self._activation
+        return self._builder, self._activation
 
     def _new_input_name(self, name: str | None) -> str:
         if name is None:
@@ -114,27 +107,25 @@ class TracingSession:
         Go on with the result. It holds the same tensors, except that one which the trace already
         knows is replaced by a new view of its memory.
         """
-        native, _ = self._recording()
+        builder, _ = self._recording()
         name = self._new_input_name(name)
-        request = Variables(example)
-        reply = lib.ts_session_input(native._ptr, *utf8("name", name), request)
-        bound = iter(take(reply, as_tensor))
+        bound = iter(builder.add_input(name, example))
         self._input_names.add(name)
 
         def replacement(given: object) -> object:
-            tensor: Tensor = next(bound)
+            tensor = next(bound)
             if isinstance(given, Tensor):
                 return given if given == tensor else tensor
-            return take(lib.ts_tensor_get(tensor._ptr), torch_wrapper())
+            return tensor.torch()
 
         declared: T = map_leaves(replacement, example)
         return declared
 
     def _fixed_input(self, value: T, name: str | None) -> T:
         """Declares an input that the module accepts only with this value."""
-        native, _ = self._recording()
+        builder, _ = self._recording()
         name = self._new_input_name(name)
-        check(lib.ts_session_fixed_input(native._ptr, *utf8("name", name), Variables(value)))
+        builder.add_fixed_input(name, value)
         self._input_names.add(name)
         return value
 
@@ -143,20 +134,20 @@ class TracingSession:
 
         Raises TraceError if the trace never saw one of its tensors.
         """
-        native, _ = self._recording()
-        check(lib.ts_session_output(native._ptr, Variables(result)))
+        builder, _ = self._recording()
+        builder.add_output(result)
         return result
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Operators in this block are not recorded, so their results are constants to the trace."""
         _, activation = self._recording()
-        pausing = check(lib.ts_activation_set_paused(activation._ptr, True))
+        pausing = activation.set_paused(True)
         try:
             yield
         finally:
             if pausing and not activation.closed:
-                check(lib.ts_activation_set_paused(activation._ptr, False))
+                activation.set_paused(False)
 
     def splice(self, op_name: str, inputs: Sequence[object], outputs: T) -> T:
         """Records that an operator computes `outputs` from `inputs`, and returns the outputs.
@@ -166,11 +157,11 @@ class TracingSession:
         """
         from torchshim.tracing.compare import difference
 
-        native, _ = self._recording()
+        builder, _ = self._recording()
         if not isinstance(inputs, (list, tuple)):
             raise wrong_type("inputs", "a list of the operator's arguments", inputs)
-        arguments = Variables(tuple(inputs))
-        operation = take(lib.ts_session_operator(native._ptr, *utf8("op_name", op_name), arguments))
+        arguments = tuple(inputs)
+        operation = builder.operation(op_name, arguments)
         with self.paused():
             try:
                 computed = ExecutionPlan(operation)(*map_leaves(_copied, inputs))
@@ -181,7 +172,7 @@ class TracingSession:
                 raise TraceError(f"{op_name} does not compute what was spliced in: {problem}")
             if not op_name.endswith("_"):
                 outputs = map_leaves(self._unknown_view, outputs)
-        check(lib.ts_session_splice(native._ptr, operation._ptr, arguments, Variables(outputs)))
+        builder.splice(operation, arguments, outputs)
         return outputs
 
     def _unknown_view(self, leaf: Any) -> Any:
@@ -216,7 +207,13 @@ class TracingSession:
     @property
     def findings(self) -> list[TraceFinding]:
         """The tracer's warnings so far, whatever the warning filters say."""
-        return [] if self._activation is None else list(self._activation.listener.findings)
+        return (
+            []
+            if self._activation is None
+            else [
+                TraceFinding("tracer_warning", *heard) for heard in self._activation.listener.heard
+            ]
+        )
 
     @property
     def module(self) -> Module:
@@ -235,5 +232,5 @@ class TracingSession:
     def __repr__(self) -> str:
         if self._activation is None:
             return "<TracingSession not started>"
-        status = "recording" if self._native else "finished" if self._finished else "failed"
+        status = "recording" if self._builder else "finished" if self._finished else "failed"
         return f"<TracingSession {status}, {len(self.findings)} findings>"

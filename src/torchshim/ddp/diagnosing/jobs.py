@@ -9,7 +9,7 @@ from typing import Any
 from torchshim.ddp.diagnosing.findings import Finding
 from torchshim.ddp.logging_data import DDPLoggingData
 from torchshim.ddp.reading.json_reader import MAX_WORLD_SIZE
-from torchshim.ddp.snapshot import Snapshot
+from torchshim.ddp.snapshot import Snapshot, context_of
 
 Record = Snapshot | DDPLoggingData | Mapping[str, Any]
 
@@ -31,7 +31,7 @@ class Job:
 
     @property
     def started_ns(self) -> int:
-        return min(records[0]._context.started_ns for records in self.ranks.values())
+        return min(context_of(records[0]).started_ns for records in self.ranks.values())
 
     def finding(
         self,
@@ -78,7 +78,7 @@ def sort_into_jobs(records: Iterable[Record]) -> list[Job]:
     labeller = _Labeller()
     for record in records:
         snapshot = record if isinstance(record, Snapshot) else Snapshot(record)
-        rank, context = snapshot.rank, snapshot._context
+        rank, context = snapshot.rank, context_of(snapshot)
         if rank is None:
             raise ValueError("a record has no 'rank', so it cannot be compared with others")
         key = (

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from torchshim._text import byte_size, one_line
 from torchshim.ddp.diagnosing.findings import Finding, name_ranks, some_of
 from torchshim.ddp.diagnosing.jobs import Job
+from torchshim.ddp.snapshot import context_of
 
 _MIB = 2**20
 
@@ -41,7 +42,7 @@ def find_mismatches(job: Job) -> Iterator[Finding]:
     for key in _SETTINGS:
         groups: dict[str, list[int]] = defaultdict(list)
         for rank, record in latest.items():
-            value = record._get(key)
+            value = record.raw(key)
             # An absent key means "off" only once the rank has got as far as a step.
             if record.avg_forward_time if key in _SET_AFTER_CONSTRUCTION else value is not None:
                 groups["unset" if value is None else str(value)].append(rank)
@@ -83,7 +84,9 @@ def find_small_buckets(job: Job) -> Iterator[Finding]:
 def find_errors(job: Job) -> Iterator[Finding]:
     errors: dict[int, str] = {}
     for rank, records in job.ranks.items():
-        texts = (record._context.exception or record._get("error") for record in reversed(records))
+        texts = (
+            context_of(record).exception or record.raw("error") for record in reversed(records)
+        )
         if text := next(
             filter(None, texts), "DDP logged an error" if records[-1].has_error else None
         ):

@@ -11,6 +11,7 @@ import numpy as np
 from torchshim.ddp.diagnosing.findings import Finding, name_ranks
 from torchshim.ddp.diagnosing.jobs import Job
 from torchshim.ddp.diagnosing.timings import Matrix, Timings, ignoring_gaps
+from torchshim.ddp.snapshot import context_of
 
 # A step is slow if its excess passes all three.
 _FLOOR_MS = 5.0
@@ -115,7 +116,7 @@ def _may_wait_for_buffers(job: Job, ranks: list[int], late: list[int], inflated:
     known = (
         False
         if first.broadcast_buffers is False and not first.has_sync_bn
-        else first._context.syncs_buffers
+        else context_of(first).syncs_buffers
     )
     punctual = [row for row, rank in enumerate(ranks) if rank not in late]
     if known is None and 2 * inflated[punctual].sum() < len(punctual):

@@ -35,19 +35,19 @@ def _measured_samples(records: list[Snapshot]) -> dict[int, Sample]:
     ends: dict[int, int] = {}
     last_start = None
     for record in records:
-        durations = [record._get(key) or 0 for key in _DURATIONS]
-        step, start = record._get("iteration") or 0, record._get("forward_compute_time_start")
+        durations = [record.raw(key) or 0 for key in _DURATIONS]
+        step, start = record.raw("iteration") or 0, record.raw("forward_compute_time_start")
         # An error or a changed graph renumbers old timings, and an unfinished step lacks some.
         if min(durations[:3]) <= 0 or (start and start == last_start):
             continue
-        last_start, ends[step] = start, record._get("backward_comm_time_end")
+        last_start, ends[step] = start, record.raw("backward_comm_time_end")
         gap = start - ends[step - 1] if start and ends.get(step - 1) else np.nan
         samples[step] = (gap, *durations)
     return samples
 
 
 def _averages(record: Snapshot) -> Sample:
-    return (np.nan, *(record._get(key) or 0 for key in _AVERAGES))
+    return (np.nan, *(record.raw(key) or 0 for key in _AVERAGES))
 
 
 def _samples_from_averages(records: list[Snapshot]) -> dict[int, Sample]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from torchshim.ddp.diagnosing.findings import Finding, name_ranks, some_of
 from torchshim.ddp.diagnosing.jobs import Job
-from torchshim.ddp.snapshot import Snapshot
+from torchshim.ddp.snapshot import Snapshot, context_of
 
 _MAX_PARAMETERS = 1_000_000
 _INDICES = re.compile(r"Parameter indices which did not receive grad for rank \d+:((?: \d{1,9})+)")
@@ -31,13 +31,13 @@ def _signs_in(records: list[Snapshot]) -> _Signs:
     signs, sizes = _Signs(), set()
     by_ready_order: dict[str, Snapshot] = {}
     for record in records:
-        if (size := record._get("unused_parameter_size")) is not None:
+        if (size := record.raw("unused_parameter_size")) is not None:
             sizes.add(size)
         if size:
-            by_ready_order[record._get("prev_iteration_grad_ready_order_indices")] = record
-        signs.varies |= record._get("can_set_static_graph") == 0
-        signs.names.update(record._context.unused_names)
-        text = record._get("error") or record._context.exception or ""
+            by_ready_order[record.raw("prev_iteration_grad_ready_order_indices")] = record
+        signs.varies |= record.raw("can_set_static_graph") == 0
+        signs.names.update(context_of(record).unused_names)
+        text = record.raw("error") or context_of(record).exception or ""
         if "finished reduction" in text or "did not receive grad" in text:
             signs.failed = True
             signs.indices.update(int(n) for found in _INDICES.findall(text) for n in found.split())
@@ -52,7 +52,7 @@ def _signs_in(records: list[Snapshot]) -> _Signs:
             signs.indices |= set(
                 range(min(record.num_parameter_tensors or 0, _MAX_PARAMETERS))
             ) - set(ready)
-    known = records[-1]._context.parameter_names
+    known = context_of(records[-1]).parameter_names
     signs.names.update(known[index] for index in signs.indices if index < len(known))
     return signs
 

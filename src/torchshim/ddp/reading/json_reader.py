@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchshim.ddp.recording.record_file import AFTER_CUT, FORMAT_VERSION
-from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot
+from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot, set_context
 
 MAX_WORLD_SIZE = 2**20
 _MAX_ITERATION = 2**53
@@ -99,7 +99,7 @@ class _Converter:
             )
         context = self.context(record, line)
         snapshot = checked_snapshot(record, line)
-        snapshot._context = context
+        set_context(snapshot, context)
         return snapshot
 
     def snapshots(self, value: Any, line: int, depth: int = 0) -> Iterator[Snapshot]:

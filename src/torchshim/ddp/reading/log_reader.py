@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchshim.ddp.reading.json_reader import TELLTALE_KEYS, Damage, checked_snapshot
-from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot
+from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot, set_context
 
 _AVERAGES = {
     "Avg forward compute time": "avg_forward_compute_time",
@@ -141,5 +141,5 @@ def read_log(lines: Iterable[str]) -> Iterator[Snapshot]:
         known[rank, None] = known[rank, values.get("module_name")] = values
         snapshot = checked_snapshot(values, message.line)
         if message.unused_name:
-            snapshot._context = Context(unused_names=(message.unused_name,))
+            set_context(snapshot, Context(unused_names=(message.unused_name,)))
         yield snapshot

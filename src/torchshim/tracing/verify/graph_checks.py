@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from torchshim.jit.ir import Graph, Node
-from torchshim.jit.source import Source
+from torchshim.jit.source import SourceLocation
 from torchshim.tracing.compare import difference
 from torchshim.tracing.session import TracingSession
 from torchshim.tracing.trace_finding import TraceFinding
@@ -16,12 +16,12 @@ _VARIABLE = object()
 
 
 def _runs_in_training_mode(node: Node) -> bool:
-    schema = node._schema()
+    schema = node.schema
     if schema is None:
         return False
     given = {
-        name: value._constant() if value.node.kind == "prim::Constant" else _VARIABLE
-        for name, value in zip(schema[1], node.inputs, strict=False)
+        argument.name: value.constant if value.node.kind == "prim::Constant" else _VARIABLE
+        for argument, value in zip(schema.arguments, node.inputs, strict=False)
     }
     flags = [given[name] for name in ("train", "training", "use_input_stats") if name in given]
     if not flags:
@@ -36,10 +36,10 @@ def _runs_in_training_mode(node: Node) -> bool:
 
 def training_mode_findings(graph: Graph) -> list[TraceFinding]:
     """One for each kind of operator, at its first use."""
-    nodes = [node for node in graph._all_nodes() if _runs_in_training_mode(node)]
+    nodes = [node for node in graph.all_nodes if _runs_in_training_mode(node)]
     findings = []
     for kind, count in Counter(node.kind for node in nodes).items():
-        source = next(node for node in nodes if node.kind == kind)._source()
+        source = next(node for node in nodes if node.kind == kind).location
         message = (
             f"{kind} was traced in training mode ({count} of them), and eval() on the trace "
             "cannot change that: call model.eval() before tracing"
@@ -52,7 +52,7 @@ class Step(NamedTuple):
     """A node, with each input as a constant or as the step that produces it."""
 
     kind: str
-    source: Source | None
+    source: SourceLocation | None
     wiring: list[tuple[int, int] | None]
     constants: list[Any]
 
@@ -62,17 +62,17 @@ def steps_of(graph: Graph) -> list[Step]:
     constants: dict[int, Any] = {}
     steps: list[Step] = []
 
-    def add(kind: str, source: Source | None, inputs: list[int]) -> None:
+    def add(kind: str, source: SourceLocation | None, inputs: list[int]) -> None:
         fixed = [constants[address] for address in inputs if address in constants]
         steps.append(Step(kind, source, [producers.get(address) for address in inputs], fixed))
 
-    for node in graph._all_nodes():
+    for node in graph.all_nodes:
         kind, outputs = node.kind, node.outputs
         if kind == "prim::Constant":
-            constants[outputs[0].address] = outputs[0]._constant()
+            constants[outputs[0].address] = outputs[0].constant
         else:
             producers.update({value.address: (len(steps), i) for i, value in enumerate(outputs)})
-            add(kind, node._source(), [value.address for value in node.inputs])
+            add(kind, node.location, [value.address for value in node.inputs])
     add("return", None, [value.address for value in graph.outputs])
     return steps
 
@@ -84,7 +84,7 @@ class Divergence(NamedTuple):
 
 
 def _size_reads(graph: Graph) -> set[tuple[str, int]]:
-    sources = (node._source() for node in graph.nodes if node.kind == "aten::size")
+    sources = (node.location for node in graph.nodes if node.kind == "aten::size")
     return {source[:2] for source in sources if source}
 
 
@@ -99,7 +99,7 @@ class Recording:
         # The tracer is silent about range(x.size(0)), but the size is then read and never used.
         self.unused_sizes = _size_reads(raw) - _size_reads(session.graph)
 
-    def _explanation(self, source: Source, same_step: bool, resized: bool) -> int:
+    def _explanation(self, source: SourceLocation, same_step: bool, resized: bool) -> int:
         """The nearest line above that can account for a difference at `source`."""
         suspects = {**(dict.fromkeys(self.unused_sizes, "") if resized else {}), **self.warned}
         lines = (

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from torchshim._torch import torch_wrapper
 from torchshim.jit.module import Module
 from torchshim.jit.objects import Object
 from torchshim.tensor import Tensor
@@ -57,9 +56,9 @@ class SavedState:
                 self._save(item)
 
     def _save_compiled(self, owner: Object) -> None:
-        for slot in owner.type._attributes():
+        for slot in owner.type.attributes:
             with contextlib.suppress(TypeError):  # C++ state has no Python form
-                value = owner._get(slot.name, torch_wrapper())
+                value = owner.read(slot.name, as_torch=True)
                 if not isinstance(value, Module):
                     self._slots.append((owner, slot.name, value))
                 self._save(value)

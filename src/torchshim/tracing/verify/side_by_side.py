@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchshim._text import one_line
-from torchshim._torch import torch_wrapper
 from torchshim._trees import map_leaves
 from torchshim.errors import TorchError
 from torchshim.jit.module import Module
@@ -47,10 +46,10 @@ class Verification:
         self._original, self._example, self._seed = original, example, seed
         # A plan leaves alone what the module's executor has learned about its inputs.
         self._plan = module.plan()
-        self._signature = module.method("forward")._python_signature(torch_wrapper())
+        self._signature = module.method("forward").python_signature(as_torch=True)
         self._graph = module.method("forward").inlined_graph
         self._state = SavedState(module, original)
-        constants = (node for node in self._graph._all_nodes() if node.kind == "prim::Constant")
+        constants = (node for node in self._graph.all_nodes if node.kind == "prim::Constant")
         self._state.include([node.attributes for node in constants])
         self._findings: dict[object, TraceFinding] = {}
 

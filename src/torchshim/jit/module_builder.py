@@ -1,0 +1,55 @@
+"""The native side of a `TracingSession`, which turns a trace into a module."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchshim._checks import utf8
+from torchshim._native import _ffi
+from torchshim._native.handle import Handle
+from torchshim._native.library import check, lib, take_typed
+from torchshim.jit.ir import Graph
+from torchshim.jit.module import Module
+from torchshim.jit.tracing_state import Activation
+from torchshim.jit.variables import Variables
+from torchshim.tensor import Tensor, as_tensor
+
+
+class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
+    """Records what a trace needs besides operators: the model, the inputs and the outputs."""
+
+    _ptr: _ffi.ts_session
+
+    def __init__(
+        self, activation: Activation, modules: list[tuple[Any, ...]], has_model: bool
+    ) -> None:
+        """`modules` describes a tree, children first. Each entry holds a class name, the training
+        flag, and dicts of parameters, buffers, attributes and children.
+        """
+        self._own(lib.ts_session_new(activation._ptr, Variables(modules), has_model))
+
+    def add_input(self, name: str, example: object) -> list[Tensor]:
+        """Returns the tensor that the traced code must use for each one in `example`."""
+        reply = lib.ts_session_input(self._ptr, *utf8("name", name), Variables(example))
+        return take_typed(reply, as_tensor)
+
+    def add_fixed_input(self, name: str, value: object) -> None:
+        """Adds an input that the module accepts only with this value."""
+        check(lib.ts_session_fixed_input(self._ptr, *utf8("name", name), Variables(value)))
+
+    def add_output(self, result: object) -> None:
+        check(lib.ts_session_output(self._ptr, Variables(result)))
+
+    def operation(self, op_name: str, arguments: tuple[object, ...]) -> Graph:
+        """A separate graph that applies one operator to inputs of the arguments' types."""
+        request = Variables(arguments)
+        return take_typed(lib.ts_session_operator(self._ptr, *utf8("op_name", op_name), request))
+
+    def splice(self, operation: Graph, arguments: tuple[object, ...], results: object) -> None:
+        """Records that `operation` computes `results` from `arguments`."""
+        requests = Variables(arguments), Variables(results)
+        check(lib.ts_session_splice(self._ptr, operation._ptr, *requests))
+
+    def finish(self, *, keep_graph: bool) -> tuple[Graph, Module | None]:
+        """The cleaned-up graph, if it is to be kept, and the module, if there was an output."""
+        return take_typed(lib.ts_session_finish(self._ptr, keep_graph))

@@ -16,7 +16,7 @@ SOURCE_ROOT = Path(str(importlib.import_module("torchshim._csrc").__file__)).par
 
 
 class Unit(NamedTuple):
-    """SourceLocation files compiled as one, since torch's headers cost more than any of them."""
+    """Source files compiled as one, since torch's headers cost more than any of them."""
 
     name: str
     patterns: tuple[str, ...]

@@ -28,7 +28,12 @@ class Sampler(Handle):
     _uneven = False
 
     def _create(
-        self, create: Callable[..., int], size: int, num_replicas: int, rank: int, *settings: int
+        self,
+        create: Callable[..., _ffi.NewHandle],
+        size: int,
+        num_replicas: int,
+        rank: int,
+        *settings: int,
     ) -> None:
         num_replicas = integer("num_replicas", num_replicas, 1, MAX_REPLICAS)
         rank = integer("rank", rank, 0, num_replicas - 1)
@@ -84,7 +89,7 @@ class Sampler(Handle):
     def __iter__(self) -> Iterator[int]:
         return self._rows(self.epoch, len(self))
 
-    def _rows(self, epoch: _ffi.NewHandle, length: int) -> Iterator[int]:
+    def _rows(self, epoch: int, length: int) -> Iterator[int]:
         for first in range(0, length, _ITERATION_BLOCK):
             yield from take(lib.ts_sampler_slice(self._ptr, epoch, first, _ITERATION_BLOCK))
 

@@ -30,7 +30,7 @@ def verify(
     `vary` may also hold "dtypes" and "ranks". Inputs that the original rejects are skipped. The
     model, the inputs and the global random state are left as they were.
     """
-    from torchshim.tracing.verify.side_by_side import Verification
+    from torchshim.tracing.verify.side_by_side import SideBySide
 
     compiled = native_module(module)
     if compiled is None:
@@ -42,4 +42,4 @@ def verify(
     if TracingState.current() is not None:
         raise TraceError("verify cannot run inside a trace: finish that first")
     example = Arguments.of(example_inputs, example_kwargs)
-    return Verification(compiled, fn_or_model, example, integer("seed", seed)).run(aspects)
+    return SideBySide(compiled, fn_or_model, example, integer("seed", seed)).run(aspects)

@@ -11,21 +11,52 @@ from typing import NamedTuple
 import torch
 
 from torchshim.tracing.example import Arguments
+from torchshim.tracing.verify.axis_groups import Axis, Group, axis_groups
 
 Change = Callable[[torch.Tensor], torch.Tensor]
-Axes = frozenset[tuple[int, int]]  # (position of the tensor, axis)
 
-_MAX_AXIS_GROUPS = 16
-_SMALL_INPUT = 4096
+_SMALL_INPUT = 4096  # elements
+_LARGE_VALUE = 300
+_MIXED_TRIALS = 4
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-class Variant(NamedTuple):
+class Trial(NamedTuple):
+    """Arguments to try, and what to call them in a finding."""
+
     description: str
     arguments: Arguments
 
 
-class Variants:
-    """Each public method yields the variants for one word in `vary`."""
+def _value_range(tensor: torch.Tensor) -> tuple[float, float]:
+    """The range of its finite values, widened if that is a single point."""
+    finite = tensor.double()[tensor.double().isfinite()]
+    low, high = (finite.min().item(), finite.max().item()) if finite.numel() else (0.0, 0.0)
+    if low != high:
+        return low, high
+    # Off the CPU, an index out of range cannot be caught and skipped, so zeros stay zeros.
+    if high == 0 and tensor.is_cpu:
+        return 0, 1
+    return min(low, 0), max(high, 0)
+
+
+def _filled_with(pick: Change, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.numel() == 0 or tensor.is_complex():
+        return tensor
+    return pick(tensor).expand_as(tensor).clone()
+
+
+def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+    """Floats stay floats, and integers stay integers."""
+    is_of_kind = (
+        tensor.is_floating_point() if dtype.is_floating_point else tensor.dtype in _INTEGERS
+    )
+    return tensor.to(dtype) if is_of_kind else tensor
+
+
+class OtherInputs:
+    """Each public method yields the trials for one word in `vary`."""
 
     def __init__(self, example: Arguments, seed: int) -> None:
         self._example = example.fresh()
@@ -33,146 +64,94 @@ class Variants:
         self._generator = torch.Generator().manual_seed(seed)
         self._random = random.Random(seed)
 
-    def _changed(self, description: str, change: Change) -> Variant:
-        def keeping_flag(tensor: torch.Tensor) -> torch.Tensor:
-            changed = change(tensor.detach()) if tensor.layout == torch.strided else tensor.detach()
-            return changed.requires_grad_(tensor.requires_grad and changed.is_floating_point())
+    def _trial(self, description: str, change: Change) -> Trial:
+        def changed(tensor: torch.Tensor) -> torch.Tensor:
+            new = change(tensor.detach()) if tensor.layout == torch.strided else tensor.detach()
+            return new.requires_grad_(tensor.requires_grad and new.is_floating_point())
 
-        return Variant(description, self._example.map_arrays(keeping_flag))
+        return Trial(description, self._example.map_arrays(changed))
 
     def _draw(self, like: torch.Tensor, shape: tuple[int, ...] | None = None) -> torch.Tensor:
         """Values in the range of `like`, so that token ids and indices stay valid."""
         shape = tuple(like.shape) if shape is None else shape
         if like.is_complex():
             return torch.randn(shape, generator=self._generator, dtype=torch.cdouble).to(like)
-        known = like.double()[like.double().isfinite()]
-        low, high = (known.min().item(), known.max().item()) if known.numel() else (0.0, 0.0)
-        if low == high:
-            # Off the CPU, an index out of range cannot be caught and skipped.
-            low, high = (min(low, 0), max(high, 0)) if high or not like.is_cpu else (0, 1)
+        low, high = _value_range(like)
         unit = torch.rand(shape, generator=self._generator, dtype=torch.float64)
         if like.is_floating_point():
             return (low + unit * (high - low)).to(like)
         return (low + unit * (high - low + 1)).floor().clamp(low, high).to(like)
 
+    def _normal(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.randn(like.shape, generator=self._generator).to(like)
+
+    def _large(self, like: torch.Tensor) -> torch.Tensor:
+        return (self._normal(like).abs() + 1) * _LARGE_VALUE
+
     def _value_changes(self) -> dict[str, Change]:
-        def on_floats(change: Change, otherwise: Change = self._draw) -> Change:
-            return lambda tensor: (
-                change(tensor) if tensor.is_floating_point() else otherwise(tensor)
-            )
+        def by_dtype(for_floats: Change, for_others: Change = self._draw) -> Change:
+            return lambda t: for_floats(t) if t.is_floating_point() else for_others(t)
 
-        def normal(tensor: torch.Tensor) -> torch.Tensor:
-            return torch.randn(tensor.shape, generator=self._generator).to(tensor)
-
-        def filled(pick: Change) -> Change:
-            return lambda t: pick(t).expand_as(t).clone() if t.numel() and not t.is_complex() else t
-
+        all_largest = functools.partial(_filled_with, torch.max)
+        all_smallest = functools.partial(_filled_with, torch.min)
         return {
             "other values": self._draw,
-            "negated values": on_floats(torch.neg),
-            "normal values": on_floats(normal),
-            "large positive values": on_floats(
-                lambda t: (normal(t).abs() + 1) * 300, filled(torch.max)
-            ),
-            "large negative values": on_floats(
-                lambda t: (normal(t).abs() + 1) * -300, filled(torch.min)
-            ),
-            "small values": on_floats(lambda t: normal(t) / 1000),
-            "zeros": on_floats(torch.zeros_like),
+            "negated values": by_dtype(torch.neg),
+            "normal values": by_dtype(self._normal),
+            "large positive values": by_dtype(self._large, all_largest),
+            "large negative values": by_dtype(lambda t: -self._large(t), all_smallest),
+            "small values": by_dtype(lambda t: self._normal(t) / 1000),
+            "zeros": by_dtype(torch.zeros_like),
         }
 
-    def values(self) -> Iterator[Variant]:
+    def values(self) -> Iterator[Trial]:
         changes = self._value_changes()
         for description, change in changes.items():
-            yield self._changed(description, change)
-        # A condition may compare one input with another.
-        for _ in range(4 if len(self._tensors) > 1 else 0):
-            yield self._changed(
-                "mixed values", lambda t: self._random.choice([*changes.values()])(t)
-            )
+            yield self._trial(description, change)
 
-    def _axis_groups(self) -> list[tuple[int, Axes]]:
-        """Axes of one length may be one dimension, such as the batch, or equal by chance."""
-        axes = [
-            (position, axis, length)
-            for position, tensor in enumerate(self._tensors)
-            for axis, length in enumerate(tensor.shape)
-        ]
-        keys: list[Callable[[int, int], object]] = [
-            lambda p, a: a,
-            lambda p, a: None,
-            lambda p, a: (p, a),
-        ]
-        groups = (
-            (
-                length,
-                frozenset((p, a) for p, a, n in axes if n == length and key(p, a) == key(*first)),
-            )
-            for key in keys
-            for *first, length in axes
-        )
-        whole = (group for group in dict.fromkeys(groups) if not self._splits_companions(group[1]))
-        return list(whole)[:_MAX_AXIS_GROUPS]
+        def any_change(tensor: torch.Tensor) -> torch.Tensor:
+            return self._random.choice(list(changes.values()))(tensor)
 
-    def _splits_companions(self, axes: Axes) -> bool:
-        """Integer tensors of one shape, such as token ids and their mask, keep one shape."""
-        shapes = [None if t.is_floating_point() else t.shape for t in self._tensors]
-        return any(
-            shapes[position] is not None and shape == shapes[position] and (other, axis) not in axes
-            for position, axis in axes
-            for other, shape in enumerate(shapes)
-        )
+        if len(self._tensors) > 1:  # a condition may compare one input with another
+            for _ in range(_MIXED_TRIALS):
+                yield self._trial("mixed values", any_change)
 
-    def _resized(
-        self, axes: Axes, length: int, positions: Iterator[int], tensor: torch.Tensor
-    ) -> torch.Tensor:
-        position = next(positions)
-        shape = [length if (position, axis) in axes else n for axis, n in enumerate(tensor.shape)]
-        resized = self._draw(tensor, tuple(shape))
-        kept = tuple(slice(min(old, new)) for old, new in zip(tensor.shape, shape, strict=True))
-        resized[kept] = tensor[kept]
-        return resized
+    def _other_lengths(self, group: Group) -> list[int]:
+        old = next(iter(group)).length
+        lengths = [old + 1, old * 2, old - 1, 1]
+        if len(group) < 4 and sum(tensor.numel() for tensor in self._tensors) <= _SMALL_INPUT:
+            lengths.append(old * 16)
+        return [length for length in dict.fromkeys(lengths) if length > 0 and length != old]
 
-    def sizes(self) -> Iterator[Variant]:
-        is_small = sum(tensor.numel() for tensor in self._tensors) <= _SMALL_INPUT
-        for old, axes in self._axis_groups():
-            lengths = [
-                old + 1,
-                old * 2,
-                old - 1,
-                1,
-                *([old * 16] if is_small and len(axes) < 4 else []),
-            ]
-            for length in dict.fromkeys(n for n in lengths if 0 < n != old):
-                change = functools.partial(self._resized, axes, length, itertools.count())
-                yield self._changed("other sizes", change)
+    def _resized(self, group: Group, length: int) -> Trial:
+        """Keeps the example's values where they fit, and draws the rest."""
+        positions = itertools.count()
 
-    def dtypes(self) -> Iterator[Variant]:
-        def cast(dtype: torch.dtype, floats: bool, tensor: torch.Tensor) -> torch.Tensor:
-            is_integer = tensor.dtype in (
-                torch.int64,
-                torch.int32,
-                torch.int16,
-                torch.int8,
-                torch.uint8,
-            )
-            return (
-                tensor.to(dtype)
-                if (tensor.is_floating_point() if floats else is_integer)
-                else tensor
-            )
+        def resize(tensor: torch.Tensor) -> torch.Tensor:
+            position = next(positions)
+            axes = (Axis(position, dim, old) for dim, old in enumerate(tensor.shape))
+            shape = tuple(length if axis in group else axis.length for axis in axes)
+            resized = self._draw(tensor, shape)
+            overlap = tuple(map(slice, map(min, tensor.shape, shape)))
+            resized[overlap] = tensor[overlap]
+            return resized
 
-        casts = [
-            (dtype, True) for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-        ]
-        for dtype, floats in [*casts, (torch.int64, False), (torch.int32, False)]:
-            variant = self._changed("other dtypes", functools.partial(cast, dtype, floats))
-            if variant.arguments.describe() != self._example.describe():
-                yield variant
+        return self._trial("other sizes", resize)
 
-    def ranks(self) -> Iterator[Variant]:
-        yield self._changed("a leading dimension more", lambda t: torch.stack([t, self._draw(t)]))
-        yield self._changed(
+    def sizes(self) -> Iterator[Trial]:
+        for group in axis_groups(self._tensors):
+            for length in self._other_lengths(group):
+                yield self._resized(group, length)
+
+    def dtypes(self) -> Iterator[Trial]:
+        for dtype in (*_FLOATS, torch.int64, torch.int32):
+            trial = self._trial("other dtypes", functools.partial(_cast, dtype))
+            if trial.arguments.describe() != self._example.describe():
+                yield trial
+
+    def ranks(self) -> Iterator[Trial]:
+        yield self._trial("a leading dimension more", lambda t: torch.stack([t, self._draw(t)]))
+        yield self._trial(
             "a trailing dimension more", lambda t: torch.stack([t, self._draw(t)], -1)
         )
-        yield self._changed("a dimension less", lambda t: t[0] if t.dim() and len(t) else t)
+        yield self._trial("a dimension less", lambda t: t[0] if t.dim() and len(t) else t)

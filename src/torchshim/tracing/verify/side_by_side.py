@@ -6,7 +6,7 @@ import functools
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchshim._text import one_line
 from torchshim._trees import map_leaves
@@ -24,7 +24,7 @@ from torchshim.tracing.verify.graph_checks import (
     Recording,
     training_mode_findings,
 )
-from torchshim.tracing.verify.other_inputs import Variant, Variants
+from torchshim.tracing.verify.other_inputs import OtherInputs, Trial
 from torchshim.tracing.verify.saved_state import SavedState
 
 _MAX_ERROR_LENGTH = 200
@@ -34,12 +34,46 @@ class _Retracing(TracingSession):
     _quiet = True
 
 
+class _Outcome(NamedTuple):
+    """The last call's result, and its inputs as it left them."""
+
+    result: Any
+    inputs: list[Any]
+
+
+class _Mismatch(NamedTuple):
+    kind: str
+    problem: str
+    file: str | None = None
+    line: int | None = None
+
+
+_OTHER_INPUT_CHANGES = "the original changes its inputs in another way than the trace"
+_ONLY_GRAPHS_DIFFER = _Mismatch("graph_differs", "the outputs agree, but the operators differ")
+
+
+def _failure(error: Exception) -> _Mismatch:
+    last_line = str(error).rpartition("\n")[2]
+    problem = f"the trace raises: {last_line[:_MAX_ERROR_LENGTH]}"
+    if place := re.search(r"^(.+)\((\d+)\): \S+$", str(error), re.MULTILINE):
+        return _Mismatch("trace_fails", problem, place[1], int(place[2]))
+    return _Mismatch("trace_fails", problem)
+
+
+def _finding(trial: Trial, mismatch: _Mismatch, divergence: Divergence | None) -> TraceFinding:
+    """Where the graphs part is a better place to name than where the trace failed."""
+    place = divergence or mismatch
+    cause = f"; {divergence.cause}" if divergence else ""
+    message = f"with {trial.description} ({trial.arguments.describe()}), {mismatch.problem}{cause}"
+    return TraceFinding(mismatch.kind, one_line(message), place.file, place.line)
+
+
 def _snapshot(result: Any) -> Any:
     """A result may be a view of state that is about to be restored."""
     return map_leaves(lambda x: Tensor(x).torch().detach().clone() if is_array(x) else x, result)
 
 
-class Verification:
+class SideBySide:
     def __init__(
         self, module: Module, original: Callable[..., Any], example: Arguments, seed: int
     ) -> None:
@@ -58,16 +92,13 @@ class Verification:
         bound.apply_defaults()
         return self._plan(*bound.arguments.values())
 
-    def _run(
-        self, function: Callable[..., Any], arguments: Arguments, calls: int
-    ) -> tuple[Any, Any]:
-        """The last call's result, and its inputs as it left them."""
+    def _run(self, function: Callable[..., Any], arguments: Arguments, calls: int) -> _Outcome:
         try:
             with seeded(self._seed):
                 for _ in range(calls):
                     inputs = arguments.fresh()
                     result = _snapshot(function(*inputs.args, **inputs.kwargs))
-            return result, inputs.arrays()
+            return _Outcome(result, inputs.arrays())
         finally:
             self._state.restore()
 
@@ -92,58 +123,47 @@ class Verification:
         resized = arguments.describe() != self._example.describe()
         return traced.divergence(retraced, resized=resized) if traced and retraced else None
 
-    def _check(self, variant: Variant, *, calls: int = 1, compare_graphs: bool = False) -> None:
+    def _mismatch(self, trial: Trial, expected: _Outcome, calls: int) -> _Mismatch | None:
+        """Runs the trace, and says how it differs from the original's outcome."""
         try:
-            expected, expected_inputs = self._run(self._original, variant.arguments, calls)
+            actual = self._run(self._traced, trial.arguments, calls)
+        except (TorchError, TypeError) as error:
+            return _failure(error)
+        if problem := difference(expected.result, actual.result):
+            return _Mismatch("output_differs", problem)
+        if difference(expected.inputs, actual.inputs):
+            return _Mismatch("output_differs", _OTHER_INPUT_CHANGES)
+        return None
+
+    def _check(self, trial: Trial, *, calls: int = 1, compare_graphs: bool = False) -> None:
+        try:
+            expected = self._run(self._original, trial.arguments, calls)
         except Exception:
-            if variant.arguments is self._example:
+            if trial.arguments is self._example:
                 raise
             return
-        kind, place = "output_differs", None
-        try:
-            actual, actual_inputs = self._run(self._traced, variant.arguments, calls)
-        except (TorchError, TypeError) as error:
-            lines = str(error).splitlines() or [""]
-            kind, problem = "trace_fails", f"the trace raises: {lines[-1][:_MAX_ERROR_LENGTH]}"
-            place = re.search(r"^(.+)\((\d+)\): \S+$", str(error), re.MULTILINE)
-        else:
-            problem = difference(expected, actual) or ""
-            if not problem and difference(expected_inputs, actual_inputs):
-                problem = "the original changes its inputs in another way than the trace"
-        divergence = self._divergence(variant.arguments) if problem or compare_graphs else None
-        if divergence and not problem:
-            kind, problem = "graph_differs", "the outputs agree, but the operators differ"
-        if problem:
-            file, line = (
-                divergence[1:]
-                if divergence
-                else (place[1], int(place[2]))
-                if place
-                else (None, None)
-            )
-            cause = f"; {divergence.cause}" if divergence else ""
-            message = (
-                f"with {variant.description} ({variant.arguments.describe()}), {problem}{cause}"
-            )
-            self._report(TraceFinding(kind, one_line(message), file, line))
+        mismatch = self._mismatch(trial, expected, calls)
+        divergence = self._divergence(trial.arguments) if mismatch or compare_graphs else None
+        if mismatch or divergence:
+            self._report(_finding(trial, mismatch or _ONLY_GRAPHS_DIFFER, divergence))
 
     def _report(self, finding: TraceFinding) -> None:
         """Keeps one finding for each line, and prefers proof to suspicion."""
         place = finding.file, finding.line
         known = self._findings.get(place)
-        if known is None or (known.kind == "graph_differs" != finding.kind):
+        if known is None or (known.kind == "graph_differs" and finding.kind != known.kind):
             self._findings[place] = finding
 
     def run(self, vary: Sequence[str]) -> list[TraceFinding]:
-        variants = Variants(self._example, self._seed)
+        other_inputs = OtherInputs(self._example, self._seed)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the model's complaints about inputs that we made up
-            self._check(Variant("the example", self._example))
-            self._check(Variant("the example a second time", self._example), calls=2)
+            self._check(Trial("the example", self._example))
+            self._check(Trial("the example a second time", self._example), calls=2)
             for aspect in vary:
-                for variant in getattr(variants, aspect)():
+                for trial in getattr(other_inputs, aspect)():
                     # Other sizes and dtypes may rightly take another path to the same result.
-                    self._check(variant, compare_graphs=aspect == "values")
+                    self._check(trial, compare_graphs=aspect == "values")
         found = list(self._findings.values())
         located = [finding for finding in found if finding.line is not None]
         return training_mode_findings(self._graph) + (located or found)

@@ -24,7 +24,8 @@ public:
   int64_t integer() const { return words_[1]; }
   double real() const { return std::bit_cast<double>(words_[1]); }
   double imaginary() const { return std::bit_cast<double>(words_[2]); }
-  std::string text() const { return {pointer<const char>(), static_cast<size_t>(words_[2])}; }
+  std::string_view bytes() const { return {pointer<const char>(), static_cast<size_t>(words_[2])}; }
+  std::string text() const { return std::string(bytes()); }
   at::TensorBase tensor() const;
   c10::ScalarType dtype() const;
   HostObject host_object() const { return retain_host_object(pointer<void>()); }

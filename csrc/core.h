@@ -94,6 +94,12 @@ struct Handle {
   Handle(const Handle &) = delete;
   Handle &operator=(const Handle &) = delete;
 
+  // Handles are equal if their identities are. An identity is not reused while its handle lives.
+  using Identity = std::pair<const void *, const void *>;
+  virtual Identity identity() const { return {address, nullptr}; }
+  // Raises if the object can go before its handle, and has.
+  virtual void require_alive() const {}
+
   const Kind kind;
   const void *address;
 };

@@ -175,9 +175,19 @@ ts_status ts_release(void *handle) {
   return guarded([&] { delete static_cast<Handle *>(handle); });
 }
 
-ts_status ts_address(void *handle) {
-  return guarded(
-      [&] { return reinterpret_cast<int64_t>(deref(static_cast<Handle *>(handle)).address); });
+ts_status ts_address(void *pointer) {
+  return guarded([&] {
+    const Handle &handle = deref(static_cast<Handle *>(pointer));
+    handle.require_alive();
+    return reinterpret_cast<int64_t>(handle.address);
+  });
+}
+
+ts_reply ts_identity(void *handle) {
+  return replying([&](Reply &reply) {
+    const auto [object, part] = deref(static_cast<Handle *>(handle)).identity();
+    reply.tuple(reinterpret_cast<int64_t>(object), reinterpret_cast<int64_t>(part));
+  });
 }
 
 ts_reply ts_live_handles(void) {

@@ -31,6 +31,44 @@ at::Tensor lend(const at::Tensor &tensor, bool copy) {
   return plain;
 }
 
+void require_forward_strides(const DLTensor &layout) {
+  for (int axis = 0; layout.strides != nullptr && axis < layout.ndim; ++axis) {
+    if (layout.strides[axis] < 0) {
+      fail(TS_VALUE_ERROR, "torch cannot hold negative strides: pass a contiguous copy");
+    }
+  }
+}
+
+at::Tensor consume(DLManagedTensor *source) {
+  require_forward_strides(source->dl_tensor);
+  return at::fromDLPack(source);
+}
+
+at::Tensor consume(DLManagedTensorVersioned *source) {
+  if (source->version.major != DLPACK_MAJOR_VERSION) {
+    fail(TS_BUFFER_ERROR, "this torch cannot read DLPack version ", source->version.major);
+  }
+  require_forward_strides(source->dl_tensor);
+  if ((source->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0) {
+    return at::fromDLPackVersioned(source);
+  }
+  // Torch has no read-only tensors.
+  at::Tensor copy = at::fromDLPackVersioned(source, [](void *) {}).clone();
+  if (source->deleter != nullptr) {
+    source->deleter(source);
+  }
+  return copy;
+}
+
+// Turns libtorch's refusal of a device or dtype into the error that the DLPack protocol asks for.
+template <typename Describe> auto in_dlpack_terms(Describe &&describe) {
+  try {
+    return describe();
+  } catch (const c10::Error &error) {
+    fail(TS_BUFFER_ERROR, brief(error));
+  }
+}
+
 // The NumPy kind of a dtype, or zero if NumPy has none.
 char numpy_kind(at::ScalarType dtype) {
   switch (dtype) {
@@ -83,17 +121,12 @@ ts_new ts_tensor_from_impl(uintptr_t impl) {
   return guarded([&] { return std::make_unique<ts_tensor>(tensor_from_impl(impl)); });
 }
 
-ts_new ts_tensor_from_dlpack(uintptr_t managed) {
+ts_new ts_tensor_from_dlpack(uintptr_t managed, int versioned) {
   return guarded([&] {
-    auto *source = reinterpret_cast<DLManagedTensor *>(managed);
-    const DLTensor &layout = source->dl_tensor;
-    for (int axis = 0; layout.strides != nullptr && axis < layout.ndim; ++axis) {
-      if (layout.strides[axis] < 0) {
-        fail(TS_VALUE_ERROR, "torch cannot hold negative strides: pass a contiguous copy");
-      }
-    }
     Untraced untraced;
-    return std::make_unique<ts_tensor>(at::fromDLPack(source));
+    return std::make_unique<ts_tensor>(
+        versioned ? consume(reinterpret_cast<DLManagedTensorVersioned *>(managed))
+                  : consume(reinterpret_cast<DLManagedTensor *>(managed)));
   });
 }
 
@@ -146,21 +179,31 @@ ts_reply ts_tensor_expose(uintptr_t impl) {
 
 ts_reply ts_tensor_dlpack_device(ts_tensor *tensor) {
   return replying([&](Reply &reply) {
-    const DLDevice device = at::torchDeviceToDLDevice(deref(tensor).tensor.device());
+    const at::Device place = deref(tensor).tensor.device();
+    const DLDevice device = in_dlpack_terms([&] { return at::torchDeviceToDLDevice(place); });
     reply.tuple(static_cast<int>(device.device_type), device.device_id);
   });
 }
 
-ts_reply ts_tensor_to_dlpack(ts_tensor *handle, int versioned, int copy) {
+ts_reply ts_tensor_to_dlpack(ts_tensor *handle, int versioned, ts_copying copying) {
   return replying([&](Reply &reply) {
-    if (!has_plain_memory(deref(handle).tensor)) {
-      fail(TS_TYPE_ERROR, "only a dense tensor with memory of its own has a DLPack form");
+    const at::Tensor &source = deref(handle).tensor;
+    if (!has_plain_memory(source)) {
+      fail(TS_BUFFER_ERROR, "only a dense tensor with memory of its own has a DLPack form");
     }
-    const at::Tensor tensor = lend(handle->tensor, copy);
+    in_dlpack_terms([&] { return at::getDLDataType(source); });
+    const bool copies = copying == TS_COPY_ALWAYS || source.is_conj() || source.is_neg();
+    if (copies && copying == TS_COPY_NEVER) {
+      fail(TS_BUFFER_ERROR, "a lazily conjugated or negated tensor can be exported only as a copy");
+    }
+    const at::Tensor tensor = lend(source, copies);
     Untraced untraced;
-    reply.cell(TS_DLPACK,
-               versioned ? reinterpret_cast<int64_t>(at::toDLPackVersioned(tensor))
-                         : reinterpret_cast<int64_t>(at::toDLPack(tensor)),
-               versioned);
+    if (versioned) {
+      DLManagedTensorVersioned *managed = at::toDLPackVersioned(tensor);
+      managed->flags |= copies ? DLPACK_FLAG_BITMASK_IS_COPIED : 0;
+      reply.cell(TS_DLPACK, reinterpret_cast<int64_t>(managed), true);
+    } else {
+      reply.cell(TS_DLPACK, reinterpret_cast<int64_t>(at::toDLPack(tensor)), false);
+    }
   });
 }

@@ -26,6 +26,7 @@ typedef enum ts_error {
   TS_INDEX_ERROR,
   TS_KEY_ERROR,
   TS_MEMORY_ERROR,
+  TS_BUFFER_ERROR,
   TS_HOST_ERROR // the detail is the host's own exception object
 } ts_error;
 
@@ -37,6 +38,7 @@ typedef enum ts_tag {
   TS_FLOAT,       // a: the bits of a double
   TS_COMPLEX,     // a, b: the bits of two doubles
   TS_STR,         // a: UTF-8 data, b: its length
+  TS_BYTES,       // as TS_STR, but any data (replies only)
   TS_DTYPE,       // as TS_STR, such as "float32" (requests only)
   TS_TUPLE,       // a: item count, b: cells that the items take (requests only)
   TS_LIST,        // as TS_TUPLE
@@ -116,19 +118,22 @@ typedef struct ts_loader ts_loader;
 ts_status ts_attach(const ts_host *host, ts_request warn);
 ts_status ts_release(void *handle);
 ts_status ts_address(void *handle);
+ts_reply ts_identity(void *handle);
 ts_reply ts_live_handles(void);
 
 // ---- tensor.cpp ----
 
+typedef enum ts_copying { TS_COPY_IF_NEEDED, TS_COPY_ALWAYS, TS_COPY_NEVER } ts_copying;
+
 ts_new ts_tensor_from_impl(uintptr_t impl);
-ts_new ts_tensor_from_dlpack(uintptr_t managed);
+ts_new ts_tensor_from_dlpack(uintptr_t managed, int versioned);
 ts_new ts_tensor_copy(ts_tensor *tensor);
 ts_new ts_tensor_row(ts_tensor *tensor, int64_t index);
 ts_reply ts_tensor_get(ts_tensor *tensor);
 ts_reply ts_tensor_describe(ts_tensor *tensor);
 ts_reply ts_tensor_expose(uintptr_t impl);
 ts_reply ts_tensor_dlpack_device(ts_tensor *tensor);
-ts_reply ts_tensor_to_dlpack(ts_tensor *tensor, int versioned, int copy);
+ts_reply ts_tensor_to_dlpack(ts_tensor *tensor, int versioned, ts_copying copying);
 
 // ---- ddp.cpp ----
 
@@ -204,9 +209,11 @@ ts_status ts_state_insert_node(ts_state *state, ts_node *node);
 
 // ---- jit/tracer/activation.cpp ----
 
-ts_new ts_activation_begin(ts_state *state, ts_request hooks);
+ts_new ts_activation_new(ts_state *state, ts_request hooks);
+ts_status ts_activation_begin(ts_activation *activation);
 ts_status ts_activation_set_paused(ts_activation *activation, int paused);
 ts_reply ts_activation_end(ts_activation *activation);
+ts_status ts_activation_abandon(ts_activation *activation);
 
 // ---- jit/tracer/session.cpp ----
 
@@ -244,7 +251,7 @@ ts_reply ts_plan_run(ts_plan *plan, ts_request inputs);
 ts_reply ts_object_type(ts_object *object);
 ts_reply ts_object_get(ts_object *object, const char *name, size_t size);
 ts_status ts_object_set(ts_object *object, const char *name, size_t size, ts_request value);
-ts_reply ts_object_deepcopy(ts_object *object);
+ts_reply ts_object_deepcopy(ts_object *object, ts_request replacements);
 ts_status ts_module_train(ts_object *module, int on);
 ts_status ts_module_convert(ts_object *module, ts_request tensors, ts_request device,
                             ts_request dtype, int non_blocking);
@@ -276,8 +283,8 @@ ts_status ts_cursor_set(ts_cursor *cursor, ts_object *module, int64_t index);
 
 // ---- jit/runtime/archive.cpp ----
 
-ts_reply ts_archive_load(int descriptor, ts_request device);
-ts_status ts_archive_save(ts_object *module, int descriptor, ts_request extra_files);
+ts_reply ts_archive_load(ts_request source, ts_request device);
+ts_status ts_archive_save(ts_object *module, ts_request target, ts_request extra_files);
 
 // ---- data/sampler.cpp and data/elastic.cpp ----
 
@@ -331,6 +338,10 @@ ts_reply ts_loader_begin(ts_loader *loader, size_t epoch, size_t position, size_
 ts_reply ts_loader_next(ts_loader *loader, size_t pass, size_t received, int interrupted);
 ts_status ts_loader_join(ts_loader *loader);
 ts_status ts_loaders_stop(int wait_ms);
+
+// ---- workarounds/private_generator.cpp ----
+
+ts_reply ts_call_with_private_generator(ts_request function, uint64_t seed);
 
 #pragma GCC visibility pop
 

@@ -17,7 +17,7 @@ SOURCE = ROOT / "src" / "torchshim"
 WRAPPER_LAYERS = [
     {"errors", "_checks", "_frames", "_text", "_trees", "_files"},
     {"_native", "_dot"},
-    {"_torch", "_arrays", "_interrupts"},
+    {"_torch", "_arrays", "_interrupts", "_threads"},
     {"tensor", "_workarounds"},
     {"jit", "data", "ddp.logging_data"},
     {"ddp.snapshot", "ddp.usage"},

@@ -18,3 +18,5 @@ PyObject *bridge_take(ts_reply reply, PyObject *wrap);
 
 PyObject *bridge_new_capsule(void *managed, int versioned);
 PyObject *bridge_consume_capsule(PyObject *module, PyObject *arguments);
+
+PyObject *bridge_call_then_clean_up(PyObject *module, PyObject *arguments);

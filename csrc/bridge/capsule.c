@@ -47,14 +47,16 @@ PyObject *bridge_consume_capsule(PyObject *Py_UNUSED(module), PyObject *argument
   if (!PyArg_ParseTuple(arguments, "OO", &capsule, &consumer)) {
     return NULL;
   }
-  if (!PyCapsule_IsValid(capsule, legacy_name)) {
+  const int versioned = PyCapsule_IsValid(capsule, versioned_name);
+  const char *name = versioned ? versioned_name : legacy_name;
+  if (!PyCapsule_IsValid(capsule, name)) {
     return PyErr_Format(PyExc_TypeError, "expected an unused DLPack capsule, got %R", capsule);
   }
-  void *managed = PyCapsule_GetPointer(capsule, legacy_name);
-  PyCapsule_SetName(capsule, "used_dltensor");
-  PyObject *status = PyObject_CallFunction(consumer, "K", (unsigned long long)managed);
+  void *managed = PyCapsule_GetPointer(capsule, name);
+  PyCapsule_SetName(capsule, versioned ? "used_dltensor_versioned" : "used_dltensor");
+  PyObject *status = PyObject_CallFunction(consumer, "Ki", (unsigned long long)managed, versioned);
   if (status != NULL && PyLong_AsLongLong(status) < 0) {
-    PyCapsule_SetName(capsule, legacy_name);
+    PyCapsule_SetName(capsule, name);
   }
   return status;
 }

@@ -30,12 +30,25 @@ static PyObject *take(PyObject *Py_UNUSED(module), PyObject *const *arguments, P
   return PyErr_Occurred() ? NULL : bridge_take(reply, count == 2 ? arguments[1] : Py_None);
 }
 
+static PyObject *next_thread_number(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+  PyThreadState *state = PyThreadState_New(PyInterpreterState_Get());
+  if (state == NULL) {
+    return PyErr_NoMemory();
+  }
+  const uint64_t number = PyThreadState_GetID(state);
+  PyThreadState_Clear(state);
+  PyThreadState_Delete(state);
+  return PyLong_FromUnsignedLongLong(number);
+}
+
 static PyMethodDef methods[] = {
     {"configure", configure, METH_VARARGS, NULL},
     {"check", check, METH_O, NULL},
     {"take", (PyCFunction)(void (*)(void))take, METH_FASTCALL, NULL},
     {"take_typed", (PyCFunction)(void (*)(void))take, METH_FASTCALL, NULL},
     {"consume_capsule", bridge_consume_capsule, METH_VARARGS, NULL},
+    {"call_then_clean_up", bridge_call_then_clean_up, METH_VARARGS, NULL},
+    {"next_thread_number", next_thread_number, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

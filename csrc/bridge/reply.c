@@ -64,6 +64,8 @@ static PyObject *read_value(Reader *reader) {
     return PyComplex_FromDoubles(as_double(a), as_double(cell->b));
   case TS_STR:
     return PyUnicode_DecodeUTF8((const char *)a, cell->b, "surrogateescape");
+  case TS_BYTES:
+    return PyBytes_FromStringAndSize((const char *)a, cell->b);
   case TS_TUPLE:
   case TS_LIST:
     return read_items(reader, a, cell->tag == TS_LIST);

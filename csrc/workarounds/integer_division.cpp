@@ -7,6 +7,16 @@
 namespace torchshim {
 namespace {
 
+// Debug info is the one kind of thread-local state that follows a fork and that others can add to.
+// In older versions of torch its kinds are a closed list, of which only those for tests are unused.
+c10::DebugInfoKind division_mark_kind() { return c10::DebugInfoKind::TEST_INFO; }
+
+struct DivisionMark : c10::DebugInfoBase {};
+
+bool is_division_checked() {
+  return dynamic_cast<DivisionMark *>(c10::ThreadLocalDebugInfo::get(division_mark_kind()));
+}
+
 void check_divisor(const jit::Stack &stack) {
   const c10::IValue &dividend = stack.at(stack.size() - 2), &divisor = stack.back();
   if (dividend.isInt() && divisor.isInt()) {
@@ -24,23 +34,30 @@ bool divides_integers(const jit::Operator &op) {
          });
 }
 
-} // namespace
-
-void guard_integer_division() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    for (const char *name : {"remainder", "floordiv", "__round_to_zero_floordiv", "divmod"}) {
-      for (const auto &op : jit::getAllOperatorsFor(c10::Symbol::aten(name))) {
-        if (divides_integers(*op)) {
-          jit::Operation checked = [divide = op->getOperation()](jit::Stack &stack) mutable {
+void add_division_checks() {
+  for (const char *name : {"remainder", "floordiv", "__round_to_zero_floordiv", "divmod"}) {
+    for (const auto &op : jit::getAllOperatorsFor(c10::Symbol::aten(name))) {
+      if (divides_integers(*op)) {
+        jit::Operation checked = [divide = op->getOperation()](jit::Stack &stack) mutable {
+          if (is_division_checked()) {
             check_divisor(stack);
-            divide(stack);
-          };
-          *op = jit::Operator(c10::str(op->schema()), std::move(checked), op->aliasAnalysisKind());
-        }
+          }
+          divide(stack);
+        };
+        *op = jit::Operator(c10::str(op->schema()), std::move(checked), op->aliasAnalysisKind());
       }
     }
-  });
+  }
 }
+
+const std::shared_ptr<DivisionMark> &division_mark() {
+  // Never freed: another thread may be in a call when the process exits.
+  static const auto *mark = (add_division_checks(), new auto(std::make_shared<DivisionMark>()));
+  return *mark;
+}
+
+} // namespace
+
+CheckedDivision::CheckedDivision() : mark_(division_mark_kind(), division_mark()) {}
 
 } // namespace torchshim

@@ -14,6 +14,8 @@ namespace {
 constexpr size_t kMaxNodesOnOwnStack = 2000;
 constexpr size_t kStackBytesPerNode = 4096;
 constexpr size_t kUsualStackBytes = 8 << 20;
+// As wide as the kernel's own gap, so that a large frame cannot step over it.
+constexpr size_t kGuardBytes = 1 << 20;
 
 struct StackTask {
   c10::function_ref<void()> body;
@@ -50,12 +52,17 @@ void with_stack_for(size_t nodes, c10::function_ref<void()> body) {
     return body();
   }
   const size_t bytes = kUsualStackBytes + nodes * kStackBytesPerNode;
-  void *stack = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+  void *guard = mmap(nullptr, kGuardBytes + bytes, PROT_NONE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
-  if (stack == MAP_FAILED) {
+  if (guard == MAP_FAILED) {
     throw std::bad_alloc();
   }
-  const auto unmap = c10::make_scope_exit([&] { munmap(stack, bytes); });
+  const auto unmap = c10::make_scope_exit([&] { munmap(guard, kGuardBytes + bytes); });
+  // The stack grows down, so an overflow faults in the guard instead of overwriting other memory.
+  void *stack = static_cast<char *>(guard) + kGuardBytes;
+  if (mprotect(stack, bytes, PROT_READ | PROT_WRITE) != 0) {
+    throw std::bad_alloc();
+  }
   StackTask task{body, nullptr};
   ucontext_t caller, callee;
   getcontext(&callee);

@@ -8,13 +8,28 @@ namespace torchshim {
 
 size_t frame_count(TracingState &state);
 
-// Whether TracingState::getOutput, which reads only the innermost frame, will find the tensor.
-bool in_innermost_frame(TracingState &state, const c10::IValue &tensor);
-
 void forget_values(TracingState &state, const std::unordered_set<const jit::Value *> &values);
 void forget_all_values(TracingState &state);
 
-// Whether a tensor that the state does not know is over the memory of one that the graph computes.
-bool aliases_computed_tensor(TracingState &state, const at::Tensor &tensor);
+// Finds the tensors that one state knows by their memory, without looking at each of them again.
+// libtorch does not say when it adds one. So each search moves the outermost frame's entries to an
+// extra frame below it, and indexes them: whatever the next search finds there is new.
+class KnownMemory {
+public:
+  // The frames that it has added to the state.
+  size_t extra_frames() const { return has_frame_; }
+
+  // Whether a tensor that the state does not know shares memory with one that the graph computes.
+  bool aliases_computed_tensor(TracingState &state, const at::Tensor &tensor);
+
+  // TracingState::getOutput reads only the innermost frame. Returns whether it will find a tensor.
+  bool reveal_to_get_output(TracingState &state, const c10::IValue &tensor) const;
+
+private:
+  void index_new_tensors(TracingState &state);
+
+  bool has_frame_ = false;
+  std::unordered_map<const c10::StorageImpl *, std::vector<c10::WeakIValue>> by_storage_;
+};
 
 } // namespace torchshim

@@ -56,8 +56,12 @@ void record_source(jit::Node *node) {
 void forward_warning(const std::string &message) {
   try {
     call_host(*tracer_warning_hook, std::move(Reply().tuple(message)));
-  } catch (const HostError &) {
-    // Only outside our traces does the hook let a warning raise.
+  } catch (const HostError &error) {
+    // Torch's bindings cannot pass on our exception. In our traces it is kept for the end; outside
+    // them, it is a warning that the filters made an error.
+    if (Activation *activation = current_activation()) {
+      activation->hook_error = error.exception;
+    }
     TORCH_CHECK(false, "TracerWarning: ", message);
   }
 }

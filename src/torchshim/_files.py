@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 from collections.abc import Iterator
 from typing import BinaryIO
 
 Path = str | os.PathLike[str]
+
+
+def _require_writable(path: Path) -> None:
+    """Renaming over a file would ignore its permissions. Root, too, respects a read-only one."""
+    if not os.access(path, os.W_OK, effective_ids=True) or not os.stat(path).st_mode & 0o222:
+        raise PermissionError(errno.EACCES, "the file is read-only", os.fspath(path))
 
 
 @contextlib.contextmanager
@@ -18,6 +25,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with open(path, "wb") as stream:  # a pipe or device must not be replaced
             yield stream
         return
+    if os.path.exists(path):
+        _require_writable(path)
     target = os.path.realpath(path)
     scratch = os.path.join(os.path.dirname(target), f".torchshim-{os.urandom(6).hex()}.tmp")
     try:

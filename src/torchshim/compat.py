@@ -5,6 +5,7 @@ They keep torch's signatures, and work on the `nn.Module`s that `Module.to_torch
 
 from __future__ import annotations
 
+import functools
 import io
 import warnings
 from collections.abc import Callable, Sequence
@@ -48,6 +49,19 @@ def save(m: Any, f: Path | IO[bytes], _extra_files: dict[str, Any] | None = None
         raise wrong_type("the module", "a loaded or traced one", m)
 
 
+def _mismatch(original: Any, traced: Any, arguments: Arguments, tolerance: float) -> str | None:
+    from torchshim.tracing.compare import difference
+    from torchshim.tracing.randomness import SEEDS_ITSELF, Replay
+
+    replay = Replay(0)
+    run_original = functools.partial(arguments.passed_to, original)
+    expected = replay.call(run_original)
+    actual = replay.call(functools.partial(arguments.passed_to, traced))
+    if problem := difference(expected, actual, tolerance):
+        return problem
+    return SEEDS_ITSELF if replay.seeding_line(run_original) else None
+
+
 def trace(
     func: Callable[..., Any],
     example_inputs: object = None,
@@ -66,9 +80,6 @@ def trace(
 
     With `check_trace` it runs both on `check_inputs`, or on the example, and warns if they differ.
     """
-    from torchshim.tracing.compare import difference
-    from torchshim.tracing.randomness import seeded
-
     if (module := native_module(func)) is not None:
         return module.to_torch() if module is func else func
     example = Arguments.of(example_inputs, example_kwarg_inputs)
@@ -77,11 +88,7 @@ def trace(
     checks = (checks or [example.fresh()]) if check_trace else []
     traced = trace_call(func, example, strict, _force_outplace).to_torch()
     for arguments in checks:
-        with seeded(0):
-            expected = arguments.passed_to(func)
-        with seeded(0):
-            problem = difference(expected, arguments.passed_to(traced), check_tolerance)
-        if problem:
+        if problem := _mismatch(func, traced, arguments, check_tolerance):
             message = f"the trace does not match the original for {arguments.describe()}: {problem}"
             warnings.warn(message, warning_category(), stacklevel=2)
     return traced

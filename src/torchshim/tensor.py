@@ -24,11 +24,20 @@ Wrapper = int | Callable[[int], object]
 """How `take` turns the tensors of a reply into Python objects."""
 
 _TENSOR, _TUPLE = constants.TS_TENSOR, constants.TS_TUPLE
+_COPYING = {True: constants.TS_COPY_ALWAYS, False: constants.TS_COPY_NEVER}
 
 
 def is_numpy(value: object, class_name: str = "ndarray") -> bool:
     """Whether `value` is a `numpy.<class_name>`. Never imports NumPy."""
     return is_from("numpy", class_name, value)
+
+
+def _newest_capsule(producer: Any) -> object:
+    """Only a versioned capsule can say that its memory is read-only."""
+    try:
+        return producer.__dlpack__(max_version=(1, 0))
+    except TypeError:  # the protocol's way to tell a producer from before versions
+        return producer.__dlpack__()
 
 
 class _Description(NamedTuple):
@@ -57,14 +66,14 @@ class Tensor(Handle, struct="ts_tensor"):
         elif is_numpy(array):
             from torchshim._arrays import shareable
 
-            self._consume(shareable(array))  # type: ignore[arg-type]
+            self._consume(shareable(array).__dlpack__())  # type: ignore[arg-type]
         elif hasattr(array, "__dlpack__"):
-            self._consume(array)
+            self._consume(_newest_capsule(array))
         else:
             raise wrong_type("the array", "a torch tensor, NumPy array or DLPack producer", array)
 
-    def _consume(self, producer: Any) -> None:
-        self._own(_bridge.consume_capsule(producer.__dlpack__(), lib.ts_tensor_from_dlpack))
+    def _consume(self, capsule: object) -> None:
+        self._own(_bridge.consume_capsule(capsule, lib.ts_tensor_from_dlpack))
 
     def _describe(self) -> _Description:
         return _Description(*take(lib.ts_tensor_describe(self._ptr)))
@@ -133,16 +142,19 @@ class Tensor(Handle, struct="ts_tensor"):
         dl_device: Any = None,
         copy: bool | None = None,
     ) -> Any:
+        """Raises BufferError for a tensor, device or `copy=False` that DLPack cannot serve."""
+        own_device = self.__dlpack_device__()
         if self.device != "cpu":
             # Only torch can order the consumer's stream after its own.
             producer = self.torch().detach()
             return producer.__dlpack__(
                 stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
             )
-        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+        if dl_device is not None and tuple(dl_device) != own_device:
             raise BufferError(f"a CPU tensor cannot be exported to device {dl_device}")
         versioned = max_version is not None and max_version[0] >= 1
-        return take(lib.ts_tensor_to_dlpack(self._ptr, versioned, bool(copy)))
+        copying = constants.TS_COPY_IF_NEEDED if copy is None else _COPYING[bool(copy)]
+        return take(lib.ts_tensor_to_dlpack(self._ptr, versioned, copying))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return take_typed(lib.ts_tensor_dlpack_device(self._ptr))

@@ -222,7 +222,7 @@ def test_an_active_state_belongs_to_its_thread():
 def test_a_state_recovers_from_a_failed_operator():
     x = torch.ones(2)
     state = state_with_input(x)
-    with pytest.raises(ts.TraceError, match="aten::mm at .*test_tracer.py"), state.activate():
+    with pytest.raises(ts.TraceError, match="aten::mm at .*test_tracing_state.py"), state.activate():
         with pytest.raises(RuntimeError, match="matrix"):
             x.mm(x)
     with state.activate():
@@ -277,7 +277,7 @@ def test_torchs_own_traces_are_visible_but_only_while_they_run():
         return x + x.item()
 
     traced = stock("trace")(function, torch.ones(1), check_trace=False)
-    assert "test_tracer.py" in str(traced.graph)
+    assert "test_tracing_state.py" in str(traced.graph)
     with pytest.raises(ts.TraceError, match="outside torchshim"):
         seen.pop().destroy()
 

@@ -67,11 +67,18 @@ template <typename T, Kind K> struct Element : Handle {
   Element(GraphRef owner, T *element)
       : Handle(K, element), owner(std::move(owner)), cell(element->wrap()) {}
 
-  // Call with access to the owner.
-  T *get() const {
+  // A new element may get a freed one's address, but not its cell.
+  Identity identity() const override { return {cell.get(), nullptr}; }
+
+  void require_alive() const override {
     if (cell->elem == nullptr) {
       fail(TS_CLOSED_ERROR, "this ", kind_name(K), " was removed from its graph");
     }
+  }
+
+  // Call with access to the owner.
+  T *get() const {
+    require_alive();
     return cell->elem;
   }
 

@@ -1,4 +1,4 @@
-// Reading and writing TorchScript archives, through a file descriptor that Python opened.
+// Reading and writing TorchScript archives, in memory or in a file that Python opened.
 #include <caffe2/serialize/read_adapter_interface.h>
 #include <sys/stat.h>
 #include <torch/csrc/jit/serialization/export.h>
@@ -8,6 +8,7 @@
 #include "ivalue.h"
 #include "jit/ir/ir.h"
 #include "workarounds/current_state.h"
+#include "workarounds/integer_division.h"
 #include "workarounds/large_stack.h"
 
 using namespace torchshim;
@@ -47,6 +48,73 @@ private:
   int descriptor_;
 };
 
+class MemoryReader final : public caffe2::serialize::ReadAdapterInterface {
+public:
+  explicit MemoryReader(std::string_view bytes) : bytes_(bytes) {}
+
+  size_t size() const override { return bytes_.size(); }
+
+  size_t read(uint64_t position, void *buffer, size_t size, const char *) const override {
+    return position < bytes_.size() ? bytes_.copy(static_cast<char *>(buffer), size, position) : 0;
+  }
+
+private:
+  std::string_view bytes_;
+};
+
+std::shared_ptr<caffe2::serialize::ReadAdapterInterface> reader_of(Cell source) {
+  if (source.tag() == TS_INT) {
+    return std::make_shared<DescriptorReader>(source.integer());
+  }
+  return std::make_shared<MemoryReader>(source.bytes());
+}
+
+// libtorch's writer aborts the process from its destructor if a write fails. So this one keeps its
+// first failure for later, and drops whatever follows.
+class ArchiveSink {
+public:
+  explicit ArchiveSink(Cell target)
+      : descriptor_(target.tag() == TS_INT ? target.integer() : -1),
+        append_(target.tag() == TS_INT ? nullptr : target.host_object()) {}
+
+  void put(const void *data, size_t size) {
+    if (write_error_ == 0 && !exception_) {
+      append_ ? put_in_memory(data, size) : put_in_file(static_cast<const char *>(data), size);
+    }
+  }
+
+  // Returns zero, or the errno of the write that failed.
+  int finish() const {
+    if (exception_) {
+      std::rethrow_exception(exception_);
+    }
+    return write_error_;
+  }
+
+private:
+  void put_in_file(const char *data, size_t size) {
+    const auto put_rest = [&](size_t done) { return write(descriptor_, data + done, size - done); };
+    if (transfer_all(size, put_rest) != size) {
+      write_error_ = errno;
+    }
+  }
+
+  void put_in_memory(const void *data, size_t size) {
+    try {
+      Reply arguments;
+      arguments.open(TS_TUPLE, 1).cell(TS_BYTES, reinterpret_cast<int64_t>(data), size);
+      call_host(append_, std::move(arguments));
+    } catch (const std::exception &) {
+      exception_ = std::current_exception();
+    }
+  }
+
+  const int descriptor_;
+  const HostObject append_;
+  int write_error_ = 0;
+  std::exception_ptr exception_;
+};
+
 // libtorch would write these names into the archive, and then fail to read them back.
 void require_writable_names(const torch::jit::Module &root) {
   static const std::unordered_set<std::string> keywords{
@@ -82,39 +150,36 @@ size_t largest_method(const torch::jit::Module &root) {
 
 } // namespace
 
-ts_reply ts_archive_load(int descriptor, ts_request device) {
+// `source` is a file descriptor or the archive's bytes.
+ts_reply ts_archive_load(ts_request source, ts_request device) {
   return replying([&](Reply &reply) {
     Untraced untraced;
-    const torch::jit::Module module =
-        torch::jit::load(std::make_shared<DescriptorReader>(descriptor), optional_device(device));
+    CheckedDivision checked;
+    const torch::jit::Module module = torch::jit::load(reader_of(source), optional_device(device));
     write_value(reply, module._ivalue(), nullptr);
   });
 }
 
+// `target` is a file descriptor, or a Python function that takes each piece as bytes.
 // Returns zero, or the errno of the write that failed.
-ts_status ts_archive_save(ts_object *module, int descriptor, ts_request extra_files) {
+ts_status ts_archive_save(ts_object *module, ts_request target, ts_request extra_files) {
   return guarded([&] {
     torch::jit::ExtraFilesMap extras;
     for (const auto &[name, content] : Cell(extra_files).pairs()) {
       extras[name.text()] = content.text();
     }
-    // libtorch's writer aborts the process from its destructor after a short write.
-    int write_error = 0;
+    ArchiveSink sink(target);
     const auto write_bytes = [&](const void *data, size_t size) {
-      const auto put = [&](size_t done) {
-        return write(descriptor, static_cast<const char *>(data) + done, size - done);
-      };
-      if (write_error == 0 && transfer_all(size, put) != size) {
-        write_error = errno;
-      }
+      sink.put(data, size);
       return size;
     };
-    StateAccess access({deref(module).lock}, Access::Read);
+    StateAccess access(deref(module).lock, Access::Read);
     Untraced untraced;
+    CheckedDivision checked;
     require_intact(module->object, Check::Whole);
     require_writable_names(module->object);
     with_stack_for(largest_method(module->object),
                    [&] { torch::jit::ExportModule(module->object, write_bytes, extras); });
-    return write_error;
+    return sink.finish();
   });
 }

@@ -7,6 +7,7 @@
 #include "jit/tracer/session.h"
 #include "tensor.h"
 #include "workarounds/current_state.h"
+#include "workarounds/integer_division.h"
 #include "workarounds/large_stack.h"
 
 namespace torchshim {
@@ -133,9 +134,7 @@ std::vector<jit::Value *> record_graph(const Call &call, OwnedGraph &callee) {
   if (activation) {
     activation->state->owned->keep(callee.units);
     if (const auto session = activation->session.lock()) {
-      for (const auto &lock : call.locks) {
-        session->lock->share_gates_of(*lock);
-      }
+      session->locks.append(call.locks);
     }
   }
   Gil gil;
@@ -185,7 +184,8 @@ void perform(Reply &reply, Call call, const Effects &effects,
              c10::function_ref<void(jit::Stack &)> run, c10::function_ref<GraphRef()> callee) {
   CollectedWarnings warnings;
   {
-    StateAccess access(call.locks, effects.writes_state ? Access::Write : Access::Read);
+    const std::shared_ptr<StateLock> lock = join_locks(call.locks);
+    StateAccess access(lock, effects.writes_state ? Access::Write : Access::Read);
     // The user may have freed a parameter or a constant since the last call.
     std::for_each(effects.constants.begin(), effects.constants.end(), require_backed);
     for (const IValue &argument : call.stack) {
@@ -195,6 +195,7 @@ void perform(Reply &reply, Call call, const Effects &effects,
     }
     const auto run_call = [&] {
       c10::WarningUtils::WarningHandlerGuard collecting(&warnings);
+      CheckedDivision checked;
       // The executor copies and frees Python nodes as it optimizes.
       std::optional<Gil> gil;
       if (effects.calls_python) {
@@ -212,7 +213,6 @@ void perform(Reply &reply, Call call, const Effects &effects,
     } else if (call.stack.size() > 1) {
       reply.open(TS_TUPLE, call.stack.size());
     }
-    const std::shared_ptr<StateLock> lock = call.locks.empty() ? nullptr : call.locks.front();
     for (const IValue &result : call.stack) {
       write_value(reply, result, lock);
     }

@@ -5,6 +5,7 @@
 
 #include "tensor.h"
 #include "workarounds/current_state.h"
+#include "workarounds/integer_division.h"
 
 namespace torchshim {
 namespace {
@@ -381,11 +382,11 @@ TypePtr common_type(const std::vector<TypePtr> &types) {
   return common;
 }
 
-IValue deep_copy(const IValue &original) {
+IValue deep_copy(const IValue &original, IValue::HashIdentityIValueMap copies) {
   require_intact(original, Check::Whole);
   Untraced untraced;
+  CheckedDivision checked;
   // libtorch would clone a parameter into its autograd graph, and cannot copy a complex number.
-  IValue::HashIdentityIValueMap copies;
   original.visit([&](const IValue &value) {
     if (value.isTensor() && value.toTensor().requires_grad() && !copies.contains(value)) {
       copies[value] = value.toTensor().detach().clone().set_requires_grad(true);

@@ -39,6 +39,8 @@ struct ts_method : Handle {
         runs_hooks(with_hooks && !(owner.object->type()->getForwardHooks().empty() &&
                                    owner.object->type()->getForwardPreHooks().empty())) {}
 
+  Identity identity() const override { return {owner.object.get(), &function}; }
+
   const ObjectRef owner;
   jit::Function &function;
   const std::shared_ptr<MethodCache> cache;
@@ -53,6 +55,7 @@ GraphRef method_graph(const ts_method &method, bool inlined) {
     fail(TS_TYPE_ERROR, "'", method.function.name(), "' is implemented in C++ and has no graph");
   }
   Untraced untraced;
+  CheckedDivision checked;
   Gil gil;
   GraphRef owned = own_graph(function->graph()->copy(), {method.owner.unit});
   if (inlined) {
@@ -67,7 +70,6 @@ const Effects &effects_of(const ts_method &method) {
     const bool has_graph = method.function.isGraphFunction();
     const GraphRef inlined =
         has_graph ? method_graph(method, true) : own_graph(std::make_shared<jit::Graph>());
-    guard_integer_division();
     cache.effects.emplace(*inlined->graph);
     cache.effects->writes_state |= !has_graph;
     cache.effects_with_hooks = cache.effects;

@@ -14,13 +14,6 @@ namespace {
 
 constexpr int kMaxSlotDepth = 1000;
 
-thread_local std::vector<const SlotGate *> held_gates;
-
-SlotGates gates_of(StateLock &lock) {
-  std::lock_guard guard(lock.mutex);
-  return lock.gates;
-}
-
 bool contains_object(const c10::IValue &root, const c10::ivalue::Object *wanted) {
   bool found = false;
   root.visit([&](const c10::IValue &value) {
@@ -57,38 +50,6 @@ void torchshim::require_intact(const c10::IValue &value, Check check, int depth)
   }
 }
 
-void StateLock::share_gates_of(StateLock &other) {
-  for (const auto &gate : gates_of(other)) {
-    std::lock_guard guard(mutex);
-    if (std::count(gates.begin(), gates.end(), gate) == 0) {
-      gates.push_back(gate);
-    }
-  }
-}
-
-StateAccess::StateAccess(const StateLocks &locks, Access access) : access_(access) {
-  SlotGates gates;
-  for (const auto &lock : locks) {
-    gates.append(gates_of(*lock));
-  }
-  std::sort(gates.begin(), gates.end());
-  for (auto &gate : gates) {
-    if (std::count(held_gates.begin(), held_gates.end(), gate.get()) == 0) {
-      std::lock_guard turn(gate->turnstile);
-      access == Access::Write ? gate->mutex.lock() : gate->mutex.lock_shared();
-      held_gates.push_back(gate.get());
-      taken_.push_back(std::move(gate));
-    }
-  }
-}
-
-StateAccess::~StateAccess() {
-  for (const auto &gate : taken_) {
-    std::erase(held_gates, gate.get());
-    access_ == Access::Write ? gate->mutex.unlock() : gate->mutex.unlock_shared();
-  }
-}
-
 ObjectRef::ObjectRef(ObjectPtr held, std::shared_ptr<StateLock> shared)
     : object(std::move(held)), unit(object->type()->compilation_unit()),
       lock(shared ? std::move(shared) : std::make_shared<StateLock>()) {}
@@ -107,7 +68,7 @@ ts_reply ts_object_type(ts_object *object) {
 
 ts_reply ts_object_get(ts_object *handle, const char *name, size_t size) {
   return replying([&](Reply &reply) {
-    StateAccess access({deref(handle).lock}, Access::Read);
+    StateAccess access(deref(handle).lock, Access::Read);
     const torch::jit::Object object(handle->object);
     const std::string field(name, size);
     if (!object.hasattr(field)) {
@@ -130,28 +91,30 @@ ts_status ts_object_set(ts_object *handle, const char *name, size_t size, ts_req
     }
     Converter converter{{handle->lock}};
     c10::IValue converted = converter.convert(value, type->getAttribute(*slot), "attribute", field);
-    StateAccess access(converter.locks, Access::Write);
+    StateAccess access(join_locks(converter.locks), Access::Write);
     require_intact(converted, Check::Whole);
     if (contains_object(converted, handle->object.get())) {
       fail(TS_VALUE_ERROR, "setting '", field, "' would put the object inside itself");
     }
     handle->object->setSlot(*slot, std::move(converted));
-    for (const auto &lock : converter.locks) {
-      handle->lock->share_gates_of(*lock);
-    }
   });
 }
 
-ts_reply ts_object_deepcopy(ts_object *handle) {
+// `replacements` alternates between a tensor and what the copy gets in its place.
+ts_reply ts_object_deepcopy(ts_object *handle, ts_request replacements) {
   return replying([&](Reply &reply) {
-    StateAccess access({deref(handle).lock}, Access::Read);
-    write_value(reply, deep_copy(handle->object), nullptr);
+    c10::IValue::HashIdentityIValueMap copies;
+    for (const auto &[original, replacement] : Cell(replacements).pairs()) {
+      copies[original.tensor()] = replacement.tensor();
+    }
+    StateAccess access(deref(handle).lock, Access::Read);
+    write_value(reply, deep_copy(handle->object, std::move(copies)), nullptr);
   });
 }
 
 ts_status ts_module_train(ts_object *handle, int on) {
   return guarded([&] {
-    StateAccess access({deref(handle).lock}, Access::Write);
+    StateAccess access(deref(handle).lock, Access::Write);
     // Module::train asserts on a frozen module, which has no such attribute.
     for (torch::jit::Module module : torch::jit::Module(handle->object).modules()) {
       if (module.type()->hasAttribute("training")) {
@@ -174,7 +137,7 @@ ts_status ts_module_convert(ts_object *handle, ts_request tensors, ts_request de
              dtype_name(*dtype));
       }
     }
-    StateAccess access({deref(handle).lock}, Access::Write);
+    StateAccess access(deref(handle).lock, Access::Write);
     Untraced untraced;
     at::NoGradGuard no_grad;
     std::vector<std::pair<at::Tensor, at::Tensor>> changes;

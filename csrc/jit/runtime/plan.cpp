@@ -106,7 +106,7 @@ ts_new ts_code_new(ts_graph *graph, const char *name, size_t size, int optimize)
     Untraced untraced;
     Gil gil;
     validate(*owned->graph);
-    guard_integer_division();
+    CheckedDivision checked;
     std::shared_ptr<const Compiled> compiled;
     with_stack_for(expanded_size(owned->graph->block()), [&] {
       if (optimize) {

@@ -91,15 +91,14 @@ ts_reply ts_policy_create(ts_slots slots, ts_request handles, ts_request request
            describe(request));
     }
     with_policy(slots, [&]<typename Policy>(Policy, Kind) {
-      write_value(reply, slot_value(Policy::create(cursors, value)),
-                  converter.locks.empty() ? nullptr : converter.locks.front());
+      write_value(reply, slot_value(Policy::create(cursors, value)), join_locks(converter.locks));
     });
   });
 }
 
 ts_reply ts_policy_list(ts_slots slots, ts_object *module, int recurse, int with_root) {
   return replying([&](Reply &reply) {
-    StateAccess access({deref(module).lock}, Access::Read);
+    StateAccess access(deref(module).lock, Access::Read);
     std::vector<torch::jit::NameValue> found;
     with_policy(slots, [&]<typename Policy>(Policy, Kind) {
       using List = torch::jit::slot_list_impl<slots_api::NamedPolicy<Policy>>;

@@ -110,14 +110,23 @@ void Activation::require_recording() const {
 
 using namespace torchshim;
 
-ts_new ts_activation_begin(ts_state *state, ts_request request) {
+ts_new ts_activation_new(ts_state *state, ts_request request) {
   return guarded([&] {
     const std::vector<Cell> hooks = Cell(request).items();
     auto activation = std::make_shared<Activation>();
     activation->state = deref(state).shared;
     activation->library_prefixes = hooks[0].host_object();
+    activation->on_warning = hooks[1].host_object();
     activation->inference_mode = c10::InferenceMode::is_enabled();
+    return std::make_unique<ts_activation>(std::move(activation));
+  });
+}
 
+// A step of its own, so that Python holds the handle before there is anything to undo.
+ts_status ts_activation_begin(ts_activation *handle) {
+  return guarded([&] {
+    const std::shared_ptr<Activation> &activation = deref(handle).activation;
+    require_own_thread(*activation);
     ThreadSlot &slot = thread_slot();
     if (slot.activation && slot.activation->orphaned) {
       deactivate(*slot.activation);
@@ -131,11 +140,10 @@ ts_new ts_activation_begin(ts_state *state, ts_request request) {
       fail(TS_TRACE_ERROR, "torch has switched the tracer off here: start the trace further out");
     }
     StateGuard guard(*activation->state);
-    install_tracer_hooks(hooks[1].host_object());
+    install_tracer_hooks(activation->on_warning);
     jit::tracer::setTracingState(activation->state->state);
     activation->state->owned->recorder = activation->thread;
     slot.activation = activation;
-    return std::make_unique<ts_activation>(std::move(activation));
   });
 }
 
@@ -166,5 +174,20 @@ ts_reply ts_activation_end(ts_activation *handle) {
     }
     reply.add(deactivate(activation));
     thread_slot().activation.reset();
+    if (activation.hook_error) {
+      throw HostError(std::move(activation.hook_error));
+    }
+  });
+}
+
+// Ends the recording if it is still going on. Returns false, and does nothing, on another thread.
+ts_status ts_activation_abandon(ts_activation *handle) {
+  return guarded([&] {
+    Activation &activation = *deref(handle).activation;
+    if (current_activation() == &activation) {
+      deactivate(activation);
+      thread_slot().activation.reset();
+    }
+    return activation.thread == std::this_thread::get_id();
   });
 }

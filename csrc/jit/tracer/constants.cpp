@@ -5,7 +5,6 @@
 #include "session.h"
 #include "tensor.h"
 #include "workarounds/current_state.h"
-#include "workarounds/tracer_frames.h"
 
 namespace torchshim {
 namespace {
@@ -71,14 +70,18 @@ bool is_literal(const jit::Value *value) {
   return true;
 }
 
-bool edits_in_place(jit::Graph &graph) {
-  return std::any_of(graph.nodes().begin(), graph.nodes().end(), [](const jit::Node *node) {
-    const c10::FunctionSchema *schema = node->maybeSchema();
-    return schema ? schema->is_mutable() : !node->blocks().empty();
-  });
+bool edits_in_place(jit::Graph &graph, Activation &activation) {
+  if (!activation.edits_in_place) {
+    activation.edits_in_place =
+        std::any_of(graph.nodes().begin(), graph.nodes().end(), [](const jit::Node *node) {
+          const c10::FunctionSchema *schema = node->maybeSchema();
+          return schema ? schema->is_mutable() : !node->blocks().empty();
+        });
+  }
+  return *activation.edits_in_place;
 }
 
-void settle_tensor(jit::Node *node, const at::Tensor tensor, const Activation &activation) {
+void settle_tensor(jit::Node *node, const at::Tensor tensor, Activation &activation) {
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
     const bool is_flag = tensor.scalar_type() == at::kBool;
     if (!is_flag || meets_only_numbers(node->output())) {
@@ -95,7 +98,7 @@ void settle_tensor(jit::Node *node, const at::Tensor tensor, const Activation &a
     jit::WithInsertPoint after(node->next());
     jit::Value *fresh = node->owningGraph()->insert(c10::aten::clone, {node->output()});
     node->output()->replaceAllUsesAfterNodeWith(fresh->node(), fresh);
-  } else if (is_captured && !(was_edited && edits_in_place(*node->owningGraph()))) {
+  } else if (is_captured && !(was_edited && edits_in_place(*node->owningGraph(), activation))) {
     // Whatever has changed it since, such as NumPy, is no part of the trace.
     node->t_(c10::attr::value, captured->second.first);
   } else if (node->hasUses()) {
@@ -109,7 +112,8 @@ void settle_tensor(jit::Node *node, const at::Tensor tensor, const Activation &a
 
 void capture_constant(const at::Tensor &constant, Activation &activation) {
   require_backed(constant);
-  if (aliases_computed_tensor(*activation.state->state, constant)) {
+  OwnedState &shared = *activation.state;
+  if (shared.memory.aliases_computed_tensor(*shared.state, constant)) {
     jit::tracer::warn("Using tensor.data, or a view that was made while paused,",
                       jit::tracer::WARN_PYTHON_DATAFLOW);
   }
@@ -119,7 +123,7 @@ void capture_constant(const at::Tensor &constant, Activation &activation) {
   }
 }
 
-void settle_constant(jit::Node *node, const Activation &activation) {
+void settle_constant(jit::Node *node, Activation &activation) {
   if (const at::Tensor *tensor = tensor_constant(node)) {
     settle_tensor(node, *tensor, activation);
   } else if (node->hasAttribute(c10::attr::value) &&

@@ -6,6 +6,7 @@
 
 #include "session.h"
 #include "workarounds/current_state.h"
+#include "workarounds/integer_division.h"
 #include "workarounds/tracer_frames.h"
 
 namespace torchshim {
@@ -37,7 +38,7 @@ void remove_dead_nodes(jit::Graph &graph) {
   }
 }
 
-void clean_up(const std::shared_ptr<jit::Graph> &graph, const Activation &activation) {
+void clean_up(const std::shared_ptr<jit::Graph> &graph, Activation &activation) {
   bool forks = false;
   for (jit::Node *node : graph->nodes()) {
     require_narrow(node);
@@ -117,6 +118,7 @@ GraphRef finish_trace(Session &session, bool keep_graph) {
   const bool exposed = shared.exposed;
   const GraphRef shown = exposed ? copy_graph(*shared.owned) : shared.owned;
   Untraced untraced;
+  CheckedDivision checked;
   Gil gil;
   if (!exposed) {
     forget_all_values(*shared.state);

@@ -57,7 +57,7 @@ ObjectPtr mirror_module(Session &session, Cell entry, const std::vector<ObjectPt
       const auto &compiled = dynamic_cast<ts_object &>(child.handle());
       module.register_module(name.text(), compiled.object);
       borrow(session, compiled.object);
-      session.lock->share_gates_of(*compiled.lock);
+      session.locks.push_back(compiled.lock);
     }
   }
   return module._ivalue();
@@ -151,13 +151,14 @@ void bind_input(TracingState &state, Cell example, jit::Value *value,
   }
 }
 
-jit::Value *output_value(TracingState &state, Cell result) {
+jit::Value *output_value(OwnedState &shared, Cell result) {
+  TracingState &state = *shared.state;
   jit::Graph &graph = *state.graph;
   if (result.tag() == TS_NONE) {
     return graph.insertConstant(IValue());
   }
   if (result.tag() == TS_TENSOR) {
-    require_observed(state, result.tensor());
+    require_observed(shared, result.tensor());
     return state.getOutput(result.tensor(), graph.outputs().size());
   }
   if (!result.is_sequence() && result.tag() != TS_DICT) {
@@ -173,7 +174,7 @@ jit::Value *output_value(TracingState &state, Cell result) {
     if (result.tag() == TS_DICT && keys.size() == values.size()) {
       keys.push_back(state.getValue(Converter().infer(item)));
     } else {
-      values.push_back(output_value(state, item));
+      values.push_back(output_value(shared, item));
     }
   }
   if (result.tag() == TS_TUPLE) {
@@ -285,8 +286,8 @@ ts_status ts_session_fixed_input(ts_session *handle, const char *text, size_t si
 
 ts_status ts_session_output(ts_session *handle, ts_request result) {
   return guarded([&] {
-    TracingState &state = state_of(recording(handle));
-    state.graph->registerOutput(output_value(state, result));
+    OwnedState &shared = *recording(handle).activation->state;
+    shared.state->graph->registerOutput(output_value(shared, result));
   });
 }
 
@@ -340,6 +341,6 @@ ts_reply ts_session_finish(ts_session *handle, int keep_graph) {
     reply.open(TS_TUPLE, 2);
     shown ? reply.add(std::make_unique<ts_graph>(shown)) : reply.none();
     const bool has_output = session.root->type()->findMethod("forward") != nullptr;
-    write_value(reply, has_output ? IValue(session.root) : IValue(), session.lock);
+    write_value(reply, has_output ? IValue(session.root) : IValue(), join_locks(session.locks));
   });
 }

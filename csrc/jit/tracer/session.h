@@ -12,7 +12,8 @@ struct Session {
   std::shared_ptr<jit::CompilationUnit> unit;
   // The units of modules that were mirrored or called, which `unit` keeps alive.
   std::shared_ptr<Units> borrowed_units;
-  const std::shared_ptr<StateLock> lock = std::make_shared<StateLock>();
+  // The lock of the new module, and those of the modules that it has taken in.
+  StateLocks locks{std::make_shared<StateLock>()};
   ObjectPtr root;
   // The graph's first input, once anything needs the module.
   std::shared_ptr<jit::Wrap<jit::Value>> self;
@@ -26,7 +27,7 @@ bool is_reserved_name(const std::string &name);
 void capture_constant(const at::Tensor &constant, Activation &activation);
 
 // Called for each constant once the trace has ended.
-void settle_constant(jit::Node *node, const Activation &activation);
+void settle_constant(jit::Node *node, Activation &activation);
 
 // Gives the root module a forward method that runs the trace. With `keep_graph` it returns the
 // trace as it should be shown; without, the method takes the graph and the state must not be used.

@@ -117,9 +117,11 @@ template <typename Lookup> ts_reply look_up(ts_state *handle, ts_request request
 
 } // namespace
 
-void torchshim::require_observed(TracingState &state, const c10::IValue &result) {
+void torchshim::require_observed(OwnedState &shared, const c10::IValue &result) {
+  TracingState &state = *shared.state;
   result.visit([&](const c10::IValue &part) {
-    if (!part.isTensor() || !part.toTensor().defined() || in_innermost_frame(state, part)) {
+    if (!part.isTensor() || !part.toTensor().defined() ||
+        shared.memory.reveal_to_get_output(state, part)) {
       return false;
     }
     fail(TS_TRACE_ERROR, "the trace never saw the output of shape ", part.toTensor().sizes(),
@@ -213,7 +215,8 @@ ts_status ts_state_enter_frame(ts_state *handle) {
 ts_status ts_state_leave_frame(ts_state *handle) {
   return guarded([&] {
     as_current(handle, [&](TracingState &state, const GraphRef &) {
-      if (frame_count(state) <= handle->shared->base_frames) {
+      const OwnedState &shared = *handle->shared;
+      if (frame_count(state) <= shared.base_frames + shared.memory.extra_frames()) {
         fail(TS_TRACE_ERROR, "leave_frame() has no enter_frame() to match");
       }
       state.leaveFrame();
@@ -257,7 +260,7 @@ ts_reply ts_state_get_value(ts_state *handle, ts_request request) {
 
 ts_reply ts_state_get_output(ts_state *handle, ts_request request, size_t position) {
   return look_up(handle, request, [&](TracingState &state, const c10::IValue &variable) {
-    require_observed(state, variable);
+    require_observed(*handle->shared, variable);
     return state.getOutput(variable, position);
   });
 }

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "jit/ir/ir.h"
+#include "workarounds/tracer_frames.h"
 
 namespace torchshim {
 
@@ -11,6 +12,7 @@ struct OwnedState {
   std::shared_ptr<TracingState> state;
   GraphRef owned; // state->graph
   size_t base_frames = 1;
+  KnownMemory memory;
   bool in_session = false;
   // Python has had a way to edit the graph, or to keep parts of it.
   std::atomic<bool> exposed = false;
@@ -31,7 +33,7 @@ void forget_values(OwnedGraph &owned, const std::unordered_set<const jit::Value 
 void require_traceable(const TracingState &state, const c10::IValue &variable);
 
 // Raises the TraceError for a tensor in `result` that getOutput would fail on.
-void require_observed(TracingState &state, const c10::IValue &result);
+void require_observed(OwnedState &shared, const c10::IValue &result);
 
 struct Session;
 
@@ -54,7 +56,12 @@ struct Activation {
   // Small tensors as they were when they became constants, with their version counters.
   std::unordered_map<const c10::TensorImpl *, std::pair<at::Tensor, int64_t>> captured;
 
-  HostObject library_prefixes;
+  // Whether the finished graph has in-place operators, once a constant has needed to know.
+  std::optional<bool> edits_in_place;
+
+  // What a Python hook raised, such as KeyboardInterrupt. It is raised when the trace ends.
+  HostObject hook_error;
+  HostObject library_prefixes, on_warning;
   std::unordered_map<std::string, jit::SourceRange> sources;
 };
 

@@ -26,5 +26,19 @@ def take(reply: Reply, wrap: int | Callable[[int], object] = ..., /) -> Any:
 def take_typed(reply: Reply, wrap: int | Callable[[int], object] = ..., /) -> _T:  # type: ignore[type-var]
     """As `take`, for a caller whose return annotation states what the reply holds."""
 
-def consume_capsule(capsule: object, consumer: Callable[[int], NewHandle], /) -> NewHandle:
-    """Passes a DLPack capsule's tensor to `consumer`, and marks it used unless that fails."""
+def consume_capsule(capsule: object, consumer: Callable[[int, int], NewHandle], /) -> NewHandle:
+    """Passes a DLPack capsule's tensor to `consumer`, with whether it is versioned.
+
+    It marks the capsule as used, unless that fails.
+    """
+
+def call_then_clean_up(
+    cleanup: Callable[[], object], function: Callable[..., _T], /, *arguments: Any
+) -> _T:
+    """Calls `function` and then `cleanup`, wherever Ctrl-C strikes.
+
+    A `cleanup` that raises is called again, so it must be safe to repeat from any point.
+    """
+
+def next_thread_number() -> int:
+    """Uses up one of the numbers that Python gives out, in order, to each thread that enters it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -9,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -34,11 +34,7 @@ def _report(message: str) -> None:
     print(f"torchshim: {message}", file=sys.stderr, flush=True)
 
 
-def _run(command: list[str], torch: TorchInstall, log: Path) -> None:
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if result.returncode == 0:
-        return
-    output = result.stdout + result.stderr
+def _failure(command: list[str], output: str, torch: TorchInstall, log: Path) -> BuildError:
     log.write_text(f"{shlex.join(command)}\n{output}", encoding="utf-8")
     if torch.release > NEWEST_TESTED_TORCH:
         tested = ".".join(map(str, NEWEST_TESTED_TORCH))
@@ -53,10 +49,35 @@ def _run(command: list[str], torch: TorchInstall, log: Path) -> None:
     lines = output.splitlines()
     first_error = next((i for i, line in enumerate(lines) if "error" in line), 0)
     shown = "\n".join(lines[first_error : first_error + _SHOWN_OUTPUT_LINES])
-    raise BuildError(
+    return BuildError(
         f"compiling the shim for torch {torch.version} failed. {advice} "
         f"The whole output is in {log}.\n{shown}"
     )
+
+
+def _wait(process: subprocess.Popen[bytes], started: float) -> int:
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.wait(_PROGRESS_SECONDS)
+        _report(f"still compiling after {time.monotonic() - started:.0f} s")
+
+
+def _run_together(
+    commands: list[list[str]], torch: TorchInstall, log: Path, started: float
+) -> None:
+    """Needs no thread, which Python would refuse to start inside an exit function."""
+    with contextlib.ExitStack() as stack:
+        running = []
+        for command in commands:
+            output = stack.enter_context(
+                tempfile.TemporaryFile("w+", errors="replace", dir=log.parent)
+            )
+            process = stack.enter_context(subprocess.Popen(command, stdout=output, stderr=output))
+            running.append((command, process, output))
+        for command, process, output in running:
+            if _wait(process, started) != 0:
+                output.seek(0)
+                raise _failure(command, output.read(), torch, log)
 
 
 def _compile_command(unit: cache.Unit, torch: TorchInstall, output: Path) -> list[str]:
@@ -91,18 +112,15 @@ def _compile(compiler: list[str], torch: TorchInstall, key: str) -> None:
     log = library.with_name("build.log")
     with tempfile.TemporaryDirectory(prefix="work-", dir=library.parent) as folder:
         objects = [Path(folder, f"{unit.name}.o") for unit in cache.UNITS]
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            jobs = [
-                pool.submit(_run, compiler + _compile_command(unit, torch, output), torch, log)
-                for unit, output in zip(cache.UNITS, objects, strict=True)
-            ]
-            while wait(jobs, _PROGRESS_SECONDS).not_done:
-                elapsed = time.monotonic() - started
-                _report(f"still compiling after {elapsed:.0f} s")
-            for job in jobs:
-                job.result()
+        commands = [
+            compiler + _compile_command(unit, torch, output)
+            for unit, output in zip(cache.UNITS, objects, strict=True)
+        ]
+        cores = len(os.sched_getaffinity(0))
+        for first in range(0, len(commands), cores):
+            _run_together(commands[first : first + cores], torch, log, started)
         linked = Path(folder, library.name)
-        _run(compiler + _link_command(objects, torch, linked), torch, log)
+        _run_together([compiler + _link_command(objects, torch, linked)], torch, log, started)
         with linked.open("ab") as file:
             file.write(key.encode())
             file.flush()

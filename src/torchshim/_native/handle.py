@@ -81,17 +81,20 @@ class Handle:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _identity(self) -> object:
+        return take(lib.ts_identity(self._ptr))
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Handle):
             return NotImplemented
         if self.closed or other.closed:
             return self is other
-        return self._ctype is other._ctype and self.address == other.address
+        return self._ctype is other._ctype and self._identity() == other._identity()
 
     def __hash__(self) -> int:
         # Remembered, so that closing a handle does not lose it in a set.
         if self._hash is None:
-            self._hash = hash(self.address)
+            self._hash = hash(self._identity())
         return self._hash
 
     def __reduce__(self) -> Any:

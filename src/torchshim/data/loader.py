@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import warnings
 from collections.abc import Iterator, Mapping
@@ -16,28 +15,18 @@ from torchshim._native.library import check, lib, take
 from torchshim.data.options import DataLoaderOptions
 from torchshim.data.passes import Pass
 from torchshim.data.position import Position
-from torchshim.data.python_dataset import Collate, PythonDataset, abandon_batches_in_progress
+from torchshim.data.python_dataset import Collate, PythonDataset
 from torchshim.data.samplers import Sampler
+from torchshim.data.shutdown import stop_workers_at_exit
 from torchshim.data.tensor_dataset import TensorDataset
 from torchshim.errors import ClosedError
 from torchshim.tensor import Tensor, Wrapper, as_tensor
-
-_EXIT_WAIT_MS = 3000
 
 
 class _Parts(NamedTuple):
     dataset: TensorDataset | PythonDataset
     position: Position
     wrappers: list[Wrapper]  # one for each column, or one for all
-
-
-@functools.cache
-def _stop_workers_at_exit() -> None:
-    @atexit.register
-    def stop() -> None:
-        if not lib.ts_loaders_stop(_EXIT_WAIT_MS):
-            abandon_batches_in_progress()
-            lib.ts_loaders_stop(_EXIT_WAIT_MS)
 
 
 def _overrides(instance: object, base: type, *names: str) -> bool:
@@ -109,7 +98,7 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
         wrappers = wrappers[:1] if len(set(wrappers)) == 1 else wrappers
         self._open_parts = _Parts(source, Position(sampler, resolved), wrappers)
         if resolved.workers:
-            _stop_workers_at_exit()
+            stop_workers_at_exit()
         if resolved.drop_last and len(self) == 0 < len(sampler):
             message = f"drop_last leaves no batch: this rank has only {len(sampler)} rows"
             warnings.warn(message, stacklevel=user_stacklevel())
@@ -182,6 +171,7 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
             progress,
             functools.partial(self._fetch, number),
             position.finish,
+            position.reopen,
             position.options.timeout,
         )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import threading
 import time
 from collections.abc import Callable
@@ -17,8 +16,17 @@ class LoaderTimeout(TorchError, TimeoutError):
     pass
 
 
+class _Batches(list[Any]):
+    # Python looks for Ctrl-C after each call, but not after reading an attribute. So nothing can
+    # come between taking a batch in this way and returning it.
+    popped = property(list.pop)
+
+
 class Progress:
-    """How far a pass has come. It outlives the iterator, without holding its loader."""
+    """How far a pass has come. It outlives the iterator, without holding its loader.
+
+    Whatever must change together changes in one assignment, which Ctrl-C cannot part.
+    """
 
     def __init__(self, epoch: int, start: int, batches: int, epoch_changes: int) -> None:
         self.epoch = epoch
@@ -26,21 +34,26 @@ class Progress:
         self.batches = batches
         self.epoch_changes = epoch_changes
         self.fetched = 0
-        self.ready: collections.deque[Any] = collections.deque()
-        self.finished = False  # the last batch was handed over
-        self.exhausted = False  # and the loop has ended
+        self.ready = _Batches()  # in reverse order
+        self.last = _Batches()  # the final batch, which goes out only once the pass is finished
+        self.finished = False
+        self.moved_epoch = False  # finishing it has moved the sampler on
+        self.exhausted = False  # the user's loop has ended
         self.cut_short = False
         self.iterating = True
 
     @property
     def handed(self) -> int:
-        """Batches that the user has had, as opposed to those that wait in `ready`."""
-        return self.fetched - len(self.ready)
+        """Batches that the user has had, as opposed to those that are waiting."""
+        return self.fetched - len(self.ready) - len(self.last)
+
+    def store(self, fetched: int, batches: list[Any]) -> None:
+        batches.reverse()
+        final = int(fetched == self.batches)
+        self.fetched, self.last[:], self.ready[:] = fetched, batches[:final], batches[final:]
 
     def end(self) -> None:
-        self.cut_short = True
-        self.fetched = self.handed
-        self.ready.clear()
+        self.fetched, self.last[:], self.ready[:], self.cut_short = self.handed, (), (), True
 
 
 class Pass:
@@ -53,15 +66,16 @@ class Pass:
         progress: Progress,
         fetch: Fetch,
         finish: Callable[[Progress], None],
+        reopen: Callable[[Progress], None],
         timeout: float | None,
     ) -> None:
         self._progress = progress
         self._ready = progress.ready
         self._fetch = fetch
-        self._finish = finish
+        self._finish, self._reopen = finish, reopen
         self._timeout = timeout
         self._lock = threading.RLock()
-        self._interrupted = False
+        self._has_reported_failure = False
 
     def __iter__(self) -> Pass:
         return self
@@ -70,51 +84,60 @@ class Pass:
         return self._progress.batches - self._progress.handed
 
     def __next__(self) -> Any:
-        ready = self._ready
         while True:
             try:
-                batch = ready.popleft()
-                break
+                return self._ready.popped
             except IndexError:
                 pass
-            self._refill()
-        if not ready and self._progress.fetched == self._progress.batches:
-            self._finish(self._progress)
-        return batch
+            if not self._refill():
+                break
+        progress = self._progress
+        was_finished = progress.finished
+        try:
+            self._finish(progress)
+            return progress.last.popped
+        except IndexError:
+            progress.exhausted = True
+            raise StopIteration from None
+        except BaseException:
+            if not was_finished:
+                self._reopen(progress)
+            raise
 
-    def _refill(self) -> None:
+    def _refill(self) -> bool:
+        """Returns False if nothing is left but the last batch."""
+        progress = self._progress
         started = time.monotonic()
-        # Each attempt waits only briefly, so that Ctrl-C and other threads get their turn.
-        while not self._try_to_refill():
-            if self._timeout is not None and time.monotonic() - started >= self._timeout:
+        while not progress.ready:
+            if progress.fetched == progress.batches:
+                return bool(progress.ready)  # another thread may just have fetched the rest
+            # Each attempt waits only briefly, so that Ctrl-C and other threads get their turn.
+            has_come = self._try_to_fetch()
+            if (
+                not has_come
+                and self._timeout is not None
+                and time.monotonic() - started >= self._timeout
+            ):
                 raise LoaderTimeout(f"timeout: no batch came within {self._timeout:g} s")
+        return True
 
-    def _try_to_refill(self) -> bool:
+    def _try_to_fetch(self) -> bool:
         progress = self._progress
         with self._lock:
-            if progress.ready:
+            if progress.ready or progress.fetched == progress.batches:
                 return True
-            if not progress.exhausted and progress.fetched < progress.batches:
-                if progress.cut_short:
-                    raise ClosedError(
-                        "a newer pass, a loaded state, join() or close() ended this pass"
-                    )
-                retry, self._interrupted = self._interrupted, False
-                try:
-                    fetched = self._fetch(progress.fetched, retry)
-                except KeyboardInterrupt:
-                    self._interrupted = True
-                    raise
-                if fetched is None:
-                    return False
-                # No call lies between these two lines, so Ctrl-C cannot part them.
-                progress.fetched, batches = fetched
-                progress.ready += batches
-                if batches:
-                    return True
-            progress.exhausted = True
-            self._finish(progress)
-            raise StopIteration
+            if progress.cut_short:
+                raise ClosedError("a newer pass, a loaded state, join() or close() ended this pass")
+            # A batch that failed is loaded again, unless the user has seen its error.
+            retry, self._has_reported_failure = not self._has_reported_failure, False
+            try:
+                fetched = self._fetch(progress.fetched, retry)
+            except BaseException as error:
+                self._has_reported_failure = not isinstance(error, KeyboardInterrupt)
+                raise
+            if fetched is not None:
+                progress.store(*fetched)
+            return fetched is not None
 
     def __del__(self) -> None:
         self._progress.end()

@@ -49,12 +49,24 @@ class Position:
     def finish(self, progress: Progress) -> None:
         with self.lock:
             if progress is self._progress and not progress.finished:
-                progress.finished = True
-                self._resume = Place(progress.epoch, 0)
                 # A set_epoch during the pass has named the next one already.
-                if self.sampler._epoch_changes() == progress.epoch_changes:
+                moves_epoch = self.sampler._epoch_changes() == progress.epoch_changes
+                progress.finished, progress.moved_epoch = True, moves_epoch
+                self._resume = Place(progress.epoch, 0)
+                if moves_epoch:
                     self.sampler.set_epoch(progress.epoch + 1)
                 progress.epoch_changes = self.sampler._epoch_changes()
+
+    def reopen(self, progress: Progress) -> None:
+        """Undoes as much of `finish` as has happened, for a last batch that Ctrl-C held back."""
+        with self.lock:
+            if progress is self._progress and progress.finished:
+                self._resume = Place(progress.epoch, progress.start)
+                if progress.moved_epoch:
+                    self.sampler.set_epoch(progress.epoch)
+                # One short of the count, it still shows that the user called set_epoch.
+                progress.epoch_changes = self.sampler._epoch_changes() - (not progress.moved_epoch)
+                progress.finished = False
 
     def batches_in(self, rows: int) -> int:
         batches, rest = divmod(rows, self.options.batch_size)

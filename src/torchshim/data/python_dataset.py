@@ -26,7 +26,7 @@ _fetching_threads: list[int] = []
 
 def abandon_batches_in_progress() -> None:
     """Python kills threads at exit, which aborts the process if one is inside a torch operator."""
-    for thread in _fetching_threads.copy():
+    for thread in set(_fetching_threads) - {threading.get_ident()}:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(
             ctypes.c_ulong(thread), ctypes.py_object(SystemExit)
         )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import io
 import os
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
@@ -14,7 +14,7 @@ from typing import IO, Any
 from torchshim._checks import instance, wrong_type
 from torchshim._files import Path, replacing
 from torchshim._native.library import check, lib, take
-from torchshim._native.request import Request
+from torchshim._native.request import Opaque, Request
 from torchshim.errors import TorchError
 from torchshim.jit.bad_archives import BadArchive, check_archive, explain_load_failure
 from torchshim.jit.conversion import device_name
@@ -30,17 +30,18 @@ def _is_path(target: object, method: str) -> bool:
 
 
 @contextlib.contextmanager
-def _as_regular_file(source: Any) -> Iterator[IO[bytes]]:
+def _opened(source: Any) -> Iterator[tuple[IO[bytes], int | bytes]]:
+    """A file that can seek, and what libtorch reads it through: a descriptor or its bytes."""
     with contextlib.ExitStack() as stack:
         if _is_path(source, "read"):
             source = stack.enter_context(open(source, "rb"))
             if source.seekable():
-                yield source
+                yield source, source.fileno()
                 return
-        copy = stack.enter_context(tempfile.TemporaryFile())
+        copy = io.BytesIO()
         shutil.copyfileobj(source, copy)
         copy.seek(0)
-        yield copy
+        yield copy, copy.getvalue()
 
 
 def _extra_files(archive: zipfile.ZipFile) -> dict[str, bytes]:
@@ -53,9 +54,9 @@ def load(path_or_file: Path | IO[bytes], device: object = None) -> Any:
     target = Request(device_name(device))
     is_path = _is_path(path_or_file, "read")
     name = str(path_or_file if is_path else getattr(path_or_file, "name", "the file object"))
-    with _as_regular_file(path_or_file) as file, check_archive(file, name) as archive:
+    with _opened(path_or_file) as (file, source), check_archive(file, name) as archive:
         try:
-            module = take(lib.ts_archive_load(file.fileno(), target))
+            module = take(lib.ts_archive_load(Request(source), target))
         except TorchError as error:
             explained = BadArchive(name, explain_load_failure(str(error), device))
             explained.backtrace = error.backtrace
@@ -64,8 +65,8 @@ def load(path_or_file: Path | IO[bytes], device: object = None) -> Any:
     return module
 
 
-def _write(module: Object, file: IO[bytes], extras: Request) -> None:
-    if errno := check(lib.ts_archive_save(module._ptr, file.fileno(), extras)):
+def _write(module: Object, sink: int | Opaque, extras: Request) -> None:
+    if errno := check(lib.ts_archive_save(module._ptr, Request(sink), extras)):
         raise OSError(errno, os.strerror(errno))
 
 
@@ -78,9 +79,10 @@ def save(module: Object, target: Any, extra_files: Mapping[str, str | bytes]) ->
     extras = Request(extra_files)
     if _is_path(target, "write"):
         with replacing(target) as file:
-            _write(module, file, extras)
+            _write(module, file.fileno(), extras)
         return
-    with tempfile.TemporaryFile() as copy:
-        _write(module, copy, extras)
-        copy.seek(0)
-        shutil.copyfileobj(copy, target)
+    # Gathered first, so that the file gets nothing if the module cannot be saved.
+    pieces: collections.deque[bytes] = collections.deque()
+    _write(module, Opaque(pieces.append), extras)
+    while pieces:
+        shutil.copyfileobj(io.BytesIO(pieces.popleft()), target)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import IO, TYPE_CHECKING, Any, ClassVar
 
 from torchshim._checks import flag, wrong_type
@@ -139,7 +139,7 @@ class Module(Object, struct="ts_object"):
     ) -> None:
         """Writes an archive, with `extra_files` in addition to the module's own.
 
-        An existing file is replaced only by a complete one.
+        An existing file is replaced only by a complete one. A read-only one raises PermissionError.
         """
         archive.save(self, path_or_file, {**self.extra_files, **(extra_files or {})})
 
@@ -165,8 +165,8 @@ class Module(Object, struct="ts_object"):
 
         return export(self, example_inputs, example_kwargs, dynamic_shapes)
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Module:
-        copy: Module = super().__deepcopy__(memo)
+    def copy(self, replace: Iterable[tuple[object, object]] = ()) -> Module:
+        copy: Module = super().copy(replace)
         copy.extra_files = self.extra_files
         return copy
 

@@ -8,9 +8,9 @@ from torchshim._checks import utf8
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take_typed
+from torchshim.jit.activation import Activation
 from torchshim.jit.ir import Graph
 from torchshim.jit.module import Module
-from torchshim.jit.tracing_state import Activation
 from torchshim.jit.variables import Variables
 from torchshim.tensor import Tensor, as_tensor
 

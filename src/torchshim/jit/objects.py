@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torchshim._checks import instance, integer, utf8, wrong_type
@@ -12,7 +13,7 @@ from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take, take_typed
 from torchshim._torch import torch_wrapper
 from torchshim.jit.ir import Graph
-from torchshim.tensor import Values, Wrapper, as_tensor
+from torchshim.tensor import Tensor, Values, Wrapper, as_tensor
 
 _NO_KEYWORDS = list(Values({}))
 
@@ -225,8 +226,16 @@ class Object(Handle, struct="ts_object"):
             return False
         return True
 
+    def copy(self, replace: Iterable[tuple[object, object]] = ()) -> Any:
+        """A deep copy. For each (old, new) pair of tensors, it holds `new` itself for `old`.
+
+        A class with its own `__getstate__` is copied through that, and has nothing replaced.
+        """
+        tensors = [Tensor(tensor) for old, new in replace for tensor in (old, new)]
+        return take(lib.ts_object_deepcopy(self._ptr, Values(tensors)))
+
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
-        return take(lib.ts_object_deepcopy(self._ptr))
+        return self.copy()
 
     def _summary(self) -> str:
         return self.type.name

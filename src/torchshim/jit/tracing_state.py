@@ -3,75 +3,56 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import warnings
-import weakref
-from collections.abc import Iterator
 
 from torchshim._checks import flag, instance, integer, utf8
-from torchshim._frames import library_prefixes, user_stacklevel
+from torchshim._frames import user_stacklevel
+from torchshim._interrupts import UninterruptedExit
 from torchshim._native import _ffi
-from torchshim._native.handle import DefaultConstructible, Handle
+from torchshim._native.handle import DefaultConstructible
 from torchshim._native.library import check, constants, lib, take, take_typed
-from torchshim._native.request import Opaque, Request
 from torchshim.errors import TraceError
 from torchshim.jit import warning_listener
+from torchshim.jit.activation import Activation, activated_state
 from torchshim.jit.ir import Graph, Node, Value
 from torchshim.jit.variables import Variables
 
 MAX_NODE_OUTPUTS = 65_535  # the interpreter counts them in 16 bits
 
-# libtorch's errors that are about the trace rather than the user's program.
-_ADVICE = {
-    "Cannot insert a Tensor that requires grad as a constant": (
-        "the traced code used a tensor that requires gradients but is not part of the trace: pass "
-        "its model to TracingSession or trace, declare it with session.input, or detach it"
-    ),
-    "Tracing can't be nested": "traces cannot be nested: trace the inner part beforehand",
-    "is not part of the active trace": (
-        "the traced code called a torch.jit module: open its archive with torchshim.load instead"
-    ),
-    "jit/frontend/tracer.cpp": (
-        "an earlier call with a traced size failed, which confuses the tracer: let errors leave "
-        "the block, or run what may fail under session.paused()"
-    ),
-}
 
-_this_thread = threading.local()
+class _Activating(contextlib.ContextDecorator):
+    """What `TracingState.activate` returns."""
 
+    _activation: Activation | None = None
 
-class Activation(Handle, struct="ts_activation"):
-    """Recording on this thread, from construction until `end`."""
-
-    _ptr: _ffi.ts_activation
-
-    def __init__(self, state: TracingState, *, quiet: bool = False) -> None:
-        hooks = Request((Opaque(library_prefixes()), Opaque(warning_listener.on_native_warning)))
-        self._own(lib.ts_activation_begin(state._ptr, hooks))
-        self.listener = warning_listener.Listener(quiet=quiet)
+    def __init__(self, state: TracingState) -> None:
         self._state = state
-        _this_thread.state = weakref.ref(state)
-        warning_listener.start_listening(self.listener)
-        self._stop_listening = weakref.finalize(
-            self, warning_listener.stop_listening, self.listener
-        )
 
-    def set_paused(self, paused: bool) -> bool:
-        """Returns whether that changed anything."""
-        return check(lib.ts_activation_set_paused(self._ptr, paused)) == 1
+    def _recreate_cm(self) -> _Activating:
+        return _Activating(self._state)
 
-    def end(self, error: BaseException | None) -> None:
-        """Raises TraceError if the trace is unusable, or if `error` is really about the trace."""
-        problem = take(lib.ts_activation_end(self._ptr))
-        self._stop_listening()
-        self.close()
-        if error is None:
-            if problem:
-                raise TraceError(problem)
-        elif type(error) is RuntimeError:
-            for symptom, advice in _ADVICE.items():
-                if symptom in str(error):
-                    raise TraceError(advice) from error
+    def __enter__(self) -> TracingState:
+        if self._activation is not None:
+            raise TraceError("traces cannot be nested, and each needs its own call of activate()")
+        self._activation = Activation(self._state)
+        try:
+            self._activation.begin()
+            return self._state
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _exit(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._activation is not None:
+            self._activation.end(error)
+            if error is None:
+                self._activation.listener.raise_errors()
+
+    def _abandon(self) -> None:
+        if self._activation is not None:
+            self._activation.abandon()
+
+    __exit__ = UninterruptedExit()
 
 
 class TracingState(DefaultConstructible, struct="ts_state"):
@@ -90,23 +71,15 @@ class TracingState(DefaultConstructible, struct="ts_state"):
     def current() -> TracingState | None:
         """The state that is recording this thread's operators."""
         found: TracingState | None = take(lib.ts_state_current())
-        ours = _this_thread.state() if hasattr(_this_thread, "state") else None
+        ours = activated_state()
         return ours if found is not None and found == ours else found
 
-    @contextlib.contextmanager
-    def activate(self) -> Iterator[TracingState]:
+    def activate(self) -> _Activating:
         """Records this thread's operators for the length of the block.
 
         Raises TraceError on nesting, and at the end if an operator failed on the way.
         """
-        activation = Activation(self)
-        try:
-            yield self
-        except BaseException as error:
-            activation.end(error)
-            raise
-        activation.end(None)
-        activation.listener.raise_errors()
+        return _Activating(self)
 
     @property
     def graph(self) -> Graph:

@@ -1,8 +1,7 @@
 """Catches the tracer's warnings before Python's filters see them.
 
-Most come from C++, through `on_native_warning`. A few, such as the one for `len(x)`, come from
-torch's Python code, so `warnings.warn` is wrapped while any thread traces. `catch_warnings` would
-not do: it changes the filters of all threads, and the traced code may change them back.
+Most come from C++, through `on_native_warning`, and two from torch's Python code. `catch_warnings`
+would not do: it changes the filters of all threads, and the traced code may change them back.
 """
 
 from __future__ import annotations
@@ -11,9 +10,9 @@ import sys
 import threading
 import warnings
 from types import FrameType
-from typing import Any
 
 from torchshim._frames import first_frame_outside, library_prefixes, package_prefix
+from torchshim._workarounds.tensor_warnings import listeners
 
 
 def warning_category() -> type[Warning]:
@@ -58,40 +57,8 @@ class Listener:
             raise self._errors.pop(0)
 
 
-_listeners: dict[int, Listener] = {}
-_listeners_lock = threading.RLock()  # a finalizer may want it on the thread that holds it
-_plain_warn: Any = warnings.warn
-
-
-def _intercepting_warn(
-    message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any
-) -> None:
-    listener = _listeners.get(threading.get_ident())
-    if listener and getattr(category, "__name__", None) == "TracerWarning":
-        listener.hear(str(message), sys._getframe(1))
-    else:
-        _plain_warn(message, category, max(stacklevel, 1) + 1, *args, **kwargs)
-
-
 def on_native_warning(message: str) -> None:
-    if listener := _listeners.get(threading.get_ident()):
-        listener.hear(message, sys._getframe(1))
+    if hear := listeners.get(threading.get_ident()):
+        hear(message, sys._getframe(1))
     else:
         warnings.warn(message, warning_category(), stacklevel=2)
-
-
-def start_listening(listener: Listener) -> None:
-    global _plain_warn
-    with _listeners_lock:
-        if not _listeners and warnings.warn is not _intercepting_warn:
-            _plain_warn, warnings.warn = warnings.warn, _intercepting_warn
-        _listeners[threading.get_ident()] = listener
-
-
-def stop_listening(listener: Listener) -> None:
-    with _listeners_lock:
-        for thread, known in _listeners.copy().items():
-            if known is listener:
-                del _listeners[thread]
-        if not _listeners and warnings.warn is _intercepting_warn:
-            warnings.warn = _plain_warn

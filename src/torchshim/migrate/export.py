@@ -17,7 +17,7 @@ from torchshim.migrate.replay import NotExportable, lines_that_fixed_a_size
 from torchshim.migrate.torch_view import TorchView, view_of
 from torchshim.tracing.compare import difference
 from torchshim.tracing.example import Arguments
-from torchshim.tracing.randomness import seeded
+from torchshim.tracing.randomness import Replay
 
 
 def _exportable(module: Module) -> TorchView:
@@ -87,8 +87,8 @@ def _at_other_sizes(program: torch.export.ExportedProgram, example: Arguments) -
 
 
 def _outcome(function: Any, arguments: Arguments) -> Any:
-    with seeded(0), torch.no_grad():
-        return arguments.passed_to(function)
+    with torch.no_grad():
+        return Replay(0).call(lambda: arguments.passed_to(function))
 
 
 def _check(program: torch.export.ExportedProgram, calls: list[tuple[Arguments, Any]]) -> None:

@@ -9,6 +9,7 @@ from typing import IO, TYPE_CHECKING, Any
 import torch
 
 from torchshim._files import Path
+from torchshim.migrate.module_tensors import Tensors, as_leaves, with_tensors, without_tensors
 from torchshim.migrate.replay import replay
 
 if TYPE_CHECKING:
@@ -16,6 +17,14 @@ if TYPE_CHECKING:
     from torchshim.jit.module import Module
 
 _TENSOR_LISTS = ("List[Tensor]", "List[Optional[Tensor]]")
+_NOT_COPIED = {
+    "_torchshim_module",
+    "_parameters",
+    "_buffers",
+    "_non_persistent_buffers_set",
+    "_modules",
+    "_compiled_call_impl",
+}
 
 
 class _Slots(MutableMapping[str, Any]):
@@ -169,21 +178,39 @@ class TorchView(torch.nn.Module):
     def _get_name(self) -> str:
         return str(self.original_name)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> TorchView:
-        twin = view_of(copy.deepcopy(self._torchshim_module))
-        for old, new in zip(self.modules(), twin.modules(), strict=True):
-            memo[id(old)] = new
-            # Through the memo, weights stay tied to the model or optimizer copied along with them.
-            for name, parameter in old._parameters.items():
-                if parameter is not None:
-                    new._parameters[name] = memo.setdefault(id(parameter), new._parameters[name])
-        return twin
+    def _tensors(self) -> Tensors:
+        parameters = self.named_parameters(remove_duplicate=False)
+        return dict([*parameters, *self.named_buffers(remove_duplicate=False)])
+
+    def __getstate__(self) -> dict[str, dict[str, Any]]:
+        """What each layer has besides its Module, such as hooks."""
+        return {
+            name: {key: value for key, value in vars(layer).items() if key not in _NOT_COPIED}
+            for name, layer in self.named_modules()
+        }
+
+    def __setstate__(self, state: dict[str, dict[str, Any]]) -> None:
+        for name, attributes in state.items():
+            vars(self.get_submodule(name)).update(attributes)
 
     def __copy__(self) -> TorchView:
-        return view_of(self._torchshim_module)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    # The tensors go through deepcopy and pickle as themselves. That keeps them tied to an optimizer
+    # or model that is copied along, and lets multiprocessing share their memory.
+    def __deepcopy__(self, memo: dict[int, Any]) -> TorchView:
+        twin = view_over(self._torchshim_module, copy.deepcopy(as_leaves(self._tensors()), memo))
+        for name, layer in self.named_modules():
+            memo.setdefault(id(layer), twin.get_submodule(name))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def __reduce__(self) -> Any:
-        return view_of, (self._torchshim_module,)
+        tensors = self._tensors()
+        frame = without_tensors(self._torchshim_module, tensors)
+        return view_over, (frame, as_leaves(tensors)), self.__getstate__()
 
 
 class _SequenceView(TorchView):
@@ -206,3 +233,14 @@ def _view(module: Module, views: dict[int, TorchView], all_tensors: bool) -> Tor
 def view_of(module: Module, *, all_tensors: bool = False) -> TorchView:
     """With `all_tensors`, plain tensor attributes count as buffers outside the `state_dict`."""
     return _view(type(module).cast(module), {}, all_tensors)
+
+
+def view_over(module: Module, tensors: Tensors) -> TorchView:
+    """A view of a copy of `module` that holds these tensors. Stored pickles name this function."""
+    view = view_of(with_tensors(module, tensors))
+    # A class with its own __getstate__ has kept the old ones.
+    for path, tensor in tensors.items():
+        owner, _, name = path.rpartition(".")
+        if getattr(layer := view.get_submodule(owner), name) is not tensor:
+            setattr(layer, name, tensor)
+    return view

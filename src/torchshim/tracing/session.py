@@ -9,14 +9,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from torchshim._checks import instance, wrong_type
+from torchshim._interrupts import UninterruptedExit
 from torchshim._torch import is_nn_module, is_torch
 from torchshim._trees import map_leaves
 from torchshim.errors import TorchError, TraceError
+from torchshim.jit.activation import Activation
 from torchshim.jit.execution_plan import ExecutionPlan
 from torchshim.jit.ir import Graph
 from torchshim.jit.module import Module
 from torchshim.jit.module_builder import ModuleBuilder
-from torchshim.jit.tracing_state import Activation, TracingState
+from torchshim.jit.tracing_state import TracingState
 from torchshim.tensor import Tensor, is_array
 from torchshim.tracing.mirror import HeldBuffer, mirror, native_module
 from torchshim.tracing.trace_finding import TraceFinding
@@ -59,28 +61,36 @@ class TracingSession:
         if self._activation is not None:
             raise TraceError("a session records once and cannot be nested: make a new one")
         entries, self._buffers = mirror(self._model)
-        activation = self._activation = Activation(self._state, quiet=self._quiet)
+        activation = Activation(self._state, quiet=self._quiet)
         try:
+            activation.begin()
+            self._activation = activation
             self._builder = ModuleBuilder(activation, entries, self._model is not None)
-        except BaseException as error:
-            activation.end(error)
+            return self
+        except BaseException:
+            activation.abandon()
+            self._abandon()
             raise
-        return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def _exit(self, kind: object, error: BaseException | None, traceback: object) -> None:
         builder, activation = self._builder, self._activation
         if builder is None or activation is None:
             return
-        try:
-            activation.end(error)
-            if error is None:
-                self._report_replaced_buffers(activation)
-                self._finished = builder.finish(keep_graph=self._keeps_graph)
-        finally:
-            # On another thread it cannot end, and its own thread may still finish it.
-            if activation.closed:
-                self._builder = None
-                builder.close()
+        activation.end(error)
+        if error is None:
+            self._report_replaced_buffers(activation)
+            self._finished = builder.finish(keep_graph=self._keeps_graph)
+
+    def _abandon(self) -> None:
+        if self._activation is None:
+            return
+        self._activation.abandon()
+        # On another thread it cannot end, and its own thread may still finish it.
+        if self._activation.closed and self._builder is not None:
+            self._builder.close()
+            self._builder = None
+
+    __exit__ = UninterruptedExit()
 
     def _recording(self) -> tuple[ModuleBuilder, Activation]:
         if self._builder is None or self._activation is None:

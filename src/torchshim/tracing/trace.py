@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchshim._checks import wrong_type
+from torchshim._interrupts import call_then_clean_up
 from torchshim._torch import is_nn_module
 from torchshim.errors import TraceError
 from torchshim.jit.module import Module
@@ -60,14 +61,21 @@ def record(session: TracingSession, function: Callable[..., Any], arguments: Arg
 
     usable = [name if name.isascii() and name != "self" else None for name in positional]
     names = usable + [None] * len(arguments.args)
-    with session:
-        args = [declare(value, name) for value, name in zip(arguments.args, names, strict=False)]
-        result = function(
-            *args, **{name: declare(kwargs[name], name) for name in sorted(kwargs, key=place)}
-        )
-        if result is None:
-            raise TraceError("the traced code returned None: return the tensors that it computes")
-        return session.output(result)
+
+    def run() -> Any:
+        with session:
+            given = zip(arguments.args, names, strict=False)
+            args = [declare(value, name) for value, name in given]
+            keywords = {name: declare(kwargs[name], name) for name in sorted(kwargs, key=place)}
+            result = function(*args, **keywords)
+            if result is None:
+                raise TraceError(
+                    "the traced code returned None: return the tensors that it computes"
+                )
+            return session.output(result)
+
+    # An exception from a debugger or signal handler can come between a block and its __exit__.
+    return call_then_clean_up(session._abandon, run)
 
 
 def trace_call(

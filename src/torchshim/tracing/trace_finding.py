@@ -9,7 +9,8 @@ from dataclasses import dataclass
 class TraceFinding:
     """`file` and `line` are in the user's code, or None if the place is unknown.
 
-    `kind` is "tracer_warning", "training_mode", "output_differs", "graph_differs" or "trace_fails".
+    `kind` is "tracer_warning", "training_mode", "output_differs", "graph_differs", "trace_fails"
+    or "unchecked".
     """
 
     kind: str

@@ -27,10 +27,11 @@ def verify(
 ) -> list[TraceFinding]:
     """Compares a trace with its original on inputs made from the example. Empty means faithful.
 
-    `vary` may also hold "dtypes" and "ranks". Inputs that the original rejects are skipped. The
-    model, the inputs and the global random state are left as they were.
+    `vary` may also hold "dtypes" and "ranks". Inputs that the original rejects are skipped. If that
+    leaves no other values, or nothing at all, there is an "unchecked" finding; if it leaves no
+    other size, dtype or rank, a warning. The model and the inputs are left as they were.
     """
-    from torchshim.tracing.verify.side_by_side import SideBySide
+    from torchshim.tracing.verify.verdict import findings_for
 
     compiled = native_module(module)
     if compiled is None:
@@ -42,4 +43,4 @@ def verify(
     if TracingState.current() is not None:
         raise TraceError("verify cannot run inside a trace: finish that first")
     example = Arguments.of(example_inputs, example_kwargs)
-    return SideBySide(compiled, fn_or_model, example, integer("seed", seed)).run(aspects)
+    return findings_for(compiled, fn_or_model, example, aspects, integer("seed", seed))

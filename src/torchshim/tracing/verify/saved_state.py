@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import operator
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -23,58 +25,93 @@ def _variables_of(function: Any) -> list[Any]:
     return found
 
 
-class SavedState:
-    """The attributes and tensors of the models that some callables are, or refer to."""
+class Parts:
+    """The tensors, containers and attributes of the models that some callables are, or refer to."""
 
-    def __init__(self, *functions: Any) -> None:
+    def __init__(self, functions: Iterable[Any], constants: list[Any]) -> None:
         self._seen: dict[int, object] = {}
-        self._tensors: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
-        self._containers: list[tuple[Any, Any]] = []
-        self._slots: list[tuple[Object, str, Any]] = []
+        self.tensors: list[torch.Tensor] = []
+        self.containers: list[Any] = []
+        self.slots: list[tuple[Object, str, Any]] = []
         for function in functions:
             for variable in _variables_of(function):
                 if not isinstance(variable, (list, dict, tuple)):
-                    self._save(variable)
+                    self._visit(variable)
+        self._visit(constants)
 
-    def _save(self, value: Any) -> None:
+    def _visit(self, value: Any) -> None:
         if id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, torch.Tensor):
             if value.layout == torch.strided and not value.is_meta:
-                self._tensors.append((value, value.data, value.data.clone()))
+                self.tensors.append(value)
         elif isinstance(value, Tensor):
-            self._save(value.torch())
+            self._visit(value.torch())
         elif isinstance(compiled := native_module(value) or value, Object):
-            self._save_compiled(compiled)
+            self._visit_compiled(compiled)
         elif isinstance(value, torch.nn.Module):
-            self._save(vars(value))
+            self._visit(vars(value))
         elif isinstance(value, (list, dict, tuple)):
             if not isinstance(value, tuple):
-                self._containers.append((value, value.copy()))
-            for item in value.values() if isinstance(value, dict) else value:
-                self._save(item)
+                self.containers.append(value)
+            for item in list(value.values() if isinstance(value, dict) else value):
+                self._visit(item)
 
-    def _save_compiled(self, owner: Object) -> None:
+    def _visit_compiled(self, owner: Object) -> None:
         for slot in owner.type.attributes:
             with contextlib.suppress(TypeError):  # C++ state has no Python form
                 value = owner.read(slot.name, as_torch=True)
                 if not isinstance(value, Module):
-                    self._slots.append((owner, slot.name, value))
-                self._save(value)
+                    self.slots.append((owner, slot.name, value))
+                self._visit(value)
 
-    def include(self, values: list[Any]) -> None:
-        self._save(values)
+    def identities(self) -> set[Hashable]:
+        """Two sets of parts overlap if these do. They hold for as long as this object lives."""
+        return {*map(id, self.tensors + self.containers), *(slot[0] for slot in self.slots)}
+
+
+def _restore_list(live: list[Any], saved: list[Any]) -> None:
+    if len(live) != len(saved) or any(map(operator.is_not, live, saved)):
+        live[:] = saved
+
+
+def _restore_dict(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    """Touches only what has changed, so the model is whole at every moment."""
+    for key in live.keys() - saved.keys():
+        del live[key]
+    for key, value in saved.items():
+        if key not in live or live[key] is not value:
+            live[key] = value
+    if list(live) != list(saved):
+        for key in saved:
+            live[key] = live.pop(key)
+
+
+def _restore_tensor(tensor: torch.Tensor, memory: torch.Tensor, content: torch.Tensor) -> None:
+    if tensor.data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:
+        tensor.data = memory
+    if not torch.equal(memory, content):
+        # As a decorator it ends inside torch's code, where Ctrl-C in ours cannot skip that.
+        torch.inference_mode(memory.is_inference())(torch.Tensor.copy_)(memory, content)
+
+
+class SavedState:
+    """What the parts hold at present."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._slots = parts.slots
+        self._tensors = [(tensor, tensor.data, tensor.data.clone()) for tensor in parts.tensors]
+        self._lists = [(each, list(each)) for each in parts.containers if isinstance(each, list)]
+        self._dicts = [(each, dict(each)) for each in parts.containers if isinstance(each, dict)]
 
     def restore(self) -> None:
-        for container, content in self._containers:
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(content)
+        """It can be stopped at any point, and called again."""
+        for live_list, items in self._lists:
+            _restore_list(live_list, items)
+        for live_dict, entries in self._dicts:
+            _restore_dict(live_dict, entries)
         for owner, name, value in self._slots:
             owner[name] = value
-        for tensor, memory, content in self._tensors:
-            if tensor.data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:
-                tensor.data = memory
-            if not torch.equal(memory, content):
-                with torch.inference_mode(memory.is_inference()):
-                    memory.copy_(content)
+        for saved in self._tensors:
+            _restore_tensor(*saved)

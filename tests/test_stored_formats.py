@@ -74,3 +74,9 @@ def test_pickled_records_findings_and_errors():
     assert unpickled("trace_finding") == expected
     assert unpickled("instruction").operator == "aten::relu"
     assert isinstance(error := unpickled("error"), ts.TorchError) and "is empty" in str(error)
+
+
+def test_a_view_pickled_with_its_parameters():
+    view, parameters = unpickled("view", "format-2")
+    assert view(torch.tensor([[1.0, 2]])).tolist() == [[4, 6.5]] and view.note == "kept"
+    assert list(map(id, view.parameters())) == list(map(id, parameters))

@@ -1,4 +1,6 @@
+import ctypes
 import gc
+import types
 import weakref
 
 import numpy as np
@@ -113,3 +115,54 @@ def test_storage_that_was_freed_is_refused_and_lent_storage_cannot_be():
     with pytest.raises(RuntimeError, match="not resizable"):
         lent.resize_(10**6)
     assert view.sum() == 1000
+
+
+def versioned_flags(capsule):
+    """Reads a DLManagedTensorVersioned: two version numbers, two pointers, then the flags."""
+    get_pointer = ctypes.pythonapi.PyCapsule_GetPointer
+    get_pointer.restype, get_pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    return ctypes.c_uint64.from_address(get_pointer(capsule, b"dltensor_versioned") + 24).value
+
+
+def test_the_capsule_is_of_the_version_asked_for_and_tells_of_a_copy():
+    plain, lazy = ts.Tensor(torch.ones(2)), ts.Tensor(torch.tensor([1j]).conj())
+    assert '"dltensor"' in repr(plain.__dlpack__()) and '"dltensor"' in repr(
+        plain.__dlpack__(max_version=(0, 8))
+    )
+    requests = (plain, None), (plain, False), (plain, True), (lazy, None)
+    capsules = [tensor.__dlpack__(max_version=(1, 0), copy=copy) for tensor, copy in requests]
+    assert list(map(versioned_flags, capsules)) == [0, 0, 2, 2]
+    assert torch.from_dlpack(capsules[-1]).tolist() == [-1j]
+
+
+def test_what_dlpack_cannot_serve_raises_buffer_error():
+    for tensor, request in [
+        (torch.ones(2).to_sparse(), {}),
+        (torch.ones(2, device="meta"), {}),
+        (torch.empty(2, dtype=torch.bits8), {}),
+        (torch.tensor([1j]).conj(), {"copy": False}),
+        (torch.ones(2), {"dl_device": (2, 0)}),
+    ]:
+        with pytest.raises(BufferError):
+            ts.Tensor(tensor).__dlpack__(**request)
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="no versioned capsules")
+def test_a_read_only_producer_is_copied_and_released():
+    array = np.arange(3.0)
+    array.flags.writeable = False
+    watched = weakref.ref(array)
+    tensor = ts.Tensor(types.SimpleNamespace(__dlpack__=array.__dlpack__))
+    tensor.torch().add_(1)
+    assert array.tolist() == [0, 1, 2] and tensor.numpy().tolist() == [1, 2, 3]
+    del array
+    assert watched() is None
+
+
+def test_size_address_and_copy():
+    source = torch.arange(6.0)[2:]
+    tensor = ts.Tensor(source)
+    assert (tensor.nbytes, tensor.data_address) == (source.nbytes, source.data_ptr())
+    assert tensor.copy().data_address != source.data_ptr() and torch.equal(
+        tensor.copy().torch(), source
+    )

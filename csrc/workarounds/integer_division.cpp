@@ -17,12 +17,21 @@ bool is_division_checked() {
   return dynamic_cast<DivisionMark *>(c10::ThreadLocalDebugInfo::get(division_mark_kind()));
 }
 
-void check_divisor(const jit::Stack &stack) {
+void check_divisor(jit::Stack &stack) {
   const c10::IValue &dividend = stack.at(stack.size() - 2), &divisor = stack.back();
   if (dividend.isInt() && divisor.isInt()) {
     TORCH_CHECK(divisor.toInt() != 0, "ZeroDivisionError: integer division or modulo by zero");
     TORCH_CHECK(divisor.toInt() != -1 || dividend.toInt() != INT64_MIN,
                 "OverflowError: the quotient does not fit in 64 bits");
+  }
+}
+
+// Euclid's algorithm would divide the smallest integer by -1. With 1 the result is the same.
+void avoid_minus_one(jit::Stack &stack) {
+  c10::IValue &a = stack.at(stack.size() - 2), &b = stack.back();
+  if (a.isInt() && b.isInt() && std::min(a.toInt(), b.toInt()) == INT64_MIN &&
+      std::max(a.toInt(), b.toInt()) == -1) {
+    a = b = 1;
   }
 }
 
@@ -34,20 +43,25 @@ bool divides_integers(const jit::Operator &op) {
          });
 }
 
-void add_division_checks() {
-  for (const char *name : {"remainder", "floordiv", "__round_to_zero_floordiv", "divmod"}) {
-    for (const auto &op : jit::getAllOperatorsFor(c10::Symbol::aten(name))) {
-      if (divides_integers(*op)) {
-        jit::Operation checked = [divide = op->getOperation()](jit::Stack &stack) mutable {
-          if (is_division_checked()) {
-            check_divisor(stack);
-          }
-          divide(stack);
-        };
-        *op = jit::Operator(c10::str(op->schema()), std::move(checked), op->aliasAnalysisKind());
-      }
+void add_check(const char *name, void (*check)(jit::Stack &)) {
+  for (const auto &op : jit::getAllOperatorsFor(c10::Symbol::aten(name))) {
+    if (divides_integers(*op)) {
+      jit::Operation checked = [check, divide = op->getOperation()](jit::Stack &stack) mutable {
+        if (is_division_checked()) {
+          check(stack);
+        }
+        divide(stack);
+      };
+      *op = jit::Operator(c10::str(op->schema()), std::move(checked), op->aliasAnalysisKind());
     }
   }
+}
+
+void add_division_checks() {
+  for (const char *name : {"remainder", "floordiv", "__round_to_zero_floordiv", "divmod"}) {
+    add_check(name, check_divisor);
+  }
+  add_check("gcd", avoid_minus_one);
 }
 
 const std::shared_ptr<DivisionMark> &division_mark() {

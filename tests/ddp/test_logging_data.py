@@ -5,7 +5,7 @@ from collections.abc import MutableMapping
 import numpy as np
 import pytest
 
-from torchshim import DDPLoggingData
+from torchshim import DDPLoggingData, ddp
 
 
 def test_maps_are_live_views_in_key_order():
@@ -63,3 +63,8 @@ def test_round_trips_compare_by_value():
 def test_from_torch_needs_a_ddp_model():
     with pytest.raises(TypeError, match="DistributedDataParallel"):
         DDPLoggingData.from_torch(object())
+
+
+def test_a_snapshot_gives_any_key_as_stored():
+    snapshot = ddp.Snapshot(DDPLoggingData({"dtypes": "float"}, {"new_key": -1}))
+    assert [snapshot.raw(key) for key in ("dtypes", "new_key", "absent")] == ["float", -1, None]

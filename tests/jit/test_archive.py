@@ -1,5 +1,6 @@
 import io
 import os
+import pickle
 import random
 import resource
 import signal
@@ -138,3 +139,20 @@ def test_a_failed_save_leaves_the_good_file(tmp_path):
     with pytest.raises(OSError, match="too large.*m.pt"):
         large.save(path)
     assert path.read_bytes() == good and sorted(tmp_path.iterdir()) == [link, path]
+
+
+def test_memory_needs_no_disk():
+    module = scripted(nn.Linear(500, 500))
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    for twin in (reloaded(module), pickle.loads(pickle.dumps(module))):
+        assert torch.equal(twin["weight"].torch(), module["weight"].torch())
+
+
+def test_a_read_only_file_is_not_replaced(tmp_path):
+    path = tmp_path / "m.pt"
+    path.write_bytes(b"precious")
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="read-only.*m.pt"):
+        scripted(Branching()).save(path)
+    assert path.read_bytes() == b"precious" and list(tmp_path.iterdir()) == [path]

@@ -142,3 +142,34 @@ def test_nodes_without_outputs_parse_back():
     assert " = prim::RaiseException" in text and plan(torch.tensor(3.0), 2) == 9
     with pytest.raises(ts.TorchError, match="only for power=2"):
         plan(torch.tensor(3.0), 3)
+
+
+def test_a_removed_element_equals_no_new_one():
+    state = ts.TracingState()
+    for _ in range(20):  # the allocator soon gives a freed address out again
+        old = state.create_node("aten::relu", 1)
+        value, alias, known = old.outputs[0], old.outputs[0].node, {old}
+        old.destroy()
+        new = state.create_node("aten::relu", 1)
+        assert new != old and new not in known and new.outputs[0] != value
+        assert alias == old and alias in known
+    with pytest.raises(ts.ClosedError, match="removed"):
+        _ = old.address
+
+
+def test_what_tools_read_from_a_graph():
+    graph = ts.Graph.parse(BRANCH)
+    assert [node.kind for node in graph.all_nodes][:3] == ["aten::relu", "prim::If", "aten::neg"]
+    assert graph.nodes[1].blocks[0].all_nodes == [graph.all_nodes[2]]
+    assert graph.nodes[1].schema is None and graph.insert_constant(2.5).constant == 2.5
+    with pytest.raises(ValueError):
+        _ = graph.inputs[0].constant
+
+    traced = ts.trace(lambda x: x.add_(x), torch.ones(1)).method("forward").graph
+    node, oracle = traced.nodes[-1], torch.ops.aten.add_.Tensor._schema
+    assert (node.schema.name, node.schema.overload) == (oracle.name, oracle.overload_name)
+    assert [(a.name, a.keyword_only, a.is_written) for a in node.schema.arguments] == [
+        (a.name, a.kwarg_only, bool(a.alias_info and a.alias_info.is_write))
+        for a in oracle.arguments
+    ]
+    assert node.location.file == __file__ and f":{node.location.line}" in node.source

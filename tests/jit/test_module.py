@@ -210,3 +210,26 @@ def test_the_product_needs_none_of_torchs_python_jit():
     assert ts.compat.install() == ["load", "save", "trace"] and ts.compat.install() == []
     model, x = nn.Linear(2, 2), torch.ones(2)
     assert_close(pickle.loads(pickle.dumps(torch.jit.trace(model, x)))(x), model(x))
+
+
+def test_a_method_equals_only_that_of_the_same_module():
+    module = scripted(Branching())
+    assert module.method("forward") == ts.Module.cast(module).method("forward")
+    assert module.method("forward") != copy.deepcopy(module).method("forward")
+
+
+def test_a_copy_with_replaced_tensors():
+    module, gain = scripted(Branching()), torch.tensor(5.0)
+    twin = module.copy([(module["gain"], gain)])
+    assert twin.read("gain", as_torch=True) is gain
+    assert (twin(torch.ones(1)), module(torch.ones(1))) == (5, 2)
+
+
+def test_what_tools_read_from_a_module():
+    module = scripted(Versatile()).eval()
+    attributes = {attribute.name: attribute for attribute in module.type.attributes}
+    assert attributes["steps"] == ts.Attribute("steps", "Tensor", False, True, False)
+    assert attributes["linear"].is_module and not module.has_forward_hooks
+    assert module.method("forward").python_signature().parameters["scale"].default == 2
+    x = np.ones(3, "f")
+    assert_close(module.call("forward", (x,), {"scale": 0.0}, as_torch=True), torch.zeros(3))

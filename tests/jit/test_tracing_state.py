@@ -222,7 +222,10 @@ def test_an_active_state_belongs_to_its_thread():
 def test_a_state_recovers_from_a_failed_operator():
     x = torch.ones(2)
     state = state_with_input(x)
-    with pytest.raises(ts.TraceError, match="aten::mm at .*test_tracing_state.py"), state.activate():
+    with (
+        pytest.raises(ts.TraceError, match="aten::mm at .*test_tracing_state.py"),
+        state.activate(),
+    ):
         with pytest.raises(RuntimeError, match="matrix"):
             x.mm(x)
     with state.activate():

@@ -1,5 +1,4 @@
 import copy
-import io
 
 import pytest
 import torch
@@ -49,23 +48,6 @@ def test_training_nested_in_another_module_matches_eager():
             model(x).square().mean().backward()
             optimizer.step()
     assert_close(ours.state_dict(), eager.state_dict())
-
-
-def test_copies_are_independent_and_keep_their_ties():
-    view, ids = scripted(Recurrent()).to_torch(), torch.randint(9, (2, 5))
-    expected = view(ids)
-    file = io.BytesIO()
-    torch.save(view, file)
-    file.seek(0)
-    twin, optimizer = copy.deepcopy((view, torch.optim.SGD(view.parameters(), lr=1)))
-    for duplicate in (torch.load(file, weights_only=False), twin):
-        assert duplicate.head.weight is duplicate.embed.weight is not view.embed.weight
-        assert_close(duplicate(ids), expected)
-    twin(ids).sum().backward()
-    optimizer.step()
-    assert not torch.equal(twin.lstm.weight_ih_l0, view.lstm.weight_ih_l0)
-    assert_close(view(ids), expected)
-    assert view.embed.weight.grad is None
 
 
 def test_methods_and_attributes_are_live():

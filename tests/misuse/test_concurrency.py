@@ -1,6 +1,7 @@
 """Threads, forks and exits. The loader's own cases are in data/test_loader.py."""
 
 import contextlib
+import copy
 import os
 import signal
 import sys
@@ -183,3 +184,42 @@ def test_a_clean_exit(ending):
         time.sleep(0.1)
     """
     assert run_python(code, ending).stderr == ""
+
+
+class Parent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.child = Counting()
+
+    def forward(self, x):
+        return self.child(x)
+
+
+def test_a_swapped_in_submodule_takes_turns_with_its_new_parent():
+    parent, x = scripted(Parent()), torch.ones(1)
+    children = [parent["child"], *(copy.deepcopy(parent["child"]) for _ in range(300))]
+    upcoming, newest = iter(children[1:]), [children[0]]
+
+    def swap():
+        newest[0] = next(upcoming)
+        parent["child"] = newest[0]
+
+    race(swap, lambda: parent(x), lambda: parent(x), lambda: newest[0](x), repeats=300)
+    assert sum(child["calls"] for child in children) == 3 * 300
+
+
+def test_opposite_swaps_do_not_wait_for_each_other():
+    template = scripted(Parent())
+    pairs = [(copy.deepcopy(template), copy.deepcopy(template)) for _ in range(300)]
+    forwards, backwards = iter(pairs), map(reversed, pairs)
+
+    def adopt(order):
+        taker, giver = next(order)
+        taker["child"] = giver["child"]
+
+    race(lambda: adopt(forwards), lambda: adopt(backwards), repeats=300)
+    for one, other in pairs:
+        one(torch.ones(1))
+        assert one["child"]["calls"] == 1 and other["child"]["calls"] == (
+            one["child"] == other["child"]
+        )

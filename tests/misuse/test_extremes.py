@@ -31,10 +31,6 @@ class Holder(nn.Module):
     def hold(self, anything: Any):
         self.held = anything
 
-    @torch.jit.export
-    def divide(self, a: int, b: int):
-        return a % b, a // b, divmod(a, b)
-
 
 @pytest.mark.memory
 def test_a_long_chain_of_operators():
@@ -81,15 +77,6 @@ def test_a_long_chain_that_calls_back_into_python():
 def test_more_list_items_than_the_interpreter_can_count():
     with pytest.raises(ValueError, match="at most 65,535"):
         ts.trace(lambda x: x.unbind()[-1], torch.ones(65_536))
-
-
-def test_integer_division_raises_instead_of_trapping():
-    module = scripted(Holder())
-    for divide in (module.method("divide"), module.plan("divide")):
-        assert divide(-7, 2) == (1, -4, (-4, 1))
-        for arguments, message in [((1, 0), "ZeroDivision"), ((-(2**63), -1), "Overflow")]:
-            with pytest.raises(ts.TorchError, match=message):
-                divide(*arguments)
 
 
 def test_a_module_that_its_own_code_put_inside_itself():

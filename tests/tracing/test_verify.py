@@ -179,7 +179,8 @@ def test_nothing_is_left_changed():
     module = ts.trace(model, x.clone())
     state, example = copy.deepcopy(model.state_dict()), x.clone()
     generators = torch.get_rng_state(), np.random.get_state()[1].tolist(), random.getstate()
-    findings = ts.verify(module, model, x, vary=("values", "sizes", "dtypes", "ranks"))
+    with pytest.warns(UserWarning, match="no other dtypes"):
+        findings = ts.verify(module, model, x, vary=("values", "sizes", "dtypes", "ranks"))
     assert {finding.kind for finding in findings} == {"training_mode"}
     assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert (
@@ -200,3 +201,41 @@ def test_bad_arguments():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         ts.verify(module, model, torch.ones(3))
     assert "the example" in ts.verify(module, nn.Linear(2, 2), x)[0].message
+
+
+def only_probabilities(x):
+    if not torch.allclose(x.sum(-1), torch.ones(())):
+        raise ValueError("rows must add up to one")
+    return x * x.max().item()
+
+
+def test_what_could_not_be_checked_is_never_silence():
+    x = torch.tensor([[0.25, 0.75]])
+    (finding,) = ts.verify(ts.trace(only_probabilities, x), only_probabilities, x, vary="values")
+    assert finding.kind == "unchecked" and "rows must add up to one" in finding.message
+
+    layer, empty = nn.Linear(2, 2), torch.ones(0, 2)
+    for function, example, vary, cause in [
+        (layer, x[0], "sizes", "no other sizes were checked: the original rejected"),
+        (layer, empty, "values", "none could be made"),
+        (torch.neg, torch.ones(2, dtype=torch.cfloat), "dtypes", "none could be made"),
+        (lambda x: x * torch.nan, x, "values", "all NaN"),
+    ]:
+        (finding,) = ts.verify(ts.trace(function, example), function, example, vary=vary)
+        assert finding.kind == "unchecked" and cause in finding.message
+
+
+def test_a_size_that_the_original_fixes_is_a_warning():
+    layer, x = nn.Linear(2, 2), torch.ones(2)
+    with pytest.warns(UserWarning, match="no other sizes were checked") as caught:
+        assert ts.verify(ts.trace(layer, x), layer, x) == []
+    assert caught[0].filename == __file__
+
+
+def test_a_trace_that_disagrees_with_itself_is_not_blamed():
+    class Noise(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + source.random())
+
+    source, x = random.Random(0), torch.ones(2)
+    findings = ts.verify(ts.trace(Noise.apply, x), Noise.apply, x)
+    assert [finding.kind for finding in findings] == ["unchecked"]

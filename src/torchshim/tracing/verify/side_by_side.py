@@ -100,6 +100,7 @@ class SideBySide:
         self._state = SavedState(parts_of(module, original))
         self._replay = Replay(seed)
         self.coverage = Coverage(example)
+        self._example_trace: Recording | None = None
         self._findings: dict[object, TraceFinding] = {}
 
     def _traced(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -131,12 +132,9 @@ class SideBySide:
         except Exception:  # then there is no line to name, but the outputs still tell
             return None
 
-    @functools.cached_property
-    def _example_trace(self) -> Recording | None:
-        return self._retrace(self._example)
-
     def _divergence(self, arguments: Arguments) -> Divergence | None:
-        traced, retraced = self._example_trace, self._retrace(arguments)
+        traced = self._example_trace = self._example_trace or self._retrace(self._example)
+        retraced = self._retrace(arguments)
         resized = arguments.describe() != self._example.describe()
         return traced.divergence(retraced, resized=resized) if traced and retraced else None
 

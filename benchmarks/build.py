@@ -27,4 +27,6 @@ def compile_header():
 
 def main():
     seconds = interleaved({"shim": build_shim, "header": compile_header}, rounds=1)
-    print_ratios([("Cold build", seconds["shim"], "`<torch/script.h>` alone", seconds["header"])])
+    print_ratios(
+        [("Cold build", seconds["shim"], "Compiling `<torch/script.h>` alone", seconds["header"])]
+    )

@@ -53,7 +53,7 @@ def main():
             {"plain": run, "recorded": functools.partial(run, scratch)}, 15
         ).values()
         row = [duration(plain / 25), duration(recorded / 25), f"{recorded / plain - 1:.1%}"]
-        print_table(["Step", "With a recorder", "Added"], [row])
+        print_table(["Step without a recorder", "With a recorder", "Added"], [row])
 
         template = json.loads(Path(scratch, "rank0.jsonl").read_text().splitlines()[-1])
         rows = []
@@ -67,5 +67,5 @@ def main():
             )
             seconds = time.perf_counter() - started
             rows.append([f"64 x {steps:,}", duration(seconds), duration(seconds / 64 / steps)])
-        print_table(["Ranks x steps", "`torchshim ddp`", "Each record"], rows)
+        print_table(["Ranks x steps", "`torchshim ddp`", "Per record"], rows)
     dist.destroy_process_group()

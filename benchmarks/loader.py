@@ -56,6 +56,6 @@ def main():
     rows = [[name, *(f"{times[name]:.1f}" for times in results.values())] for name in CONTENDERS]
     for name in OURS:
         ratios = (min(times[peer] for peer in PEERS) / times[name] for times in results.values())
-        rows.append([f"Fastest peer / {name}", *(f"**{ratio:.2f}**" for ratio in ratios)])
+        rows.append([f"Fastest other loader / {name}", *(f"**{ratio:.2f}**" for ratio in ratios)])
     print_table(["", *results], rows)
     draw(results, Path("build/loader.png"))

@@ -36,7 +36,7 @@ def main():
     table = []
     for name, dataset in [
         ("Decode and resize", Jpegs(0)),
-        ("Plus 100,000 Python steps a row", Jpegs(100_000)),
+        ("Plus 100,000 Python loop iterations per image", Jpegs(100_000)),
     ]:
         loaders = {}
         for workers in (0, 2):

@@ -20,5 +20,5 @@ def main():
         {name: functools.partial(process, name) for name in ("torchshim", "torch.jit")}
     )
     print_ratios(
-        [("Load and walk", seconds["torchshim"], "`torch.jit.load`", seconds["torch.jit"])]
+        [("Load and list", seconds["torchshim"], "`torch.jit.load`", seconds["torch.jit"])]
     )

@@ -33,7 +33,7 @@ def duration(seconds):
 
 def print_ratios(rows):
     """Each row is (what, our seconds, the peer's name, its seconds)."""
-    header = ["Measured", "torchshim", "Peer", "Peer's time", "Ratio"]
+    header = ["Measured", "torchshim", "Baseline", "Baseline's time", "Ratio"]
     print_table(
         header,
         [

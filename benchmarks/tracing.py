@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import torchshim
-from benchmarks.timing import duration, interleaved, print_table
+from benchmarks.timing import duration, interleaved, print_ratios, print_table
 
 
 class Logits(torch.nn.Module):
@@ -48,6 +48,22 @@ def chain(steps, x):
     return x
 
 
+def constant_views(count):
+    rows, x = torch.randn(count, 4).unbind(), torch.ones(4)
+
+    def add_rows(x):
+        return sum(rows, x)
+
+    ours, stock = interleaved(
+        {
+            "ours": functools.partial(torchshim.trace, add_rows, x),
+            "stock": functools.partial(torch.jit.trace, add_rows, x, check_trace=False),
+        },
+        3,
+    ).values()
+    return f"{count:,} constant views", ours, "`torch.jit.trace`", stock
+
+
 def main():
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
@@ -63,7 +79,7 @@ def main():
         ).values()
         rows.append([name, *map(duration, (ours, stock, eager)), f"{ours / stock:.2f}"])
     print_table(
-        ["Model", "torchshim", "`torch.jit.trace`", "Eager pass", "Ratio to `torch.jit.trace`"],
+        ["Model", "torchshim", "`torch.jit.trace`", "Eager forward", "Ratio to `torch.jit.trace`"],
         rows,
     )
 
@@ -72,4 +88,5 @@ def main():
         {n: functools.partial(torchshim.trace, f, torch.ones(2, 2)) for n, f in chains.items()}, 3
     )
     rows = [[f"{n:,}", duration(total), duration(total / n)] for n, total in seconds.items()]
-    print_table(["Operators", "Trace", "Each"], rows)
+    print_table(["Operators", "Time to trace", "Per operator"], rows)
+    print_ratios([constant_views(n) for n in (1000, 16_000)])

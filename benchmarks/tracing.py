@@ -49,7 +49,9 @@ def chain(steps, x):
 
 
 def constant_views(count):
-    rows, x = torch.randn(count, 4).unbind(), torch.ones(4)
+    """Each is one of the two rows of a tensor from outside the trace."""
+    rows = [row for _ in range(count // 2) for row in torch.randn(2, 4)]
+    x = torch.ones(4)
 
     def add_rows(x):
         return sum(rows, x)

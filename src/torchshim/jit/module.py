@@ -159,7 +159,7 @@ class Module(Object, struct="ts_object"):
         """A program over a copy of the parameters, checked against this module.
 
         `dynamic_shapes` is as in `torch.export.export`. If the module cannot be exported, the
-        error is both a TorchError and a ValueError, and names the line.
+        error is both a TorchError and a ValueError, and names the line if there is one.
         """
         from torchshim.migrate.export import export
 

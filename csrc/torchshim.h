@@ -83,6 +83,8 @@ typedef struct ts_host {
   void *(*call)(void *callable, ts_reply arguments, int *failed);
   // Clears the exception that is set on this thread, and returns it or null.
   void *(*take_exception)(void);
+  // Sets an exception on this thread, with a reference of its own.
+  void (*set_exception)(void *exception);
   // Finds the innermost frame whose file starts with none of a tuple of prefixes.
   int (*locate)(void *skipped_prefixes, ts_location *found);
 } ts_host;

@@ -21,6 +21,11 @@ static void *take_exception(void) {
   return exception;
 }
 
+static void set_exception(void *exception) {
+  PyErr_Restore(PyObject_Type(exception), Py_NewRef((PyObject *)exception),
+                PyException_GetTraceback(exception));
+}
+
 static void *call(void *callable, ts_reply reply, int *failed) {
   PyObject *arguments = bridge_take(reply, Py_None);
   PyObject *result = arguments == NULL ? NULL : PyObject_CallObject(callable, arguments);
@@ -67,5 +72,5 @@ static int locate(void *skipped_prefixes, ts_location *found) {
   return found->file != NULL && found->function != NULL;
 }
 
-const ts_host bridge_host = {Py_IsInitialized, lock, unlock,         retain,
-                             release,          call, take_exception, locate};
+const ts_host bridge_host = {Py_IsInitialized, lock,          unlock, retain, release, call,
+                             take_exception,   set_exception, locate};

@@ -40,6 +40,7 @@ PyObject *bridge_call_then_clean_up(PyObject *Py_UNUSED(module), PyObject *argum
     return result;
   }
   Py_XDECREF(result);
-  PyErr_Restore(PyObject_Type(exception), exception, PyException_GetTraceback(exception));
+  bridge_host.set_exception(exception);
+  Py_DECREF(exception);
   return NULL;
 }

@@ -53,16 +53,18 @@ void record_source(jit::Node *node) {
   }
 }
 
+// Must not throw: `bool(tensor)` warns from where nothing catches C++ exceptions.
 void forward_warning(const std::string &message) {
   try {
     call_host(*tracer_warning_hook, std::move(Reply().tuple(message)));
   } catch (const HostError &error) {
-    // Torch's bindings cannot pass on our exception. In our traces it is kept for the end; outside
-    // them, it is a warning that the filters made an error.
     if (Activation *activation = current_activation()) {
-      activation->hook_error = error.exception;
+      activation->hook_error = error.exception; // raised when the trace ends
+    } else if (Gil gil; gil) {
+      host().set_exception(error.exception.get()); // as torch's own hook leaves it
     }
-    TORCH_CHECK(false, "TracerWarning: ", message);
+  } catch (const Error &) {
+    // The interpreter has gone, so there is nobody to warn.
   }
 }
 

@@ -26,7 +26,7 @@ class Stateful(nn.Module):
     def forward(self, x):
         self.calls += 1
         self.log.append(random.random())
-        self.latest = x
+        self.latest = x if x.sum() > 0 else None
         self.total.add_(x.detach())
         return nn.functional.dropout(x, 0.5) * self.gain * len(x) * x.sum().item() + self.calls
 
@@ -51,7 +51,7 @@ def with_exit_stack(model, x):
 
 def with_state(model, x):
     with ts.TracingState().activate():
-        x.neg().sum().item(), len(x)
+        x.neg().sum().item(), len(x), bool(x[0])
 
 
 def with_failure(model, x):

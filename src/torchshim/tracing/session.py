@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import keyword
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torchshim._checks import instance, wrong_type
-from torchshim._interrupts import UninterruptedExit
+from torchshim._interrupts import UninterruptedExit, call_then_clean_up
 from torchshim._torch import is_nn_module, is_torch
 from torchshim._trees import map_leaves
 from torchshim.errors import TorchError, TraceError
@@ -91,6 +91,14 @@ class TracingSession:
             self._builder = None
 
     __exit__ = UninterruptedExit()
+
+    def _call_recording(self, function: Callable[[], T]) -> T:
+        def call() -> T:
+            with self:
+                return function()
+
+        # An exception from a debugger or signal handler can come between a block and its __exit__.
+        return call_then_clean_up(self._abandon, call)
 
     def _recording(self) -> tuple[ModuleBuilder, Activation]:
         if self._builder is None or self._activation is None:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchshim._checks import wrong_type
-from torchshim._interrupts import call_then_clean_up
 from torchshim._torch import is_nn_module
 from torchshim.errors import TraceError
 from torchshim.jit.module import Module
@@ -63,19 +62,15 @@ def record(session: TracingSession, function: Callable[..., Any], arguments: Arg
     names = usable + [None] * len(arguments.args)
 
     def run() -> Any:
-        with session:
-            given = zip(arguments.args, names, strict=False)
-            args = [declare(value, name) for value, name in given]
-            keywords = {name: declare(kwargs[name], name) for name in sorted(kwargs, key=place)}
-            result = function(*args, **keywords)
-            if result is None:
-                raise TraceError(
-                    "the traced code returned None: return the tensors that it computes"
-                )
-            return session.output(result)
+        given = zip(arguments.args, names, strict=False)
+        args = [declare(value, name) for value, name in given]
+        keywords = {name: declare(kwargs[name], name) for name in sorted(kwargs, key=place)}
+        result = function(*args, **keywords)
+        if result is None:
+            raise TraceError("the traced code returned None: return the tensors that it computes")
+        return session.output(result)
 
-    # An exception from a debugger or signal handler can come between a block and its __exit__.
-    return call_then_clean_up(session._abandon, run)
+    return session._call_recording(run)
 
 
 def trace_call(

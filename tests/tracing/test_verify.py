@@ -217,9 +217,15 @@ def test_what_could_not_be_checked_is_never_silence():
     layer, empty = nn.Linear(2, 2), torch.ones(0, 2)
     for function, example, vary, cause in [
         (layer, x[0], "sizes", "no other sizes were checked: the original rejected"),
-        (layer, empty, "values", "none could be made"),
+        (layer, empty, "values", "no values"),
+        (torch.sum, empty, "values", "none could be made"),
         (torch.neg, torch.ones(2, dtype=torch.cfloat), "dtypes", "none could be made"),
         (lambda x: x * torch.nan, x, "values", "all NaN"),
+        (lambda x: x * torch.nan, x, (), "all NaN"),
+        (lambda: x * torch.nan, (), "values", "all NaN"),
+        (lambda x: x.cfloat() * torch.nan, x, "values", "all NaN"),
+        (torch.neg, x.to("meta"), "values", "no values"),
+        (lambda x: x.to_dense(), x.to_sparse(), "values", "sparse"),
     ]:
         (finding,) = ts.verify(ts.trace(function, example), function, example, vary=vary)
         assert finding.kind == "unchecked" and cause in finding.message
@@ -230,6 +236,46 @@ def test_a_size_that_the_original_fixes_is_a_warning():
     with pytest.warns(UserWarning, match="no other sizes were checked") as caught:
         assert ts.verify(ts.trace(layer, x), layer, x) == []
     assert caught[0].filename == __file__
+
+
+def test_an_output_or_input_that_was_never_exercised_is_a_warning():
+    x = torch.ones(2)
+    for function, example, gap in [
+        (lambda x: (x + 1, x[x > 1e9]), x, r"output\[1\] had no values"),
+        (lambda s, x: s.to_dense().sum() + x, (x.to_sparse(), x), "input was never changed"),
+    ]:
+        with pytest.warns(UserWarning, match=gap):
+            assert ts.verify(ts.trace(function, example), function, example) == []
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "uint16", "uint64", "bool"])
+def test_inputs_of_a_dtype_with_few_operators(dtype):
+    def faithful(x):
+        return x.float() + 1
+
+    def unfaithful(x):
+        return x.float() + x.float().sum().item()
+
+    x = torch.tensor([0.0, 1, 1]).to(getattr(torch, dtype))
+    assert ts.verify(ts.trace(faithful, x), faithful, x) == []
+    assert ts.verify(ts.trace(unfaithful, x), unfaithful, x)[0].kind == "output_differs"
+
+
+def test_a_model_with_a_generator_of_its_own():
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.source = torch.Generator().manual_seed(1)
+
+        def forward(self, x):
+            return x + torch.randn(x.shape, generator=self.source)
+
+    model, x = Noisy(), torch.ones(3)
+    module = ts.trace(model, x)
+    state = model.source.get_state()
+    assert ts.verify(module, model, x) == []
+    assert torch.equal(model.source.get_state(), state)
+    assert "Generator(cpu)" in module.method("forward").graph.to_dot()
 
 
 def test_a_trace_that_disagrees_with_itself_is_not_blamed():

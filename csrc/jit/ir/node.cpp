@@ -66,6 +66,15 @@ template <typename T, Kind K, typename Body> ts_status editing(Element<T, K> *ha
   });
 }
 
+// A generator has no Python form, but a graph that holds one must still be readable.
+void write_constant(Reply &reply, const c10::IValue &constant) {
+  if (constant.isGenerator()) {
+    reply.add(c10::str("Generator(", constant.toGenerator().device(), ")"));
+  } else {
+    write_value(reply, constant, nullptr);
+  }
+}
+
 void write_attribute(Reply &reply, const GraphRef &owner, const jit::Node *node, c10::Symbol name) {
   using Attribute = jit::AttributeKind;
   const auto add_copy = [&](const std::shared_ptr<jit::Graph> &graph) {
@@ -93,7 +102,7 @@ void write_attribute(Reply &reply, const GraphRef &owner, const jit::Node *node,
   case Attribute::ts:
     return void(reply.all(TS_LIST, node->ts(name)));
   case Attribute::ival:
-    return write_value(reply, node->ival(name), nullptr);
+    return write_constant(reply, node->ival(name));
   case Attribute::g:
     return add_copy(node->g(name));
   case Attribute::gs:
@@ -296,7 +305,7 @@ ts_reply ts_value_constant(ts_value *handle) {
     if (const auto function = value->type()->cast<c10::FunctionType>()) {
       reply.add(function->function()->qualname().qualifiedName());
     } else {
-      write_value(reply, jit::toIValue(value).value_or(c10::IValue()), nullptr);
+      write_constant(reply, jit::toIValue(value).value_or(c10::IValue()));
     }
   });
 }

@@ -74,7 +74,7 @@ class Value(Handle, struct="ts_value"):
 
     @property
     def constant(self) -> Any:
-        """What its `prim::Constant` node holds; for a function, that is its qualified name.
+        """What its `prim::Constant` node holds; for a function or generator, that is a name.
 
         Raises ValueError if another kind of node produces it.
         """

@@ -35,6 +35,9 @@ def _array_difference(expected: Tensor, actual: Tensor, least_tolerance: float) 
         return f"has shape {list(actual.shape)} instead of {list(expected.shape)}"
     if expected.dtype != actual.dtype:
         return f"is {actual.dtype} instead of {expected.dtype}"
+    if "meta" in (expected.device, actual.device):  # where tensors have no values
+        is_moved = expected.device != actual.device
+        return f"is on {actual.device} instead of {expected.device}" if is_moved else None
     wanted, got = _values(expected), _values(actual)
     if wanted.dtype.kind not in "fc":
         wrong = wanted != got

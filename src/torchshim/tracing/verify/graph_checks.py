@@ -69,9 +69,7 @@ def steps_of(graph: Graph) -> list[Step]:
     for node in graph.all_nodes:
         kind, outputs = node.kind, node.outputs
         if kind == "prim::Constant":
-            # Each run gives its random operators a generator of its own.
-            is_generator = outputs[0].type == "Generator"
-            constants[outputs[0].address] = None if is_generator else outputs[0].constant
+            constants[outputs[0].address] = outputs[0].constant
         else:
             producers.update({value.address: (len(steps), i) for i, value in enumerate(outputs)})
             add(kind, node.location, [value.address for value in node.inputs])

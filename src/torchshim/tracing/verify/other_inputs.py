@@ -29,6 +29,11 @@ class Trial(NamedTuple):
     arguments: Arguments
 
 
+def can_vary(tensor: torch.Tensor) -> bool:
+    is_special = tensor.is_quantized or tensor.is_meta or tensor.is_nested
+    return tensor.layout == torch.strided and not is_special
+
+
 def _value_range(tensor: torch.Tensor) -> tuple[float, float]:
     """The range of its finite values, widened if that is a single point."""
     finite = tensor.double()[tensor.double().isfinite()]
@@ -44,7 +49,7 @@ def _value_range(tensor: torch.Tensor) -> tuple[float, float]:
 def _filled_with(pick: Change, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.numel() == 0 or tensor.is_complex():
         return tensor
-    return pick(tensor).expand_as(tensor).clone()
+    return pick(tensor.long()).to(tensor.dtype).expand_as(tensor).clone()
 
 
 def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
@@ -60,13 +65,13 @@ class OtherInputs:
 
     def __init__(self, example: Arguments, seed: int) -> None:
         self._example = example.fresh()
-        self._tensors: list[torch.Tensor] = self._example.arrays()
+        self._tensors: list[torch.Tensor] = list(filter(can_vary, self._example.arrays()))
         self._generator = torch.Generator().manual_seed(seed)
         self._random = random.Random(seed)
 
     def _trial(self, description: str, change: Change) -> Trial:
         def changed(tensor: torch.Tensor) -> torch.Tensor:
-            new = change(tensor.detach()) if tensor.layout == torch.strided else tensor.detach()
+            new = change(tensor.detach()) if can_vary(tensor) else tensor.detach()
             return new.requires_grad_(tensor.requires_grad and new.is_floating_point())
 
         return Trial(description, self._example.map_arrays(changed))
@@ -90,7 +95,12 @@ class OtherInputs:
 
     def _value_changes(self) -> dict[str, Change]:
         def by_dtype(for_floats: Change, for_others: Change = self._draw) -> Change:
-            return lambda t: for_floats(t) if t.is_floating_point() else for_others(t)
+            def change(tensor: torch.Tensor) -> torch.Tensor:
+                if not tensor.is_floating_point():
+                    return for_others(tensor)
+                return for_floats(tensor.double()).to(tensor)  # 8-bit floats have no arithmetic
+
+            return change
 
         all_largest = functools.partial(_filled_with, torch.max)
         all_smallest = functools.partial(_filled_with, torch.min)

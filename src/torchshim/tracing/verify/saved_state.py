@@ -26,12 +26,13 @@ def _variables_of(function: Any) -> list[Any]:
 
 
 class Parts:
-    """The tensors, containers and attributes of the models that some callables are, or refer to."""
+    """Everything changeable in the models that some callables are, or refer to."""
 
     def __init__(self, functions: Iterable[Any], constants: list[Any]) -> None:
         self._seen: dict[int, object] = {}
         self.tensors: list[torch.Tensor] = []
         self.containers: list[Any] = []
+        self.generators: list[torch.Generator] = []
         self.slots: list[tuple[Object, str, Any]] = []
         for function in functions:
             for variable in _variables_of(function):
@@ -48,6 +49,10 @@ class Parts:
                 self.tensors.append(value)
         elif isinstance(value, Tensor):
             self._visit(value.torch())
+        elif isinstance(value, torch.Generator):
+            # A global one is shared with other threads, and `Replay` sees to it.
+            if value not in (torch.default_generator, *torch.cuda.default_generators):
+                self.generators.append(value)
         elif isinstance(compiled := native_module(value) or value, Object):
             self._visit_compiled(compiled)
         elif isinstance(value, torch.nn.Module):
@@ -68,7 +73,8 @@ class Parts:
 
     def identities(self) -> set[Hashable]:
         """Two sets of parts overlap if these do. They hold for as long as this object lives."""
-        return {*map(id, self.tensors + self.containers), *(slot[0] for slot in self.slots)}
+        objects = [*self.tensors, *self.containers, *self.generators]
+        return {*map(id, objects), *(slot[0] for slot in self.slots)}
 
 
 def _restore_list(live: list[Any], saved: list[Any]) -> None:
@@ -104,6 +110,7 @@ class SavedState:
         self._tensors = [(tensor, tensor.data, tensor.data.clone()) for tensor in parts.tensors]
         self._lists = [(each, list(each)) for each in parts.containers if isinstance(each, list)]
         self._dicts = [(each, dict(each)) for each in parts.containers if isinstance(each, dict)]
+        self._generators = [(each, each.get_state()) for each in parts.generators]
 
     def restore(self) -> None:
         """It can be stopped at any point, and called again."""
@@ -115,3 +122,5 @@ class SavedState:
             owner[name] = value
         for saved in self._tensors:
             _restore_tensor(*saved)
+        for generator, state in self._generators:
+            generator.set_state(state)

@@ -164,6 +164,7 @@ class SideBySide:
     def _check_example(self) -> None:
         for calls, description in ((1, "the example"), (2, "the example a second time")):
             expected = self._run(self._original, self._example, calls)
+            self.coverage.note_result(expected.result)
             self._compare(Trial(description, self._example), expected, calls)
         run_original = functools.partial(self._example.passed_to, self._original)
         place = call_then_clean_up(self._state.restore, self._replay.seeding_line, run_original)

@@ -29,7 +29,7 @@ def findings_for(
     pair, findings = call_in_turn(parts.identities(), compare)
     if any(finding.kind != "training_mode" for finding in findings):
         return findings
-    gaps = "; ".join(pair.coverage.gaps(vary).values())
+    gaps = "; ".join(pair.coverage.gaps(vary))
     if pair.coverage.is_inconclusive(vary):
         return [*findings, TraceFinding("unchecked", f"{gaps}: {_ADVICE}")]
     if gaps:

@@ -135,11 +135,13 @@ def test_the_capsule_is_of_the_version_asked_for_and_tells_of_a_copy():
     assert torch.from_dlpack(capsules[-1]).tolist() == [-1j]
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_what_dlpack_cannot_serve_raises_buffer_error():
     for tensor, request in [
         (torch.ones(2).to_sparse(), {}),
         (torch.ones(2, device="meta"), {}),
         (torch.empty(2, dtype=torch.bits8), {}),
+        (torch.nested.nested_tensor([torch.ones(2), torch.ones(1)]), {}),
         (torch.tensor([1j]).conj(), {"copy": False}),
         (torch.ones(2), {"dl_device": (2, 0)}),
     ]:

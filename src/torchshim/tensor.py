@@ -23,6 +23,7 @@ __all__ = ["Tensor"]
 Wrapper = int | Callable[[int], object]
 """How `take` turns the tensors of a reply into Python objects."""
 
+_DLPACK_CPU = 1
 _TENSOR, _TUPLE = constants.TS_TENSOR, constants.TS_TUPLE
 _COPYING = {True: constants.TS_COPY_ALWAYS, False: constants.TS_COPY_NEVER}
 
@@ -144,7 +145,7 @@ class Tensor(Handle, struct="ts_tensor"):
     ) -> Any:
         """Raises BufferError for a tensor, device or `copy=False` that DLPack cannot serve."""
         own_device = self.__dlpack_device__()
-        if self.device != "cpu":
+        if own_device[0] != _DLPACK_CPU:
             # Only torch can order the consumer's stream after its own.
             producer = self.torch().detach()
             return producer.__dlpack__(

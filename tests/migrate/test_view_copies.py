@@ -47,6 +47,14 @@ def test_a_copy_trains_with_its_optimizer_as_the_eager_model_does(way, order):
     assert view.embed.weight.grad is None
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_deep_copy_keeps_a_second_reference_to_a_layer(order):
+    view, x = scripted(nn.Sequential(nn.Sequential(nn.Linear(1, 1)))).to_torch(), torch.zeros(1)
+    twin, layer = copy.deepcopy((view, view[0][0])[::order])[::order]
+    layer.bias = nn.Parameter(torch.full((1,), 7.0))
+    assert twin[0][0] is layer and twin(x).item() == 7 != view(x).item()
+
+
 def add_offset(module, args, output):
     return output + module.offset
 

@@ -202,8 +202,11 @@ class TorchView(torch.nn.Module):
     # or model that is copied along, and lets multiprocessing share their memory.
     def __deepcopy__(self, memo: dict[int, Any]) -> TorchView:
         twin = view_over(self._torchshim_module, copy.deepcopy(as_leaves(self._tensors()), memo))
-        for name, layer in self.named_modules():
-            memo.setdefault(id(layer), twin.get_submodule(name))
+        for path, layer in self.named_modules(remove_duplicate=False):
+            fresh = twin.get_submodule(path)
+            if (earlier := memo.setdefault(id(layer), fresh)) is not fresh:
+                owner, _, name = path.rpartition(".")
+                twin.get_submodule(owner)._modules[name] = earlier
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 

@@ -18,7 +18,7 @@ class Dividing(nn.Module):
 
     @torch.jit.export
     def forked(self, a: int, b: int):
-        return torch.jit.wait(torch.jit.fork(self.forward, a, b))
+        return torch.jit._wait(torch.jit._fork(self.forward, a, b))
 
     @torch.jit.export
     def gcd(self, a: int, b: int):

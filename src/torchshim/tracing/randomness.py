@@ -21,13 +21,17 @@ T = TypeVar("T")
 SEEDS_ITSELF = "the original seeds torch's generator, which a trace does not repeat"
 
 
+def global_torch_generators() -> tuple[torch.Generator, ...]:
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return torch.default_generator, *gpus
+
+
 def _global_states() -> list[tuple[Callable[[Any], object], Any]]:
     """The setter and the present state of each global generator."""
-    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     return [
         (random.setstate, random.getstate()),
         (np.random.set_state, np.random.get_state(legacy=False)),
-        *((each.set_state, each.get_state()) for each in (torch.default_generator, *gpus)),
+        *((each.set_state, each.get_state()) for each in global_torch_generators()),
     ]
 
 

@@ -14,6 +14,7 @@ from torchshim.jit.module import Module
 from torchshim.jit.objects import Object
 from torchshim.tensor import Tensor
 from torchshim.tracing.mirror import native_module
+from torchshim.tracing.randomness import global_torch_generators
 
 
 def _variables_of(function: Any) -> list[Any]:
@@ -51,7 +52,7 @@ class Parts:
             self._visit(value.torch())
         elif isinstance(value, torch.Generator):
             # A global one is shared with other threads, and `Replay` sees to it.
-            if value not in (torch.default_generator, *torch.cuda.default_generators):
+            if value not in global_torch_generators():
                 self.generators.append(value)
         elif isinstance(compiled := native_module(value) or value, Object):
             self._visit_compiled(compiled)

@@ -90,6 +90,12 @@ def test_what_cannot_be_exported_names_its_line():
         scripted(PerRow()).export(torch.ones(3), dynamic_shapes=[{0: torch.export.Dim("n")}])
 
 
+def test_a_generator_is_refused_by_name():
+    source, x = torch.Generator(), torch.ones(2)
+    with pytest.raises(ts.TorchError, match=r"holds a torch\.Generator"):
+        ts.trace(lambda x: torch.bernoulli(x, generator=source), x).export(x)
+
+
 def test_a_wrong_conversion_is_caught(monkeypatch):
     from torchshim.migrate import replay_ops
 

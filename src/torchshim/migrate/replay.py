@@ -61,6 +61,8 @@ def _is_instance(value: Any, annotation: str) -> bool:
 
 
 def _constant(value: Value) -> Any:
+    if value.type == "Generator":
+        raise _refusal(value.node, "it holds a torch.Generator: trace it without `generator=`")
     constant = map_leaves(lambda x: x.torch() if isinstance(x, Tensor) else x, value.constant)
     if value.type == "Device":
         return torch.device(constant)

@@ -26,7 +26,7 @@ TOOL_LAYERS = [
     {"ddp.recording", "tracing"},
     {"ddp.reading", "migrate"},
     {"ddp.diagnosing", "compat"},
-    {"ddp", "_moved"},
+    {"ddp", "ddp.reporting", "_moved"},
     {"__init__"},
     {"cli"},
     {"__main__"},
@@ -118,7 +118,7 @@ def private_reaches(modules):
             for node in ast.walk(ast.parse(modules[module]))
             if isinstance(node, ast.Attribute)
             and node.attr in names
-            and ast.unparse(node.value) != "self"
+            and ast.unparse(node.value) not in ("self", "os")
         ]
     return found
 

@@ -79,3 +79,8 @@ def ddp_layout(model: Any) -> dict[str, Any]:
         "has_sync_bn"
     )
     return {"parameter_names": names, "syncs_buffers": bool(syncs)}
+
+
+def uses_python_reducer(model: Any) -> bool:
+    """Whether `optimize_ddp="python_reducer"` was in force when the DDP model was built."""
+    return bool(model._use_python_reducer)

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torchshim.ddp.diagnosing.diagnosis import diagnose_job
+from torchshim._text import printable
+from torchshim.ddp.diagnosing.diagnosis import TOLERANCE
 from torchshim.ddp.diagnosing.jobs import sort_into_jobs
-from torchshim.ddp.reading import read_with_progress
-from torchshim.ddp.snapshot import Snapshot
+from torchshim.ddp.reading import NoRecords, records_in
+
+if TYPE_CHECKING:
+    from torchshim.ddp.diagnosing.examination import Diagnosis
 
 _QUIET_SECONDS = 2
 _LOG_INTERVAL_SECONDS = 5
+_WATCH_SECONDS = 2
+_WATCH_PAUSE_MULTIPLE = 4  # of the time that a reading takes, to leave the CPU to the job
 
 
-def _read(paths: list[str]) -> list[Snapshot]:
+@contextlib.contextmanager
+def _showing_progress() -> Iterator[Callable[[int, int], None]]:
     """Shows a bar on a terminal and a line now and then elsewhere, once the read takes a while."""
     from rich.console import Console
     from rich.progress import Progress
@@ -39,24 +47,70 @@ def _read(paths: list[str]) -> list[Snapshot]:
                 bar.start()
 
     try:
-        return read_with_progress(paths, show)
+        yield show
     finally:
         bar.live.stop()
+
+
+def _diagnose(paths: list[str], only_latest: bool) -> list[Diagnosis]:
+    from torchshim.ddp.diagnosing.examination import examine
+
+    with _showing_progress() as show:
+        jobs = sort_into_jobs(records_in(paths, show, thinned=True))
+    return examine([job for job in jobs if not only_latest or job.run == jobs[-1].run])
+
+
+def _watch(options: argparse.Namespace) -> list[Diagnosis]:
+    """Prints each job's verdict as the newest run goes on, until its processes end or Ctrl-C."""
+    from torchshim.ddp.reporting.report import title
+
+    stream = sys.stderr if options.json else sys.stdout
+    diagnoses: list[Diagnosis] = []
+    shown: list[str] | None = None
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            started = time.monotonic()
+            with contextlib.suppress(FileNotFoundError, NoRecords):
+                diagnoses = _diagnose(options.paths, options.latest)
+            newest = [d for d in diagnoses if d.job.run == diagnoses[-1].job.run]
+            lines = [f"{title(d, False)}. {printable(d.summary.verdict)}" for d in newest]
+            # Records that do not say whether the job runs are followed for as long as they grow.
+            goes_on = (d.is_alive or (d.status == "unknown" and lines != shown) for d in newest)
+            if newest and not any(goes_on):
+                break
+            if lines != shown:
+                for line in lines or [f"Waiting for records in {printable(options.paths[0])}"]:
+                    print(time.strftime("%H:%M:%S"), line, file=stream, flush=True)
+            shown = lines
+            time.sleep(max(_WATCH_SECONDS, _WATCH_PAUSE_MULTIPLE * (time.monotonic() - started)))
+    print(file=stream)
+    return diagnoses or _diagnose(options.paths, options.latest)
 
 
 def _report(options: argparse.Namespace) -> int:
     from rich.console import Console
 
-    from torchshim.ddp.diagnosing.report import as_json, print_report
+    from torchshim.ddp.diagnosing.regression import checked_tolerance, compare
+    from torchshim.ddp.reporting.report import as_json, print_report
+    from torchshim.ddp.reporting.trace_events import MAX_RANK_STEPS, save_trace
 
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: run `pip install matplotlib`")
-    jobs = sort_into_jobs(_read(options.paths))
-    diagnoses = [diagnose_job(job) for job in jobs if not options.latest or job.run == jobs[-1].run]
+    if options.tolerance is not None and options.baseline is None:
+        raise ValueError("--tolerance needs a --baseline to compare with")
+    tolerance = TOLERANCE if options.tolerance is None else options.tolerance
+    checked_tolerance("--tolerance", tolerance)
+    baseline = None if options.baseline is None else _diagnose([options.baseline], False)
+    diagnoses = _watch(options) if options.watch else _diagnose(options.paths, options.latest)
+    if baseline is not None:
+        compare(diagnoses, baseline, tolerance)
     if options.plot:
-        from torchshim.ddp.diagnosing.plot import save_plot
+        from torchshim.ddp.reporting.plot import save_plot
 
         save_plot(diagnoses, options.plot)
+    if options.trace and not save_trace(diagnoses, options.trace):
+        message = f"the trace holds only the last steps, {MAX_RANK_STEPS:,} over all ranks"
+        print(f"torchshim: {message}", file=sys.stderr)
     if options.json:
         print(json.dumps(as_json(diagnoses), indent=2))
     else:
@@ -66,14 +120,25 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("ddp", help="say why a DDP job is slow or failed")
+    parser = commands.add_parser("ddp", help="say why a DDP job is slow or stuck")
     parser.add_argument(
         "paths", nargs="+", metavar="PATH", help="folders, JSON files or debug logs"
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
+    parser.add_argument(
+        "--trace", type=Path, metavar="FILE", help="also write a timeline for Perfetto"
+    )
     parser.add_argument("--check", action="store_true", help="exit 1 on a warning or an error")
     parser.add_argument(
         "--latest", action="store_true", help="leave out runs before the last restart"
     )
+    parser.add_argument("--baseline", metavar="PATH", help="an earlier run to compare with")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="FRACTION",
+        help=f"how much slower than the baseline a step may be (default: {TOLERANCE})",
+    )
+    parser.add_argument("--watch", action="store_true", help="follow a running job to its end")
     parser.set_defaults(run=_report)

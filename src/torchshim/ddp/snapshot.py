@@ -36,6 +36,7 @@ class Context(NamedTuple):
     syncs_buffers: bool | None = None
     exception: str | None = None
     unused_names: tuple[str, ...] = ()
+    history: Any = None  # of the whole recording, and shared by its snapshots
 
 
 class _Field(Generic[T]):

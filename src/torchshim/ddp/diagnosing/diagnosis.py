@@ -1,74 +1,49 @@
-"""Every rule over every job: `diagnose`."""
+"""`diagnose` and `summarize`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from torchshim._checks import wrong_type
-from torchshim.ddp.diagnosing import setup_checks
-from torchshim.ddp.diagnosing.findings import Finding
-from torchshim.ddp.diagnosing.jobs import Job, Record, sort_into_jobs
-from torchshim.ddp.diagnosing.unused import find_unused
+from torchshim.ddp.diagnosing.findings import Finding, Summary
+from torchshim.ddp.diagnosing.jobs import Record, sort_into_jobs
 
 if TYPE_CHECKING:
-    from torchshim.ddp.diagnosing.timings import Timings
+    from torchshim.ddp.diagnosing.examination import Diagnosis
 
-_SEVERITIES = ("error", "warning", "info")
-
-
-class Diagnosis(NamedTuple):
-    job: Job
-    timings: Timings
-    findings: list[Finding]
-
-    @property
-    def blind_spots(self) -> list[str]:
-        """What this job's records cannot show."""
-        timings, notes = self.timings, []
-        steps = timings.steps[timings.steady]
-        if len(steps) < 2 or len(timings.ranks) < 2:
-            notes.append(
-                "Whether a rank is slow: that takes timings from two ranks, after warm-up."
-            )
-        elif len(steps) <= steps[-1] - steps[0] or steps[-1] <= 11:
-            notes.append(
-                "Steps that were not sampled. By itself DDP samples steps 1-10, then every 100th."
-            )
-        if len(steps) and not timings.has_gaps.any():
-            notes.append(
-                "Input time that all ranks share: 'input' is the delay behind the earliest rank."
-            )
-        return [
-            *notes,
-            "A slow loss as against a slow backward pass, or a slow network that all share.",
-            "Whether the ranks agree on data, learning rate or weights, or hold NaN.",
-        ]
+TOLERANCE = 0.1
 
 
-def diagnose_job(job: Job) -> Diagnosis:
-    # They need NumPy, which `import torchshim` should not wait for.
-    from torchshim.ddp.diagnosing.stragglers import find_stragglers
-    from torchshim.ddp.diagnosing.timings import Timings
+def _examined(name: str, records: Iterable[Record]) -> list[Diagnosis]:
+    # It needs NumPy, which `import torchshim` should not wait for.
+    from torchshim.ddp.diagnosing.examination import examine
 
-    timings = Timings(job)
-    findings = [
-        *setup_checks.find_errors(job),
-        *setup_checks.find_mismatches(job),
-        *setup_checks.find_missing_ranks(job),
-        *find_stragglers(job, timings),
-        *find_unused(job),
-        *setup_checks.find_small_buckets(job),
-    ]
-    return Diagnosis(job, timings, sorted(findings, key=lambda f: _SEVERITIES.index(f.severity)))
+    if isinstance(records, (str, os.PathLike)):
+        raise wrong_type(name, "what ddp.read(path) returns", records)
+    return examine(sort_into_jobs(records))
 
 
-def diagnose(records: Iterable[Record]) -> list[Finding]:
+def diagnose(
+    records: Iterable[Record],
+    *,
+    baseline: Iterable[Record] | None = None,
+    tolerance: float = TOLERANCE,
+) -> list[Finding]:
     """The findings for what `read` returned, or for `DDPLoggingData` from all ranks.
 
-    Each run and each model is judged on its own. A healthy job has no findings.
+    Each run is judged on its own. A healthy job has no findings. A step that is slower than in the
+    `baseline` records by more than the fraction `tolerance` is a regression.
     """
-    if isinstance(records, (str, os.PathLike)):
-        raise wrong_type("records", "what ddp.read(path) returns", records)
-    return [finding for job in sort_into_jobs(records) for finding in diagnose_job(job).findings]
+    diagnoses = _examined("records", records)
+    if baseline is not None:
+        from torchshim.ddp.diagnosing.regression import compare
+
+        compare(diagnoses, _examined("baseline", baseline), tolerance)
+    return [finding for diagnosis in diagnoses for finding in diagnosis.findings]
+
+
+def summarize(records: Iterable[Record]) -> list[Summary]:
+    """The verdict and the step time of each run of each model, the oldest first."""
+    return [diagnosis.summary for diagnosis in _examined("records", records)]

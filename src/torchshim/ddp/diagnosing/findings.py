@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 _MAX_LISTED = 8
 
@@ -14,9 +14,10 @@ _MAX_LISTED = 8
 class Finding:
     """One thing that is wrong with a job, or worth knowing about it.
 
-    `kind` is "straggler", "unused_parameters", "needless_find_unused", "small_buckets",
-    "config_mismatch", "error" or "missing_rank". `severity` is "info", "warning" or "error". A
-    straggler's `phase` is "input", "forward" or "backward". Keys of `evidence` end in their unit.
+    `kind` is "straggler", "rotating_straggler", "input_bound", "comm_bound", "stall", "drift",
+    "regression", "stopped", "error", "unused_parameters", "needless_find_unused", "small_buckets",
+    "config_mismatch" or "missing_rank". `severity` is "info", "warning" or "error". A straggler's
+    `phase` is "input", "forward", "backward" or "optimizer". Keys of `evidence` end in their unit.
     """
 
     kind: str
@@ -32,10 +33,53 @@ class Finding:
         return f"{self.severity}: {self.kind}: {self.message}"
 
 
+@dataclass(frozen=True)
+class Summary:
+    """Where the time of one run of one DDP model goes.
+
+    `step_ms` has the "mean", "p50" and "p95" of one optimizer step after the warm-up. `shares` has
+    the fractions of the wall clock in "data", "forward", "backward", "wait", "optimizer",
+    "evaluation" and "other". `micro_steps` is the number of forward passes in a step. Each is None
+    if the records do not show it. `status` is "finished", "running", "stopped" or "unknown".
+    """
+
+    run: str
+    model: str
+    world_size: int
+    status: str
+    verdict: str
+    step_ms: dict[str, float] | None
+    shares: dict[str, float] | None
+    micro_steps: int | None
+
+
+class Cause(NamedTuple):
+    """A finding, and what a verdict would say of it."""
+
+    finding: Finding
+    clause: str
+
+    @property
+    def gain_ms(self) -> float:
+        return float(self.finding.evidence.get("gain_ms", 0))
+
+
+def ms(milliseconds: float) -> str:
+    if milliseconds >= 10_000:
+        return f"{milliseconds / 1000:,.1f} s"
+    return f"{milliseconds:,.{0 if milliseconds >= 100 else 1}f} ms"
+
+
 def some_of(items: Iterable[object]) -> str:
     texts = list(map(str, items))
     more = f" and {len(texts) - _MAX_LISTED} more" if len(texts) > _MAX_LISTED else ""
     return ", ".join(texts[:_MAX_LISTED]) + more
+
+
+def who_does(ranks: Iterable[int], singular: str, plural: str) -> str:
+    """Such as "Rank 3 takes" or "Ranks 0, 1 take"."""
+    listed = list(ranks)
+    return f"{name_ranks(listed).capitalize()} {singular if len(listed) == 1 else plural}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

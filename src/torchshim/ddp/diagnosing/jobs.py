@@ -2,27 +2,77 @@
 
 from __future__ import annotations
 
+import array
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchshim.ddp.diagnosing.findings import Finding
 from torchshim.ddp.logging_data import DDPLoggingData
-from torchshim.ddp.reading.json_reader import MAX_WORLD_SIZE
+from torchshim.ddp.reading.checks import MAX_WORLD_SIZE
+from torchshim.ddp.reading.history import History, Skimmed
+from torchshim.ddp.recording.record_format import TIMING_KEYS
 from torchshim.ddp.snapshot import Snapshot, context_of
 
 Record = Snapshot | DDPLoggingData | Mapping[str, Any]
 
+_TELLING_KEYS = (
+    "unused_parameter_size",
+    "prev_iteration_grad_ready_order_indices",
+    "can_set_static_graph",
+    "error",
+)
 
-@dataclass
+
+class RankRecords:
+    """One rank's records of one job, reduced as they come so that a long run fits in memory."""
+
+    def __init__(self, first: Snapshot) -> None:
+        self.first = self.latest = first
+        self.samples = array.array("q")  # rows of TIMING_KEYS
+        self.averaged: list[Snapshot] = []  # from a log, which has running means only
+        self.histories: dict[History, tuple[int, int]] = {}  # with the iterations given of each
+        self._distinct: dict[tuple[object, ...], Snapshot] = {}
+
+    @property
+    def distinct(self) -> list[Snapshot]:
+        """One record for each state of the errors and unused parameters, the latest state last."""
+        return list(self._distinct.values())
+
+    @property
+    def history(self) -> History | None:
+        """Of the latest recording, if that was in format 2."""
+        return max(self.histories, key=lambda history: history.started_ns, default=None)
+
+    def add(self, snapshot: Snapshot) -> None:
+        self.latest, context, raw = snapshot, context_of(snapshot), snapshot.raw
+        state = (*map(raw, _TELLING_KEYS), context.exception, context.unused_names)
+        self._distinct.pop(state, None)
+        self._distinct[state] = snapshot
+        if raw("forward_compute_time"):
+            self.samples.extend([raw(key) or 0 for key in TIMING_KEYS])
+        elif raw("avg_backward_comm_time"):
+            self.averaged.append(snapshot)
+        if context.history is not None:
+            iteration = raw("iteration") or 0
+            low, high = self.histories.get(context.history, (iteration, iteration))
+            self.histories[context.history] = min(low, iteration), max(high, iteration)
+
+
+@dataclass(eq=False)
 class Job:
     run: str
     model: str
-    ranks: dict[int, list[Snapshot]] = field(default_factory=dict)
+    ranks: dict[int, RankRecords] = field(default_factory=dict)
 
     @property
     def latest(self) -> dict[int, Snapshot]:
-        return {rank: records[-1] for rank, records in self.ranks.items()}
+        return {rank: records.latest for rank, records in self.ranks.items()}
+
+    @property
+    def histories(self) -> list[History]:
+        return [history for records in self.ranks.values() for history in records.histories]
 
     @property
     def world_size(self) -> int:
@@ -31,7 +81,35 @@ class Job:
 
     @property
     def started_ns(self) -> int:
-        return min(context_of(records[0]).started_ns for records in self.ranks.values())
+        return min(context_of(records.first).started_ns for records in self.ranks.values())
+
+    @functools.cached_property
+    def span_ns(self) -> tuple[int, int]:
+        """From its first step to its last, on the clock of its first rank."""
+        records = next(iter(self.ranks.values()))
+        instants = [
+            history.started_ns + step_ms * 10**6
+            for history in records.histories
+            for step_ms in (history.first_step_ms, history.last_step_ms)
+        ]
+        starts = records.samples[
+            TIMING_KEYS.index("forward_compute_time_start") :: len(TIMING_KEYS)
+        ]
+        instants = instants or [start for start in starts if start] or [self.started_ns]
+        return min(instants), max(instants)
+
+    def runs_beside(self, other: Job) -> bool:
+        """Whether the same processes train both models at the same time."""
+        if other is self or other.group != self.group:
+            return False
+        return max(self.span_ns[0], other.span_ns[0]) < min(self.span_ns[1], other.span_ns[1])
+
+    @functools.cached_property
+    def group(self) -> object:
+        """Equal for the jobs whose ranks are the same processes."""
+        histories = self.histories
+        where = histories[0].group if histories else self.model.partition(" (")[2].split(")")[0]
+        return self.run, self.world_size, where
 
     def finding(
         self,
@@ -72,12 +150,13 @@ class _Labeller:
         return str(attempt), model
 
 
-def sort_into_jobs(records: Iterable[Record]) -> list[Job]:
+def sort_into_jobs(records: Iterable[Record | Skimmed]) -> list[Job]:
     """The oldest run comes first."""
     jobs: dict[tuple[str, str], Job] = {}
     labeller = _Labeller()
     for record in records:
-        snapshot = record if isinstance(record, Snapshot) else Snapshot(record)
+        given = record.like if isinstance(record, Skimmed) else record
+        snapshot = given if isinstance(given, Snapshot) else Snapshot(given)
         rank, context = snapshot.rank, context_of(snapshot)
         if rank is None:
             raise ValueError("a record has no 'rank', so it cannot be compared with others")
@@ -88,7 +167,13 @@ def sort_into_jobs(records: Iterable[Record]) -> list[Job]:
         )
         if key not in jobs:
             jobs[key] = Job(*key)
-        jobs[key].ranks.setdefault(rank, []).append(snapshot)
+        ranks = jobs[key].ranks
+        if rank not in ranks:
+            ranks[rank] = RankRecords(snapshot)
+        if isinstance(record, Skimmed):
+            ranks[rank].samples.frombytes(record.table.tobytes())
+        else:
+            ranks[rank].add(snapshot)
     for job in jobs.values():
         job.ranks = dict(sorted(job.ranks.items()))
     return sorted(jobs.values(), key=lambda job: job.started_ns)

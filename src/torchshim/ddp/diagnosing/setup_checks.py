@@ -1,15 +1,13 @@
-"""What is wrong with how a job was set up, or how it ended."""
+"""What is wrong with how a job was set up."""
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchshim._text import byte_size, one_line
+from torchshim._text import byte_size
 from torchshim.ddp.diagnosing.findings import Finding, name_ranks, some_of
 from torchshim.ddp.diagnosing.jobs import Job
-from torchshim.ddp.snapshot import context_of
 
 _MIB = 2**20
 
@@ -30,9 +28,6 @@ _SETTINGS = {
     "gradient_as_bucket_view": False,
 }
 _SET_AFTER_CONSTRUCTION = ("static_graph", "comm_hook", "join_uneven_inputs")
-_LOST_A_PEER = re.compile(
-    r"Connection (closed|reset)|Timed out|Broken pipe|remote process exited", re.I
-)
 
 
 def find_mismatches(job: Job) -> Iterator[Finding]:
@@ -78,37 +73,6 @@ def find_small_buckets(job: Job) -> Iterator[Finding]:
             buckets=count,
             mean_bucket_bytes=mean,
             bucket_cap_bytes=cap,
-        )
-
-
-def find_errors(job: Job) -> Iterator[Finding]:
-    errors: dict[int, str] = {}
-    for rank, records in job.ranks.items():
-        texts = (
-            context_of(record).exception or record.raw("error") for record in reversed(records)
-        )
-        if text := next(
-            filter(None, texts), "DDP logged an error" if records[-1].has_error else None
-        ):
-            errors[rank] = text
-    causes = {rank: text for rank, text in errors.items() if not _LOST_A_PEER.search(text)}
-    followers = sorted(errors.keys() - causes.keys()) if causes else []
-    groups: dict[str, list[int]] = defaultdict(list)
-    for rank, text in (causes or errors).items():
-        groups[re.sub(r"\d+", "", text)[:100]].append(rank)
-    for ranks in groups.values():
-        text, step = errors[ranks[0]], job.ranks[ranks[0]][-1].iteration
-        summary = one_line(re.split(r"(?<=\.) ", text)[0])[:300].rstrip(".")
-        who = name_ranks(ranks).capitalize()
-        after = f" Then {name_ranks(followers)} lost the connection." if followers else ""
-        advice = (
-            "Fix that first."
-            if causes
-            else "A peer died or hung: see the log of a rank not listed."
-        )
-        message = f"{who} failed near step {step}: {summary}.{after} {advice}"
-        yield job.finding(
-            "error", "error", ranks, message, error=text, step=step, lost_connection=followers
         )
 
 

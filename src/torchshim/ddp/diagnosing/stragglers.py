@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from torchshim.ddp.diagnosing.findings import Finding, name_ranks
+from torchshim.ddp.diagnosing.findings import Cause, ms, who_does
 from torchshim.ddp.diagnosing.jobs import Job
-from torchshim.ddp.diagnosing.timings import Matrix, Timings, ignoring_gaps
-from torchshim.ddp.snapshot import context_of
+from torchshim.ddp.diagnosing.matrices import Matrix, fastest, highest, lowest, median
+from torchshim.ddp.diagnosing.phases import phase_named
+from torchshim.ddp.diagnosing.timings import Timings
 
 # A step is slow if its excess passes all three.
 _FLOOR_MS = 5.0
@@ -27,31 +28,28 @@ _FALSE_ALARM_RATE = 0.002
 _CALM_RATE = 0.3
 _LEAST_USUAL_RATE = 0.02
 
-_ADVICE = {
-    "input": "Look at data loading there (storage, workers, CPU share), and at whatever else it "
-    "does between steps, such as logging, the optimizer or no_sync steps.",
-    "forward": "Look for larger batches or longer sequences there, or a busy or throttled device.",
-    "backward": "Look at the loss and any gradient hooks there, or for a busy or throttled device.",
+_PARTS = {
+    "input": ("other", "data"),
+    "forward": ("forward", "evaluation"),
+    "backward": ("backward",),
+    "optimizer": ("optimizer",),
 }
 
 
 class _Slowness(NamedTuple):
     phase: str
     slow: Matrix
-    excess_ms: float
+    excess: Matrix
     own_ms: float
     baseline_ms: float
 
     @property
+    def excess_ms(self) -> float:
+        return float(np.median(self.excess[self.slow]))
+
+    @property
     def lost_ms(self) -> float:
         return self.excess_ms * int(self.slow.sum())
-
-
-def _baseline(times: Matrix) -> Matrix:
-    """A fast rank's time at each step, so that even a slow majority stands out."""
-    ordered = np.sort(times, axis=0)  # NaN comes last
-    fast: Matrix = ordered[(~np.isnan(times)).sum(axis=0) // 32, np.arange(times.shape[1])]
-    return fast
 
 
 def _is_beyond_chance(count: int, samples: int, usual_rate: float, tries: int) -> bool:
@@ -85,98 +83,82 @@ def _is_persistent(slow: Matrix, usual_rate: float, ranks: int) -> bool:
     return False
 
 
-def _slow_rows(phase: str, times: Matrix, step_ms: float) -> dict[int, _Slowness]:
-    baseline = _baseline(times)
+def _slow_rows(phase: str, timings: Timings, step_ms: float) -> dict[int, _Slowness]:
+    times = timings.of(*_PARTS[phase])
+    baseline = fastest(times)
     excess = times - baseline
-    deviation = np.abs(times - ignoring_gaps(np.nanmedian, times, 1)[:, None])
     # Taken from the calmer half of the ranks, or a straggler would hide in its own noise.
-    noise = np.sort(ignoring_gaps(np.nanmedian, deviation, 1))[(len(times) - 1) // 2]
+    noise = median(median(np.abs(times - median(times, 1)[:, None]), 1))
     slow = excess > np.fmax(max(_FLOOR_MS, _SHARE_OF_STEP * step_ms), _NOISE_MULTIPLE * noise)
+    if timings.is_timeline:  # a rank that makes the time up elsewhere holds nobody up
+        slow &= excess < 2 * highest(timings.phases["wait"])
     sampled = ~np.isnan(times)
     rates = np.sort(slow.sum(axis=1) / sampled.sum(axis=1).clip(1))
     calm = rates[rates <= max(rates[0], _CALM_RATE)]
     usual_rate = max(float(calm[(len(calm) - 1) // 2]), _LEAST_USUAL_RATE)
     return {
         row: _Slowness(
-            phase, steps, *(float(np.median(m[steps])) for m in (excess[row], times[row], baseline))
+            phase,
+            steps,
+            excess[row].copy(),
+            float(np.median(times[row, steps])),
+            float(np.median(baseline[steps])),
         )
         for row, steps in enumerate(slow)
         if _is_persistent(steps[sampled[row]], usual_rate, len(times))
     }
 
 
-def _waits_in_tree(rank: int, late: int) -> bool:
-    """gloo broadcasts down a binomial tree, where a late rank holds up its parent and subtree."""
-    level = 1 << late.bit_length()
-    return rank % level == late or rank == late - level // 2
+def _cause(job: Job, timings: Timings, phase: str, group: dict[int, _Slowness]) -> Cause:
+    row, leader = max(group.items(), key=lambda entry: entry[1].lost_ms)
+    first_step, count = int(timings.steps[leader.slow][0]), int(leader.slow.sum())
+    saved = np.zeros_like(timings.busy)
+    for other, slowness in group.items():
+        saved[other, slowness.slow] = slowness.excess[slowness.slow]
 
+    def excess_in(part: str) -> float:
+        times = timings.of(part)[:, leader.slow]
+        return float(np.nansum(times[row] - lowest(times)))
 
-def _may_wait_for_buffers(job: Job, ranks: list[int], late: list[int], inflated: Matrix) -> Matrix:
-    first = next(iter(job.latest.values()))
-    known = (
-        False
-        if first.broadcast_buffers is False and not first.has_sync_bn
-        else context_of(first).syncs_buffers
+    part = max(_PARTS[phase], key=excess_in)
+    named = phase_named(timings, part)
+    ranks = [timings.ranks[row] for row in group]
+    what = "to get its input" if phase == "input" else named.where
+    clause = f"{who_does(ranks, 'takes', 'take up to')} {ms(leader.excess_ms)} longer {what}"
+    place = f" It spends that time {named.where}." if phase == "input" else ""
+    finding = job.finding(
+        "straggler",
+        "warning",
+        ranks,
+        f"{clause} than the fast ranks ({ms(leader.own_ms)} against {ms(leader.baseline_ms)}), in "
+        f"{count:,} of {len(timings.steps):,} timed steps from step {first_step} on, and the "
+        f"others wait.{place} {named.advice}",
+        phase,
+        excess_ms={str(timings.ranks[r]): round(s.excess_ms, 3) for r, s in group.items()},
+        fast_rank_ms=round(leader.baseline_ms, 3),
+        slow_steps=count,
+        sampled_steps=len(timings.steps),
+        first_slow_step=first_step,
+        gain_ms=round(timings.gain_ms(saved), 3),
     )
-    punctual = [row for row, rank in enumerate(ranks) if rank not in late]
-    if known is None and 2 * inflated[punctual].sum() < len(punctual):
-        return np.array([any(_waits_in_tree(rank, other) for other in late) for rank in ranks])
-    return np.full(len(ranks), known is not False)
+    return Cause(finding, f"{clause} than the fast ranks, which wait")
 
 
-def _own_forward(
-    job: Job, ranks: list[int], forward: Matrix, start: Matrix, late: list[int]
-) -> Matrix:
-    """With buffers, such as batch norm's, a punctual rank waits for late ones inside `forward`."""
-    lead = ignoring_gaps(np.nanmax, start, 0) - start
-    waiting = np.minimum(lead, forward - _baseline(forward)).clip(0)
-    inflated = np.nansum(waiting, axis=1) > np.nansum(lead, axis=1) / 2
-    own: Matrix = forward - waiting * _may_wait_for_buffers(job, ranks, late, inflated)[:, None]
-    return own
-
-
-def find_stragglers(job: Job, timings: Timings) -> Iterator[Finding]:
-    chosen = timings.steady & ((~np.isnan(timings.total)).sum(axis=0) >= 2)
-    if chosen.sum() < 2:
+def find_stragglers(job: Job, timings: Timings, explained: Collection[int]) -> Iterator[Cause]:
+    """`explained` are the ranks whose lateness has a finding already."""
+    timings = timings.at((~np.isnan(timings.busy)).sum(axis=0) >= 2)
+    if len(timings.steps) < 2:
         return
-    steps, start = timings.steps[chosen], timings.input[:, chosen]
-    busy = (timings.total - timings.wait)[:, chosen]
-    step_ms = float(np.median(_baseline(busy) + _baseline(timings.wait[:, chosen])))
-    by_input = _slow_rows("input", start, step_ms)
-    late = [timings.ranks[row] for row in by_input]
-    forward = _own_forward(job, timings.ranks, timings.forward[:, chosen], start, late)
-    others = (
-        _slow_rows("forward", forward, step_ms),
-        _slow_rows("backward", timings.backward[:, chosen], step_ms),
-    )
-    candidates = [item for found in (by_input, *others) for item in found.items()]
+    step_ms = float(np.median(fastest(timings.busy) + fastest(timings.phases["wait"])))
+    candidates = [
+        (row, slowness)
+        for phase, parts in _PARTS.items()
+        if not timings.phases.keys().isdisjoint(parts)
+        for row, slowness in _slow_rows(phase, timings, step_ms).items()
+        if timings.ranks[row] not in explained
+    ]
     # A rank that is slow in several phases is reported under its worst.
-    worst = {
-        timings.ranks[row]: slowness
-        for row, slowness in sorted(candidates, key=lambda c: c[1].lost_ms)
-    }
-    for phase, advice in _ADVICE.items():
-        group = {
-            rank: slowness for rank, slowness in sorted(worst.items()) if slowness.phase == phase
-        }
-        if not group:
-            continue
-        leader = max(group.values(), key=lambda slowness: slowness.lost_ms)
-        first_step, count = int(steps[leader.slow][0]), int(leader.slow.sum())
-        verb = "takes" if len(group) == 1 else "take up to"
-        what = "to get its input" if phase == "input" else f"in the {phase} pass"
-        yield job.finding(
-            "straggler",
-            "warning",
-            group,
-            f"{name_ranks(group).capitalize()} {verb} {leader.excess_ms:.1f} ms longer {what} "
-            f"than the fast ranks ({leader.own_ms:.1f} ms against {leader.baseline_ms:.1f} ms), "
-            f"in {count} of {len(steps)} sampled steps from step {first_step} on, and the others "
-            f"wait. {advice}",
-            phase,
-            excess_ms={str(rank): round(slowness.excess_ms, 3) for rank, slowness in group.items()},
-            fast_rank_ms=round(leader.baseline_ms, 3),
-            slow_steps=count,
-            sampled_steps=len(steps),
-            first_slow_step=first_step,
-        )
+    worst = dict(sorted(candidates, key=lambda candidate: candidate[1].lost_ms))
+    for phase in _PARTS:
+        if group := {row: worst[row] for row in sorted(worst) if worst[row].phase == phase}:
+            yield _cause(job, timings, phase, group)

@@ -88,7 +88,9 @@ def _unused(job: Job, signs: dict[int, _Signs]) -> Finding:
 
 
 def find_unused(job: Job) -> Iterator[Finding]:
-    signs = {rank: found for rank, records in job.ranks.items() if (found := _signs_in(records))}
+    signs = {
+        rank: found for rank, records in job.ranks.items() if (found := _signs_in(records.distinct))
+    }
     latest = job.latest.values()
     if signs:
         yield _unused(job, signs)
@@ -99,10 +101,12 @@ def find_unused(job: Job) -> Iterator[Finding]:
         steps = min(record.iteration or 0 for record in latest)
         yield job.finding(
             "needless_find_unused",
-            "warning",
+            "info",
             job.ranks,
             f"find_unused_parameters=True searches the graph at every step, and found nothing in "
-            f"{steps} steps (0 bytes unused). Turn it off, unless later steps may skip parameters.",
+            f"the samples of {steps} steps. Turn it off only if the loss uses every output of the "
+            "model and no step skips a parameter: the search cannot see an output that the loss "
+            "ignores, and such a model fails without the flag.",
             steps=steps,
             unused_bytes=0,
         )

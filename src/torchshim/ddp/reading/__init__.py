@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from torchshim._text import printable
-from torchshim.ddp.reading.json_reader import Damage, Unrelated, read_json
+from torchshim.ddp.reading.checks import Damage, Unrelated
+from torchshim.ddp.reading.history import Skimmed
 from torchshim.ddp.reading.log_reader import read_log
 from torchshim.ddp.snapshot import Snapshot
 
@@ -48,26 +49,24 @@ def _lines(path: Path, advance: Callable[[int], None]) -> Iterator[str]:
     # A log may hold any program's bytes, which are no reason to refuse it.
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         while lines := file.readlines(_PROGRESS_STEP):
-            yield from lines
             advance(sum(map(len, lines)))
+            yield from lines
 
 
-def _read_file(path: Path, advance: Callable[[int], None], *, named: bool) -> list[Snapshot]:
-    suffix = path.suffix.lower()
-    try:
-        if suffix in _JSON_SUFFIXES:
-            return list(read_json(_lines(path, advance), one_per_line=suffix != ".json"))
-        return list(read_log(_lines(path, advance)))
-    except Damage as damage:
-        if isinstance(damage, Unrelated) and not named:
-            return []
-        raise ValueError(printable(f"{path}:{damage.line}: {damage}")) from None
+class NoRecords(ValueError):
+    """The paths hold nothing to diagnose, or not yet."""
 
 
-def read_with_progress(
-    paths: Iterable[PathLike], progress: Callable[[int, int], None]
-) -> list[Snapshot]:
-    """Calls `progress` with the bytes read so far and in all."""
+def records_in(
+    paths: Iterable[PathLike], progress: Callable[[int, int], None], *, thinned: bool
+) -> Iterator[Snapshot | Skimmed]:
+    """Calls `progress` with the bytes read so far and in all.
+
+    If `thinned`, it gives only as many snapshots as a diagnosis needs.
+    """
+    # It needs NumPy, which `import torchshim` should not wait for.
+    from torchshim.ddp.reading.json_reader import JsonReader
+
     paths = list(paths)
     if not paths or "" in paths:
         raise ValueError("name at least one file or folder to read; an empty name is neither")
@@ -85,19 +84,29 @@ def read_with_progress(
         done += size
         progress(done, total)
 
-    named = set(given)
-    snapshots = [
-        s for file in files.values() for s in _read_file(file, advance, named=file in named)
-    ]
-    if not snapshots:
-        raise ValueError(
-            printable(
-                f"{', '.join(map(str, given))}: no DDP records found. Expected recorder files, "
-            )
-            + "UTF-8 .json or .jsonl dumps of the logging maps, or the output of a job run with "
-            "TORCH_DISTRIBUTED_DEBUG=INFO and TORCH_CPP_LOG_LEVEL=INFO"
+    found_any, unrecorded = False, []
+    for file in files.values():
+        suffix, lines = file.suffix.lower(), _lines(file, advance)
+        reader = JsonReader(file.parent, thinned)
+        is_json = suffix in _JSON_SUFFIXES
+        records = reader.read(lines, one_per_line=suffix != ".json") if is_json else read_log(lines)
+        try:
+            for record in records:
+                found_any = True
+                yield record
+        except Damage as damage:
+            if file in given or not isinstance(damage, Unrelated):
+                raise ValueError(printable(f"{file}:{damage.line}: {damage}")) from None
+        unrecorded += reader.unrecorded
+    if not found_any:
+        missing = f"{', '.join(map(str, given))}: no DDP records found"
+        if unrecorded:
+            raise ValueError(printable(f"{missing}, because {unrecorded[-1]}"))
+        raise NoRecords(
+            f"{printable(missing)}. Expected recorder files, UTF-8 .json or .jsonl dumps of the "
+            "logging maps, or the output of a job run with TORCH_DISTRIBUTED_DEBUG=INFO and "
+            "TORCH_CPP_LOG_LEVEL=INFO"
         )
-    return snapshots
 
 
 def read(*paths: PathLike | Iterable[PathLike]) -> list[Snapshot]:
@@ -110,4 +119,5 @@ def read(*paths: PathLike | Iterable[PathLike]) -> list[Snapshot]:
         for item in paths
         for path in ([item] if isinstance(item, (str, os.PathLike)) else item)
     )
-    return read_with_progress(flat, lambda done, total: None)
+    records = records_in(flat, lambda done, total: None, thinned=False)
+    return [record for record in records if isinstance(record, Snapshot)]

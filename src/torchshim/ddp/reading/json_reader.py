@@ -5,46 +5,24 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-from torchshim.ddp.recording.record_file import AFTER_CUT, FORMAT_VERSION
-from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot, set_context
+from torchshim.ddp.reading.checks import (
+    TELLTALE_KEYS,
+    Damage,
+    Unrelated,
+    checked_context,
+    checked_field,
+    checked_snapshot,
+)
+from torchshim.ddp.reading.history import Skimmed
+from torchshim.ddp.reading.recordings import Recording, Rows
+from torchshim.ddp.reading.repeats import Repeats
+from torchshim.ddp.recording.record_format import AFTER_CUT, FORMAT_VERSION
+from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot, context_of, set_context
 
-MAX_WORLD_SIZE = 2**20
-_MAX_ITERATION = 2**53
-TELLTALE_KEYS = KEY_TYPES.keys() - {
-    "rank",
-    "world_size",
-    "iteration",
-    "error",
-    "master_addr",
-    "master_port",
-}
-
-
-class Damage(Exception):
-    """What is wrong at one line of a file."""
-
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(problem)
-        self.line = line
-
-
-class Unrelated(Damage):
-    """The file is JSON, but about something else."""
-
-
-def checked_snapshot(record: dict[str, Any], line: int) -> Snapshot:
-    try:
-        snapshot = Snapshot(record)
-    except (TypeError, OverflowError) as error:
-        raise Damage(line, f"the maps hold a wrong value: {error}") from None
-    rank, world_size = snapshot.rank, snapshot.world_size
-    if rank is None or not 0 <= rank < (world_size or MAX_WORLD_SIZE) <= MAX_WORLD_SIZE:
-        raise Damage(line, f"rank {rank} of {world_size} is not a rank of a job")
-    if not 0 <= (snapshot.iteration or 0) <= _MAX_ITERATION:
-        raise Damage(line, f"{snapshot.iteration} is not the number of a step")
-    return snapshot
+_SKIM_FROM_LINES = (40, 41, 42, 43)  # when the first steps' changes are over, for up to four models
 
 
 def _whole_numbers(items: Any) -> Any:
@@ -64,58 +42,6 @@ def _is_record(value: Any) -> bool:
     return "ints_map" in value or ("rank" in value and not TELLTALE_KEYS.isdisjoint(value))
 
 
-def _field(record: dict[str, Any], key: str, kind: type, line: int) -> Any:
-    if not isinstance(record.get(key), (kind, type(None))):
-        raise Damage(line, f"{key} must be a {kind.__name__}")
-    return record.get(key)
-
-
-class _Converter:
-    def __init__(self) -> None:
-        self.contexts: dict[tuple[str, str], Context] = {}
-        self.found_any = False
-
-    def context(self, record: dict[str, Any], line: int) -> Context:
-        """A recorder describes its model on its first line only."""
-        if (version := _field(record, "version", int, line) or 0) > FORMAT_VERSION:
-            raise Damage(line, f"the format version is {version}: upgrade torchshim to read it")
-        key = _field(record, "run", str, line), _field(record, "model", str, line)
-        if key not in self.contexts:
-            self.contexts[key] = Context(
-                *key,
-                _field(record, "started_ns", int, line) or 0,
-                tuple(map(str, _field(record, "parameter_names", list, line) or ())),
-                _field(record, "syncs_buffers", bool, line),
-            )
-        exception = _field(record, "exception", str, line)
-        return self.contexts[key]._replace(exception=exception) if exception else self.contexts[key]
-
-    def snapshot(self, record: dict[str, Any], line: int) -> Snapshot:
-        if "ints_map" not in record:
-            return checked_snapshot(_whole_numbers(record), line)
-        if "version" not in record:
-            return checked_snapshot(
-                {key: _whole_numbers(record.get(key)) for key in ("strs_map", "ints_map")}, line
-            )
-        context = self.context(record, line)
-        snapshot = checked_snapshot(record, line)
-        set_context(snapshot, context)
-        return snapshot
-
-    def snapshots(self, value: Any, line: int, depth: int = 0) -> Iterator[Snapshot]:
-        """Takes a record, or lists and dicts of them, such as one for each rank."""
-        if _is_record(value):
-            self.found_any = True
-            yield self.snapshot(value, line)
-        elif isinstance(value, (list, dict)) and value and depth < 3:
-            for item in value.values() if isinstance(value, dict) else value:
-                yield from self.snapshots(item, line, depth + 1)
-        else:
-            raise (Damage if self.found_any else Unrelated)(
-                line, "this is not a DDP logging record"
-            )
-
-
 def _parse(text: str, first_line: int) -> Any:
     try:
         return json.loads(text)
@@ -127,35 +53,152 @@ def _parse(text: str, first_line: int) -> Any:
         ) from None
 
 
-def _line_values(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
-    """A broken line is forgiven at the end, and where a restarted recorder says it found one."""
-    cut: Damage | None = None
-    for number, line in lines:
-        text = line.strip().strip("\0\ufeff")
-        if not text:
-            continue
-        try:
-            value = _parse(text, number)
-        except Damage as damage:
-            is_closed = text.endswith("}") and text.count("{") <= text.count("}")
-            if not text.startswith("{") or (is_closed and line.endswith("\n")):
-                raise cut or damage from None
-            cut = cut or damage
-            continue
-        if cut is not None and not (isinstance(value, dict) and value.get(AFTER_CUT)):
-            raise cut
-        cut = None
-        yield number, value
+class JsonReader:
+    """If `thinned`, it leaves out or skims the records whose other keys say nothing new."""
 
+    def __init__(self, folder: Path, thinned: bool) -> None:
+        self.unrecorded: list[str] = []  # why a recorder passed a model over
+        self._folder, self._thinned = folder, thinned
+        self._found_any = False
+        self._contexts: dict[tuple[str, str], Context] = {}
+        self._recordings: list[Recording] = []
+        self._by_id: dict[int, Recording] = {}
+        self._rows: dict[str, Rows] = {}  # by the text before a row's bracket
+        self._repeats: list[Repeats] = []
+        self._whole_lines = 0  # of format 1, since its latest recording began
 
-def read_json(text_lines: Iterable[str], *, one_per_line: bool) -> Iterator[Snapshot]:
-    lines = itertools.dropwhile(lambda entry: not entry[1].strip(), enumerate(text_lines, 1))
-    if (first := next(lines, None)) is None:
-        return
-    values: Iterable[tuple[int, Any]] = _line_values(itertools.chain([first], lines))
-    opening = first[1].strip()
-    if opening in ("{", "[", "[{") or not (one_per_line or opening.endswith(("}", "]"))):
-        values = [(first[0], _parse(first[1] + "".join(line for _, line in lines), first[0]))]
-    converter = _Converter()
-    for number, value in values:
-        yield from converter.snapshots(value, number)
+    def _format_1(self, record: dict[str, Any], line: int) -> Snapshot:
+        """A recorder describes its model on its first line only."""
+        key = checked_field(record, "run", str, line), checked_field(record, "model", str, line)
+        if key not in self._contexts:
+            self._contexts[key] = checked_context(record, line)
+            self._whole_lines = 0
+        context, exception = self._contexts[key], checked_field(record, "exception", str, line)
+        snapshot = checked_snapshot(record, line)
+        set_context(snapshot, context._replace(exception=exception) if exception else context)
+        self._whole_lines += 1
+        return snapshot
+
+    def _format_2(self, record: dict[str, Any], line: int) -> None:
+        number = checked_field(record, "id", int, line)
+        if "unrecorded" in record:
+            self.unrecorded.append(str(record["unrecorded"]))
+        elif "version" in record:
+            recording = self._by_id[number] = Recording(record, line, self._folder)
+            self._recordings.append(recording)
+            for kind, rows in recording.rows.items():
+                self._rows[f'{{"id":{number},"{kind}":'] = rows
+        elif number in self._by_id:
+            self._by_id[number].add(record, line)
+        else:
+            raise Damage(line, "the first line of this recording, which describes it, is missing")
+
+    def _is_format_2(self, value: Any, line: int) -> bool:
+        if not isinstance(value, dict) or ("rank" in value and "ints_map" not in value):
+            return False
+        if "version" not in value:
+            is_row = isinstance(value.get("step") or value.get("sample"), list)
+            return "id" in value and (bool(self._by_id) or is_row)
+        if "ints_map" not in value and "unrecorded" not in value:
+            return False
+        if (version := checked_field(value, "version", int, line) or 0) > FORMAT_VERSION:
+            raise Damage(line, f"the format version is {version}: upgrade torchshim to read it")
+        return bool(version == FORMAT_VERSION)
+
+    def _snapshots(self, value: Any, line: int, depth: int = 0) -> Iterator[Snapshot]:
+        """Takes a record, or lists and dicts of them, such as one for each rank."""
+        if self._is_format_2(value, line):
+            self._found_any = True
+            self._format_2(value, line)
+        elif _is_record(value):
+            self._found_any = True
+            if "ints_map" not in value:
+                yield checked_snapshot(_whole_numbers(value), line)
+            elif "version" in value:
+                yield self._format_1(value, line)
+            else:
+                maps = {key: _whole_numbers(value.get(key)) for key in ("strs_map", "ints_map")}
+                yield checked_snapshot(maps, line)
+        elif isinstance(value, (list, dict)) and value and depth < 3:
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from self._snapshots(item, line, depth + 1)
+        else:
+            raise (Damage if self._found_any else Unrelated)(
+                line, "this is not a DDP logging record"
+            )
+
+    def _skimmed(self) -> Iterator[Snapshot | Skimmed]:
+        for repeats in self._repeats:
+            if (latest := repeats.latest) is not None:
+                yield repeats.drain()
+                yield from self._snapshots(_parse(latest[1], latest[0]), latest[0])
+
+    def _learn_to_skim(self, line: str, snapshot: Snapshot) -> None:
+        context = context_of(snapshot)
+        is_due = self._thinned and self._whole_lines in _SKIM_FROM_LINES
+        if (
+            is_due
+            and context.run
+            and context.model
+            and (repeats := Repeats(line, snapshot)).is_usable
+        ):
+            self._repeats = [repeats, *self._repeats[: len(_SKIM_FROM_LINES) - 1]]
+
+    def _unusual_lines(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, bool]]:
+        """Takes the rows and repeats out, and says of each other line whether some came before."""
+        after_rows = False
+        for number, line in lines:
+            if self._rows:
+                head, _, numbers = line.partition("[")
+                if (rows := self._rows.get(head)) is not None and numbers[-3:] == "]}\n":
+                    rows.texts.append(numbers[:-3])
+                    rows.lines.append(number)
+                    after_rows = True
+                    continue
+            for repeats in self._repeats:
+                if repeats.take(number, line):
+                    after_rows = True
+                    break
+            else:
+                yield number, line, after_rows
+                after_rows = False
+        yield 0, "", after_rows
+
+    def _read_lines(self, lines: Iterable[tuple[int, str]]) -> Iterator[Snapshot | Skimmed]:
+        """A broken line is forgiven at the end, and where a restarted recorder found one."""
+        cut: Damage | None = None
+        for number, line, after_rows in self._unusual_lines(lines):
+            if after_rows:
+                if cut is not None:
+                    raise cut
+                yield from self._skimmed()
+            if not (text := line.strip().strip("\0\ufeff")):
+                continue
+            try:
+                value = _parse(text, number)
+            except Damage as damage:
+                is_closed = text.endswith("}") and text.count("{") <= text.count("}")
+                if not text.startswith("{") or (is_closed and line.endswith("\n")):
+                    raise cut or damage from None
+                cut = cut or damage
+                continue
+            if cut is not None and not (isinstance(value, dict) and value.get(AFTER_CUT)):
+                raise cut
+            cut = None
+            for snapshot in self._snapshots(value, number):
+                yield snapshot
+                if isinstance(value, dict) and "version" in value:
+                    self._learn_to_skim(line, snapshot)
+
+    def read(self, text: Iterable[str], *, one_per_line: bool) -> Iterator[Snapshot | Skimmed]:
+        lines = enumerate(text, 1)
+        if (first := next((entry for entry in lines if entry[1].strip()), None)) is None:
+            return
+        opening = first[1].strip()
+        if opening in ("{", "[", "[{") or not (one_per_line or opening.endswith(("}", "]"))):
+            whole = first[1] + "".join(line for _, line in lines)
+            yield from self._snapshots(_parse(whole, first[0]), first[0])
+        else:
+            yield from self._read_lines(itertools.chain([first], lines))
+        for recording in self._recordings:
+            yield from recording.snapshots(self._thinned)

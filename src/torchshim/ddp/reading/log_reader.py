@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchshim.ddp.reading.json_reader import TELLTALE_KEYS, Damage, checked_snapshot
+from torchshim.ddp.reading.checks import TELLTALE_KEYS, Damage, checked_snapshot
 from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot, set_context
 
 _AVERAGES = {

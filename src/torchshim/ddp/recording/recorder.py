@@ -1,132 +1,149 @@
-"""Saving a running job's logging maps: `Recorder`."""
+"""Saving a running job's steps and logging maps: `Recorder`."""
 
 from __future__ import annotations
 
+import contextlib
+import math
+import numbers
 import os
-import time
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchshim import _torch
-from torchshim._checks import integer
+from torchshim._checks import integer, wrong_type
+from torchshim.ddp.recording import identity, process
 from torchshim.ddp.recording.record_file import RecordFile
+from torchshim.ddp.recording.stacks import stack_of_error, stack_of_thread, telling_frames
+
+if TYPE_CHECKING:
+    from torchshim.ddp.recording.tap import Tap
 
 MAX_EVERY = 2**31 - 1
-_DDP_SAMPLE_RATE = 100  # DDP has a setter for its rate, but no getter
+HANG_AFTER_SECONDS = 60.0
+_MAX_HANG_AFTER_SECONDS = 1e9
 
-_model_ids: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-_taken_ids: set[tuple[str, str]] = set()
-
-
-def _run_id() -> str:
-    """The first rank to ask puts its own proposal in the job's store. Nobody waits for anybody."""
-    import torch.distributed as dist
-
-    proposal = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
-    key = f"torchshim/run/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-    return store.compare_set(key, "", proposal).decode()
+_active: list[Recorder] = []
 
 
-def _model_id(model: Any, run: str) -> str:
-    """The class name, made unique in the order in which every rank records its models."""
-    import torch.distributed as dist
-
-    if model not in _model_ids:
-        members = dist.get_process_group_ranks(model.process_group)
-        is_subgroup = len(members) < dist.get_world_size()
-        name = type(_torch.uncompiled(model.module)).__name__ + (
-            f" (group of rank {members[0]})" if is_subgroup else ""
-        )
-        numbered = (f"{name}#{n}" if n > 1 else name for n in range(1, len(_taken_ids) + 2))
-        _model_ids[model] = next(free for free in numbered if (run, free) not in _taken_ids)
-        _taken_ids.add((run, _model_ids[model]))
-    return _model_ids[model]
-
-
-class _SamplingLogger:
-    """Stands in for DDP's logger, which is refreshed at the start of each synchronized forward.
-
-    Unlike a forward hook, it is left out when the model is copied or pickled.
-    """
-
-    def __init__(self, logger: Any, recorder: Recorder) -> None:
-        self.logger = logger
-        self._recorder = recorder
-
-    def set_runtime_stats_and_log(self) -> None:
-        self.logger.set_runtime_stats_and_log()
-        self._recorder._sample(self.logger)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.logger, name)
+def checked_seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong_type(name, "a number of seconds", value)
+    if math.isnan(value) or value <= 0:
+        raise ValueError(f"{name} must be more than 0 seconds, not {value}")
+    return min(float(value), _MAX_HANG_AFTER_SECONDS)
 
 
 class Recorder:
-    """Appends a DistributedDataParallel's maps to `folder/rank<N>.jsonl`, every `every` steps.
+    """Appends a DistributedDataParallel's steps and maps to `folder/rank<N>.jsonl`.
+
+    Every step is timed. DDP's maps are saved every `every` steps: by default at each step on a
+    CPU, and at each 100th on a GPU, where reading them makes the host wait for the device. After
+    `hang_after` seconds without progress every thread's stack is saved; None turns that off.
 
     It adds no collective. If the disk fills up it warns once, and training goes on.
     """
 
-    def __init__(self, ddp_model: Any, folder: str | os.PathLike[str], every: int = 1) -> None:
-        self._model = weakref.ref(_torch.unwrap_ddp(ddp_model))
+    _gives_way = False  # to the script's own recorder
+
+    def __init__(
+        self,
+        ddp_model: Any,
+        folder: str | os.PathLike[str],
+        every: int | None = None,
+        hang_after: float | None = HANG_AFTER_SECONDS,
+    ) -> None:
+        model = _torch.unwrap_ddp(ddp_model)
+        self._model = weakref.ref(model)
         self._folder = Path(folder).absolute()
+        if every is None:
+            from torchshim.ddp.recording.tap import DDP_SAMPLE_RATE
+
+            every = 1 if model.device_type == "cpu" else DDP_SAMPLE_RATE
         self._every = integer("every", every, 1, MAX_EVERY)
-        self._file: RecordFile | None = None
-        self._identity: dict[str, str] = {}
-        self._maps: tuple[dict[str, str], dict[str, int]] = ({}, {})
-        self._written_iteration = -1
+        self._hang_after = None if hang_after is None else checked_seconds("hang_after", hang_after)
+        self._recording: tuple[RecordFile, Tap, contextlib.ExitStack] | None = None
 
     def __enter__(self) -> Recorder:
         import torch.distributed as dist
 
+        from torchshim.ddp.recording import watchdog
+        from torchshim.ddp.recording.tap import tap_of
+
         model = self._model()
-        if model is None or self._file is not None or isinstance(model.logger, _SamplingLogger):
+        others = [other for other in _active if other._model() is model]
+        if model is None or not all(other._gives_way for other in others):
             raise ValueError("this model is already being recorded, or no longer exists")
         if not dist.is_initialized():
             raise ValueError("the process group is destroyed, so there is nothing to record")
-        run = _run_id()
-        self._identity = {"run": run, "model": _model_id(model, run)}
-        self._maps = _torch.logger_maps(model.logger)
-        file = RecordFile(self._folder / f"rank{dist.get_rank()}.jsonl")
-        self._write(file, started_ns=time.time_ns(), **_torch.ddp_layout(model))
-        self._file = file
-        _torch.set_ddp_sample_rate(model, self._every)
-        model.logger = _SamplingLogger(model.logger, self)
+        for other in others:
+            if other._folder.resolve() == self._folder.resolve():
+                other.__exit__(None, None, None)
+        tap = tap_of(model)
+        run, rank = identity.run_id(), dist.get_rank()
+        stacks = watchdog.stacks_path(self._folder, rank)
+        file = RecordFile(
+            self._folder / f"rank{rank}.jsonl",
+            _torch.logger_maps(model.logger),
+            run=run,
+            model=identity.model_id(model, run),
+            group=dist.get_process_group_ranks(model.process_group)[0],
+            device=model.device_type,
+            process=process.own_name(),
+            stacks=stacks.name,
+            hang_after_s=self._hang_after,
+            python_reducer=_torch.uses_python_reducer(model),
+            **_torch.ddp_layout(model),
+        )
+        cleanup = contextlib.ExitStack()
+        cleanup.callback(file.close)
+        tap.add(file, self._every)
+        self._recording = file, tap, cleanup
+        _active.append(self)
+        if self._hang_after is not None and (timeline := tap.track.timeline) is not None:
+            track = tap.track
+
+            def note_standstill(**fields: object) -> None:
+                if not dist.is_initialized():  # training is over, whatever the script does now
+                    fields = {"still_s": 0}
+                stack = stack_of_thread((track.timeline or timeline).thread)
+                file.note({**_position(tap), "where": telling_frames(stack), **fields})
+
+            watch = watchdog.Watch(
+                self._hang_after,
+                lambda: ((track.timeline or timeline).progress, track.iteration),
+                note_standstill,
+            )
+            watchdog.start(watch, stacks)
+            cleanup.callback(watchdog.stop, watch)
         return self
 
-    def _write(self, file: RecordFile, **more: object) -> None:
-        strs, ints = self._maps
-        self._written_iteration = ints["iteration"]
-        file.append({**self._identity, **more, "strs_map": strs, "ints_map": ints})
-
-    def _sample(self, logger: Any) -> None:
-        self._maps = _torch.logger_maps(logger)
-        iteration = self._maps[1]["iteration"]
-        # DDP also samples its first ten steps, whatever the rate.
-        if self._file and iteration != self._written_iteration and iteration % self._every == 0:
-            self._write(self._file)
-
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if (file := self._file) is None:
+        if self._recording is None or self not in _active:
             return
+        (file, tap, cleanup), self._recording = self._recording, None
+        _active.remove(self)
         if isinstance(error, SystemExit) and not error.code:
             error = None
-        before = self._maps
-        if (model := self._model()) is not None:
-            if error is None:
-                model.logger.set_runtime_stats_and_log()  # the maps lag a step behind
-            model.logger = model.logger.logger
-            _torch.set_ddp_sample_rate(model, _DDP_SAMPLE_RATE)
-            self._maps = _torch.logger_maps(model.logger)
-        if error is not None:
-            self._write(file, exception=f"{type(error).__name__}: {error}".removesuffix(": "))
-        elif self._maps[0].get("error") != before[0].get("error"):
-            self._write(file)
-        self._file = None
-        file.close()
+        logged_error = tap.maps[0].get("error")
+        with cleanup:
+            tap.remove(file, take_last_sample=error is None)
+            end = {"end": True, **_position(tap)}
+            if error is not None:
+                end["exception"] = f"{type(error).__name__}: {error}".removesuffix(": ")
+                end["where"] = telling_frames(stack_of_error(error))
+            has_news = error is not None or tap.maps[0].get("error") != logged_error
+            file.note(end, tap.maps if has_news else None)
 
     def __repr__(self) -> str:
-        status = "recording" if self._file else "not recording"
+        status = "recording" if self._recording else "not recording"
         return f"<Recorder {status} to {str(self._folder)!r}, every {self._every} step(s)>"
+
+
+def _position(tap: Tap) -> dict[str, Any]:
+    track = tap.track
+    phase = track.timeline.phase_name if track.timeline else None
+    return {"done": track.done, "begun": track.done + bool(track.forwards), "phase": phase}
+
+
+os.register_at_fork(after_in_child=_active.clear)

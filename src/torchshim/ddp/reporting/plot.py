@@ -1,4 +1,4 @@
-"""Time by phase for each rank, and step time over the run."""
+"""The shares of the wall clock for each rank, and step time over the run."""
 
 from __future__ import annotations
 
@@ -11,48 +11,49 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from torchshim._files import replacing
-from torchshim.ddp.diagnosing.diagnosis import Diagnosis
-from torchshim.ddp.diagnosing.report import slow_phases, title
-from torchshim.ddp.diagnosing.timings import PHASES, ignoring_gaps
+from torchshim.ddp.diagnosing.examination import Diagnosis
+from torchshim.ddp.diagnosing.timings import SHARES
+from torchshim.ddp.reporting.report import rank_means, slow_phases, title
 
-_COLOURS = {"input": "#e69f00", "forward": "#0072b2", "backward": "#009e73", "wait": "#cccccc"}
+_COLOURS = {
+    "data": "#e69f00",
+    "forward": "#0072b2",
+    "backward": "#009e73",
+    "wait": "#cccccc",
+    "optimizer": "#cc79a7",
+    "evaluation": "#56b4e9",
+    "other": "#f0e442",
+}
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 _MAX_JOBS = 6
 _MAX_BARS = 64
-_MAX_MARKED = 4
 
 
-def _draw_phases(axes: Axes, diagnosis: Diagnosis) -> None:
-    means, slow = diagnosis.timings.means(), slow_phases(diagnosis)
+def _draw_shares(axes: Axes, diagnosis: Diagnosis) -> None:
+    means, slow = rank_means(diagnosis), slow_phases(diagnosis)
     ranks, top = np.array(list(means)), np.zeros(len(means))
-    for phase in PHASES:
-        bottom, top = top, top + [times[phase] for times in means.values()]
+    for share in SHARES:
+        heights = [100 * times[share] / (sum(times.values()) or 1) for times in means.values()]
+        bottom, top = top, top + heights
         if len(ranks) <= _MAX_BARS:
-            axes.bar(ranks, top - bottom, bottom=bottom, color=_COLOURS[phase], label=phase)
+            axes.bar(ranks, heights, bottom=bottom, color=_COLOURS[share], label=share)
         else:
             axes.fill_between(
-                ranks, bottom, top, step="mid", color=_COLOURS[phase], label=phase, linewidth=0
+                ranks, bottom, top, step="mid", color=_COLOURS[share], label=share, linewidth=0
             )
     if slow:
-        marked = np.isin(ranks, list(slow))
-        axes.plot(
-            ranks[marked], top[marked] + top.max() / 25, "v", color="#d55e00", label="straggler"
-        )
-    axes.set(xlabel="rank", ylabel="mean ms a step")
+        axes.plot(list(slow), [104] * len(slow), "v", color="#d55e00", label="straggler")
+    axes.set(xlabel="rank", ylabel="% of the wall clock", ylim=(0, 108))
 
 
 def _draw_steps(axes: Axes, diagnosis: Diagnosis) -> None:
-    timings = diagnosis.timings
-    step = ignoring_gaps(np.nanmedian, timings.total, 0)
-    marker = "." if len(step) <= 100 else ""
-    axes.plot(timings.steps, step, color="black", marker=marker, linewidth=1, label="whole step")
-    for rank, phase in list(slow_phases(diagnosis).items())[:_MAX_MARKED]:
-        times = getattr(timings, phase)[timings.ranks.index(rank)]
-        axes.plot(
-            timings.steps, times, color=_COLOURS[phase], linewidth=1, label=f"rank {rank} {phase}"
-        )
+    timings, steady = diagnosis.timings, diagnosis.timings.steady
+    marker = "." if len(timings.steps) <= 100 else ""
+    axes.plot(timings.steps, timings.step_ms, "k", marker=marker, linewidth=1, label="step time")
+    if len(steady.steps):
+        axes.axhline(steady.mean_step_ms, color="#d55e00", linewidth=1, label="mean after warm-up")
     # Warm-up steps can be a hundred times slower, and would flatten the rest.
-    ceiling = 1.5 * step[timings.steady].max() if timings.steady.any() else None
+    ceiling = 1.2 * steady.step_ms.max() if steady.step_ms.any() else None
     axes.set(xlabel="step", ylabel="ms", ylim=(0, ceiling))
 
 
@@ -70,11 +71,11 @@ def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
         timed, figure.subfigures(len(timed), squeeze=False).flat, strict=True
     ):
         row.suptitle(title(diagnosis, several_runs), parse_math=False)
-        for axes, draw in zip(row.subplots(1, 2), (_draw_phases, _draw_steps), strict=True):
+        for axes, draw in zip(row.subplots(1, 2), (_draw_shares, _draw_steps), strict=True):
             draw(axes, diagnosis)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.legend(
-                loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, frameon=False, fontsize=9
+                loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize=9
             )
     with replacing(path) as file:
         figure.savefig(file, format=kind, dpi=100)

@@ -1,0 +1,64 @@
+"""What a job's records cannot show, so that silence is not taken for health."""
+
+from __future__ import annotations
+
+from torchshim.ddp.diagnosing.drift import MIN_DRIFT_STEPS
+from torchshim.ddp.diagnosing.jobs import Job
+from torchshim.ddp.diagnosing.timings import Timings
+from torchshim.ddp.snapshot import context_of
+
+
+def _reason_for_no_timings(job: Job) -> str | None:
+    if any(history.python_reducer for history in job.histories):
+        return "DDP's Python reducer, which torch.compile's optimize_ddp chose, takes no timings"
+    if any(record.is_multi_device_module for record in job.latest.values()):
+        return "DDP takes no timings of a module that is spread over several devices"
+    return None
+
+
+def why_untimed(job: Job, timings: Timings) -> str:
+    """For a job whose step time is unknown."""
+    if len(timings.steady.steps):
+        return "no rank is seen to be slow, but these records do not show the time between steps"
+    reason = _reason_for_no_timings(job)
+    if len(timings.steps) or (job.histories and reason is None):
+        reason = "no step after the first two, which are warm-up, was recorded"
+    elif reason is None and any(context_of(r).run for r in job.latest.values()):
+        reason = "the job made no step, or used DDP's Python reducer, which takes no timings"
+    elif reason is None:
+        reason = "these records have no timings, as in a log below DETAIL or before the first step"
+    return f"the speed is unknown, because {reason}"
+
+
+def blind_spots(job: Job, timings: Timings) -> list[str]:
+    steady, notes = timings.steady, []
+    first = next(iter(job.latest.values()))
+    if len(steady.steps) < 2 or len(timings.ranks) < 2:
+        notes.append("Whether a rank is slow: that takes timings from two ranks, after warm-up.")
+    if 0 < len(steady.steps) < MIN_DRIFT_STEPS:
+        notes.append("Stalls and drift, which take a longer run to show.")
+    if timings.is_timeline:
+        if first.is_multi_device_module:
+            notes.append("The other devices of a module on several: DDP takes no timings of one.")
+        if devices := {history.device for history in job.histories} - {"cpu", "cuda"}:
+            notes.append(f"Time on the {min(devices)} device: these are the host's times.")
+    elif len(steady.steps):
+        if not steady.is_every_step or steady.steps[-1] <= 11:
+            notes.append(
+                "Steps that were not sampled, and so stalls and the spread of step times. By "
+                "itself DDP samples steps 1-10, then every 100th."
+            )
+        if not steady.knows_wall_clock:
+            notes.append("Time between steps that all ranks share: 'other' is only a rank's lag.")
+        notes.append(
+            "Data loading as against the optimizer, evaluation and no_sync steps: all are 'other'."
+        )
+        if context_of(first).syncs_buffers is not False:
+            notes.append("With buffers and no_sync, waiting for a late rank as against being late.")
+    if not job.histories:
+        notes.append("Whether the job finished, still runs or is stuck.")
+    return [
+        *notes,
+        "A slow loss as against a slow backward pass.",
+        "Whether the ranks agree on data, learning rate or weights, or hold NaN.",
+    ]

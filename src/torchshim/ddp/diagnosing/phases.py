@@ -1,0 +1,74 @@
+"""How findings name the parts of a step, and what they advise for each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from torchshim.ddp.diagnosing.matrices import Matrix
+from torchshim.ddp.diagnosing.timings import Timings
+
+
+class Phase(NamedTuple):
+    name: str  # as in `Finding.phase`
+    where: str
+    advice: str
+
+
+_BUSY_DEVICE = "a busy or throttled device"
+PHASES = {
+    "data": Phase(
+        "input",
+        "waiting for data",
+        "Look at the loader: its workers, the storage, and the work done for each sample.",
+    ),
+    "other": Phase(
+        "input",
+        "in other code between steps",
+        "Look at what the loop does outside the loader, the model and the optimizer, such as "
+        "preparing batches, logging, saving checkpoints or collecting garbage.",
+    ),
+    "optimizer": Phase(
+        "optimizer",
+        "in the optimizer",
+        "Look at what runs from the end of the backward pass to the end of optimizer.step(), "
+        "such as clipping or logging.",
+    ),
+    "evaluation": Phase(
+        "evaluation",
+        "in evaluation",
+        "Share the evaluation out among all ranks, or evaluate less often.",
+    ),
+    "forward": Phase(
+        "forward",
+        "in the forward pass",
+        f"Look for larger batches, longer sequences, recompilation or {_BUSY_DEVICE}.",
+    ),
+    "backward": Phase(
+        "backward",
+        "in the backward pass",
+        f"Look at the loss and any gradient hooks, or for {_BUSY_DEVICE}.",
+    ),
+    "wait": Phase(
+        "wait",
+        "in communication",
+        "Look at the network between the hosts, and at other traffic on it.",
+    ),
+}
+_UNSPLIT = Phase(
+    "input",
+    "between steps",
+    "These records cannot tell data loading from the optimizer, evaluation or micro-steps under "
+    "no_sync, which may be as it should be: `torchshim record` can.",
+)
+
+
+def phase_named(timings: Timings, name: str) -> Phase:
+    return _UNSPLIT if name == "other" and not timings.is_timeline else PHASES[name]
+
+
+def worst_phase(timings: Timings, excess: dict[str, Matrix]) -> Phase | None:
+    """None if it lies in another model, whose own job then has the finding."""
+    worst = max(excess, key=lambda name: float(np.nansum(excess[name])))
+    return phase_named(timings, worst) if worst in PHASES else None

@@ -1,0 +1,60 @@
+"""The one sentence that a report opens with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torchshim.ddp.diagnosing.findings import Cause, ms
+from torchshim.ddp.diagnosing.jobs import Job
+
+_LOSSES = {
+    "data": "waiting for data",
+    "wait": "waiting for other ranks and the network",
+    "optimizer": "the optimizer",
+    "evaluation": "evaluation",
+    "other": "other work between steps",
+}
+
+
+def _saving(gain_ms: float, step_ms: float) -> str:
+    gain_ms = min(gain_ms, step_ms)
+    return f"{ms(gain_ms)} of the mean step's {ms(step_ms)} ({gain_ms / step_ms:.0%})"
+
+
+def _without_a_fault(step_ms: float, shares: dict[str, float]) -> str:
+    loss = max(_LOSSES, key=shares.__getitem__)
+    compute = shares["forward"] + shares["backward"]
+    saving = _saving(shares[loss] * step_ms, step_ms)
+    return (
+        f"no fault shows: the model's computation takes {compute:.0%} of the time, and removing "
+        f"the largest other part, {_LOSSES[loss]}, would save {saving}"
+    )
+
+
+def _weight(cause: Cause) -> tuple[bool, bool, bool, float]:
+    kind, is_error = cause.finding.kind, cause.finding.severity == "error"
+    is_interrupt = cause.finding.evidence.get("error") == "KeyboardInterrupt"
+    return kind == "stopped", is_error and not is_interrupt, kind == "regression", cause.gain_ms
+
+
+def verdict(
+    job: Job, causes: Sequence[Cause], status: str, times: tuple[float, dict[str, float]] | str
+) -> str:
+    """`times` is the mean step and its shares, or why they are unknown."""
+    serious = [cause for cause in causes if cause.finding.severity != "info"]
+    cause = max(serious, key=_weight, default=None)
+    if cause is not None and (any(_weight(cause)) or cause.finding.severity == "warning"):
+        sentence = cause.clause
+        if cause.finding.model != job.model and cause.finding.phase in ("forward", "backward"):
+            sentence = f"In {cause.finding.model}, {sentence[0].lower()}{sentence[1:]}"
+        if cause.gain_ms:
+            saving = f"{ms(cause.gain_ms)} a step"
+            if not isinstance(times, str):
+                saving = _saving(cause.gain_ms, times[0])
+            most = "up to" if cause.finding.kind.endswith("_bound") else "about"
+            sentence += f"; fixing that would save {most} {saving}"
+        return f"{sentence}."
+    sentence = times if isinstance(times, str) else _without_a_fault(*times)
+    if status == "stopped":
+        sentence = f"the job was ended from outside, and up to then {sentence}"
+    return f"{sentence[0].upper()}{sentence[1:]}."

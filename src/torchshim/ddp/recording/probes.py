@@ -1,0 +1,298 @@
+"""The places in torch that tell a thread's timeline what it is doing, while a model is recorded.
+
+Nothing is stored on a model, where it would be copied or pickled. `torch.compile` sees no more
+than the call that a probe wraps.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._dynamo import eval_frame
+from torch.compiler import is_compiling
+from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
+from torch.optim import optimizer as optimizers
+from torch.utils.data import dataloader
+
+from torchshim.data.loader import DistributedRandomTensorDataLoader
+from torchshim.data.passes import Pass
+from torchshim.ddp.recording.timeline import Timeline, Track
+
+_COLLECTIVES = (
+    "_allgather_base",
+    "_reduce_scatter_base",
+    "all_gather_single",
+    "all_to_all_single",
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "alltoall_base",
+    "barrier",
+    "broadcast",
+    "gather",
+    "monitored_barrier",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "scatter",
+)
+
+
+def keep_from_compiler(*functions: Any, with_callees: bool = True) -> None:
+    """Under `torch.compile`, every Python function that is called is compiled, unless marked."""
+    action = eval_frame._FrameAction
+    callees = action.SKIP if with_callees else action.DEFAULT
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, callees)
+    for function in functions:
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+class Probed:
+    """A model whose steps are being timed."""
+
+    def __init__(self, model: Any, track: Track, on_forward: Callable[[bool], None]) -> None:
+        self.model, self.track, self.on_forward = weakref.ref(model), track, on_forward
+        self.layers = weakref.WeakSet([model.module, getattr(model.module, "_orig_mod", model)])
+        self.layers.discard(model)
+        self._optimizers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+    def is_trained_by(self, optimizer: Any) -> bool:
+        if (known := self._optimizers.get(optimizer)) is None:
+            model = self.model()
+            own = set(map(id, model.parameters() if model is not None else ()))
+            trained = (id(p) for group in optimizer.param_groups for p in group["params"])
+            known = self._optimizers[optimizer] = not own.isdisjoint(trained)
+        return known
+
+
+_probed: list[Probed] = []
+_timelines: dict[int, Timeline] = {}  # by thread; others, such as a prefetcher's, are not timed
+_installed = contextlib.ExitStack()
+_watched_classes: set[type] = set()
+
+
+def _own_timeline() -> Timeline:
+    if (timeline := _timelines.get(get_ident())) is None:
+        timeline = _timelines[get_ident()] = Timeline()
+    return timeline
+
+
+def _phase_probe(call: Any, begin: Callable[[Timeline], object]) -> Any:
+    def probe(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or (timeline := _timelines.get(get_ident())) is None:
+            return call(*args, **kwargs)
+        outer = begin(timeline)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            timeline.enter(outer)
+
+    keep_from_compiler(probe, with_callees=False)
+    return probe
+
+
+def _begin_forward(model: Any) -> Callable[[Any], None] | None:
+    """Returns what to call with the output."""
+    reduces = model.require_backward_grad_sync
+    for probed in _probed:
+        if probed.model() is model:
+            break
+    else:
+        return None
+    if not torch.is_grad_enabled():
+        if (timeline := _timelines.get(get_ident())) is None:
+            return None
+        return functools.partial(_end_evaluation, timeline, timeline.begin_evaluation())
+    track, timeline = probed.track, _own_timeline()
+    if track.timeline is not timeline:
+        timeline.add(track)
+    outer = timeline.begin_forward(track, reduces)
+    probed.on_forward(reduces)
+    return functools.partial(_end_forward, timeline, track, outer)
+
+
+def _end_evaluation(timeline: Timeline, outer: object, output: Any) -> None:
+    timeline.enter(outer)
+
+
+def _end_forward(timeline: Timeline, track: Track, outer: object, output: Any) -> None:
+    if len(timeline.tracks) > 1:
+        for tensor in _find_tensors(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(functools.partial(_reach, timeline, track))
+    timeline.end_forward(track, outer)
+
+
+def _reach(timeline: Timeline, track: Track, gradients: Any) -> None:
+    timeline.reach(track)
+
+
+def _forward_probe(forward: Any) -> Any:
+    def probe(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or (end := _begin_forward(self)) is None:
+            return forward(self, *args, **kwargs)
+        output = None
+        try:
+            output = forward(self, *args, **kwargs)
+        finally:
+            end(output)
+        return output
+
+    keep_from_compiler(probe, with_callees=False)
+    return probe
+
+
+def _timeline_of_backward() -> Timeline | None:
+    """On a GPU, autograd's own thread runs a nested pass while the caller's thread is blocked."""
+    if (timeline := _timelines.get(get_ident())) is not None:
+        return timeline
+    if torch._C._current_graph_task_id() == -1:
+        return None
+    return next((other for other in _timelines.values() if other.backward_depth), None)
+
+
+def _queue_end_of_compute(timeline: Timeline, gradients: Any) -> None:
+    """Callbacks run in order, so this comes just before the one in which DDP waits."""
+    torch.autograd.Variable._execution_engine.queue_callback(timeline.end_compute)
+
+
+def _hook_root(timeline: Timeline, roots: Any) -> Any:
+    node = getattr(roots[0], "grad_fn", None) if roots else None
+    if node is None or not any(track.will_reduce for track in timeline.tracks):
+        return None
+    return node.register_prehook(functools.partial(_queue_end_of_compute, timeline))
+
+
+def _backward_probe(run_backward: Any) -> Any:
+    def probe(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or (timeline := _timeline_of_backward()) is None:
+            return run_backward(roots, *args, **kwargs)
+        outer, hook, has_accumulated = timeline.begin_backward(), None, False
+        try:
+            hook = _hook_root(timeline, roots)
+            result = run_backward(roots, *args, **kwargs)
+            has_accumulated = bool(kwargs.get("accumulate_grad"))
+        finally:
+            if hook is not None:
+                hook.remove()
+            timeline.end_backward(outer, has_accumulated)
+        return result
+
+    keep_from_compiler(probe, with_callees=False)
+    return probe
+
+
+def _before_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not is_compiling() and (timeline := _timelines.get(get_ident())) is not None:
+        timeline.begin_optimizer(id(optimizer))
+
+
+def _after_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not is_compiling() and (timeline := _timelines.get(get_ident())) is not None:
+        timeline.end_optimizer(id(optimizer))
+        for probed in _probed:
+            probed.track.optimizer_steps += probed.is_trained_by(optimizer)
+
+
+class _EvaluationProbe:
+    """Times `model.module(x)` under `no_grad`, through the slot that `Module.compile` fills."""
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        if module is None or torch.is_grad_enabled() or is_compiling():
+            return None
+        if any(module in probed.layers for probed in _probed):
+            return _phase_probe(module._call_impl, Timeline.begin_evaluation)
+        return None
+
+
+def _replace(owner: Any, name: str, replacement: Any) -> None:
+    missing = object()
+    original = vars(owner).get(name, missing)
+
+    def restore() -> None:
+        if vars(owner).get(name) is not replacement:
+            return  # somebody has wrapped ours, which from now on only passes calls through
+        if original is missing:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+    setattr(owner, name, replacement)
+    _installed.callback(restore)
+
+
+def _wrap(owner: Any, name: str, make_probe: Callable[..., Any], *more: Any) -> None:
+    original = getattr(owner, name)
+    _replace(owner, name, functools.wraps(original)(make_probe(original, *more)))
+
+
+def _install() -> None:
+    _wrap(DistributedDataParallel, "forward", _forward_probe)
+    _wrap(torch.autograd, "_engine_run_backward", _backward_probe)
+    _installed.enter_context(optimizers.register_optimizer_step_pre_hook(_before_optimizer))
+    _installed.enter_context(optimizers.register_optimizer_step_post_hook(_after_optimizer))
+    loading = [
+        (dataloader.DataLoader, "__iter__"),
+        (dataloader._BaseDataLoaderIter, "__next__"),
+        (DistributedRandomTensorDataLoader, "__iter__"),
+        (Pass, "__next__"),
+    ]
+    # gloo blocks in `wait`. NCCL does not, but puts the collective on the stream in the call.
+    waiting = [
+        (dist, "_broadcast_coalesced"),
+        (dist.Work, "wait"),
+        *((dist.ProcessGroup, name) for name in _COLLECTIVES if hasattr(dist.ProcessGroup, name)),
+    ]
+    for places, begin in ((loading, Timeline.begin_data), (waiting, Timeline.begin_wait)):
+        for owner, name in places:
+            _wrap(owner, name, _phase_probe, begin)
+    _installed.callback(_watched_classes.clear)
+    _installed.callback(_timelines.clear)
+
+
+def attach(probed: Probed) -> None:
+    if not _probed:
+        _install()
+    _probed.append(probed)
+    _own_timeline().add(probed.track)
+    for layer_class in set(map(type, probed.layers)) - _watched_classes:
+        _watched_classes.add(layer_class)
+        _replace(layer_class, "_compiled_call_impl", _EvaluationProbe())
+
+
+def detach(probed: Probed) -> None:
+    _probed.remove(probed)
+    if (timeline := probed.track.timeline) is not None:
+        timeline.tracks.remove(probed.track)
+    if not _probed:
+        _installed.close()
+
+
+def _forget_in_child() -> None:
+    """A forked process, such as a loader's worker, must not touch the parent's GPU or files."""
+    _probed.clear()
+    _installed.close()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+keep_from_compiler(
+    *(member for member in vars(Timeline).values() if hasattr(member, "__code__")),
+    _begin_forward,
+    _end_evaluation,
+    _end_forward,
+    _reach,
+    _timeline_of_backward,
+    _queue_end_of_compute,
+    _hook_root,
+    _before_optimizer,
+    _after_optimizer,
+    _EvaluationProbe.__get__,
+)

@@ -1,0 +1,69 @@
+"""The rows of numbers in a recorder's file. `docs/ddp-recording.md` describes the format."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+FORMAT_VERSION = 2
+AFTER_CUT = "after_cut_line"
+"""Marks the line after one that a killed process left unfinished."""
+HEARTBEAT_SECONDS = 20.0
+"""The longest that a living process leaves its file alone."""
+
+STEP_COUNTS = ("step", "iteration", "end_ms", "forwards", "optimizer_steps")
+STEP_TIMES = (
+    "data",
+    "other",
+    "optimizer",
+    "evaluation",
+    "wait",
+    "forward",
+    "backward",
+    "others_forward",
+    "others_backward",
+)
+"""Microseconds. The last two were spent in the process's other DDP models."""
+STEP_COLUMNS = STEP_COUNTS + STEP_TIMES
+
+DURATION_KEYS = (
+    "forward_compute_time",
+    "backward_compute_time",
+    "backward_comm_time",
+    "backward_compute_comm_overlap_time",
+)
+TIMING_KEYS = ("iteration", "forward_compute_time_start", *DURATION_KEYS)
+"""Those that a diagnosis takes from each sample."""
+SAMPLE_KEYS = (
+    "iteration",
+    "unused_parameter_size",
+    *DURATION_KEYS,
+    *(f"avg_{key}" for key in DURATION_KEYS),
+    "forward_compute_time_start",
+    "backward_compute_time_start",
+    "backward_compute_time_end",
+    "backward_comm_time_start",
+    "backward_comm_time_end",
+)
+"""The keys that change from sample to sample. A row has them after the number of its variant."""
+
+
+def packed_sample(values: Sequence[int], origin_ns: int) -> tuple[int, ...]:
+    """Each timestamp becomes its distance from where the durations put it: 0 on a CPU."""
+    forward, backward, comm, overlap = values[2:6]
+    start, backward_start, backward_end, comm_start, comm_end = values[10:]
+    return (
+        *values[:10],
+        start - origin_ns,
+        backward_start - start - forward,
+        backward_end - backward_start - backward,
+        comm_start - backward_end + overlap,
+        comm_end - comm_start - comm,
+    )
+
+
+def unpacked_sample(values: Sequence[int], origin_ns: int) -> dict[str, int]:
+    forward, backward, comm, overlap = values[2:6]
+    instants = [origin_ns + values[10]]
+    for expected, distance in zip((forward, backward, -overlap, comm), values[11:], strict=True):
+        instants.append(instants[-1] + expected + distance)
+    return dict(zip(SAMPLE_KEYS, (*values[:10], *instants), strict=True))

@@ -1,0 +1,1 @@
+"""Showing diagnoses: as text, JSON, a plot or a timeline."""

@@ -12,6 +12,7 @@ NAMES = [
     "loader_shapes",
     "loader_jpeg",
     "ddp",
+    "ddp_report",
     "build",
 ]
 

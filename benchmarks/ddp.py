@@ -1,11 +1,8 @@
-"""What recording adds to a 20 ms step on one gloo rank, and the report's time for 64 ranks."""
+"""What recording adds to a 20 ms step on one gloo rank, in time and in bytes."""
 
 import contextlib
-import functools
-import json
 import os
-import subprocess
-import sys
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -14,58 +11,65 @@ import torch
 import torch.distributed as dist
 
 import torchshim
-from benchmarks.timing import duration, interleaved, print_table
+from benchmarks.timing import duration, print_table
 
 STEP_SECONDS = 0.020
-TIMESTAMPS = ("_start", "_end")
+STEPS = 25
+ROUNDS = 20
 
 
-def train(model, steps, folder=None, pause=0.0):
-    with torchshim.ddp.Recorder(model, folder) if folder else contextlib.nullcontext():
-        for _ in range(steps):
-            deadline = time.perf_counter() + pause
-            while time.perf_counter() < deadline:
-                pass
-            model(torch.ones(8)).sum().backward()
+def spin():
+    deadline = time.perf_counter() + STEP_SECONDS
+    while time.perf_counter() < deadline:
+        pass
 
 
-def write_run(folder, template, steps):
-    """A real record, repeated for each rank with the clock moved on."""
-    folder.mkdir()
-    clocks = {key: value for key, value in template["ints_map"].items() if key.endswith(TIMESTAMPS)}
-    for rank in range(64):
-        with (folder / f"rank{rank}.jsonl").open("w") as file:
-            for step in range(1, steps + 1):
-                moved = {key: value + step * 20_000_000 for key, value in clocks.items()}
-                template["ints_map"].update(moved, rank=rank, world_size=64, iteration=step)
-                print(json.dumps(template), file=file)
+def sleep():
+    """Leaves the caches cold, as a real model's step does."""
+    time.sleep(STEP_SECONDS)
+
+
+def single_rank_model():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+    return torch.nn.parallel.DistributedDataParallel(layers)
+
+
+def train(model, steps, pause, recorder=None):
+    """The time of each step, with its pause counted as exactly 20 ms."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    loader = torch.utils.data.DataLoader(torch.ones(steps, 8))
+    times = []
+    with recorder or contextlib.nullcontext():
+        resumed = time.perf_counter()
+        for batch in loader:
+            model(batch).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            times.append(time.perf_counter() - resumed + STEP_SECONDS)
+            pause()
+            resumed = time.perf_counter()
+    return times[1:]
 
 
 def main():
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    model = torch.nn.parallel.DistributedDataParallel(
-        torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
-    )
+    model, rows = single_rank_model(), []
     with tempfile.TemporaryDirectory() as scratch:
-        run = functools.partial(train, model, 25, pause=STEP_SECONDS)
-        plain, recorded = interleaved(
-            {"plain": run, "recorded": functools.partial(run, scratch)}, 15
-        ).values()
-        row = [duration(plain / 25), duration(recorded / 25), f"{recorded / plain - 1:.1%}"]
-        print_table(["Step without a recorder", "With a recorder", "Added"], [row])
+        for pause in (spin, sleep):
+            plain, recorded = [], []
+            for _ in range(ROUNDS):
+                plain += train(model, STEPS, pause)
+                recorded += train(model, STEPS, pause, torchshim.ddp.Recorder(model, scratch))
+            plain, recorded = statistics.median(plain), statistics.median(recorded)
+            added = duration(recorded - plain), f"{recorded / plain - 1:.2%}"
+            rows.append([pause.__name__, duration(plain), *added])
+        print_table(["The 20 ms", "Step without a recorder", "Added", "Share"], rows)
 
-        template = json.loads(Path(scratch, "rank0.jsonl").read_text().splitlines()[-1])
         rows = []
-        for steps in (1000, 10_000):
-            write_run(folder := Path(scratch, str(steps)), template, steps)
-            started = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-m", "torchshim", "ddp", folder],
-                check=True,
-                stdout=subprocess.DEVNULL,
-            )
-            seconds = time.perf_counter() - started
-            rows.append([f"64 x {steps:,}", duration(seconds), duration(seconds / 64 / steps)])
-        print_table(["Ranks x steps", "`torchshim ddp`", "Per record"], rows)
+        for every in (1, 10):
+            train(model, 300, sleep, torchshim.ddp.Recorder(model, f"{scratch}/{every}", every))
+            size = Path(scratch, str(every), "rank0.jsonl").stat().st_size
+            rows.append([str(every), f"{size / 300:.0f}"])
+        print_table(["`every`", "Bytes a step"], rows)
     dist.destroy_process_group()

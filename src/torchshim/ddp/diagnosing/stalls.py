@@ -12,6 +12,7 @@ from torchshim.ddp.diagnosing.jobs import Job
 from torchshim.ddp.diagnosing.matrices import Matrix, highest, lowest, median
 from torchshim.ddp.diagnosing.phases import worst_phase
 from torchshim.ddp.diagnosing.timings import Timings
+from torchshim.ddp.recording.stacks import described
 
 _MIN_STEPS = 10
 # A step is long if its excess passes all three.
@@ -143,7 +144,7 @@ def find_stall(job: Job, timings: Timings, long: LongSteps) -> tuple[Cause | Non
 def _place(job: Job, ranks: list[int], stall_ms: float) -> str:
     """Where the watchdog mostly found those ranks standing still, if it did."""
     places = [
-        str(note.where[-1])
+        described(note.where)
         for rank in ranks
         for history in job.ranks[rank].histories
         for note in history.notes

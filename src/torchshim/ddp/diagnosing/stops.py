@@ -10,6 +10,7 @@ from torchshim._text import one_line
 from torchshim.ddp.diagnosing.fates import Fate, State, error_of, lost_a_peer, progress_of
 from torchshim.ddp.diagnosing.findings import Cause, name_ranks, who_does
 from torchshim.ddp.diagnosing.jobs import Job
+from torchshim.ddp.recording.stacks import described
 
 Fates = dict[int, Fate]
 
@@ -87,7 +88,7 @@ def _first_sentence(error: str) -> str:
 
 def _what_happened(fate: Fate, step: str) -> tuple[str, str]:
     """The clause, and the advice."""
-    place = " at " + ", called from ".join(map(str, fate.where)) if fate.where else ""
+    place = f" at {described(fate.where)}" if fate.where else ""
     if fate.state is State.RAISED:
         return f"failed {step}{place} with {_first_sentence(fate.error or '')}", "Fix that first."
     if fate.state is State.FINISHED or (fate.is_waiting and fate.is_between_steps):
@@ -164,7 +165,7 @@ def _unexplained(job: Job, fates: Fates, lost: list[int]) -> Cause:
     places: dict[str, list[int]] = defaultdict(list)
     for rank, fate in fates.items():
         if fate.where:
-            places[str(fate.where[-1])].append(rank)
+            places[described(fate.where)].append(rank)
     waits = "".join(
         f" {who_does(ranks, 'waited', 'waited')} at {place}."
         for place, ranks in list(places.items())[:4]

@@ -76,6 +76,7 @@ class Probed:
 _probed: list[Probed] = []
 _timelines: dict[int, Timeline] = {}  # by thread; others, such as a prefetcher's, are not timed
 _installed = contextlib.ExitStack()
+_optimizer_hooks: list[Any] = []
 _watched_classes: set[type] = set()
 
 
@@ -234,11 +235,22 @@ def _wrap(owner: Any, name: str, make_probe: Callable[..., Any], *more: Any) -> 
     _replace(owner, name, functools.wraps(original)(make_probe(original, *more)))
 
 
+def _hook_optimizers(is_wanted: bool) -> None:
+    """A compiled optimizer depends on the list of hooks, which then stays as it is."""
+    if eval_frame._debug_get_cache_entry_list(optimizers.Optimizer.profile_hook_step(id).__code__):
+        return
+    while _optimizer_hooks:
+        _optimizer_hooks.pop().remove()
+    if is_wanted:
+        _optimizer_hooks.append(optimizers.register_optimizer_step_pre_hook(_before_optimizer))
+        _optimizer_hooks.append(optimizers.register_optimizer_step_post_hook(_after_optimizer))
+
+
 def _install() -> None:
     _wrap(DistributedDataParallel, "forward", _forward_probe)
     _wrap(torch.autograd, "_engine_run_backward", _backward_probe)
-    _installed.enter_context(optimizers.register_optimizer_step_pre_hook(_before_optimizer))
-    _installed.enter_context(optimizers.register_optimizer_step_post_hook(_after_optimizer))
+    _hook_optimizers(True)
+    _installed.callback(_hook_optimizers, False)
     loading = [
         (dataloader.DataLoader, "__iter__"),
         (dataloader._BaseDataLoaderIter, "__next__"),

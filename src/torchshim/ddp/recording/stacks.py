@@ -53,7 +53,11 @@ def all_stacks() -> dict[str, list[Frame]]:
 
 
 def telling_frames(stack: Sequence[Frame]) -> list[Frame]:
-    """The innermost call outside torch and Python, and the user's own if that is a library's."""
+    """The innermost call outside torch and Python, and the innermost two of the user's own."""
     outside = [frame for frame in stack if not _MACHINERY.search(frame.file)] or stack[:1]
     own = [frame for frame in outside if not _INSTALLED.search(frame.file)]
-    return list(dict.fromkeys([*outside[:1], *own[:1]]))
+    return list(dict.fromkeys([*outside[:1], *own[:2]]))
+
+
+def described(frames: Sequence[Frame]) -> str:
+    return ", called from ".join(map(str, frames))

@@ -1,0 +1,67 @@
+"""`torchshim ddp` on 256 ranks of 10,000 steps, against `json.loads` of each line of the files."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+import torchshim
+from benchmarks.ddp import single_rank_model, train
+from benchmarks.timing import duration, print_table
+
+RANKS = 256
+STEPS = 10_000
+# It measures itself, because a child's peak memory would start from this process's.
+REPORT = """
+import re, sys, torchshim.cli
+torchshim.cli.main(["ddp", sys.argv[1]])
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def as_format_1(snapshots):
+    lines = []
+    for snapshot in snapshots:
+        maps = snapshot.data.to_dict()
+        record = {"version": 1, "run": snapshot.run, "model": snapshot.model, **maps}
+        lines.append(json.dumps(record, separators=(",", ":")) + "\n")
+    return "".join(lines)
+
+
+def measure(text, folder):
+    """Every rank gets a copy of one real recording."""
+    folder.mkdir()
+    text = text.replace('"world_size":1}', f'"world_size":{RANKS}}}')
+    for rank in range(RANKS):
+        (folder / f"rank{rank}.jsonl").write_text(text.replace('"rank":0,', f'"rank":{rank},'))
+    os.sync()
+    started = time.perf_counter()
+    result = subprocess.run(
+        [sys.executable, "-c", REPORT, folder], check=True, capture_output=True, text=True
+    )
+    seconds = time.perf_counter() - started
+    assert f"{RANKS} of {RANKS} ranks" in result.stdout
+    started = time.perf_counter()
+    for line in text.splitlines():
+        json.loads(line)
+    parsing = RANKS * (time.perf_counter() - started)
+    peak = f"{int(result.stdout.split()[-1]) * 1024 / 1e6:.0f} MB"
+    size = f"{len(text) * RANKS / 1e6:,.0f} MB"
+    return [size, duration(seconds), peak, duration(parsing), f"{seconds / parsing:.2f}"]
+
+
+def main():
+    model, rows = single_rank_model(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        train(model, STEPS, lambda: None, torchshim.ddp.Recorder(model, scratch))
+        recorded = Path(scratch, "rank0.jsonl")
+        texts = {"2": recorded.read_text(), "1": as_format_1(torchshim.ddp.read(recorded))}
+        for version, text in texts.items():
+            rows.append([version, *measure(text, Path(scratch, version))])
+    print_table(["Format", "Files", "Report", "Peak memory", "`json.loads`", "Ratio"], rows)
+    dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """What recording adds to a 20 ms step on one gloo rank, in time and in bytes."""
 
 import contextlib
+import operator
 import os
 import statistics
 import tempfile
@@ -14,8 +15,8 @@ import torchshim
 from benchmarks.timing import duration, print_table
 
 STEP_SECONDS = 0.020
-STEPS = 25
-ROUNDS = 20
+STEPS = 12
+ROUNDS = 100
 
 
 def spin():
@@ -59,11 +60,12 @@ def main():
         for pause in (spin, sleep):
             plain, recorded = [], []
             for _ in range(ROUNDS):
-                plain += train(model, STEPS, pause)
-                recorded += train(model, STEPS, pause, torchshim.ddp.Recorder(model, scratch))
-            plain, recorded = statistics.median(plain), statistics.median(recorded)
-            added = duration(recorded - plain), f"{recorded / plain - 1:.2%}"
-            rows.append([pause.__name__, duration(plain), *added])
+                recorder = torchshim.ddp.Recorder(model, scratch)
+                plain.append(statistics.median(train(model, STEPS, pause)))
+                recorded.append(statistics.median(train(model, STEPS, pause, recorder)))
+            step = statistics.median(plain)
+            added = statistics.median(map(operator.sub, recorded, plain))
+            rows.append([pause.__name__, duration(step), duration(added), f"{added / step:.2%}"])
         print_table(["The 20 ms", "Step without a recorder", "Added", "Share"], rows)
 
         rows = []

@@ -39,7 +39,9 @@ def blind_spots(job: Job, timings: Timings) -> list[str]:
         notes.append("Stalls and drift, which take a longer run to show.")
     if timings.is_timeline:
         if "optimizer" not in timings.phases:
-            notes.append("The optimizer's time, if it is compiled or not torch's: it is in 'other'.")
+            notes.append(
+                "The optimizer's time, if it is compiled or not torch's: it is in 'other'."
+            )
         if first.is_multi_device_module:
             notes.append("The other devices of a module on several: DDP takes no timings of one.")
         if devices := {history.device for history in job.histories} - {"cpu", "cuda"}:

@@ -60,12 +60,12 @@ class Rows:
             raise Damage(self.lines[int(is_right.argmin())], problem)
 
 
-def _note(record: dict[str, Any], line: int) -> Note:
+def _note(record: dict[str, Any], line: int, origin_ms: int) -> Note:
     frames = checked_field(record, "where", list, line) or []
     if not all(isinstance(f, list) and list(map(type, f)) == [str, int, str] for f in frames):
         raise Damage(line, "where must be a list of [file, line, function]")
     return Note(
-        checked_field(record, "at_ms", int, line) or 0,
+        (checked_field(record, "at_ms", int, line) or 0) - origin_ms,
         checked_field(record, "begun", int, line) or 0,
         checked_field(record, "done", int, line) or 0,
         checked_field(record, "phase", str, line),
@@ -85,6 +85,7 @@ class Recording:
             bool(checked_field(header, "python_reducer", bool, line)),
             checked_field(header, "hang_after_s", float, line),
         )
+        self._origin_ms = checked_field(header, "at_ms", int, line) or 0
         # Asked before the rest is read, so that a process that ends now is not taken for killed.
         self._is_running = process.is_running(checked_field(header, "process", str, line))
         self._stacks = folder / Path(checked_field(header, "stacks", str, line) or "").name
@@ -117,9 +118,12 @@ class Recording:
         else:
             exception = checked_field(record, "exception", str, line)
             if record.get("end"):
-                self._history.end, self._history.exception = _note(record, line), exception
+                self._history.end, self._history.exception = (
+                    _note(record, line, self._origin_ms),
+                    exception,
+                )
             elif "at_ms" in record:
-                self._history.notes.append(_note(record, line))
+                self._history.notes.append(_note(record, line, self._origin_ms))
             if "ints_map" in record:
                 self._whole.append(
                     (line, self._snapshot(self._maps(record, line), line, exception))
@@ -138,7 +142,9 @@ class Recording:
         history.counts, history.times_ms = counts.astype(np.int32), (times / 1e3).astype(np.float32)
         if len(table):
             ends = table[[0, -1], STEP_COUNTS.index("end_ms")]
-            history.first_step_ms, history.last_step_ms = ends.tolist()
+            history.first_step_ms, history.last_step_ms = (
+                end - self._origin_ms for end in ends.tolist()
+            )
 
     def _samples(self, thinned: bool) -> Iterator[tuple[int, Snapshot]]:
         rows = self.rows["sample"]

@@ -17,14 +17,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._dynamo import eval_frame
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling as is_compiling
 from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
+from torchshim import _torch
 from torchshim.data.loader import DistributedRandomTensorDataLoader
 from torchshim.data.passes import Pass
-from torchshim.ddp.recording.timeline import Timeline, Track
+from torchshim.ddp.recording.timeline import Phase, Timeline, Track
 
 _COLLECTIVES = (
     "_allgather_base",
@@ -58,35 +59,42 @@ def keep_from_compiler(*functions: Any, with_callees: bool = True) -> None:
 class Probed:
     """A model whose steps are being timed."""
 
-    def __init__(self, model: Any, track: Track, on_forward: Callable[[bool], None]) -> None:
-        self.model, self.track, self.on_forward = weakref.ref(model), track, on_forward
-        self.layers = weakref.WeakSet([model.module, getattr(model.module, "_orig_mod", model)])
-        self.layers.discard(model)
-        self._optimizers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+    def __init__(self, model: Any, track: Track, on_micro_step: Callable[[], None]) -> None:
+        self.track, self.on_micro_step = track, on_micro_step
+        self.key = key = id(model)
+        # Another object may come to have a dead model's id.
+        self._model = weakref.ref(model, lambda _: _probed.pop(key, None))
+        self.layers = weakref.WeakSet([model.module, _torch.uncompiled(model.module)])
+        self._optimizers: dict[weakref.ref[Any], bool] = {}
 
     def is_trained_by(self, optimizer: Any) -> bool:
-        if (known := self._optimizers.get(optimizer)) is None:
-            model = self.model()
+        if (known := self._optimizers.get(weakref.ref(optimizer))) is None:
+            model = self._model()
             own = set(map(id, model.parameters() if model is not None else ()))
             trained = (id(p) for group in optimizer.param_groups for p in group["params"])
-            known = self._optimizers[optimizer] = not own.isdisjoint(trained)
+            known = not own.isdisjoint(trained)
+            self._optimizers = {ref: is_own for ref, is_own in self._optimizers.items() if ref()}
+            self._optimizers[weakref.ref(optimizer)] = known
         return known
 
 
-_probed: list[Probed] = []
+_attached: list[Probed] = []
+_probed: dict[int, Probed] = {}  # by the id of a living model
 _timelines: dict[int, Timeline] = {}  # by thread; others, such as a prefetcher's, are not timed
 _installed = contextlib.ExitStack()
 _optimizer_hooks: list[Any] = []
 _watched_classes: set[type] = set()
+_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
-def _own_timeline() -> Timeline:
+def _move_here(track: Track) -> Timeline:
     if (timeline := _timelines.get(get_ident())) is None:
         timeline = _timelines[get_ident()] = Timeline()
+    timeline.add(track)
     return timeline
 
 
-def _phase_probe(call: Any, begin: Callable[[Timeline], object]) -> Any:
+def _phase_probe(call: Any, begin: Callable[[Timeline], Phase]) -> Any:
     def probe(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or (timeline := _timelines.get(get_ident())) is None:
             return call(*args, **kwargs)
@@ -100,90 +108,70 @@ def _phase_probe(call: Any, begin: Callable[[Timeline], object]) -> Any:
     return probe
 
 
-def _begin_forward(model: Any) -> Callable[[Any], None] | None:
-    """Returns what to call with the output."""
-    reduces = model.require_backward_grad_sync
-    for probed in _probed:
-        if probed.model() is model:
-            break
-    else:
-        return None
-    if not torch.is_grad_enabled():
-        if (timeline := _timelines.get(get_ident())) is None:
-            return None
-        return functools.partial(_end_evaluation, timeline, timeline.begin_evaluation())
-    track, timeline = probed.track, _own_timeline()
-    if track.timeline is not timeline:
-        timeline.add(track)
-    outer = timeline.begin_forward(track, reduces)
-    probed.on_forward(reduces)
-    return functools.partial(_end_forward, timeline, track, outer)
-
-
-def _end_evaluation(timeline: Timeline, outer: object, output: Any) -> None:
-    timeline.enter(outer)
-
-
-def _end_forward(timeline: Timeline, track: Track, outer: object, output: Any) -> None:
-    if len(timeline.tracks) > 1:
-        for tensor in _find_tensors(output):
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(functools.partial(_reach, timeline, track))
-    timeline.end_forward(track, outer)
-
-
-def _reach(timeline: Timeline, track: Track, gradients: Any) -> None:
-    timeline.reach(track)
+def _hook_outputs(timeline: Timeline, track: Track, output: Any) -> None:
+    """One backward pass may go through several models, or through only some of them."""
+    for tensor in _find_tensors(output):
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(functools.partial(timeline.reach, track))
 
 
 def _forward_probe(forward: Any) -> Any:
+    evaluate = _phase_probe(forward, Timeline.begin_evaluation)
+
     def probe(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (end := _begin_forward(self)) is None:
+        if is_compiling() or (probed := _probed.get(id(self))) is None:
             return forward(self, *args, **kwargs)
-        output = None
+        if not torch.is_grad_enabled():
+            return evaluate(self, *args, **kwargs)
+        track, reduces = probed.track, self.require_backward_grad_sync
+        if (timeline := track.timeline) is None or timeline.thread != get_ident():
+            timeline = _move_here(track)
+        outer = timeline.begin_forward(track, reduces)
         try:
+            if not reduces:
+                probed.on_micro_step()
             output = forward(self, *args, **kwargs)
+            if len(timeline.tracks) > 1:
+                _hook_outputs(timeline, track, output)
+            timeline.loss_of = track
         finally:
-            end(output)
+            timeline.enter(outer)
         return output
 
     keep_from_compiler(probe, with_callees=False)
     return probe
 
 
-def _timeline_of_backward() -> Timeline | None:
-    """On a GPU, autograd's own thread runs a nested pass while the caller's thread is blocked."""
-    if (timeline := _timelines.get(get_ident())) is not None:
-        return timeline
+def _timeline_in_backward() -> Timeline | None:
+    """On a GPU, autograd's own thread runs the pass while the caller's thread is blocked."""
     if torch._C._current_graph_task_id() == -1:
         return None
-    return next((other for other in _timelines.values() if other.backward_depth), None)
+    return next((other for other in list(_timelines.values()) if other.backward_depth), None)
 
 
-def _queue_end_of_compute(timeline: Timeline, gradients: Any) -> None:
-    """Callbacks run in order, so this comes just before the one in which DDP waits."""
-    torch.autograd.Variable._execution_engine.queue_callback(timeline.end_compute)
-
-
-def _hook_root(timeline: Timeline, roots: Any) -> Any:
-    node = getattr(roots[0], "grad_fn", None) if roots else None
-    if node is None or not any(track.will_reduce for track in timeline.tracks):
-        return None
-    return node.register_prehook(functools.partial(_queue_end_of_compute, timeline))
+def _queue_end_of_compute(gradients: Any) -> None:
+    """Callbacks run in order, so this one comes just before the one in which DDP waits."""
+    if timeline := _timelines.get(get_ident()) or _timeline_in_backward():
+        _queue_callback(timeline.end_compute)
 
 
 def _backward_probe(run_backward: Any) -> Any:
     def probe(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (timeline := _timeline_of_backward()) is None:
+        if is_compiling() or not (
+            timeline := _timelines.get(get_ident()) or _timeline_in_backward()
+        ):
             return run_backward(roots, *args, **kwargs)
-        outer, hook, has_accumulated = timeline.begin_backward(), None, False
+        outer, has_accumulated = timeline.begin_backward(), False
         try:
-            hook = _hook_root(timeline, roots)
+            if (
+                not timeline.ddp_times_wait
+                and roots
+                and (node := getattr(roots[0], "grad_fn", None))
+            ):
+                node.register_prehook(_queue_end_of_compute)
             result = run_backward(roots, *args, **kwargs)
-            has_accumulated = bool(kwargs.get("accumulate_grad"))
+            has_accumulated = kwargs.get("accumulate_grad", False)
         finally:
-            if hook is not None:
-                hook.remove()
             timeline.end_backward(outer, has_accumulated)
         return result
 
@@ -192,14 +180,14 @@ def _backward_probe(run_backward: Any) -> Any:
 
 
 def _before_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_compiling() and (timeline := _timelines.get(get_ident())) is not None:
+    if not is_compiling() and (timeline := _timelines.get(get_ident())):
         timeline.begin_optimizer(id(optimizer))
 
 
 def _after_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_compiling() and (timeline := _timelines.get(get_ident())) is not None:
+    if not is_compiling() and (timeline := _timelines.get(get_ident())):
         timeline.end_optimizer(id(optimizer))
-        for probed in _probed:
+        for probed in _attached:
             probed.track.optimizer_steps += probed.is_trained_by(optimizer)
 
 
@@ -209,7 +197,7 @@ class _EvaluationProbe:
     def __get__(self, module: Any, owner: type) -> Any:
         if module is None or torch.is_grad_enabled() or is_compiling():
             return None
-        if any(module in probed.layers for probed in _probed):
+        if any(module in probed.layers for probed in _attached):
             return _phase_probe(module._call_impl, Timeline.begin_evaluation)
         return None
 
@@ -271,25 +259,29 @@ def _install() -> None:
 
 
 def attach(probed: Probed) -> None:
-    if not _probed:
+    if not _attached:
         _install()
-    _probed.append(probed)
-    _own_timeline().add(probed.track)
+    _attached.append(probed)
+    _probed[probed.key] = probed
+    _move_here(probed.track)
     for layer_class in set(map(type, probed.layers)) - _watched_classes:
         _watched_classes.add(layer_class)
         _replace(layer_class, "_compiled_call_impl", _EvaluationProbe())
 
 
 def detach(probed: Probed) -> None:
-    _probed.remove(probed)
+    _attached.remove(probed)
+    if _probed.get(probed.key) is probed:
+        del _probed[probed.key]
     if (timeline := probed.track.timeline) is not None:
         timeline.tracks.remove(probed.track)
-    if not _probed:
+    if not _attached:
         _installed.close()
 
 
 def _forget_in_child() -> None:
     """A forked process, such as a loader's worker, must not touch the parent's GPU or files."""
+    _attached.clear()
     _probed.clear()
     _installed.close()
 
@@ -297,13 +289,10 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 keep_from_compiler(
     *(member for member in vars(Timeline).values() if hasattr(member, "__code__")),
-    _begin_forward,
-    _end_evaluation,
-    _end_forward,
-    _reach,
-    _timeline_of_backward,
+    _move_here,
+    _hook_outputs,
+    _timeline_in_backward,
     _queue_end_of_compute,
-    _hook_root,
     _before_optimizer,
     _after_optimizer,
     _EvaluationProbe.__get__,

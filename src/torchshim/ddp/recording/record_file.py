@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,10 @@ from torchshim.ddp.recording.record_format import (
 Maps = tuple[dict[str, str], dict[str, int]]
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
-_REMEMBERED_VARIANTS = 64
-_sampled_values = operator.itemgetter(*SAMPLE_KEYS)
-_BLANKS = dict.fromkeys(SAMPLE_KEYS, 0)
+
+
+def _uptime_ms() -> int:
+    return time.monotonic_ns() // 10**6
 
 
 def _line(record: dict[str, Any]) -> bytes:
@@ -39,7 +41,7 @@ def _changes(maps: Maps, first: Maps) -> dict[str, Any]:
 
 
 class RecordFile:
-    """Rows are held until `flush`, whose single write is readable at once and survives a kill."""
+    """Each write is a single unbuffered one, so it is readable at once and survives a kill."""
 
     def __init__(self, path: Path, maps: Maps, **description: object) -> None:
         self.path = path
@@ -47,67 +49,64 @@ class RecordFile:
         self.id = 100_000 + int.from_bytes(os.urandom(4), "little") % 900_000
         self.started_ns = time.time_ns()
         self._first_maps = maps
-        self._variants: list[tuple[Maps, int]] = []
-        self._variant_count = 0
+        self._variants: dict[int, int] = {}  # by hash, as there may be a long one at each step
+        self._variant = 0
+        self._rest_of: Callable[[dict[str, int]], object] = len
+        self._rest: object = None
+        self._shape: object = None
         self._step_row = self._row_template("step", len(STEP_COLUMNS))
         self._sample_row = self._row_template("sample", 1 + len(SAMPLE_KEYS))
-        self._held: list[bytes] = []
         self._lock = threading.RLock()
         self._descriptor: int | None = None
         header = {"version": FORMAT_VERSION, **description, "id": self.id}
-        header |= {"started_ns": self.started_ns, "strs_map": maps[0], "ints_map": maps[1]}
+        header |= {"started_ns": self.started_ns, "at_ms": _uptime_ms()}
+        header |= {"strs_map": maps[0], "ints_map": maps[1]}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
             size = os.fstat(self._descriptor).st_size
             if size and os.pread(self._descriptor, 1, size - 1) != b"\n":
-                self._held.append(b"\n")
                 header[AFTER_CUT] = True
         except OSError as error:
             if error.errno not in _DISK_FULL:
                 raise  # a wrong folder is better found now than after the job
             self._give_up(error)
-        self._held.append(_line(header))
-        self.flush()
+        self._write(b"\n" * (AFTER_CUT in header) + _line(header))
 
     def _row_template(self, name: str, width: int) -> bytes:
         return f'{{"id":{self.id},"{name}":[{",".join(["%d"] * width)}]}}\n'.encode()
 
-    def hold_step(self, row: tuple[int, ...]) -> None:
-        self._held.append(self._step_row % row)
+    def write(self, steps: list[tuple[int, ...]], sample: Maps | None) -> None:
+        data = b""
+        for step in steps:
+            data += self._step_row % step
+        if sample is not None:
+            strs, ints = sample
+            if self._rest_of(ints) != self._rest or (strs, len(ints)) != self._shape:
+                data += self._switch_variant(sample)
+            if self._variant:
+                data += self._sample_row % (self._variant, *packed_sample(ints, self.started_ns))
+        self._write(data)
 
-    def hold_sample(self, maps: Maps) -> None:
-        strs, ints = maps
-        try:
-            values = _sampled_values(ints)
-        except KeyError:  # DDP takes no timings of this model
-            self._held.append(_line({"id": self.id, **_changes(maps, self._first_maps)}))
-            return
-        variant = self._variant_of((strs, ints | _BLANKS))
-        self._held.append(self._sample_row % (variant, *packed_sample(values, self.started_ns)))
-
-    def _variant_of(self, rest: Maps) -> int:
+    def _switch_variant(self, maps: Maps) -> bytes:
         """The keys outside a row seldom change, so each state of them is written once."""
-        for known, number in self._variants:
-            if known == rest:
-                return number
-        self._variant_count += 1
-        self._variants = [(rest, self._variant_count), *self._variants[:_REMEMBERED_VARIANTS]]
-        first_strs, first_ints = self._first_maps
-        changes = _changes(rest, (first_strs, first_ints | _BLANKS))
-        self._held.append(_line({"id": self.id, "variant": self._variant_count, **changes}))
-        return self._variant_count
+        strs, ints = maps
+        changes = _changes(maps, self._first_maps)
+        if not ints.keys() >= set(SAMPLE_KEYS):  # DDP takes no timings of this model
+            self._variant, self._shape = 0, None
+            return _line({"id": self.id, **changes})
+        self._rest_of = operator.itemgetter(*(key for key in ints if key not in SAMPLE_KEYS))
+        self._rest, self._shape = self._rest_of(ints), (strs, len(ints))
+        changes["ints_map"] = {k: v for k, v in changes["ints_map"].items() if k not in SAMPLE_KEYS}
+        key = hash(json.dumps(changes))
+        is_new = key not in self._variants
+        self._variant = self._variants.setdefault(key, len(self._variants) + 1)
+        return _line({"id": self.id, "variant": self._variant, **changes}) if is_new else b""
 
     def note(self, fields: dict[str, Any], maps: Maps | None = None) -> None:
-        """Writes one line now, from any thread, and leaves the held rows for later."""
+        """Any thread may call this."""
         changes = _changes(maps, self._first_maps) if maps else {}
-        elapsed_ms = (time.time_ns() - self.started_ns) // 10**6
-        self._write(_line({"id": self.id, "at_ms": elapsed_ms, **fields, **changes}))
-
-    def flush(self) -> None:
-        if self._held:
-            held, self._held = self._held, []
-            self._write(b"".join(held))
+        self._write(_line({"id": self.id, "at_ms": _uptime_ms(), **fields, **changes}))
 
     def _write(self, data: bytes) -> None:
         with self._lock:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 
 FORMAT_VERSION = 2
 AFTER_CUT = "after_cut_line"
@@ -47,8 +48,12 @@ SAMPLE_KEYS = (
 """The keys that change from sample to sample. A row has them after the number of its variant."""
 
 
-def packed_sample(values: Sequence[int], origin_ns: int) -> tuple[int, ...]:
+_sampled_values = operator.itemgetter(*SAMPLE_KEYS)
+
+
+def packed_sample(ints: Mapping[str, int], origin_ns: int) -> tuple[int, ...]:
     """Each timestamp becomes its distance from where the durations put it: 0 on a CPU."""
+    values = _sampled_values(ints)
     forward, backward, comm, overlap = values[2:6]
     start, backward_start, backward_end, comm_start, comm_end = values[10:]
     return (

@@ -14,7 +14,7 @@ from torchshim import _torch
 from torchshim._checks import integer, wrong_type
 from torchshim.ddp.recording import identity, process
 from torchshim.ddp.recording.record_file import RecordFile
-from torchshim.ddp.recording.stacks import stack_of_error, stack_of_thread, telling_frames
+from torchshim.ddp.recording.stacks import stack_of_error, telling_frames
 
 if TYPE_CHECKING:
     from torchshim.ddp.recording.tap import Tap
@@ -100,20 +100,8 @@ class Recorder:
         tap.add(file, self._every)
         self._recording = file, tap, cleanup
         _active.append(self)
-        if self._hang_after is not None and (timeline := tap.track.timeline) is not None:
-            track = tap.track
-
-            def note_standstill(**fields: object) -> None:
-                if not dist.is_initialized():  # training is over, whatever the script does now
-                    fields = {"still_s": 0}
-                stack = stack_of_thread((track.timeline or timeline).thread)
-                file.note({**_position(tap), "where": telling_frames(stack), **fields})
-
-            watch = watchdog.Watch(
-                self._hang_after,
-                lambda: ((track.timeline or timeline).progress, track.iteration),
-                note_standstill,
-            )
+        if self._hang_after is not None and tap.track.timeline is not None:
+            watch = watchdog.Watch(self._hang_after, tap.track, file)
             watchdog.start(watch, stacks)
             cleanup.callback(watchdog.stop, watch)
         return self
@@ -127,8 +115,8 @@ class Recorder:
             error = None
         logged_error = tap.maps[0].get("error")
         with cleanup:
-            tap.remove(file, take_last_sample=error is None)
-            end = {"end": True, **_position(tap)}
+            tap.remove(file, has_succeeded=error is None)
+            end: dict[str, Any] = {"end": True, **tap.track.position}
             if error is not None:
                 end["exception"] = f"{type(error).__name__}: {error}".removesuffix(": ")
                 end["where"] = telling_frames(stack_of_error(error))
@@ -138,12 +126,6 @@ class Recorder:
     def __repr__(self) -> str:
         status = "recording" if self._recording else "not recording"
         return f"<Recorder {status} to {str(self._folder)!r}, every {self._every} step(s)>"
-
-
-def _position(tap: Tap) -> dict[str, Any]:
-    track = tap.track
-    phase = track.timeline.phase_name if track.timeline else None
-    return {"done": track.done, "begun": track.done + bool(track.forwards), "phase": phase}
 
 
 os.register_at_fork(after_in_child=_active.clear)

@@ -1,64 +1,67 @@
-"""Cutting a training thread's time into phases, and each model's share of it into steps."""
+"""Cutting a training thread's time into phases, and each model's share of it into steps.
+
+This runs several times in each step, when the caches are cold and every call counts.
+"""
 
 from __future__ import annotations
 
-import collections
 import functools
 import threading
-import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from time import monotonic_ns
+from typing import Any
 
-from torchshim.ddp.recording.clocks import DeviceClock, HostClock, Totals
+from torchshim.ddp.recording.device_clock import DeviceClock
+from torchshim.ddp.recording.record_format import STEP_TIMES
 
-DATA, OTHER, OPTIMIZER, EVALUATION, WAIT = "data", "other", "optimizer", "evaluation", "wait"
-FORWARD, BACKWARD = "forward", "backward"
-_SHARED = (DATA, OTHER, OPTIMIZER, EVALUATION, WAIT)
+Phase = tuple[int, int, "Track | None"]
+"""Its column of `STEP_TIMES` for the model that owns it, its column for the others, its owner."""
 
 
-class Step(NamedTuple):
-    """From the end of one all-reduce to the end of the next, which all ranks reach together."""
+def _phase(name: str, owner: Track | None = None) -> Phase:
+    return STEP_TIMES.index(name), STEP_TIMES.index(f"others_{name}" if owner else name), owner
 
-    number: int
-    iteration: int
-    end_ns: int
-    forwards: int
-    optimizer_steps: int
-    microseconds: list[int]  # as in STEP_TIMES
+
+DATA, OTHER, OPTIMIZER, EVALUATION, WAIT = map(
+    _phase, ("data", "other", "optimizer", "evaluation", "wait")
+)
 
 
 class Track:
-    """The steps of one DDP model."""
+    """The steps of one DDP model. Each runs from the end of one all-reduce to that of the next."""
 
-    def __init__(self, cuda_device: Any, deliver: Callable[[Step], None]) -> None:
+    def __init__(self, cuda_device: Any) -> None:
         self.cuda_device = cuda_device
         self.timeline: Timeline | None = None
-        self.forward, self.backward = (FORWARD, id(self)), (BACKWARD, id(self))
+        self.forward, self.backward = _phase("forward", self), _phase("backward", self)
         self.iteration = 0  # as DDP counts: forwards outside no_sync
         self.done = 0
         self.forwards = 0  # in the current step
         self.optimizer_steps = 0
         self.will_reduce = False
-        self._deliver = deliver
-        self._before: list[int] | None = None
+        self.is_always_sampled = False  # by DDP, on the host's clock
+        self.spent = [0] * len(STEP_TIMES)
+        self.rows: list[tuple[int, ...]] = []  # as in STEP_COLUMNS, until they are written
+        self._unsplit: tuple[tuple[int, ...], list[int]] | None = None
 
-    def end_step(self, timeline: Timeline) -> None:
-        self.done += 1
-        counts = self.done, self.iteration, time.time_ns(), self.forwards, self.optimizer_steps
-        self.forwards, self.optimizer_steps, self.will_reduce = 0, 0, False
-        timeline.clock.when_known(functools.partial(self._measure, timeline.clock.totals, counts))
+    @property
+    def position(self) -> dict[str, int]:
+        return {"done": self.done, "begun": self.done + bool(self.forwards)}
 
-    def restart(self) -> None:
-        """The next step is not timed, because it has no all-reduce on this clock to start from."""
-        self._before = None
+    def add_row(self, counts: tuple[int, ...], awaits_sample: bool = False) -> None:
+        if awaits_sample:
+            self._unsplit = counts, self.spent
+        else:
+            self.rows.append((*counts, *self.spent))
+        self.spent = [0] * len(STEP_TIMES)
 
-    def _measure(self, totals: Totals, counts: tuple[int, int, int, int, int]) -> None:
-        now = [totals[phase] for phase in (*_SHARED, self.forward, self.backward)] + [0, 0]
-        for phase, spent in totals.items():
-            if isinstance(phase, tuple) and phase[1] != id(self):
-                now[-2 if phase[0] == FORWARD else -1] += spent
-        before, self._before = self._before or now, now
-        self._deliver(Step(*counts, [(a - b) // 1000 for a, b in zip(now, before, strict=True)]))
+    def split_backward(self, wait_us: int) -> None:
+        """Completes the row that awaits DDP's sample."""
+        if self._unsplit is not None:
+            (counts, spent), self._unsplit = self._unsplit, None
+            wait_us = max(0, min(wait_us, spent[self.backward[0]]))
+            spent[self.backward[0]] -= wait_us
+            spent[WAIT[0]] += wait_us
+            self.rows.append((*counts, *spent))
 
 
 class Timeline:
@@ -67,106 +70,114 @@ class Timeline:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self.tracks: list[Track] = []
-        self.clock: HostClock | DeviceClock = HostClock(collections.defaultdict(int))
-        self.phase: object = OTHER
+        self.device_clock: DeviceClock | None = None
+        self.phase = OTHER
         self.progress = 0  # forwards and optimizer steps begun
         self.backward_depth = 0
-        self._loss_of: Track | None = None  # whose forward has ended, with no backward yet
-        self._has_new_gradients = False
-        self._in_backward: set[Track] = set()
-        self._before_optimizer: dict[int, object] = {}
-
-    @property
-    def phase_name(self) -> str:
-        phase = self.phase
-        return str(phase[0] if isinstance(phase, tuple) else phase)
+        self.ddp_times_wait = False  # in this backward pass, which spares it a costly hook
+        self.has_new_gradients = False
+        self.loss_of: Track | None = None  # whose forward has ended, with no backward yet
+        self._since_us = monotonic_ns() // 1000
+        self._reached: list[Track] = []
+        self._before_optimizer: dict[int, Phase] = {}
 
     def add(self, track: Track) -> None:
         import torch
 
         if track.timeline is not None:
             track.timeline.tracks.remove(track)
-        if track.cuda_device is not None and isinstance(self.clock, HostClock):
-            self.clock = DeviceClock(self.clock.totals, torch.cuda, track.cuda_device)
+        if track.cuda_device is not None and self.device_clock is None:
+            self.device_clock = DeviceClock(torch.cuda, track.cuda_device, self._charge)
+        self.enter(self.phase)
         self.tracks.append(track)
         track.timeline = self
-        track.restart()
 
-    def enter(self, phase: object) -> object:
-        """Returns the phase to enter again afterwards."""
-        outer = self.phase
-        self.clock.charge(outer)
-        self.phase = phase
+    def _charge(self, phase: Phase, microseconds: int) -> None:
+        own, others, owner = phase
+        for track in self.tracks:
+            track.spent[own if owner is track else others] += microseconds
+
+    def enter(self, phase: Phase, ended: Phase | None = None) -> Phase:
+        """Returns the phase to enter again afterwards. `ended` renames the time up to now."""
+        outer, self.phase = self.phase, phase
+        since, self._since_us = self._since_us, monotonic_ns() // 1000
+        if self.device_clock is None:
+            self._charge(ended or outer, self._since_us - since)
+        else:
+            self.device_clock.mark(ended or outer)
         return outer
 
-    def _enter_after_loss(self, phase: object) -> object:
+    def _after_loss(self) -> Phase | None:
         """As in DDP's own timings, the loss counts as a part of the backward pass."""
-        outer = self.phase
-        if self._loss_of is not None and outer in (OTHER, OPTIMIZER):
-            self.phase = self._loss_of.backward
-        self.enter(phase)
-        return outer
+        if self.loss_of is not None and (self.phase is OTHER or self.phase is OPTIMIZER):
+            return self.loss_of.backward
+        return None
 
-    def begin_data(self) -> object:
-        self._has_new_gradients = False
+    def begin_data(self) -> Phase:
+        self.has_new_gradients = False
         return self.enter(DATA)
 
-    def begin_wait(self) -> object:
-        return self._enter_after_loss(WAIT)
+    def begin_wait(self) -> Phase:
+        return self.enter(WAIT, self._after_loss())
 
-    def begin_evaluation(self) -> object:
+    def begin_evaluation(self) -> Phase:
         self.progress += 1
         return self.enter(EVALUATION)
 
-    def begin_forward(self, track: Track, reduces: bool) -> object:
+    def begin_forward(self, track: Track, reduces: bool) -> Phase:
         self.progress += 1
-        self._loss_of, self._has_new_gradients = None, False
+        self.loss_of, self.has_new_gradients = None, False
         track.forwards += 1
         track.will_reduce |= reduces
         return self.enter(track.forward)
 
-    def end_forward(self, track: Track, outer: object) -> None:
-        self._loss_of = track
-        self.enter(outer)
-
-    def begin_backward(self) -> object:
-        """A checkpointed layer runs a backward pass inside the outer one."""
+    def begin_backward(self) -> Phase:
         self.backward_depth += 1
-        if self.backward_depth > 1:
+        if self.backward_depth > 1:  # a checkpointed layer's pass, inside the outer one
             return self.phase
-        self._in_backward.clear()
-        awaited = (track for track in reversed(self.tracks) if track.will_reduce)
-        owner = self._loss_of or next(awaited, None)
-        return self._enter_after_loss(owner.backward if owner else self.phase)
+        self._reached, track = [], self.loss_of
+        self.ddp_times_wait = False
+        if track is not None:
+            is_plain = track.will_reduce and track.forwards == 1 == len(self.tracks)
+            self.ddp_times_wait = is_plain and track.is_always_sampled
+            return self.enter(track.backward, self._after_loss())
+        return self.enter(self.tracks[-1].backward if self.tracks else self.phase)
 
-    def reach(self, track: Track) -> None:
+    def reach(self, track: Track, gradients: object) -> None:
         """The backward pass has come to this model's output."""
-        if self.backward_depth and track not in self._in_backward:
-            self._in_backward.add(track)
+        if self.backward_depth and track not in self._reached:
+            self._reached.append(track)
             self.enter(track.backward)
 
     def end_compute(self) -> None:
-        if any(track.will_reduce for track in self._in_backward or self.tracks):
-            self.enter(WAIT)
+        for track in self._reached or self.tracks:
+            if track.will_reduce and self.backward_depth:
+                self.enter(WAIT)
 
-    def end_backward(self, outer: object, has_accumulated: bool) -> None:
+    def end_backward(self, outer: Phase, has_accumulated: bool) -> None:
         self.enter(outer)
         self.backward_depth -= 1
-        if has_accumulated and not self.backward_depth:
-            self._loss_of, self._has_new_gradients = None, True
-            for track in self._in_backward or self.tracks:
-                if track.will_reduce:
-                    track.end_step(self)
+        if self.backward_depth or not has_accumulated:
+            return
+        self.loss_of, self.has_new_gradients = None, True
+        for track in self._reached or self.tracks:
+            if track.will_reduce:
+                track.done += 1
+                end_ms = self._since_us // 1000
+                counts = track.done, track.iteration, end_ms, track.forwards, track.optimizer_steps
+                track.forwards, track.optimizer_steps, track.will_reduce = 0, 0, False
+                if self.device_clock is None:
+                    track.add_row(counts, self.ddp_times_wait)
+                else:
+                    self.device_clock.when_charged(functools.partial(track.add_row, counts))
 
     def begin_optimizer(self, optimizer: int) -> None:
         """What is done to the gradients before it, such as clipping, counts as the optimizer."""
         self.progress += 1
+        outer = self.enter(OPTIMIZER, OPTIMIZER if self.has_new_gradients else None)
         # After an exception in a step, its end never came and the earlier phase still stands.
-        self._before_optimizer.setdefault(optimizer, self.phase)
-        if self._has_new_gradients and self.phase == OTHER:
-            self.phase = OPTIMIZER
-        self.enter(OPTIMIZER)
+        self._before_optimizer.setdefault(optimizer, outer)
 
     def end_optimizer(self, optimizer: int) -> None:
-        self._has_new_gradients = False
+        self.has_new_gradients = False
         self.enter(self._before_optimizer.pop(optimizer, self.phase))

@@ -6,12 +6,15 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 
-from torchshim.ddp.recording.record_format import HEARTBEAT_SECONDS
+import torch.distributed as dist
+
+from torchshim.ddp.recording.record_file import RecordFile
+from torchshim.ddp.recording.record_format import HEARTBEAT_SECONDS, STEP_TIMES
 from torchshim.ddp.recording.signal_stacks import SignalStacks
-from torchshim.ddp.recording.stacks import all_stacks
+from torchshim.ddp.recording.stacks import all_stacks, stack_of_thread, telling_frames
+from torchshim.ddp.recording.timeline import Timeline, Track
 
 _POLL_SECONDS = 0.25
 _FIRST_NOTE_SECONDS = 0.5
@@ -20,20 +23,23 @@ _FIRST_NOTE_SECONDS = 0.5
 class Watch:
     """One recording's standstills. It is noted ever less often, and in full after `hang_after`."""
 
-    def __init__(
-        self,
-        hang_after: float,
-        progress: Callable[[], tuple[int, int]],
-        note: Callable[..., None],
-    ) -> None:
+    def __init__(self, hang_after: float, track: Track, file: RecordFile) -> None:
         self.hang_after = hang_after
         self._heartbeat = min(HEARTBEAT_SECONDS, hang_after / 3)  # while busy between two steps
-        self._progress, self._note = progress, note
-        self._seen = progress()
+        self._track, self._file = track, file
+        self._seen = self._progress()
         self._moved = self._written = time.monotonic()
         self._due = _FIRST_NOTE_SECONDS
         self._usual = [0.0, 0.0]  # the latest two stretches without progress
         self._is_noted = self._is_hung = False
+
+    @property
+    def _timeline(self) -> Timeline:
+        assert self._track.timeline is not None
+        return self._track.timeline
+
+    def _progress(self) -> tuple[int, int]:
+        return self._timeline.progress, self._track.iteration
 
     def look(self, now: float) -> None:
         progress, still = self._progress(), now - self._moved
@@ -55,7 +61,15 @@ class Watch:
 
     def _write(self, now: float, still: float, **more: object) -> None:
         self._written = now
-        self._note(still_s=round(still, 2), **more)
+        if not dist.is_initialized():  # training is over, whatever the script does now
+            still, more = 0, {}
+        stack = stack_of_thread(self._timeline.thread)
+        phase = STEP_TIMES[self._timeline.phase[0]]
+        # Without a hook, the all-reduce is known only as the last thing that the engine does.
+        if self._timeline.ddp_times_wait and stack and stack[0].function == "_engine_run_backward":
+            phase = "wait"
+        standstill = {"still_s": round(still, 2), "phase": phase, "where": telling_frames(stack)}
+        self._file.note({**self._track.position, **standstill, **more})
 
 
 class _Watchdog:

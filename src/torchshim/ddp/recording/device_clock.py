@@ -1,33 +1,10 @@
-"""Adding up where a thread's time goes, on the host or on its GPU."""
+"""Timing on a GPU without making the host wait for it."""
 
 from __future__ import annotations
 
 import collections
-import time
 from collections.abc import Callable
 from typing import Any
-
-Totals = collections.defaultdict[object, int]
-"""Nanoseconds so far, by phase."""
-
-
-class HostClock:
-    def __init__(self, totals: Totals) -> None:
-        self.totals = totals
-        self._since = time.monotonic_ns()
-
-    def charge(self, phase: object) -> None:
-        """Gives the time since the last call to `phase`."""
-        now = time.monotonic_ns()
-        self.totals[phase] += now - self._since
-        self._since = now
-
-    def when_known(self, action: Callable[[], None]) -> None:
-        """Calls `action` once the totals hold all that has been charged so far, and no more."""
-        action()
-
-    def catch_up(self) -> None:
-        pass
 
 
 class DeviceClock:
@@ -37,16 +14,16 @@ class DeviceClock:
     clock, host work costs time exactly where it leaves the device idle.
     """
 
-    def __init__(self, totals: Totals, cuda: Any, device: Any) -> None:
-        self.totals = totals
-        self._cuda, self._device = cuda, device
+    def __init__(self, cuda: Any, device: Any, charge: Callable[[Any, int], None]) -> None:
+        self._cuda, self._device, self._charge = cuda, device, charge
         self._spare: list[Any] = []
         self._queued: collections.deque[tuple[Any, object, list[Callable[[], None]]]]
         self._queued = collections.deque()
         self._passed: Any = None
-        self.charge(None)
+        self.mark(None)
 
-    def charge(self, phase: object) -> None:
+    def mark(self, phase: object) -> None:
+        """Sooner or later, charges `phase` the microseconds since the previous mark."""
         if self._cuda.is_current_stream_capturing():
             return  # an event would become part of the user's CUDA graph
         event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
@@ -54,7 +31,8 @@ class DeviceClock:
         self._queued.append((event, phase, []))
         self.catch_up()
 
-    def when_known(self, action: Callable[[], None]) -> None:
+    def when_charged(self, action: Callable[[], None]) -> None:
+        """Calls `action` once the marks so far are charged, and before any later one is."""
         if self._queued:
             self._queued[-1][2].append(action)
         else:
@@ -65,7 +43,7 @@ class DeviceClock:
             event, phase, actions = self._queued.popleft()
             if self._passed is not None:
                 # Events on two streams can pass in either order.
-                self.totals[phase] += max(0, round(self._passed.elapsed_time(event) * 1e6))
+                self._charge(phase, max(0, round(self._passed.elapsed_time(event) * 1000)))
                 self._spare.append(self._passed)
             self._passed = event
             for action in actions:

@@ -7,6 +7,8 @@ from torchshim.ddp.diagnosing.jobs import Job
 from torchshim.ddp.diagnosing.timings import Timings
 from torchshim.ddp.snapshot import context_of
 
+_CROWDED = 0.15
+
 
 def _reason_for_no_timings(job: Job) -> str | None:
     if any(history.python_reducer for history in job.histories):
@@ -41,6 +43,11 @@ def blind_spots(job: Job, timings: Timings) -> list[str]:
         if "optimizer" not in timings.phases:
             notes.append(
                 "The optimizer's time, if it is compiled or not torch's: it is in 'other'."
+            )
+        if timings.cpu_wait_share >= _CROWDED:
+            notes.append(
+                f"Small differences between ranks: they wait {timings.cpu_wait_share:.0%} of the "
+                "time for a free CPU core. Run fewer ranks, workers or threads on each host."
             )
         if first.is_multi_device_module:
             notes.append("The other devices of a module on several: DDP takes no timings of one.")

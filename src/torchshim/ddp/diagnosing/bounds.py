@@ -58,7 +58,7 @@ def find_comm_bound(job: Job, timings: Timings) -> Cause | None:
     work = np.sum([highest(t) for name, t in timings.phases.items() if name != "wait"], axis=0)
     network = np.minimum(timings.step_ms - work, lowest(timings.phases["wait"]))
     network_ms, step_ms = float(np.median(network)), float(np.median(timings.step_ms))
-    if not _is_most(network_ms, step_ms):
+    if not _is_most(network_ms - timings.cpu_wait_share * step_ms, step_ms):
         return None
     size = next(iter(job.latest.values())).total_parameter_size_bytes or 0
     clause = f"Every rank spends {network_ms / step_ms:.0%} of a step waiting for communication"

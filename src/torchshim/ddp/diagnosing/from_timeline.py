@@ -66,4 +66,8 @@ def timings_from_timeline(job: Job) -> Timings | None:
         for name, matrix in phases.items():
             matrix[row, columns] = times[:, STEP_TIMES.index(name)]
     timings = Timings(list(rows), steps, phases, np.ones(len(steps)), True, True)
+    # Ranks that share a core both wait for it. One that waits alone is a straggler.
+    latest = (records.history for records in job.ranks.values())
+    cpu_waits = sorted([0, 0, *(h.cpu_wait_share for h in latest if h and h.device == "cpu")])
+    timings = dataclasses.replace(timings, cpu_wait_share=cpu_waits[-2])
     return _by_optimizer_step(timings, step_counts)

@@ -26,7 +26,9 @@ def find_rotation(job: Job, timings: Timings) -> Cause | None:
     constant = quantile(timings.busy - fastest(timings.busy), 1 - _ALWAYS, axis=1)
     busy = timings.busy - constant[:, None]
     lateness = busy - median(busy)
-    late = lateness > np.fmax(_FLOOR_MS, _SHARE_OF_STEP * timings.step_ms)
+    late = lateness > np.fmax(
+        _FLOOR_MS, (_SHARE_OF_STEP + timings.cpu_wait_share) * timings.step_ms
+    )
     late &= lateness > highest(lateness) / 2
     is_held_up = late.any(axis=0)
     count, turns = int(is_held_up.sum()), late.sum(axis=1)

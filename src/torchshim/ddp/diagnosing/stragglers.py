@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,10 @@ _SCATTERED_SHARE = 0.2  # of the whole run
 _FALSE_ALARM_RATE = 0.002
 _CALM_RATE = 0.3
 _LEAST_USUAL_RATE = 0.02
+
+# Slow ranks are reported if they cost that share of the run, or are slow for that many steps.
+_LEAST_GAIN = 0.06
+_LONG_SPELL = 100
 
 _PARTS = {
     "input": ("other", "data"),
@@ -89,7 +93,13 @@ def _slow_rows(phase: str, timings: Timings, step_ms: float) -> dict[int, _Slown
     excess = times - baseline
     # Taken from the calmer half of the ranks, or a straggler would hide in its own noise.
     noise = median(median(np.abs(times - median(times, 1)[:, None]), 1))
-    slow = excess > np.fmax(max(_FLOOR_MS, _SHARE_OF_STEP * step_ms), _NOISE_MULTIPLE * noise)
+    # Ranks that share cores take turns unevenly, by about as much as each waits for its turn.
+    work_ms = max(float(np.median(lowest(timings.busy))), _FLOOR_MS)
+    sharing = (
+        timings.cpu_wait_share * timings.mean_step_ms * min(1.5, 6 * np.median(baseline) / work_ms)
+    )
+    least = max(_FLOOR_MS, _SHARE_OF_STEP * step_ms, sharing)
+    slow = excess > np.fmax(least, _NOISE_MULTIPLE * noise)
     if timings.is_timeline:  # a rank that makes the time up elsewhere holds nobody up
         slow &= excess < 2 * highest(timings.phases["wait"])
     sampled = ~np.isnan(times)
@@ -109,12 +119,25 @@ def _slow_rows(phase: str, timings: Timings, step_ms: float) -> dict[int, _Slown
     }
 
 
+def _excess_of(timings: Timings, slow_rows: Iterable[tuple[int, _Slowness]]) -> Matrix:
+    excess = np.zeros_like(timings.busy)
+    for row, slowness in slow_rows:
+        excess[row, slowness.slow] += slowness.excess[slowness.slow]
+    return excess
+
+
+def _holds_the_job_up(timings: Timings, excess: Matrix, step_ms: float) -> bool:
+    """Ranks that share CPU cores are each slow somewhere, without making the step any longer."""
+    affected = int(excess.any(axis=0).sum())
+    gain_ms = timings.gain_ms(excess)
+    if gain_ms * len(timings.steps) < affected * max(_FLOOR_MS, _SHARE_OF_STEP * step_ms) * 0.75:
+        return False
+    return gain_ms >= _LEAST_GAIN * step_ms or affected >= _LONG_SPELL
+
+
 def _cause(job: Job, timings: Timings, phase: str, group: dict[int, _Slowness]) -> Cause:
     row, leader = max(group.items(), key=lambda entry: entry[1].lost_ms)
     first_step, count = int(timings.steps[leader.slow][0]), int(leader.slow.sum())
-    saved = np.zeros_like(timings.busy)
-    for other, slowness in group.items():
-        saved[other, slowness.slow] = slowness.excess[slowness.slow]
 
     def excess_in(part: str) -> float:
         times = timings.of(part)[:, leader.slow]
@@ -139,7 +162,7 @@ def _cause(job: Job, timings: Timings, phase: str, group: dict[int, _Slowness]) 
         slow_steps=count,
         sampled_steps=len(timings.steps),
         first_slow_step=first_step,
-        gain_ms=round(timings.gain_ms(saved), 3),
+        gain_ms=round(timings.gain_ms(_excess_of(timings, group.items())), 3),
     )
     return Cause(finding, f"{clause} than the fast ranks, which wait")
 
@@ -157,6 +180,8 @@ def find_stragglers(job: Job, timings: Timings, explained: Collection[int]) -> I
         for row, slowness in _slow_rows(phase, timings, step_ms).items()
         if timings.ranks[row] not in explained
     ]
+    if not _holds_the_job_up(timings, _excess_of(timings, candidates), step_ms):
+        return
     # A rank that is slow in several phases is reported under its worst.
     worst = dict(sorted(candidates, key=lambda candidate: candidate[1].lost_ms))
     for phase in _PARTS:

@@ -37,6 +37,7 @@ class Timings:
     is_timeline: bool = False  # as opposed to worked out from DDP's maps
     knows_wall_clock: bool = False
     micro_steps: int | None = None
+    cpu_wait_share: float = 0  # of the time, which ranks lose by sharing CPU cores
 
     def of(self, *names: str) -> Matrix:
         found = [self.phases[name] for name in names if name in self.phases]
@@ -92,4 +93,5 @@ class Timings:
     def gain_ms(self, saved: Matrix) -> float:
         """How much shorter the mean step would be if the ranks were spared that time."""
         sooner = highest(self.busy) - highest(self.busy - saved)
-        return float(mean(sooner, self.weights))
+        # Early samples are dense and late ones sparse, but each shows one step.
+        return float(np.nanmean(sooner))

@@ -25,9 +25,14 @@ def _without_a_fault(step_ms: float, shares: dict[str, float]) -> str:
     loss = max(_LOSSES, key=shares.__getitem__)
     compute = shares["forward"] + shares["backward"]
     saving = _saving(shares[loss] * step_ms, step_ms)
+    if shares[loss] > compute:
+        return (
+            f"no fault shows, but the largest part of the time goes to {_LOSSES[loss]}; removing "
+            f"all of that would save {saving}"
+        )
     return (
-        f"no fault shows: the model's computation takes {compute:.0%} of the time, and removing "
-        f"the largest other part, {_LOSSES[loss]}, would save {saving}"
+        f"no fault shows, and the model's computation limits the job, at {compute:.0%} of the "
+        f"time; removing the largest other part, {_LOSSES[loss]}, would save {saving}"
     )
 
 

@@ -25,6 +25,7 @@ class Note(NamedTuple):
     phase: str | None
     still_s: float
     where: list[Frame]
+    cpu_wait_ms: int
 
 
 # Pickled snapshots hold one, so a new field needs a plain default.
@@ -54,6 +55,12 @@ class History:
     def last_ms(self) -> int:
         latest = [note.at_ms for note in (*self.notes[-1:], self.end) if note]
         return max([self.last_step_ms, *latest])
+
+    @property
+    def cpu_wait_share(self) -> float:
+        """Of the time, in which the training thread was ready to run but had no core."""
+        note = self.end or next(reversed(self.notes), None)
+        return min(1, note.cpu_wait_ms / note.at_ms) if note and note.at_ms > 0 else 0
 
     def __eq__(self, other: object) -> bool:
         """Two readings of one recording are equal, so that its snapshots are."""

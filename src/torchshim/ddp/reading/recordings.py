@@ -71,6 +71,7 @@ def _note(record: dict[str, Any], line: int, origin_ms: int) -> Note:
         checked_field(record, "phase", str, line),
         checked_field(record, "still_s", float, line) or 0,
         [Frame(*frame) for frame in frames],
+        checked_field(record, "cpu_wait_ms", int, line) or 0,
     )
 
 

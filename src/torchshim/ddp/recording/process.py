@@ -1,4 +1,4 @@
-"""Naming a process so that a reader on the same machine can tell whether it still runs."""
+"""What Linux tells of a process: whether it still runs, and whether it lacks a core."""
 
 from __future__ import annotations
 
@@ -22,6 +22,14 @@ def own_name() -> str | None:
         return f"{_machine()}/{os.getpid()}/{_start_time(os.getpid())}"
     except OSError:
         return None
+
+
+def cpu_wait_ms(thread: int) -> int:
+    """How long a thread of this process has been ready to run with no core free. 0 if unknown."""
+    try:
+        return int(Path(f"/proc/self/task/{thread}/schedstat").read_text().split()[1]) // 10**6
+    except OSError:
+        return 0
 
 
 def is_running(name: str | None) -> bool | None:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torchshim.ddp.recording import process
 from torchshim.ddp.recording.record_format import (
     AFTER_CUT,
     FORMAT_VERSION,
@@ -49,6 +50,8 @@ class RecordFile:
         self.id = 100_000 + int.from_bytes(os.urandom(4), "little") % 900_000
         self.started_ns = time.time_ns()
         self._first_maps = maps
+        self._thread = threading.get_native_id()
+        self._cpu_wait_ms = process.cpu_wait_ms(self._thread)
         self._variants: dict[int, int] = {}  # by hash, as there may be a long one at each step
         self._variant = 0
         self._rest_of: Callable[[dict[str, int]], object] = len
@@ -106,7 +109,9 @@ class RecordFile:
     def note(self, fields: dict[str, Any], maps: Maps | None = None) -> None:
         """Any thread may call this."""
         changes = _changes(maps, self._first_maps) if maps else {}
-        self._write(_line({"id": self.id, "at_ms": _uptime_ms(), **fields, **changes}))
+        cpu_wait_ms = process.cpu_wait_ms(self._thread) - self._cpu_wait_ms
+        times = {"at_ms": _uptime_ms(), "cpu_wait_ms": max(0, cpu_wait_ms)}
+        self._write(_line({"id": self.id, **times, **fields, **changes}))
 
     def _write(self, data: bytes) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""The one place that touches torch's private names, apart from those of `nn.Module`."""
+"""torch's private names, apart from those of `nn.Module` and those that the DDP recorder wraps."""
 
 from __future__ import annotations
 

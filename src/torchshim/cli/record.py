@@ -112,9 +112,9 @@ def _record(options: argparse.Namespace) -> int:
     if not is_module and _is_program(command[0], after_dashes):
         os.makedirs(options.out, exist_ok=True)
         _become(command)
-    startup.install()
     prepare = _module(command) if is_module else _script(command)
     os.makedirs(options.out, exist_ok=True)
+    startup.install()
     return _run_as_main(prepare)
 
 

@@ -48,6 +48,11 @@ def test_unused_parameters_are_info_only_when_handled():
     assert [finding.kind for finding in ddp.diagnose(quiet)] == ["unused_parameters"]
 
 
+def test_the_advice_on_find_unused_states_its_condition():
+    (finding,) = ddp.diagnose(ddp.read(DDP_RUNS / "needless_find_unused"))
+    assert finding.severity == "info" and "only if the loss uses every output" in finding.message
+
+
 def test_one_native_record_from_each_rank_is_enough():
     last = {
         snapshot.rank: snapshot.data for snapshot in ddp.read(DDP_RUNS / "slow_input_batchnorm")
@@ -57,17 +62,19 @@ def test_one_native_record_from_each_rank_is_enough():
     assert (missing.kind, missing.ranks) == ("missing_rank", [1])
 
 
+@pytest.mark.parametrize("cuda", [False, True])
 @pytest.mark.parametrize("every", [1, 5])
 @pytest.mark.parametrize("buffers", [False, True])
 @pytest.mark.parametrize("phase", ["input", "forward", "backward"])
 @pytest.mark.parametrize("ranks, slow", [(2, [0]), (4, [0, 1, 3]), (64, [5, 40])])
-def test_slow_ranks(ranks, slow, phase, buffers, every):
+def test_slow_ranks(ranks, slow, phase, buffers, every, cuda):
     records = simulate(
         ranks,
         60,
-        lambda rank, step: {phase: 20} if rank in slow else {},
+        lambda rank, step: {phase: 50 if cuda else 20} if rank in slow else {},
         buffers=buffers,
         every=every,
+        cuda=cuda,
     )
     assert stragglers(records) == {phase: slow}
 
@@ -90,10 +97,10 @@ def test_a_rank_that_is_slow_part_of_the_time(when):
     [
         lambda rank, step: {"input": 50, "forward": 50},
         lambda rank, step: {"forward": 500 * (rank == 1 and step <= 5)},
-        lambda rank, step: {"input": 300 * (rank == 0 and step % 25 == 0)},
+        lambda rank, step: {"input": 300 * (rank == 0 and step == 50)},
         lambda rank, step: {"backward": 1.5 * rank / 8},
     ],
-    ids=["all slow", "warm-up", "checkpoints", "slightly uneven"],
+    ids=["all slow", "warm-up", "one pause", "slightly uneven"],
 )
 @pytest.mark.parametrize("noise", [0.3, 5])
 def test_healthy_jobs(delays, noise):

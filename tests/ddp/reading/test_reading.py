@@ -119,4 +119,4 @@ def test_a_folder_may_hold_other_files_and_restarts(tmp_path):
         with pytest.raises(ValueError, match="at least one file"):
             ddp.read(*nothing)
     with pytest.raises(ValueError, match="upgrade torchshim"):
-        read_as(tmp_path, "new.jsonl", '{"version": 2, "ints_map": {"rank": 0}}\n')
+        read_as(tmp_path, "new.jsonl", '{"version": 3, "ints_map": {"rank": 0}}\n')

@@ -1,5 +1,12 @@
-"""A training script that knows nothing of torchshim: torchrun ... faulty_job.py FAULT"""
+"""A training script that knows nothing of torchshim: torchrun ... faulty_job.py FAULT...
 
+Each fault gets a model of its own, named after it. The last rank is the faulty one. A step takes
+about 15 ms.
+"""
+
+import contextlib
+import ctypes
+import datetime
 import os
 import signal
 import sys
@@ -8,6 +15,19 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+STEPS = 40
+FATAL_STEP = 7
+LATE = 0.04
+
+
+def pause(wanted, seconds=LATE):
+    time.sleep(seconds if wanted else 0)  # where it hangs
+
+
+def is_faulty():
+    return dist.get_rank() == dist.get_world_size() - 1
 
 
 class Net(nn.Module):
@@ -15,33 +35,105 @@ class Net(nn.Module):
         super().__init__()
         self.fault = fault
         self.layers = nn.Sequential(
-            nn.Linear(4, 4), nn.BatchNorm1d(4) if fault == "input" else nn.ReLU()
+            nn.Linear(4, 4), nn.BatchNorm1d(4) if "norm" in fault else nn.ReLU()
         )
         self.spare = nn.Linear(1, 1) if fault == "unused" else None
 
     def forward(self, x):
-        pause(self.fault == "forward")
+        pause(True, 0.01)
+        pause("forward" in self.fault and is_faulty())
+        if "reentrant" in self.fault:
+            return checkpoint(self.layers, x.requires_grad_(), use_reentrant=True) * 2
         y = self.layers(x)
-        y.register_hook(lambda _: pause(self.fault == "backward"))
-        return y
+        if y.requires_grad:
+            y.register_hook(lambda _: pause("backward" in self.fault and is_faulty()))
+        return y * 2
 
 
-def pause(wanted):
-    time.sleep(0.08 if wanted and dist.get_rank() == dist.get_world_size() - 1 else 0)
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, fault):
+        self.seconds = LATE * ("starved" in fault or ("data" in fault and is_faulty()))
+        self.seconds *= 3 if "workers" in fault else 1
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        pause(True, self.seconds)
+        return torch.randn(8, 4)
+
+
+def slow_network(_, bucket):
+    reduced = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+    return reduced.then(lambda done: (pause(True), done.value()[0])[1])
+
+
+def between_steps(fault, step, model):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    pause(fault == "rotating" and step % ranks == rank)
+    pause(fault == "drift", step / 1000)
+    pause(fault.startswith("save") and rank == 0 and step % 8 == 0, 0.15)
+    pause(fault == "gc" and rank < 2 and step % 10 == 5 * rank, 0.15)
+    if fault == "save_barrier":
+        dist.barrier()
+    if step % 8 == 0 and (fault == "eval" or (fault == "eval0" and rank == 0)):
+        with torch.no_grad():
+            for _ in range(12):
+                (model if fault == "eval" else model.module)(torch.randn(8, 4))
+
+
+def go_wrong(fault):
+    pause(fault.startswith("hang"), 1000)
+    if fault == "freeze":
+        ctypes.PyDLL(None).sleep(1000)  # with the GIL held
+    if fault == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "raise":
+        raise ConnectionResetError("Connection reset by the storage")
+
+
+def wrapped(name, fault):
+    return nn.parallel.DistributedDataParallel(type(name, (Net,), {})(fault))
 
 
 def train(fault):
-    model = nn.parallel.DistributedDataParallel(Net(fault))
-    for step in range(12):
-        pause(fault == "input")
-        if step == 6 and fault == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
-        model(torch.randn(8, 4)).sum().backward()
+    has_two = fault.startswith(("gan", "chained"))
+    model = wrapped(fault, "" if has_two and "first" not in fault else fault)
+    critic = wrapped(f"{fault}.critic", "" if "first" in fault else fault) if has_two else None
+    if fault == "comm":
+        model.register_comm_hook(None, slow_network)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    loader = torch.utils.data.DataLoader(Rows(fault), None, num_workers=2 * ("workers" in fault))
+    steps = 14 if fault.endswith(("forward", "backward", "data", "optimizer", "comm")) else STEPS
+    for step, x in zip(range(1, steps + 1), loader, strict=False):
+        if step == FATAL_STEP and is_faulty():
+            go_wrong(fault)
+            if fault.startswith("uneven"):
+                break
+        between_steps(fault, step, model)
+        for _ in range(2 * ("accum" in fault)):
+            with contextlib.nullcontext() if "synced" in fault else model.no_sync():
+                model(x).sum().backward()
+        loss = (critic(model(x)) if fault.startswith("chained") else model(x)).sum()
+        loss.backward()
+        if fault.startswith("gan"):
+            critic(x).sum().backward()
+        pause("optimizer" in fault and is_faulty())
+        optimizer.step()
+        if "logged" in fault:
+            dist.all_reduce(loss.detach())
+    if fault != "uneven_exit":
+        dist.barrier()
 
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    for fault in sys.argv[1:]:
+def main(*faults):
+    timeout = datetime.timedelta(seconds=float(os.environ.get("GROUP_TIMEOUT", 120)))
+    dist.init_process_group("gloo", timeout=timeout)
+    for fault in faults:
         train(fault)
     dist.destroy_process_group()
     time.sleep(0.3)  # torch aborts if gloo's threads are still freeing tensors when Python exits
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

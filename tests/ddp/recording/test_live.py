@@ -5,41 +5,22 @@ import errno
 import gc
 import json
 import os
+import pickle
+import re
+import signal
+import sys
+import threading
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import FIXTURES, on_thread, run_cli, run_python, torchrun
+from ddp.recording.jobs import record, single_rank_model, train
+from support import on_thread, run_cli, run_python
 
 from torchshim import DDPLoggingData, ddp
-
-JOB = Path(__file__).with_name("faulty_job.py")
-
-
-def record(ranks, folder, *faults, **options):
-    torchrun(ranks, "-m", "torchshim", "record", "--out", folder, JOB, *faults, **options)
-
-
-def single_rank_model():
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    if not dist.is_initialized():
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-
-
-def train(model, steps):
-    for _ in range(steps):
-        model(torch.ones(2)).sum().backward()
-
-
-def test_injected_faults_are_found(tmp_path):
-    record(3, tmp_path, "none", "input", "forward", "backward")
-    found = [(f.model, f.kind, f.ranks, f.phase) for f in ddp.diagnose(ddp.read(tmp_path))]
-    assert found == [
-        (f"Net#{n}", "straggler", [2], p) for n, p in enumerate(["input", "forward", "backward"], 2)
-    ]
 
 
 def test_a_kill_and_a_restart_keep_both_runs_apart(tmp_path):
@@ -47,35 +28,13 @@ def test_a_kill_and_a_restart_keep_both_runs_apart(tmp_path):
     with (tmp_path / "rank0.jsonl").open("a") as file:
         file.write('{"version":1,"run":"cut off by the ki')
     killed = ddp.read(tmp_path)
-    assert len({snapshot.run for snapshot in killed}) == 1 and max(s.iteration for s in killed) == 5
+    assert len({snapshot.run for snapshot in killed}) == 1 and max(s.iteration for s in killed) == 6
     record(1, tmp_path, "unused", status=1)
     records = ddp.read(tmp_path)
     assert [snapshot for snapshot in records if snapshot.run == killed[0].run] == killed
     error, unused = (finding for finding in ddp.diagnose(records) if finding.run != killed[0].run)
     assert (error.kind, unused.evidence["names"]) == ("error", ["spare.bias", "spare.weight"])
     assert len(json.loads(run_cli("ddp", tmp_path, "--json", "--latest").stdout)["jobs"]) == 1
-
-
-def test_record_keeps_arguments_and_exit_status(tmp_path):
-    (tmp_path / "helper.py").touch()
-    (script := tmp_path / "s.py").write_text(
-        "import sys, helper\nprint(__name__, sys.argv[1:])\nexec(sys.argv[-1])"
-    )
-    result = run_cli("record", "--out", tmp_path, script, "--out", "-h", "sys.exit(7)", status=7)
-    assert result.stdout == "__main__ ['--out', '-h', 'sys.exit(7)']\n"
-    failed = run_cli("record", "--out", tmp_path, script, "raise OSError('own')", status=1).stderr
-    assert "OSError: own" in failed and "runpy" not in failed
-    assert "absent.py" in run_cli("record", "--out", tmp_path, "absent.py", status=2).stderr
-
-
-def test_record_leaves_the_script_as_main_and_refuses_other_files(tmp_path):
-    (tmp_path / "s.py").write_text(
-        "import atexit, os, pickle\nclass Net: pass\n"
-        "atexit.register(lambda: print(len(pickle.dumps(Net())) > 0, os.path.isabs(__file__)))"
-    )
-    assert run_cli("record", "--out", "run", "s.py", cwd=tmp_path).stdout == "True True\n"
-    for path in (FIXTURES / "format-1" / "module.pt", tmp_path):
-        assert run_cli("record", "--out", tmp_path, path, status=2).stderr.count("\n") == 1
 
 
 @pytest.mark.isolated
@@ -117,6 +76,95 @@ def test_the_recorder_samples_and_puts_everything_back(tmp_path):
         records[-1].exception == "KeyError: 'lost'"
         and len({(s.run, s.model) for s in records}) == 1
     )
+
+
+def process_state():
+    classes = (
+        torch.nn.Linear,
+        torch.nn.parallel.DistributedDataParallel,
+        torch.utils.data.DataLoader,
+        torch.utils.data.dataloader._BaseDataLoaderIter,
+        dist.Work,
+        dist.ProcessGroup,
+    )
+    handlers = re.search(r"SigCgt.*", Path("/proc/self/status").read_text())[0]
+    return (
+        [dict(vars(owner)) for owner in (*classes, dist, torch.autograd)],
+        len(sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks),
+        threading.enumerate(),
+        handlers,
+    )
+
+
+@pytest.mark.isolated
+def test_the_process_is_left_as_it_was_found(tmp_path):
+    model = single_rank_model()
+    train(model, 1)
+    before = process_state()
+    with ddp.Recorder(model, tmp_path):
+        assert process_state() != before
+        assert b"torchshim" not in pickle.dumps(model)
+    assert process_state() == before
+    assert [path.name for path in tmp_path.iterdir()] == ["rank0.jsonl"]
+
+    received = []
+    with ddp.Recorder(model, tmp_path):
+        signal.signal(signal.SIGTERM, lambda *_: received.append(True))
+    signal.raise_signal(signal.SIGTERM)
+    assert received
+
+
+@pytest.mark.isolated
+def test_a_recorder_keeps_no_model_alive_and_loses_none_of_its_steps(tmp_path):
+    model = single_rank_model()
+    weight = weakref.ref(model.module.weight)
+    with ddp.Recorder(model, tmp_path):
+        train(model, 5)
+        del model
+        gc.collect()
+        assert weight() is None
+    assert ddp.read(tmp_path)[-1].iteration == 5
+
+
+@pytest.mark.isolated
+def test_snapshots_hold_exactly_what_ddp_logged(tmp_path):
+    model, logged = single_rank_model(find_unused_parameters=True), []
+    with ddp.Recorder(model, tmp_path):
+        for _ in range(30):
+            train(model, 1)
+            logged.append(model._get_ddp_logging_data())
+    assert [snapshot.to_dict() for snapshot in ddp.read(tmp_path)][:30] == logged
+
+
+@pytest.mark.isolated
+def test_a_step_takes_at_most_250_bytes(tmp_path):
+    model = single_rank_model(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(20))))
+    with ddp.Recorder(model, tmp_path):
+        train(model, 200)
+    assert (tmp_path / "rank0.jsonl").stat().st_size <= 250 * 200
+
+
+@pytest.mark.isolated
+def test_recording_may_begin_late_and_be_resumed(tmp_path):
+    model = single_rank_model()
+    for _ in range(2):
+        train(model, 23)
+        with ddp.Recorder(model, tmp_path, every=5):
+            train(model, 10)
+    samples = [snapshot.iteration for snapshot in ddp.read(tmp_path)]
+    assert samples == [10, 25, 30, 30, 60, 65]
+    trace = tmp_path / "trace.json"
+    run_cli("ddp", tmp_path, "--trace", trace)
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert {e["args"].get("step") for e in events} == {None, *range(25, 34), *range(58, 67)}
+
+
+@pytest.mark.isolated
+def test_a_wrong_hang_after_is_refused(tmp_path):
+    model = single_rank_model()
+    for value in (0, -1, float("nan"), "5", True):
+        with pytest.raises((TypeError, ValueError), match="hang_after must be"):
+            ddp.Recorder(model, tmp_path, hang_after=value)
 
 
 @pytest.mark.isolated

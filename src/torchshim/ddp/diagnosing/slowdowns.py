@@ -37,4 +37,8 @@ def find_slowdowns(job: Job, timings: Timings) -> list[Cause]:
         stragglers = list(find_stragglers(job, before_drift, []))
         stragglers = [s for s in stragglers if s.finding.ranks != drift.finding.ranks]
     bounds = find_input_bound(job, before_drift), find_comm_bound(job, before_drift)
+    if bounds[0] is not None:
+        # Of loaders that are all too slow, one is the last, and mending only it would gain nothing.
+        least_ms = bounds[0].finding.evidence["data_ms"] / 3
+        stragglers = [s for s in stragglers if s.finding.phase != "input" or s.gain_ms > least_ms]
     return [cause for cause in (*stragglers, rotation, *bounds, drift, stall) if cause]

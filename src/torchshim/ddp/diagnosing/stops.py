@@ -61,7 +61,9 @@ def _culprits(fates: Fates, patience_s: float, may_be_uneven: bool) -> tuple[Fat
             return left, True
 
     vanished = _those(fates, lambda f: f.state is State.VANISHED)
-    outlived = len(vanished) < len(fates)
+    # When a whole job is killed, some ranks last a moment longer.
+    going_on = _those(fates, lambda f: f.state is State.RUNNING and not f.still_s)
+    outlived = len(vanished) + len(going_on) < len(fates)
     if outlived and (died := _those(vanished, lambda f: not f.is_waiting)):
         return _least_advanced(died), True
 

@@ -14,13 +14,14 @@ from collections.abc import Callable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any
 
 SETTINGS = "TORCHSHIM_RECORD"
 """The variable that holds the launching process's id, `every`, `hang_after` and the folder."""
 
 _AUTOMATIC = "torchshim.ddp.recording.automatic"
-_exit_errors: list[BaseException] = []
+_exits: list[tuple[SystemExit, FrameType]] = []  # the latest, with the outermost frame under it
 
 
 class _AfterImport:
@@ -99,20 +100,24 @@ def _finish_with_child(module: Any) -> None:
 
 def _watch_the_exits() -> None:
     """Only a process with a model is changed so. Exit handlers are not told why Python ends."""
+    import threading
+    import traceback
+
     show_exception, exit_python, exit_now = sys.excepthook, sys.exit, os._exit
 
-    def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
+    def excepthook(kind: Any, error: BaseException, frames: Any) -> None:
         if error is getattr(sys, "last_value", None):  # not just shown by the program
             finish(error)
-        show_exception(kind, error, traceback)
+        show_exception(kind, error, frames)
 
     @functools.wraps(exit_python)
     def exit_noted(*status: Any) -> None:
         try:
             exit_python(*status)
         except SystemExit as error:
-            if sys.modules["threading"].current_thread() is sys.modules["threading"].main_thread():
-                _exit_errors[:] = [error]
+            if threading.current_thread() is threading.main_thread():
+                *_, (outermost, _) = traceback.walk_stack(sys._getframe())
+                _exits[:] = [(error, outermost)]
             raise
 
     @functools.wraps(exit_now)
@@ -128,10 +133,15 @@ def _watch_the_exits() -> None:
 
 
 def _uncaught_error() -> BaseException | None:
-    for error in _exit_errors:
-        if error.__traceback__ is not None and error.__traceback__.tb_frame.f_back is None:
+    if isinstance(shown := getattr(sys, "last_value", None), BaseException):
+        return shown
+    for error, frame in _exits:
+        from dis import opname
+
+        # A program that has caught its own SystemExit ends by returning.
+        if not opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
             return error
-    return getattr(sys, "last_value", None)
+    return None
 
 
 def _sizes(folder: str) -> dict[str, int]:

@@ -1,0 +1,217 @@
+"""`torchshim record`, with the real launchers."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from ddp.recording.jobs import JOB, LOOPBACK
+from support import FIXTURES, run_cli
+
+from torchshim import ddp
+
+SPAWNER = """
+    import os, sys, torch.multiprocessing as mp
+    from faulty_job import main
+
+    def worker(rank, fault):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        main(fault)
+
+    if __name__ == "__main__":
+        mp.start_processes(worker, (sys.argv[1],), 2, start_method=sys.argv[2])
+"""
+ACCELERATE = """
+    import time, accelerate, torch
+    from faulty_job import Net, Rows
+
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    net, rows = Net(""), torch.utils.data.Subset(Rows("data"), range(48))
+    net, optimizer, loader = accelerator.prepare(
+        net, torch.optim.SGD(net.parameters(), 0.01), torch.utils.data.DataLoader(rows)
+    )
+    for x in loader:
+        with accelerator.accumulate(net):
+            accelerator.backward(net(x).sum())
+            optimizer.step()
+    accelerator.end_training()
+    time.sleep(0.3)
+"""
+LIGHTNING = """
+    import time, lightning, torch
+    from faulty_job import Net, Rows
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net("forward")
+
+        def training_step(self, x):
+            loss = self.net(x).sum()
+            self.log("loss", loss, sync_dist=True, batch_size=1)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", max_steps=12, accumulate_grad_batches=2,
+        logger=False, enable_checkpointing=False,
+    ).fit(Task(), torch.utils.data.DataLoader(Rows("")))
+    time.sleep(0.3)
+"""
+
+
+@pytest.fixture
+def record(tmp_path):
+    """Runs `record` in a folder that has the faulty job, with this Python's programs on PATH."""
+    shutil.copy(JOB, tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    usual = {**LOOPBACK, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "PATH": path}
+
+    def run(*command, script="", env=(), **options):
+        (tmp_path / "train.py").write_text(textwrap.dedent(script))
+        command = (str(word).replace("PORT", str(port)) for word in command)
+        return run_cli(
+            "record", "--out", "run", *command, cwd=tmp_path, env=usual | dict(env), **options
+        )
+
+    return run
+
+
+def outcome(folder):
+    records = ddp.read(folder / "run")
+    (summary,) = ddp.summarize(records)
+    findings = [(f.kind, f.ranks, f.phase) for f in ddp.diagnose(records)]
+    return summary.status, summary.micro_steps, findings
+
+
+def test_torchrun(record, tmp_path):
+    launcher = "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    assert "torchshim" not in record("--", *launcher, "faulty_job.py", "data").stderr
+    assert outcome(tmp_path) == ("finished", 1, [("straggler", [1], "input")])
+
+
+def test_accelerate(record, tmp_path):
+    # Without MPI, accelerate starts several CPU processes only through its launcher for GPUs.
+    options = "--multi_gpu", "--num_processes=2", "--main_process_port=PORT"
+    record("--", "accelerate", "launch", *options, "train.py", script=ACCELERATE)
+    assert outcome(tmp_path) == ("finished", 2, [("straggler", [1], "input")])
+
+
+def test_lightning_as_its_own_launcher(record, tmp_path):
+    record("train.py", script=LIGHTNING)
+    assert outcome(tmp_path) == ("finished", 2, [("straggler", [1], "forward")])
+
+
+def test_a_module_that_spawns(record, tmp_path):
+    record("-m", "train", "optimizer", "spawn", script=SPAWNER)
+    assert outcome(tmp_path) == ("finished", 1, [("straggler", [1], "optimizer")])
+
+
+def test_the_exception_of_a_forked_rank(record, tmp_path):
+    record("train.py", "raise", "fork", script=SPAWNER, status=1)
+    assert outcome(tmp_path) == ("stopped", 1, [("stopped", [1], None), ("error", [1], None)])
+
+
+def test_fsdp_is_named_as_the_reason_for_no_timings(record, tmp_path):
+    script = """
+        import torch, torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        fully_shard(torch.nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (1,)))
+    """
+    assert "FSDP" in record("train.py", script=script).stderr
+    assert "the job uses FSDP" in run_cli("ddp", tmp_path / "run", status=2).stderr
+
+
+def test_a_script_may_have_a_recorder_of_its_own(record, tmp_path):
+    script = """
+        import sys, torch, torch.distributed as dist, torchshim
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        with torchshim.ddp.Recorder(model, "own", every=3):
+            for _ in range(7):
+                model(torch.ones(2)).sum().backward()
+        sys.exit(3)
+    """
+    record("--", "python", "train.py", script=script, status=3)
+    assert [snapshot.iteration for snapshot in ddp.read(tmp_path / "own")] == [0, 3, 6]
+    *samples, last = ddp.read(tmp_path / "run")
+    assert [s.iteration for s in samples] == list(range(8)) and last.exception == "SystemExit: 3"
+
+
+def test_an_exit_that_the_script_catches_is_no_failure(record, tmp_path):
+    script = """
+        import contextlib, sys, torch, torch.distributed as dist
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        with contextlib.suppress(SystemExit):
+            sys.exit(3)
+    """
+    record("--", "python", "train.py", script=script)
+    assert outcome(tmp_path) == ("finished", None, [])
+
+
+def test_the_users_sitecustomize_runs_and_nothing_heavy_is_imported(record, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("OWN = True")
+    code = "import sys, sitecustomize as s; print(s.OWN, {'torch', 'torchshim'} & {*sys.modules})"
+    result = record("--", "python", "-c", code, env={"PYTHONPATH": tmp_path / "site"})
+    assert result.stdout == "True set()\n" and "nothing was recorded" in result.stderr
+
+
+def test_a_programs_status_and_signals_are_its_own(record):
+    record("--", "sh", "-c", "exit 9", status=9)
+    record("--", "sh", "-c", "kill -TERM $$", status=-signal.SIGTERM)
+    record("--", "sh", "-c", "kill -PIPE $$", status=-signal.SIGPIPE)
+
+
+def test_a_module_and_a_package_see_what_python_would_give_them(record, tmp_path):
+    (tmp_path / "pack").mkdir()
+    code = "import sys; print(__name__, __spec__.name, __package__, sys.argv)"
+    (main := tmp_path / "pack" / "__main__.py").write_text(code)
+    arguments = ["--out", "x", "--", "-m", "y"]
+    expected = f"__main__ pack.__main__ pack {[str(main), *arguments]}\n"
+    assert record("-m", "pack", *arguments).stdout == expected
+    assert record("--", "train.py", "-h", script="print('ran')").stdout == "ran\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [[], ["-m"], ["-m", "absent.module"], ["--", "absent"], ["--hang-after", "0", "train.py"]],
+)
+def test_bad_commands_are_refused_in_one_line(record, tmp_path, command):
+    assert record(*command, status=2).stderr.count("\n") == 1
+    assert not (tmp_path / "run").exists()
+
+
+def test_record_keeps_arguments_and_exit_status(tmp_path):
+    (tmp_path / "helper.py").touch()
+    (script := tmp_path / "s.py").write_text(
+        "import sys, helper\nprint(__name__, sys.argv[1:])\nexec(sys.argv[-1])"
+    )
+    result = run_cli("record", "--out", tmp_path, script, "--out", "-h", "sys.exit(7)", status=7)
+    assert result.stdout == "__main__ ['--out', '-h', 'sys.exit(7)']\n"
+    failed = run_cli("record", "--out", tmp_path, script, "raise OSError('own')", status=1).stderr
+    assert "OSError: own" in failed and "runpy" not in failed
+    assert "absent.py" in run_cli("record", "--out", tmp_path, "absent.py", status=2).stderr
+
+
+def test_record_leaves_the_script_as_main_and_refuses_other_files(tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import atexit, os, pickle\nclass Net: pass\n"
+        "atexit.register(lambda: print(len(pickle.dumps(Net())) > 0, os.path.isabs(__file__)))"
+    )
+    assert run_cli("record", "--out", "run", "s.py", cwd=tmp_path).stdout == "True True\n"
+    for path in (FIXTURES / "format-1" / "module.pt", tmp_path):
+        assert run_cli("record", "--out", tmp_path, path, status=2).stderr.count("\n") == 1

@@ -1,0 +1,59 @@
+"""Recording beside `torch.compile`, whose own counters are the oracle."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from ddp.recording.jobs import single_rank_model
+
+from torchshim import ddp
+
+
+def compilations(what, folder):
+    """Trains before, under and after a recorder, and gives all that the compiler did."""
+    from torch._dynamo.utils import counters
+
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([str(node.target).split(" at ")[0] for node in graph.graph.nodes])
+        return graph
+
+    def compiled(name, function):
+        return torch.compile(function, backend=backend) if name == what else function
+
+    torch.compiler.reset()
+    counters.clear()
+    layers = type("Net", (torch.nn.Sequential,), {"forward": lambda self, x: self[0](x).relu()})
+    model = single_rank_model(compiled("module", layers(torch.nn.Linear(2, 2))))
+    call, optimizer = compiled("ddp", model), torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        loss = call(x).sum()
+        loss.backward()
+        dist.all_reduce(loss.detach())
+        optimizer.step()
+        with torch.no_grad():
+            model.module(x)
+
+    step = compiled("step", step)
+    for is_recorded in (False, folder is not None, False):
+        with ddp.Recorder(model, folder) if is_recorded else contextlib.nullcontext():
+            for x in torch.utils.data.DataLoader(torch.ones(6, 2)):
+                step(x)
+    return graphs, dict(counters["frames"]), sum(counters["graph_break"].values())
+
+
+@pytest.mark.isolated
+def test_recording_changes_nothing_that_is_compiled(tmp_path):
+    for what in ("module", "ddp", "step"):
+        plain = compilations(what, None)
+        assert plain[0] and compilations(what, tmp_path / what) == plain
+        (summary,) = ddp.summarize(ddp.read(tmp_path / what))
+        assert all(summary.shares[share] for share in ("data", "forward", "backward", "wait"))
+
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        assert compilations("ddp", tmp_path / "python") == compilations("ddp", None)
+    (summary,) = ddp.summarize(ddp.read(tmp_path / "python"))
+    assert summary.step_ms is None and "Python reducer" in summary.verdict

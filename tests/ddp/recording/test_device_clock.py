@@ -1,0 +1,92 @@
+"""Recording a model on a GPU: on a simulated device, and on a real one where there is one."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from ddp.recording.jobs import single_rank_model
+
+from torchshim import ddp
+
+
+class Device:
+    """One stream, which runs its work in order and in real time while the host goes on."""
+
+    def __init__(self):
+        self.free_at = 0.0
+
+    def launch(self, seconds):
+        self.free_at = max(self.free_at, time.monotonic()) + seconds
+
+    def synchronize(self):
+        time.sleep(max(0, self.free_at - time.monotonic()))
+
+
+class Event:
+    """It has no `synchronize`, and as in CUDA it cannot be read before the device has passed it."""
+
+    def __init__(self, enable_timing):
+        assert enable_timing
+
+    def record(self, stream):
+        self.at = max(stream.free_at, time.monotonic())
+
+    def query(self):
+        return time.monotonic() >= self.at
+
+    def elapsed_time(self, later):
+        assert self.query() and later.query()
+        return (later.at - self.at) * 1000
+
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        self.gpu.launch(0.02)
+        y = super().forward(x)
+        y.register_hook(lambda _: self.gpu.launch(0.04))
+        return y
+
+
+def loader(seconds, device="cpu"):
+    def collate(_):
+        time.sleep(seconds)
+        return torch.ones(2, device=device)
+
+    return torch.utils.data.DataLoader(range(16), collate_fn=collate)
+
+
+@pytest.mark.isolated
+def test_phases_are_the_devices_and_the_host_never_waits(tmp_path):
+    gpu = Net.gpu = Device()
+    model = single_rank_model(Net(2, 2))
+    model.device, model.device_type = torch.device("cuda", 0), "cuda"
+    torch.cuda.Event, torch.cuda.current_stream = Event, lambda device: gpu
+    torch.cuda.is_current_stream_capturing = lambda: False
+    for seconds in (0.01, 0.2):
+        with ddp.Recorder(model, tmp_path / str(seconds)) as recorder:
+            for x in loader(seconds):
+                model(x).sum().backward()
+            gpu.synchronize()
+        assert "every 100 " in repr(recorder)
+
+    # A loader that is faster than the device costs nothing, and a slower one what it sticks out.
+    (hidden,) = ddp.summarize(ddp.read(tmp_path / "0.01"))
+    assert hidden.step_ms["p50"] == pytest.approx(60, abs=0.1) and hidden.shares["data"] < 0.05
+    assert hidden.shares["backward"] == pytest.approx(2 * hidden.shares["forward"], rel=0.1)
+    (finding,) = ddp.diagnose(ddp.read(tmp_path / "0.2"))
+    assert finding.kind == "input_bound" and 135 < finding.evidence["data_ms"] < 200
+    # DDP has taken no sample beyond its own first ten, each of which would make the host wait.
+    assert model._get_ddp_logging_data()["iteration"] <= 16
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.isolated
+def test_a_slow_loader_on_a_real_gpu(tmp_path):
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    model = single_rank_model(torch.nn.Linear(2, 2).cuda(), device_ids=[0])
+    with ddp.Recorder(model, tmp_path):
+        for x in loader(0.05, "cuda"):
+            model(x).sum().backward()
+    assert [finding.kind for finding in ddp.diagnose(ddp.read(tmp_path))] == ["input_bound"]
+    dist.destroy_process_group()

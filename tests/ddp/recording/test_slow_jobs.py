@@ -1,0 +1,113 @@
+"""Each slowdown, injected into a real job of three ranks."""
+
+import json
+
+import pytest
+from ddp.recording.jobs import record
+from support import run_cli
+
+from torchshim import ddp
+
+ALL = [0, 1, 2]
+EXPECTED = {
+    "healthy": None,
+    "eval": None,
+    "norm_accum": None,
+    "synced_accum": None,
+    "gan": None,
+    "data": ("straggler", [2], "input"),
+    "norm_accum_data": ("straggler", [2], "input"),
+    "norm_accum_forward": ("straggler", [2], "forward"),
+    "reentrant_forward": ("straggler", [2], "forward"),
+    "backward": ("straggler", [2], "backward"),
+    "logged_optimizer": ("straggler", [2], "optimizer"),
+    "gan_forward": ("straggler", [2], "forward"),
+    "chained_forward": ("straggler", [2], "forward"),
+    "chained_first_backward": ("straggler", [2], "backward"),
+    "starved": ("input_bound", [], None),
+    "starved_workers": ("input_bound", [], None),
+    "comm": ("comm_bound", [], None),
+    "rotating": ("rotating_straggler", ALL, "input"),
+    "save": ("stall", [0], "input"),
+    "save_barrier": ("stall", [0], "input"),
+    "gc": ("stall", [0, 1], "input"),
+    "eval0": ("stall", [0], "evaluation"),
+    "drift": ("drift", ALL, "input"),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    record(3, path := tmp_path_factory.mktemp("run"), *EXPECTED)
+    return path
+
+
+def of(folder, fault):
+    return [snapshot for snapshot in ddp.read(folder) if snapshot.model.split(".")[0] == fault]
+
+
+@pytest.mark.parametrize("fault", EXPECTED)
+def test_each_fault_gives_its_one_finding(folder, fault):
+    findings = ddp.diagnose(of(folder, fault))
+    assert [(f.kind, f.ranks, f.phase) for f in findings] == list(filter(None, [EXPECTED[fault]]))
+    model = f"{fault}.critic" if fault in ("gan_forward", "chained_forward") else fault
+    assert all(finding.model == model for finding in findings)
+    for summary in ddp.summarize(of(folder, fault)):
+        assert summary.status == "finished" and sum(summary.shares.values()) == pytest.approx(1)
+        assert ("fixing that would save" in summary.verdict) == bool(findings)
+        assert summary.micro_steps == (3 if "accum" in fault else 1)
+
+
+@pytest.mark.parametrize("fault, period", [("save", 8), ("gc", 5), ("eval0", 8)])
+def test_a_stall_has_its_period(folder, fault, period):
+    assert ddp.diagnose(of(folder, fault))[0].evidence["period"] == period
+
+
+@pytest.mark.parametrize(
+    "fault, share, least_ms",
+    [
+        ("starved", "data", 40),
+        ("comm", "wait", 40),
+        ("eval", "evaluation", 15),
+        ("synced_accum", "forward", 30),
+        ("gan", "forward", 20),
+    ],
+)
+def test_injected_time_shows_in_its_share(folder, fault, share, least_ms):
+    summary = ddp.summarize(of(folder, fault))[0]
+    assert summary.shares[share] * summary.step_ms["mean"] >= least_ms
+    assert summary.shares["other"] < 0.2
+
+
+def test_sampling_does_not_distort(tmp_path):
+    record(2, tmp_path, "rotating", "save", flags=["--every", "8"])
+    records = ddp.read(tmp_path)
+    assert {snapshot.iteration for snapshot in records} == set(range(0, 41, 8))
+    found = [(f.kind, f.ranks) for f in ddp.diagnose(records)]
+    assert found == [("rotating_straggler", [0, 1]), ("stall", [0])]
+    rotating, saving = (summary.step_ms for summary in ddp.summarize(records))
+    assert rotating["mean"] >= 50 and saving["p50"] < saving["mean"] < 150 < saving["p95"]
+
+
+@pytest.mark.parametrize(
+    "fault, phase", [("starved", "data"), ("comm", "wait"), ("backward", "backward")]
+)
+def test_a_regression_names_its_phase(folder, fault, phase):
+    slow, healthy = of(folder, fault), of(folder, "healthy")
+    (finding,) = (f for f in ddp.diagnose(slow, baseline=healthy) if f.kind == "regression")
+    assert (finding.phase, finding.ranks) == (phase, []) and phase in finding.message
+    assert ddp.diagnose(healthy, baseline=slow) == []
+    assert ddp.diagnose(slow, baseline=healthy, tolerance=20) == ddp.diagnose(slow)
+
+
+def test_leaving_out_snapshots_leaves_out_their_steps(folder):
+    early = [snapshot for snapshot in of(folder, "drift") if snapshot.iteration <= 15]
+    late = [snapshot for snapshot in of(folder, "drift") if snapshot.iteration >= 30]
+    assert ddp.summarize(early)[0].step_ms["p50"] + 10 < ddp.summarize(late)[0].step_ms["p50"]
+
+
+def test_the_command_agrees_with_the_functions(folder):
+    report, records = json.loads(run_cli("ddp", folder, "--json").stdout), ddp.read(folder)
+    assert report["findings"] == [vars(finding) for finding in ddp.diagnose(records)]
+    for job, summary in zip(report["jobs"], ddp.summarize(records), strict=True):
+        assert vars(summary).items() <= job.items()

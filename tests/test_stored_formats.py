@@ -37,6 +37,22 @@ def test_recorder_files():
     ]
 
 
+def test_recorder_files_of_format_2():
+    finished = ts.ddp.read(FIXTURES / "format-2-recorder" / "finished")
+    assert [snapshot.iteration for snapshot in finished] == 2 * list(range(41))
+    sample = finished[20]
+    assert sample.comm_end_ns - sample.comm_start_ns == sample.raw("backward_comm_time") > 0
+    (stall,), (summary,) = ts.ddp.diagnose(finished), ts.ddp.summarize(finished)
+    assert (stall.kind, stall.ranks, stall.evidence["period"]) == ("stall", [0], 8)
+    assert summary.status == "finished" and 150 < summary.step_ms["p95"] < 200
+
+    hung = ts.ddp.read(FIXTURES / "format-2-recorder" / "hung")
+    for records in (hung, unpickled("snapshots", "format-2-recorder")):
+        (stop,) = ts.ddp.diagnose(records)
+        assert records == hung and (stop.kind, stop.ranks) == ("stopped", [1])
+        assert "hung after step 6" in stop.message and "/src/train.py:26" in stop.message
+
+
 def test_loader_states():
     states, dataset = (
         json.loads((STORED / "loader-states.json").read_text()),

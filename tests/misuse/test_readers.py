@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DDP_RUNS, SOAK_CALLS
+from support import DDP_RUNS, FIXTURES, SOAK_CALLS
 
 import torchshim as ts
 from torchshim import ddp
@@ -49,6 +49,8 @@ json_values = st.recursive(
         [
             DDP_RUNS / "slow_forward" / "rank1.jsonl",
             DDP_RUNS / "unused_error" / "rank1.jsonl",
+            FIXTURES / "format-2-recorder" / "finished" / "rank1.jsonl",
+            FIXTURES / "format-2-recorder" / "hung" / "rank1.jsonl",
             DDP_RUNS / "log_detail_slow_forward" / "rank1.log",
         ]
     ),
@@ -65,8 +67,9 @@ def test_fuzzed_files_are_diagnosed_or_refused(tmp_path, source, edits):
     except ValueError as error:
         assert source.name in str(error) and "\n" not in str(error)
     else:
-        findings = ddp.diagnose(records + ddp.read(source.with_stem("rank0")))
-        assert all(finding.message for finding in findings)
+        records += ddp.read(source.with_stem("rank0"))
+        assert all(finding.message for finding in ddp.diagnose(records))
+        json.dumps([vars(summary) for summary in ddp.summarize(records)], allow_nan=False)
 
 
 @pytest.mark.parametrize("sampler_class", [ts.ElasticSampler, ts.DistributedRandomSampler])

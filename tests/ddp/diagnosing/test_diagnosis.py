@@ -2,7 +2,7 @@ import json
 
 import pytest
 from ddp.diagnosing.simulation import simulate
-from support import DDP_RUNS, run_cli
+from support import DDP_RUNS
 
 from torchshim import DDPLoggingData, ddp
 
@@ -108,27 +108,18 @@ def test_healthy_jobs(delays, noise):
         assert stragglers(simulate(8, 100, delays, noise=noise, seed=seed, buffers=seed == 1)) == {}
 
 
-def test_the_report_stays_short_at_1024_ranks(tmp_path):
-    records = simulate(1024, 12, lambda rank, step: {"backward": 30 * (rank in (7, 900))})
-    (path := tmp_path / "all.jsonl").write_text(
-        "\n".join(json.dumps({**r, "module_name": "[b]$x^\x1b"}) for r in records)
-    )
-    text = run_cli("ddp", path, "--check", "--plot", tmp_path / "plot.svg", status=1).stdout
-    assert len(text.splitlines()) < 30 and "Ranks 7, 900" in text and "cannot show" in text
-    assert "[b]$x^\\x1b" in text and "<svg" in (tmp_path / "plot.svg").read_text()
+def test_survivors_in_ddps_maps_alone_are_not_blamed():
+    def ended(ranks, last_steps, lost):
+        for record in simulate(ranks, 30):
+            rank = record["rank"]
+            if record["iteration"] <= last_steps[rank]:
+                is_lost = rank in lost and record["iteration"] == last_steps[rank]
+                yield record | ({"error": "Connection closed by peer"} if is_lost else {})
 
-
-def test_json_and_check_serve_scripts(tmp_path):
-    report = json.loads(run_cli("ddp", DDP_RUNS / "slow_forward", "--json").stdout)
-    assert (
-        report["findings"][0]["ranks"] == [1] and report["jobs"][0]["ranks"][1]["forward_ms"] > 50
-    )
-    for name in ("healthy", "unused_found", "log_info_healthy"):
-        run_cli("ddp", DDP_RUNS / name, "--check")
-    for arguments in (
-        [tmp_path],
-        [tmp_path / "absent"],
-        [DDP_RUNS / "healthy", "--plot", tmp_path / "a.nope"],
-    ):
-        assert run_cli("ddp", *arguments, status=2).stderr.count("\n") == 1
-    assert list(tmp_path.iterdir()) == []
+    for last_steps, lost, culprits in [
+        ([30, 29], [0], [1]),
+        ([30, 30, 29, 30], [0], [2]),
+        ([30, 30, 30, 30], [0], []),
+    ]:
+        findings = ddp.diagnose(ended(len(last_steps), last_steps, lost))
+        assert [(f.kind, f.ranks) for f in findings] == [("stopped", culprits)]

@@ -2,7 +2,7 @@ import itertools
 import json
 
 import pytest
-from support import DDP_RUNS
+from support import DDP_RUNS, FIXTURES
 
 from torchshim import DDPLoggingData, ddp
 
@@ -10,6 +10,7 @@ MAPS, LOG = (
     DDP_RUNS / "slow_forward" / "rank1.jsonl",
     DDP_RUNS / "log_detail_slow_forward" / "rank1.log",
 )
+RECORDED = FIXTURES / "format-2-recorder" / "finished" / "rank0.jsonl"
 
 
 def read_as(folder, name, content):
@@ -40,10 +41,10 @@ def test_snapshot_fields():
     assert failed.has_error and failed.comm_time is failed.comm_end_ns is None
 
 
-@pytest.mark.parametrize("source", [MAPS, LOG])
+@pytest.mark.parametrize("source", [MAPS, LOG, RECORDED])
 def test_how_a_file_was_saved_changes_nothing(tmp_path, source):
     text, expected = source.read_text(), ddp.read(source)
-    cut = text.splitlines()[-1 if source is MAPS else -5][:95]
+    cut = text.splitlines()[-5 if source is LOG else -1][: 40 if source is RECORDED else 95]
     for variant in (
         text.replace("\n", "\r\n"),
         "\ufeff" + text,
@@ -52,6 +53,18 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path, source):
         text.rstrip(),
     ):
         assert read_as(tmp_path, source.name, variant) == expected
+        assert ddp.summarize(ddp.read(tmp_path)) == ddp.summarize(expected)
+
+
+def test_a_recording_that_another_json_writer_has_saved(tmp_path):
+    lines = (json.dumps(json.loads(line)) for line in RECORDED.read_text().splitlines())
+    found, expected = read_as(tmp_path, RECORDED.name, "\n".join(lines)), ddp.read(RECORDED)
+    assert found == expected and ddp.summarize(found) == ddp.summarize(expected)
+
+
+def test_a_recording_without_its_first_line_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="rank0.jsonl:1: the first line of this recording"):
+        read_as(tmp_path, RECORDED.name, RECORDED.read_text().partition("\n")[2])
 
 
 def test_json_dumps(tmp_path):
@@ -94,6 +107,14 @@ def test_a_prefix_that_changes_on_every_line(tmp_path):
         (MAPS, '"iteration": 3,', f'"iteration": {2**63 - 1},', str(2**63 - 1)),
         (MAPS, '"rank": 1', '"rank": 7', '"rank": 7'),
         (MAPS, '"iteration": 10,', '"iteration": 10,,', ",,"),
+        (RECORDED, '"step":[7,7,', '"step":[7,', '"step":[7,'),
+        (RECORDED, '"step":[7,7,', '"step":[7,7.5,', "7.5"),
+        (RECORDED, '"step":[7,7,', '"step":[7,-7,', "7,-7"),
+        (RECORDED, '"step":[7,7,', '"step":[5,7,', "[5,7,"),
+        (RECORDED, '"step":[7,7,', '"step":7,7,', '"step":7'),
+        (RECORDED, '"step":[7,7,', '"stop":[7,7,', '"stop"'),
+        (RECORDED, '"sample":[2,9,', '"sample":[8,9,', "[8,9,"),
+        (RECORDED, '"done":40', '"done":"x"', '"x"'),
         (LOG, "time: 54913954", "time: 549x", "549x"),
         (LOG, " Avg forward compute time: 51410559 \n", "", "before iteration 1]"),
     ],

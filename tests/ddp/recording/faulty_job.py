@@ -126,11 +126,19 @@ def train(fault):
         dist.barrier()
 
 
+def train_unevenly_under_join():
+    model = wrapped("joined", "")
+    for _ in range(4):
+        with model.join():
+            for _ in range(3 if is_faulty() else 12):
+                model(torch.randn(8, 4)).sum().backward()
+
+
 def main(*faults):
     timeout = datetime.timedelta(seconds=float(os.environ.get("GROUP_TIMEOUT", 120)))
     dist.init_process_group("gloo", timeout=timeout)
     for fault in faults:
-        train(fault)
+        train_unevenly_under_join() if fault == "joined" else train(fault)
     dist.destroy_process_group()
     time.sleep(0.3)  # torch aborts if gloo's threads are still freeing tensors when Python exits
 

@@ -15,6 +15,7 @@ EXPECTED = {
     "norm_accum": None,
     "synced_accum": None,
     "gan": None,
+    "joined": None,
     "data": ("straggler", [2], "input"),
     "norm_accum_data": ("straggler", [2], "input"),
     "norm_accum_forward": ("straggler", [2], "forward"),

@@ -111,6 +111,8 @@ def _examine_group(jobs: list[Job]) -> list[Diagnosis]:
             _share_findings(earlier, later)
     for diagnosis in diagnoses:
         diagnosis.status = stops.status_of(diagnosis.job, fates, stop is not None)
+        if stop is not None and diagnosis.status == "stopped":
+            diagnosis.repeated.append(stop)
         diagnosis.is_alive = any(fate.state is State.RUNNING for fate in fates.values())
     return diagnoses
 

@@ -52,6 +52,10 @@ def lost_a_peer(error: str) -> bool:
     return _LOST_A_PEER.search(error[:2000]) is not None
 
 
+def was_interrupted(error: str) -> bool:
+    return _INTERRUPTED.match(error) is not None
+
+
 def error_of(records: RankRecords) -> str | None:
     texts = (context_of(r).exception or r.raw("error") for r in reversed(records.distinct))
     return next(filter(None, texts), "DDP logged an error" if records.latest.has_error else None)
@@ -71,7 +75,7 @@ def progress_of(records: RankRecords) -> tuple[int, int]:
 
 def _state(error: str | None, history: History | None) -> State:
     if error is not None:
-        if _INTERRUPTED.match(error):
+        if was_interrupted(error):
             return State.SIGNALLED
         return State.LOST_A_PEER if lost_a_peer(error) else State.RAISED
     if history is None:
@@ -108,7 +112,8 @@ def _fate(models: list[RankRecords], began_ns: int) -> Fate:
     if history.end is not None:
         fate.where = history.end.where
     elif (stack := history.signal_stack) is not None:
-        fate.where = telling_frames(stack)
+        if history.was_frozen or not fate.where:  # the main thread may not be the one that trains
+            fate.where = telling_frames(stack)
         fate.is_waiting |= any(frame.file.endswith("/distributed_c10d.py") for frame in stack)
         if history.was_frozen:
             fate.is_hung, fate.is_waiting = True, False

@@ -21,7 +21,8 @@ PHASES = {
     "data": Phase(
         "input",
         "waiting for data",
-        "Look at the loader: its workers, the storage, and the work done for each sample.",
+        "Look at the loader: num_workers, persistent_workers, the storage, and the work done for "
+        "each sample.",
     ),
     "other": Phase(
         "input",

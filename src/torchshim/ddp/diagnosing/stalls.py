@@ -128,7 +128,7 @@ def find_stall(job: Job, timings: Timings, long: LongSteps) -> tuple[Cause | Non
         "stall",
         "warning",
         ranks,
-        f"{clause}, first at step {steps[kept][0]}. That is {lost / run_ms:.0%} of the run."
+        f"{clause}, as at step {steps[kept][0]}. That is {lost / run_ms:.0%} of the run."
         f"{_place(job, ranks, typical)} {phase.advice}",
         phase.name,
         period=period,

@@ -7,7 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from torchshim._text import one_line
-from torchshim.ddp.diagnosing.fates import Fate, State, error_of, lost_a_peer, progress_of
+from torchshim.ddp.diagnosing.fates import (
+    Fate,
+    State,
+    error_of,
+    lost_a_peer,
+    progress_of,
+    was_interrupted,
+)
 from torchshim.ddp.diagnosing.findings import Cause, name_ranks, who_does
 from torchshim.ddp.diagnosing.jobs import Job
 from torchshim.ddp.recording.stacks import described
@@ -195,12 +202,12 @@ def _unexplained(job: Job, fates: Fates, lost: list[int]) -> Cause:
 
 
 def find_errors(job: Job) -> Iterator[Cause]:
-    """A rank's own exception, or its reducer's. Losing a peer is neither."""
+    """A rank's own exception, or its reducer's. Losing a peer is neither, and nor is Ctrl-C."""
     errors = {rank: text for rank, records in job.ranks.items() if (text := error_of(records))}
     followers = [rank for rank, text in errors.items() if lost_a_peer(text)]
     groups: dict[str, list[int]] = defaultdict(list)
     for rank, text in errors.items():
-        if rank not in followers:
+        if rank not in followers and not was_interrupted(text):
             groups[re.sub(r"\d+", "", text)[:100]].append(rank)
     for ranks in groups.values():
         text, records = errors[ranks[0]], job.ranks[ranks[0]]
@@ -221,6 +228,6 @@ def status_of(job: Job, fates: Fates, is_stopped: bool) -> str:
     if None in histories:
         return "unknown"
     states = {fate.state for fate in fates.values()}
-    if all(h and h.end and not h.exception for h in histories) and not is_stopped:
+    if all(h and h.end and not h.exception for h in histories):
         return "finished"
     return "running" if not is_stopped and State.RUNNING in states else "stopped"

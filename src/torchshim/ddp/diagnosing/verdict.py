@@ -38,8 +38,7 @@ def _without_a_fault(step_ms: float, shares: dict[str, float]) -> str:
 
 def _weight(cause: Cause) -> tuple[bool, bool, bool, float]:
     kind, is_error = cause.finding.kind, cause.finding.severity == "error"
-    is_interrupt = cause.finding.evidence.get("error") == "KeyboardInterrupt"
-    return kind == "stopped", is_error and not is_interrupt, kind == "regression", cause.gain_ms
+    return kind == "stopped", is_error, kind == "regression", cause.gain_ms
 
 
 def verdict(
@@ -48,7 +47,7 @@ def verdict(
     """`times` is the mean step and its shares, or why they are unknown."""
     serious = [cause for cause in causes if cause.finding.severity != "info"]
     cause = max(serious, key=_weight, default=None)
-    if cause is not None and (any(_weight(cause)) or cause.finding.severity == "warning"):
+    if cause is not None:
         sentence = cause.clause
         if cause.finding.model != job.model and cause.finding.phase in ("forward", "backward"):
             sentence = f"In {cause.finding.model}, {sentence[0].lower()}{sentence[1:]}"

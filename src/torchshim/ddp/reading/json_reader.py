@@ -128,7 +128,7 @@ class JsonReader:
             )
 
     def _skimmed(self) -> Iterator[Snapshot | Skimmed]:
-        for repeats in self._repeats:
+        for repeats in sorted(self._repeats, key=lambda repeats: repeats.latest or (0, "")):
             if (latest := repeats.latest) is not None:
                 yield repeats.drain()
                 yield from self._snapshots(_parse(latest[1], latest[0]), latest[0])

@@ -142,6 +142,15 @@ def _forward_probe(forward: Any) -> Any:
     return probe
 
 
+def _join_probe(answer_all_reduce: Any) -> Any:
+    def probe(self: Any) -> None:
+        answer_all_reduce(self)
+        if (probed := _probed.get(id(self))) and (timeline := probed.track.timeline):
+            timeline.sit_out(probed.track)
+
+    return probe
+
+
 def _timeline_in_backward() -> Timeline | None:
     """On a GPU, autograd's own thread runs the pass while the caller's thread is blocked."""
     if torch._C._current_graph_task_id() == -1:
@@ -236,6 +245,7 @@ def _hook_optimizers(is_wanted: bool) -> None:
 
 def _install() -> None:
     _wrap(DistributedDataParallel, "forward", _forward_probe)
+    _wrap(DistributedDataParallel, "_match_all_reduce_for_bwd_pass", _join_probe)
     _wrap(torch.autograd, "_engine_run_backward", _backward_probe)
     _hook_optimizers(True)
     _installed.callback(_hook_optimizers, False)

@@ -26,10 +26,12 @@ class SignalStacks:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = path.open("ab", buffering=0)
-        self._handler = signal.getsignal(signal.SIGTERM)
+        # A program with a handler of its own may live on, and will say how it ends.
+        self._has_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         self._timers = ctypes.CDLL("librt.so.1")
         self._timer: ctypes.c_void_p | None = None
-        faulthandler.register(signal.SIGTERM, self._file, chain=True)
+        if self._has_sigterm:
+            faulthandler.register(signal.SIGTERM, self._file, chain=True)
         faulthandler.register(_ALARM, self._file)
 
     def set_alarm(self, seconds: float) -> None:
@@ -62,11 +64,12 @@ class SignalStacks:
 
     def unregister(self) -> None:
         faulthandler.unregister(_ALARM)
-        # Unregistering brings back the handler of that time, and would drop a newer one.
+        # Unregistering brings back the default, which would drop a handler that was set since.
         handler = signal.getsignal(signal.SIGTERM)
-        if handler == self._handler or threading.current_thread() is threading.main_thread():
+        is_main = threading.current_thread() is threading.main_thread()
+        if self._has_sigterm and (handler == signal.SIG_DFL or is_main):
             faulthandler.unregister(signal.SIGTERM)
-            if handler != self._handler:
+            if handler != signal.SIG_DFL:
                 signal.signal(signal.SIGTERM, handler)
 
     def close(self) -> None:

@@ -52,6 +52,9 @@ class Track:
             self._unsplit = counts, self.spent
         else:
             self.rows.append((*counts, *self.spent))
+        self.forget_time()
+
+    def forget_time(self) -> None:
         self.spent = [0] * len(STEP_TIMES)
 
     def split_backward(self, wait_us: int) -> None:
@@ -170,6 +173,16 @@ class Timeline:
                     track.add_row(counts, self.ddp_times_wait)
                 else:
                     self.device_clock.when_charged(functools.partial(track.add_row, counts))
+
+    def sit_out(self, track: Track) -> None:
+        """Counts a step of the other ranks that this one, having joined, only answers."""
+        self.enter(self.phase)
+        self.progress += 1
+        track.done += 1
+        if self.device_clock is None:
+            track.forget_time()
+        else:
+            self.device_clock.when_charged(track.forget_time)
 
     def begin_optimizer(self, optimizer: int) -> None:
         """What is done to the gradients before it, such as clipping, counts as the optimizer."""

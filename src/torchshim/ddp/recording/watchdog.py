@@ -30,7 +30,7 @@ class Watch:
         self._seen = self._progress()
         self._moved = self._written = time.monotonic()
         self._due = _FIRST_NOTE_SECONDS
-        self._usual = [0.0, 0.0]  # the latest two stretches without progress
+        self._usual = self._longest = 0.0  # standstill, in the previous step and in this one
         self._is_noted = self._is_hung = False
 
     @property
@@ -44,13 +44,15 @@ class Watch:
     def look(self, now: float) -> None:
         progress, still = self._progress(), now - self._moved
         if progress != self._seen:
+            self._longest = max(self._longest, still)
             if progress[1] != self._seen[1]:
                 self._written = now  # a new step has written its row
+                self._usual, self._longest = self._longest, 0.0
             elif self._is_noted or now - self._written >= self._heartbeat:
                 self._write(now, 0)
-            self._seen, self._moved, self._usual = progress, now, [self._usual[1], still]
+            self._seen, self._moved = progress, now
             # A job whose every step is slow would otherwise be noted at every step.
-            self._due = max(_FIRST_NOTE_SECONDS, 2 * min(self._usual))
+            self._due = max(_FIRST_NOTE_SECONDS, 2 * self._usual)
             self._is_noted = self._is_hung = False
         elif still >= self.hang_after and not self._is_hung:
             self._is_noted = self._is_hung = True

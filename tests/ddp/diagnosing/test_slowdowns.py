@@ -95,3 +95,26 @@ def test_records_without_timings_say_why():
 def test_a_pause_of_the_machine_is_no_regression():
     paused = simulate(4, 60, late(lambda r, s: s == 30, 400), seed=1)
     assert ddp.diagnose(paused, baseline=simulate(4, 60)) == []
+
+
+def test_a_stall_on_the_sampled_steps_does_not_distort_the_mean():
+    stalls = late(lambda r, s: r == 0 and s % 20 == 0, 1000)
+    (sampled,) = ddp.summarize(simulate(4, 210, stalls, every=10))
+    (whole,) = ddp.summarize(simulate(4, 210, stalls))
+    assert sampled.step_ms["mean"] == pytest.approx(whole.step_ms["mean"], rel=0.03)
+    assert sampled.shares == pytest.approx(whole.shares, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "delays, severity",
+    [
+        (late(lambda r, s: True, 3 * 23.2), "info"),
+        (late(lambda r, s: s % 25 == 0, 1000), "info"),
+        (late(lambda r, s: True, 55), "warning"),
+        (late(lambda r, s: s % 25 == 0 == r, 1000), "warning"),
+    ],
+)
+def test_what_may_be_accumulation_or_evaluation_is_no_warning(delays, severity):
+    records = list(simulate(4, 120, delays, noise=0.05))
+    assert [finding.severity for finding in ddp.diagnose(records)] == [severity]
+    assert ("may be evaluation" in ddp.summarize(records)[0].verdict) == (severity == "info")

@@ -23,6 +23,14 @@ def _can_tell(job: Job, timings: Timings) -> bool:
     return len(timings.ranks) == job.world_size and len(timings.steps) >= _MIN_STEPS
 
 
+def _may_accumulate(timings: Timings, between_ms: float) -> bool:
+    """In DDP's maps, steps under no_sync show only as a gap of so many computations."""
+    if timings.is_timeline:
+        return False
+    computations = between_ms / float(np.median(lowest(timings.of("forward", "backward"))))
+    return 0.97 <= computations / max(1, int(computations / 0.97)) <= 1.08
+
+
 def find_input_bound(job: Job, timings: Timings) -> Cause | None:
     if not _can_tell(job, timings) or not timings.knows_wall_clock:
         return None
@@ -37,10 +45,11 @@ def find_input_bound(job: Job, timings: Timings) -> Cause | None:
     clause = f"Every rank spends {shared_ms / step_ms:.0%} of a step on input, mostly {phase.where}"
     split = f": {ms(data_ms)} waiting for the loader and {ms(other_ms)} in other code"
     if not timings.is_timeline:
-        clause, split = f"Every rank spends {shared_ms / step_ms:.0%} of its time between steps", ""
+        clause = f"Every rank spends {shared_ms / step_ms:.0%} of its time between timed steps"
+        split = ""
     finding = job.finding(
         "input_bound",
-        "warning",
+        "info" if _may_accumulate(timings, shared_ms) else "warning",
         [],
         f"{clause}. That is {ms(shared_ms)} of {ms(step_ms)}{split}. {phase.advice}",
         data_ms=round(data_ms, 3),

@@ -61,10 +61,10 @@ def _wait_ns(table: Matrix) -> Matrix:
 def _between_ms(table: Matrix) -> Matrix:
     """The time before each sample in which DDP timed nothing. For sparse samples, a mean step."""
     starts = np.where(table[:, _START] > 0, table[:, _START] - table[0, _START], np.nan)
-    apart = np.diff(table[:, _STEP])
-    period = np.diff(starts) / apart
     span = table[:, _FORWARD] + table[:, _BACKWARD].astype(np.float64) + _wait_ns(table)
-    between = np.where(period > 0, period - np.where(apart == 1, span[:-1], span[1:]), np.nan)
+    # From end to end, where the ranks agree however late one of them started.
+    period = np.diff(starts + span) / np.diff(table[:, _STEP])
+    between = np.where(np.diff(starts) > 0, period - span[1:], np.nan)
     between_ms: Matrix = np.append(np.nan, between) / 1e6
     return between_ms
 
@@ -92,6 +92,21 @@ def _waiting_for_buffers(job: Job, ranks: list[int], forward: Matrix, start: Mat
             may_wait = [any(_waits_in_tree(rank, other) for other in late) for rank in ranks]
             waiting *= np.array(may_wait)[:, None]
     return waiting
+
+
+def _spread_over_unsampled(phases: dict[str, Matrix], surplus: Matrix) -> None:
+    """Shortens samples that exceed the mean of the steps that they stand for by `surplus`.
+
+    A checkpoint and a sample often fall on the same round step. Delays are shortened first.
+    """
+    columns = np.flatnonzero(surplus)
+    left = surplus[columns]
+    for names in (("other", "wait"), ("forward", "backward")):
+        total = sum(phases[name][:, columns] for name in names)
+        removed = np.minimum(left, total)
+        for name in names:
+            phases[name][:, columns] *= 1 - removed / np.maximum(total, 1e-9)
+        left = left - removed
 
 
 def _other_models_ms(table: Matrix, others: list[Matrix]) -> tuple[Matrix, Matrix, Matrix]:
@@ -134,13 +149,14 @@ def timings_from_maps(job: Job, siblings: Sequence[Job]) -> Timings:
     lateness = highest(span) - span
     is_known = (np.isnan(between) == np.isnan(span)).all(axis=0)
     is_exact = is_known & (weights == 1)
-    shared = np.nan_to_num(median(between - lateness)).clip(0)
-    other = phases["other"] = np.where(is_exact, between.clip(0), lateness + shared)
+    shared = np.nan_to_num(median(between - lateness))
+    other = phases["other"] = np.where(is_exact, between.clip(0), lateness + shared.clip(0))
     del span, lateness, between
 
     waiting = _waiting_for_buffers(job, ranks, forward, other)
     forward -= waiting
     wait += waiting
+    _spread_over_unsampled(phases, np.where(is_exact, 0, -shared).clip(0))
     if siblings:
         phases["others_forward"] = elsewhere = forward * 0
         for row, rank in enumerate(ranks):

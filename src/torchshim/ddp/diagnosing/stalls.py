@@ -124,9 +124,11 @@ def find_stall(job: Job, timings: Timings, long: LongSteps) -> tuple[Cause | Non
         clause = (
             f"{who_does(ranks, '', 'stall')} in turn, one {when}, for {ms(typical)} {phase.where}"
         )
+    is_shared = stalls.sum() > 0.75 * count * len(timings.ranks)
+    may_be_evaluation = is_shared and not timings.is_timeline and phase.name == "input"
     finding = job.finding(
         "stall",
-        "warning",
+        "info" if may_be_evaluation else "warning",
         ranks,
         f"{clause}, as at step {steps[kept][0]}. That is {lost / run_ms:.0%} of the run."
         f"{_place(job, ranks, typical)} {phase.advice}",

@@ -149,6 +149,8 @@ def _cause(job: Job, timings: Timings, phase: str, group: dict[int, _Slowness]) 
     what = "to get its input" if phase == "input" else named.where
     clause = f"{who_does(ranks, 'takes', 'take up to')} {ms(leader.excess_ms)} longer {what}"
     place = f" It spends that time {named.where}." if phase == "input" else ""
+    if timings.knows_wall_clock and not timings.is_every_step:
+        place += " Other ranks may be late at the steps that were not sampled."
     finding = job.finding(
         "straggler",
         "warning",

@@ -36,16 +36,17 @@ def _without_a_fault(step_ms: float, shares: dict[str, float]) -> str:
     )
 
 
-def _weight(cause: Cause) -> tuple[bool, bool, bool, float]:
-    kind, is_error = cause.finding.kind, cause.finding.severity == "error"
-    return kind == "stopped", is_error, kind == "regression", cause.gain_ms
+def _weight(cause: Cause) -> tuple[bool, bool, bool, bool, float]:
+    kind, severity = cause.finding.kind, cause.finding.severity
+    is_sure_loss = severity == "warning" and cause.gain_ms > 0
+    return kind == "stopped", severity == "error", kind == "regression", is_sure_loss, cause.gain_ms
 
 
 def verdict(
     job: Job, causes: Sequence[Cause], status: str, times: tuple[float, dict[str, float]] | str
 ) -> str:
     """`times` is the mean step and its shares, or why they are unknown."""
-    serious = [cause for cause in causes if cause.finding.severity != "info"]
+    serious = [cause for cause in causes if cause.finding.severity != "info" or cause.gain_ms]
     cause = max(serious, key=_weight, default=None)
     if cause is not None:
         sentence = cause.clause
@@ -56,7 +57,10 @@ def verdict(
             if not isinstance(times, str):
                 saving = _saving(cause.gain_ms, times[0])
             most = "up to" if cause.finding.kind.endswith("_bound") else "about"
-            sentence += f"; fixing that would save {most} {saving}"
+            fixing = "fixing that"
+            if cause.finding.severity == "info":
+                fixing = "that may be evaluation or accumulation, but if not, fixing it"
+            sentence += f"; {fixing} would save {most} {saving}"
         return f"{sentence}."
     sentence = times if isinstance(times, str) else _without_a_fault(*times)
     if status == "stopped":

@@ -53,7 +53,7 @@ class Net(nn.Module):
 class Rows(torch.utils.data.Dataset):
     def __init__(self, fault):
         self.seconds = LATE * ("starved" in fault or ("data" in fault and is_faulty()))
-        self.seconds *= 3 if "workers" in fault else 1
+        self.seconds *= 4 if "workers" in fault else 1
 
     def __len__(self):
         return 1000

@@ -7,7 +7,7 @@ import numpy as np
 from torchshim._text import byte_size
 from torchshim.ddp.diagnosing.findings import Cause, ms
 from torchshim.ddp.diagnosing.jobs import Job
-from torchshim.ddp.diagnosing.matrices import highest, lowest, mean
+from torchshim.ddp.diagnosing.matrices import highest, lowest, mean, quantile
 from torchshim.ddp.diagnosing.phases import phase_named
 from torchshim.ddp.diagnosing.timings import Timings
 
@@ -31,11 +31,23 @@ def _may_accumulate(timings: Timings, between_ms: float) -> bool:
     return 0.97 <= computations / max(1, int(computations / 0.97)) <= 1.08
 
 
+def starves_in_bursts(timings: Timings) -> bool:
+    """Whether every rank's loader prefetches, and still leaves it waiting.
+
+    Which of such loaders is the last to deliver is chance, and mending only that one gains nothing.
+    """
+    data = timings.of("data")
+    means = mean(data, timings.weights)
+    is_bursty = quantile(data, 0.25, axis=1) < means / 5
+    return bool((is_bursty & (means > timings.mean_step_ms / 10)).all())
+
+
 def find_input_bound(job: Job, timings: Timings) -> Cause | None:
     if not _can_tell(job, timings) or not timings.knows_wall_clock:
         return None
     # Workers hand over batches in bursts, so only the mean shows what a loader costs.
-    data_ms = float(np.fmin.reduce(mean(timings.of("data"), timings.weights)))
+    data = highest(timings.of("data")) if starves_in_bursts(timings) else timings.of("data")
+    data_ms = float(np.fmin.reduce(mean(data, timings.weights), axis=None))
     other = lowest(timings.of("other"))
     other_ms = min(float(mean(other, timings.weights)), 2 * float(np.median(other)))
     shared_ms, step_ms = data_ms + other_ms, timings.mean_step_ms

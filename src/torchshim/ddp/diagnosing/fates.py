@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from torchshim.ddp.diagnosing.jobs import Job, RankRecords
 from torchshim.ddp.reading.history import History
+from torchshim.ddp.recording.record_format import CONFIRMATION_SECONDS
 from torchshim.ddp.recording.stacks import Frame, telling_frames
 from torchshim.ddp.snapshot import context_of
 
@@ -39,6 +40,7 @@ class Fate:
     is_waiting: bool = False  # in a collective
     still_s: float = 0.0
     is_hung: bool = False  # for longer than its recorder's `hang_after`
+    is_overdue: bool = False  # and by so much that the other ranks' watchdogs have spoken too
     moved_s: float = 0.0  # when it was last seen to move, since recording began
     phase: str | None = None
     where: list[Frame] = field(default_factory=list)
@@ -106,6 +108,7 @@ def _fate(models: list[RankRecords], began_ns: int) -> Fate:
     if note is not None and note.still_s and (note.done, note.begun) == progress_of(current):
         fate.still_s, fate.phase, fate.where = note.still_s, note.phase, note.where
         fate.is_hung = note.still_s >= (history.hang_after_s or 0)
+        fate.is_overdue = note.still_s >= (history.hang_after_s or 0) + CONFIRMATION_SECONDS
         moved_ms = note.at_ms - round(note.still_s * 1000)
     fate.moved_s = (history.started_ns - began_ns) / 1e9 + moved_ms / 1e3
     fate.is_waiting = fate.phase == "wait" or fate.state is State.LOST_A_PEER
@@ -116,7 +119,7 @@ def _fate(models: list[RankRecords], began_ns: int) -> Fate:
             fate.where = telling_frames(stack)
         fate.is_waiting |= any(frame.file.endswith("/distributed_c10d.py") for frame in stack)
         if history.was_frozen:
-            fate.is_hung, fate.is_waiting = True, False
+            fate.is_hung, fate.is_overdue, fate.is_waiting = True, True, False
             fate.still_s = max(fate.still_s, history.hang_after_s or 0)
     if fate.state is State.FINISHED:
         fate.is_waiting = fate.is_hung = False

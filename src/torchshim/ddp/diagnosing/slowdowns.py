@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from torchshim.ddp.diagnosing.bounds import find_comm_bound, find_input_bound
+import math
+
+from torchshim.ddp.diagnosing.bounds import find_comm_bound, find_input_bound, starves_in_bursts
 from torchshim.ddp.diagnosing.drift import STRETCHES, find_drift
 from torchshim.ddp.diagnosing.findings import Cause
 from torchshim.ddp.diagnosing.jobs import Job
@@ -37,8 +39,11 @@ def find_slowdowns(job: Job, timings: Timings) -> list[Cause]:
         stragglers = list(find_stragglers(job, before_drift, []))
         stragglers = [s for s in stragglers if s.finding.ranks != drift.finding.ranks]
     bounds = find_input_bound(job, before_drift), find_comm_bound(job, before_drift)
+    causes = [cause for cause in (*stragglers, rotation) if cause]
     if bounds[0] is not None:
         # Of loaders that are all too slow, one is the last, and mending only it would gain nothing.
-        least_ms = bounds[0].finding.evidence["data_ms"] / 3
-        stragglers = [s for s in stragglers if s.finding.phase != "input" or s.gain_ms > least_ms]
-    return [cause for cause in (*stragglers, rotation, *bounds, drift, stall) if cause]
+        least_ms = (
+            math.inf if starves_in_bursts(usual) else bounds[0].finding.evidence["data_ms"] / 3
+        )
+        causes = [c for c in causes if c.finding.phase != "input" or c.gain_ms > least_ms]
+    return causes + [cause for cause in (*bounds, drift, stall) if cause]

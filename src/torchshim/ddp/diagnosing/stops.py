@@ -45,9 +45,12 @@ def _least_advanced(fates: Fates) -> Fates:
 def _culprits(fates: Fates, patience_s: float, may_be_uneven: bool) -> tuple[Fates, bool]:
     """Also says whether anybody was let down, which holds even if no culprit shows."""
 
+    any_overdue = any(fate.is_overdue for fate in fates.values())
+
     def is_stuck(fate: Fate) -> bool:
         has_ended = fate.state not in (State.RUNNING, State.FINISHED)
-        return fate.is_hung or (has_ended and fate.still_s >= patience_s)
+        is_hung = fate.is_hung and (has_ended or any_overdue)
+        return is_hung or (has_ended and fate.still_s >= patience_s)
 
     front = max(fate.progress[1] for fate in fates.values())
     unfinished = _those(fates, lambda f: f.state is not State.FINISHED)

@@ -146,9 +146,13 @@ def _cause(job: Job, timings: Timings, phase: str, group: dict[int, _Slowness]) 
     part = max(_PARTS[phase], key=excess_in)
     named = phase_named(timings, part)
     ranks = [timings.ranks[row] for row in group]
-    what = "to get its input" if phase == "input" else named.where
+    what = (
+        f"to get {'its' if len(ranks) == 1 else 'their'} input" if phase == "input" else named.where
+    )
     clause = f"{who_does(ranks, 'takes', 'take up to')} {ms(leader.excess_ms)} longer {what}"
-    place = f" It spends that time {named.where}." if phase == "input" else ""
+    place = f" That time is spent {named.where}." if phase == "input" else ""
+    if part == "data":
+        place += " If the loaders prefetch, the others may be only just fast enough."
     if timings.knows_wall_clock and not timings.is_every_step:
         place += " Other ranks may be late at the steps that were not sampled."
     finding = job.finding(

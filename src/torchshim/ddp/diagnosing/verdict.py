@@ -56,7 +56,8 @@ def verdict(
             saving = f"{ms(cause.gain_ms)} a step"
             if not isinstance(times, str):
                 saving = _saving(cause.gain_ms, times[0])
-            most = "up to" if cause.finding.kind.endswith("_bound") else "about"
+            is_limit = cause.finding.kind.endswith("_bound") or cause.finding.phase == "input"
+            most = "up to" if is_limit else "about"
             fixing = "fixing that"
             if cause.finding.severity == "info":
                 fixing = "that may be evaluation or accumulation, but if not, fixing it"

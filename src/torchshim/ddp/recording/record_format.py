@@ -10,6 +10,8 @@ AFTER_CUT = "after_cut_line"
 """Marks the line after one that a killed process left unfinished."""
 HEARTBEAT_SECONDS = 20.0
 """The longest that a living process leaves its file alone."""
+CONFIRMATION_SECONDS = 0.5
+"""A hang is noted again this much later, when every rank that is stuck has noted it once."""
 
 STEP_COUNTS = ("step", "iteration", "end_ms", "forwards", "optimizer_steps")
 STEP_TIMES = (

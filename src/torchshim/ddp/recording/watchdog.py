@@ -11,7 +11,11 @@ from pathlib import Path
 import torch.distributed as dist
 
 from torchshim.ddp.recording.record_file import RecordFile
-from torchshim.ddp.recording.record_format import HEARTBEAT_SECONDS, STEP_TIMES
+from torchshim.ddp.recording.record_format import (
+    CONFIRMATION_SECONDS,
+    HEARTBEAT_SECONDS,
+    STEP_TIMES,
+)
 from torchshim.ddp.recording.signal_stacks import SignalStacks
 from torchshim.ddp.recording.stacks import all_stacks, stack_of_thread, telling_frames
 from torchshim.ddp.recording.timeline import Timeline, Track
@@ -56,6 +60,7 @@ class Watch:
             self._is_noted = self._is_hung = False
         elif still >= self.hang_after and not self._is_hung:
             self._is_noted = self._is_hung = True
+            self._due = still + CONFIRMATION_SECONDS
             self._write(now, still, threads=all_stacks())
         elif still >= self._due or now - self._written >= HEARTBEAT_SECONDS:
             self._is_noted, self._due = True, 2 * still

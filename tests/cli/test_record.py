@@ -134,14 +134,15 @@ def test_fsdp_is_named_as_the_reason_for_no_timings(record, tmp_path):
 
 def test_a_script_may_have_a_recorder_of_its_own(record, tmp_path):
     script = """
-        import sys, torch, torch.distributed as dist, torchshim
+        from sys import exit
+        import torch, torch.distributed as dist, torchshim
 
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         with torchshim.ddp.Recorder(model, "own", every=3):
             for _ in range(7):
                 model(torch.ones(2)).sum().backward()
-        sys.exit(3)
+        exit(3)
     """
     record("--", "python", "train.py", script=script, status=3)
     assert [snapshot.iteration for snapshot in ddp.read(tmp_path / "own")] == [0, 3, 6]
@@ -149,17 +150,50 @@ def test_a_script_may_have_a_recorder_of_its_own(record, tmp_path):
     assert [s.iteration for s in samples] == list(range(8)) and last.exception == "SystemExit: 3"
 
 
-def test_an_exit_that_the_script_catches_is_no_failure(record, tmp_path):
-    script = """
+@pytest.mark.parametrize(
+    "ending, status, words",
+    [
+        ("with contextlib.suppress(SystemExit): sys.exit(3)", 0, ", finished"),
+        ("exit(4)", 4, "failed near step 0: SystemExit: 4"),
+        ("raise SystemExit(5)", 5, "Whether the job succeeded"),
+        ("[torch.optim.SGD(model.parameters()).step() for _ in 'abc']", 0, "no all-reduce ever"),
+    ],
+)
+def test_how_a_launched_process_ends(record, tmp_path, ending, status, words):
+    script = f"""
         import contextlib, sys, torch, torch.distributed as dist
 
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-        with contextlib.suppress(SystemExit):
-            sys.exit(3)
+        {ending}
     """
-    record("--", "python", "train.py", script=script)
-    assert outcome(tmp_path) == ("finished", None, [])
+    record("--", "python", "train.py", script=script, status=status)
+    report = run_cli("ddp", tmp_path / "run").stdout
+    assert words in report and ("SystemExit" in report) == bool(status)
+
+
+def test_a_subgroups_ranks_are_given_as_global_ranks_too(record, tmp_path):
+    script = """
+        import os, time, torch, torch.distributed as dist, torch.multiprocessing as mp
+
+        def worker(rank):
+            dist.init_process_group("gloo", rank=rank, world_size=3)
+            group = dist.new_group([1, 2])
+            if rank:
+                net = torch.nn.Linear(2, 2)
+                model = torch.nn.parallel.DistributedDataParallel(net, process_group=group)
+                for _ in range(12):
+                    time.sleep(0.05 * (rank == 2))
+                    model(torch.ones(2)).sum().backward()
+            dist.barrier()
+
+        mp.start_processes(worker, (), 3, start_method="fork")
+    """
+    record("train.py", script=script)
+    records = ddp.read(tmp_path / "run")
+    (finding,), (summary,) = ddp.diagnose(records), ddp.summarize(records)
+    assert (finding.ranks, finding.evidence["global_ranks"]) == ([1], [2])
+    assert "global rank 2" in finding.message and "global rank 2" in summary.verdict
 
 
 def test_the_users_sitecustomize_runs_and_nothing_heavy_is_imported(record, tmp_path):

@@ -115,6 +115,8 @@ def _report(options: argparse.Namespace) -> int:
         print(json.dumps(as_json(diagnoses), indent=2))
     else:
         print_report(diagnoses, Console(highlight=False))
+    if options.check and not any(diagnosis.summary.step_ms for diagnosis in diagnoses):
+        print("torchshim: the speed was not checked: there is no step time", file=sys.stderr)
     severities = {finding.severity for diagnosis in diagnoses for finding in diagnosis.findings}
     return 1 if options.check and severities - {"info"} else 0
 

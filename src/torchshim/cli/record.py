@@ -71,7 +71,7 @@ def _run_as_main(prepare: Main) -> int:
     except BaseException as error:
         startup.finish(error)
         raise
-    return 0
+    sys.exit(0)  # which the recorders see, unlike the call that the command has begun
 
 
 def _become(command: list[str]) -> NoReturn:

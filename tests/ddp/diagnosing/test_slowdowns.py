@@ -28,6 +28,7 @@ def late(when, ms=200, phase="input"):
         (late(lambda r, s: r == 1 + s % 2, phase="forward"), ("rotating_straggler", [1, 2], None)),
         (late(lambda r, s: r == 3 and s % 7 == 0), ("stall", [3], 7)),
         (late(lambda r, s: r == 0 and s % 50 == 0, 2000), ("stall", [0], 50)),
+        (late(lambda r, s: r == 0 and 15 <= s % 25 < 19), ("stall", [0], 25)),
         (late(lambda r, s: s % 30 == 0, 500), ("stall", ALL, 30)),
         (late(lambda r, s: s % 12 == 3 * r), ("stall", ALL, 3)),
         (late(lambda r, s: r < 2 and s % 10 == 3 * r), ("stall", [0, 1], 10)),

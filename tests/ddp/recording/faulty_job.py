@@ -5,6 +5,7 @@ about 15 ms.
 """
 
 import contextlib
+import copy
 import ctypes
 import datetime
 import os
@@ -46,7 +47,7 @@ class Net(nn.Module):
             return checkpoint(self.layers, x.requires_grad_(), use_reentrant=True) * 2
         y = self.layers(x)
         if y.requires_grad:
-            y.register_hook(lambda _: pause("backward" in self.fault and is_faulty()))
+            y.register_hook(lambda _: pause(self.fault.endswith("backward") and is_faulty()))
         return y * 2
 
 
@@ -75,6 +76,12 @@ def between_steps(fault, step, model):
     pause(fault.startswith("save") and rank == 0 and step % 8 == 0, 0.15)
     pause(fault == "gc" and rank < 2 and step % 10 == 5 * rank, 0.15)
     if fault == "save_barrier":
+        dist.barrier()
+    if step % 8 == 0 and fault == "eval_of_a_copy":
+        with torch.no_grad():
+            for _ in range(12):
+                copy.deepcopy(model.module)(torch.randn(8, 4))
+    if fault == "skip_barrier" and not (step == FATAL_STEP and is_faulty()):
         dist.barrier()
     if step % 8 == 0 and (fault == "eval" or (fault == "eval0" and rank == 0)):
         with torch.no_grad():
@@ -105,6 +112,8 @@ def train(fault):
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     loader = torch.utils.data.DataLoader(Rows(fault), None, num_workers=2 * ("workers" in fault))
     steps = 14 if fault.endswith(("forward", "backward", "data", "optimizer", "comm")) else STEPS
+    if fault in ("skip_backward_once", "last_save"):
+        steps = FATAL_STEP - (fault == "last_save")
     for step, x in zip(range(1, steps + 1), loader, strict=False):
         if step == FATAL_STEP and is_faulty():
             go_wrong(fault)
@@ -115,6 +124,8 @@ def train(fault):
             with contextlib.nullcontext() if "synced" in fault else model.no_sync():
                 model(x).sum().backward()
         loss = (critic(model(x)) if fault.startswith("chained") else model(x)).sum()
+        if fault == "skip_backward_once" and step == 3 and is_faulty():
+            continue
         loss.backward()
         if fault.startswith("gan"):
             critic(x).sum().backward()
@@ -122,8 +133,9 @@ def train(fault):
         optimizer.step()
         if "logged" in fault:
             dist.all_reduce(loss.detach())
-    if fault != "uneven_exit":
+    if fault not in ("uneven_exit", "last_save"):
         dist.barrier()
+    pause(fault == "last_save" and is_faulty(), 1000)
 
 
 def train_unevenly_under_join():

@@ -80,6 +80,7 @@ def test_the_recorder_samples_and_puts_everything_back(tmp_path):
 
 def process_state():
     classes = (
+        torch.nn.Module,
         torch.nn.Linear,
         torch.nn.parallel.DistributedDataParallel,
         torch.utils.data.DataLoader,

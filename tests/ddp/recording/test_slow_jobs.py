@@ -12,6 +12,7 @@ ALL = [0, 1, 2]
 EXPECTED = {
     "healthy": None,
     "eval": None,
+    "eval_of_a_copy": None,
     "norm_accum": None,
     "synced_accum": None,
     "gan": None,
@@ -110,5 +111,6 @@ def test_leaving_out_snapshots_leaves_out_their_steps(folder):
 def test_the_command_agrees_with_the_functions(folder):
     report, records = json.loads(run_cli("ddp", folder, "--json").stdout), ddp.read(folder)
     assert report["findings"] == [vars(finding) for finding in ddp.diagnose(records)]
+    assert "SystemExit" not in str(report)
     for job, summary in zip(report["jobs"], ddp.summarize(records), strict=True):
         assert vars(summary).items() <= job.items()

@@ -77,6 +77,8 @@ def assert_blames_the_last_rank(folder, words, kinds=("stopped",)):
         ("hang_norm_accum", HANG),
         ("freeze", f"{JOB}:{line_of(faulty_job.go_wrong, 'GIL')}"),
         ("uneven", "left the loop"),
+        ("skip_backward_once", "In step 3 it ran more forward passes"),
+        ("last_save", HANG),
     ],
 )
 def test_a_job_is_read_while_it_is_stuck_and_after_it_is_killed(start, tmp_path, fault, words):
@@ -104,6 +106,13 @@ def test_a_job_is_read_while_it_is_stuck_and_after_it_is_killed(start, tmp_path,
 def test_the_survivors_are_not_blamed(start, tmp_path, fault, words, kinds):
     start(fault, "100").wait(TIMEOUT)
     assert_blames_the_last_rank(tmp_path / "run", words, kinds)
+
+
+def test_the_one_rank_that_skips_a_collective_is_blamed(start, tmp_path):
+    start("skip_barrier")
+    wait_until(lambda: state(tmp_path / "run")[0] == "stopped")
+    (finding,) = state(tmp_path / "run")[1]
+    assert finding.ranks == [2] and "skipped collective" in finding.message
 
 
 def test_a_hang_that_a_timeout_ends_before_the_watchdog_is_due(tmp_path):

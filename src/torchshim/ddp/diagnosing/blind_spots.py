@@ -23,7 +23,13 @@ def why_untimed(job: Job, timings: Timings) -> str:
     if len(timings.steady.steps):
         return "no rank is seen to be slow, but these records do not show the time between steps"
     reason = _reason_for_no_timings(job)
-    if len(timings.steps) or (job.histories and reason is None):
+    ends = [note for history in job.histories for note in (*history.notes[-1:], history.end)]
+    if reason is None and any(n and not n.done and n.optimizer_steps > 1 for n in ends):
+        reason = (
+            "the optimizer stepped but no all-reduce ever ran, so the ranks do not share their "
+            "gradients: call the DDP model and not its .module"
+        )
+    elif len(timings.steps) or (job.histories and reason is None):
         reason = "no step after the first two, which are warm-up, was recorded"
     elif reason is None and any(context_of(r).run for r in job.latest.values()):
         reason = "the job made no step, or used DDP's Python reducer, which takes no timings"
@@ -66,6 +72,8 @@ def blind_spots(job: Job, timings: Timings) -> list[str]:
         )
         if context_of(first).syncs_buffers is not False:
             notes.append("With buffers and no_sync, waiting for a late rank as against being late.")
+    if any(history.is_status_unseen for history in job.histories):
+        notes.append("Whether the job succeeded: it ended by `raise SystemExit`, with any status.")
     if not job.histories:
         notes.append("Whether the job finished, still runs or is stuck.")
     return [

@@ -41,6 +41,7 @@ class Fate:
     still_s: float = 0.0
     is_hung: bool = False  # for longer than its recorder's `hang_after`
     is_overdue: bool = False  # and by so much that the other ranks' watchdogs have spoken too
+    is_busy: bool = False  # with batches or collectives, though without progress
     moved_s: float = 0.0  # when it was last seen to move, since recording began
     phase: str | None = None
     where: list[Frame] = field(default_factory=list)
@@ -109,6 +110,7 @@ def _fate(models: list[RankRecords], began_ns: int) -> Fate:
         fate.still_s, fate.phase, fate.where = note.still_s, note.phase, note.where
         fate.is_hung = note.still_s >= (history.hang_after_s or 0)
         fate.is_overdue = note.still_s >= (history.hang_after_s or 0) + CONFIRMATION_SECONDS
+        fate.is_busy = note.is_busy
         moved_ms = note.at_ms - round(note.still_s * 1000)
     fate.moved_s = (history.started_ns - began_ns) / 1e9 + moved_ms / 1e3
     fate.is_waiting = fate.phase == "wait" or fate.state is State.LOST_A_PEER
@@ -120,6 +122,7 @@ def _fate(models: list[RankRecords], began_ns: int) -> Fate:
         fate.is_waiting |= any(frame.file.endswith("/distributed_c10d.py") for frame in stack)
         if history.was_frozen:
             fate.is_hung, fate.is_overdue, fate.is_waiting = True, True, False
+            fate.is_busy = False
             fate.still_s = max(fate.still_s, history.hang_after_s or 0)
     if fate.state is State.FINISHED:
         fate.is_waiting = fate.is_hung = False

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchshim.ddp.diagnosing.findings import Finding
+from torchshim.ddp.diagnosing.findings import Finding, name_ranks
 from torchshim.ddp.logging_data import DDPLoggingData
 from torchshim.ddp.reading.checks import MAX_WORLD_SIZE
 from torchshim.ddp.reading.history import History, Skimmed
@@ -120,9 +120,18 @@ class Job:
         phase: str | None = None,
         **evidence: Any,
     ) -> Finding:
-        return Finding(
-            kind, severity, self.model, sorted(ranks), message, evidence, phase, self.run
-        )
+        ranks = sorted(ranks)
+        if (in_world := list(map(self.global_rank, ranks))) != ranks:
+            evidence["global_ranks"] = in_world
+            message += (
+                f" Ranks are numbered within the model's process group: its {name_ranks(ranks)} "
+                f"means global {name_ranks(in_world)}."
+            )
+        return Finding(kind, severity, self.model, ranks, message, evidence, phase, self.run)
+
+    def global_rank(self, rank: int) -> int:
+        history = self.ranks[rank].history if rank in self.ranks else None
+        return rank if history is None or history.global_rank is None else history.global_rank
 
 
 def _restarted(before: Snapshot, after: Snapshot) -> bool:

@@ -28,7 +28,8 @@ PHASES = {
         "input",
         "in other code between steps",
         "Look at what the loop does outside the loader, the model and the optimizer, such as "
-        "preparing batches, logging, saving checkpoints or collecting garbage.",
+        "preparing batches, logging, saving checkpoints, collecting garbage or running a model "
+        "outside DDP.",
     ),
     "optimizer": Phase(
         "optimizer",
@@ -44,7 +45,8 @@ PHASES = {
     "forward": Phase(
         "forward",
         "in the forward pass",
-        f"Look for larger batches, longer sequences, recompilation or {_BUSY_DEVICE}.",
+        "Look for larger batches, longer sequences, recompilation, validation without no_grad, or "
+        f"{_BUSY_DEVICE}.",
     ),
     "backward": Phase(
         "backward",

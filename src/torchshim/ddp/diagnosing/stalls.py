@@ -19,7 +19,9 @@ _MIN_STEPS = 10
 _FLOOR_MS = 15.0
 _SHARE_OF_STEP = 0.5
 _NOISE_MULTIPLE = 6.0
-_LONGEST_STRETCH = 3  # more long steps in a row are a slow spell
+# More long steps in a row are a slow spell.
+_LONGEST_STRETCH = 3
+_LONGEST_RECURRING_STRETCH = 12
 
 _SHARE_OF_RUN = 0.1
 _RARE = 0.3  # of the steps, for any one rank
@@ -37,8 +39,16 @@ class LongSteps(NamedTuple):
 
 def _outside_stretches(is_long: Matrix) -> Matrix:
     spell = np.cumsum(np.diff(is_long, prepend=False))
-    short: Matrix = is_long & (np.bincount(spell)[spell] <= _LONGEST_STRETCH)
-    return short
+    lengths = np.bincount(spell)[spell]
+    short: Matrix = is_long & (lengths <= _LONGEST_STRETCH)
+    longer = is_long & ~short & (lengths <= _LONGEST_RECURRING_STRETCH)
+    return short | longer if len(np.unique(spell[longer])) > 1 else short
+
+
+def _beginnings(steps: Matrix) -> Matrix:
+    """Of the stretches of consecutive steps."""
+    first: Matrix = steps[np.diff(steps, prepend=steps[:1] - 2) > 1]
+    return first
 
 
 def long_steps(timings: Timings) -> LongSteps:
@@ -53,7 +63,7 @@ def long_steps(timings: Timings) -> LongSteps:
 
 
 def _period(steps: Matrix, run: Matrix) -> int | None:
-    if len(steps) < 2:
+    if len(steps := _beginnings(steps)) < 2:
         return None
     intervals, counts = np.unique(np.diff(steps), return_counts=True)
     period = int(intervals[counts.argmax()])
@@ -106,7 +116,7 @@ def find_stall(job: Job, timings: Timings, long: LongSteps) -> tuple[Cause | Non
     steps = timings.steps[long.is_long]
     periods = {_period(steps[stalls[row]], timings.steps) for row in rows}
     period = _period(steps[kept], timings.steps) or (periods.pop() if len(periods) == 1 else None)
-    count = int(kept.sum())
+    count, long_count = len(_beginnings(steps[kept])), int(kept.sum())
     is_heavy = typical >= _IRREGULAR_EACH_MS and lost >= _IRREGULAR_TOTAL_MS
     if stalls.sum(axis=1).max() > _RARE * len(timings.steps) and len(rows) < len(timings.ranks):
         return None, stalled
@@ -119,12 +129,13 @@ def find_stall(job: Job, timings: Timings, long: LongSteps) -> tuple[Cause | Non
         return None, stalled
     ranks = [timings.ranks[row] for row in rows]
     when = f"every {period:,} steps" if period else f"{count:,} times" if count > 1 else "once"
-    clause = f"{who_does(ranks, 'stalls', 'stall')} {when}, for {ms(typical)} {phase.where}"
-    if period and len(ranks) > 1 and stalls[rows].sum() == count:
-        clause = (
-            f"{who_does(ranks, '', 'stall')} in turn, one {when}, for {ms(typical)} {phase.where}"
-        )
-    is_shared = stalls.sum() > 0.75 * count * len(timings.ranks)
+    if period and len(ranks) > 1 and stalls[rows].sum() == long_count:
+        when = f"in turn, one {when}"
+    stretch = f" in each of {round(long_count / count)} steps" * (long_count >= 2 * count)
+    clause = (
+        f"{who_does(ranks, 'stalls', 'stall')} {when}, for {ms(typical)}{stretch} {phase.where}"
+    )
+    is_shared = stalls.sum() > 0.75 * long_count * len(timings.ranks)
     may_be_evaluation = is_shared and not timings.is_timeline and phase.name == "input"
     finding = job.finding(
         "stall",

@@ -170,7 +170,8 @@ def _cause(job: Job, timings: Timings, phase: str, group: dict[int, _Slowness]) 
         first_slow_step=first_step,
         gain_ms=round(timings.gain_ms(_excess_of(timings, group.items())), 3),
     )
-    return Cause(finding, f"{clause} than the fast ranks, which wait")
+    detail = f" ({named.where})" if phase == "input" else ""
+    return Cause(finding, f"{clause}{detail} than the fast ranks, which wait")
 
 
 def find_stragglers(job: Job, timings: Timings, explained: Collection[int]) -> Iterator[Cause]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchshim.ddp.diagnosing.findings import Cause, ms
+from torchshim.ddp.diagnosing.findings import Cause, ms, name_ranks
 from torchshim.ddp.diagnosing.jobs import Job
 
 _LOSSES = {
@@ -25,10 +25,10 @@ def _without_a_fault(step_ms: float, shares: dict[str, float]) -> str:
     loss = max(_LOSSES, key=shares.__getitem__)
     compute = shares["forward"] + shares["backward"]
     saving = _saving(shares[loss] * step_ms, step_ms)
-    if shares[loss] > compute:
+    if compute < 0.5:
         return (
-            f"no fault shows, but the largest part of the time goes to {_LOSSES[loss]}; removing "
-            f"all of that would save {saving}"
+            f"no single fault shows, but the model's computation takes only {compute:.0%} of the "
+            f"time; removing the largest other part, {_LOSSES[loss]}, would save {saving}"
         )
     return (
         f"no fault shows, and the model's computation limits the job, at {compute:.0%} of the "
@@ -52,6 +52,9 @@ def verdict(
         sentence = cause.clause
         if cause.finding.model != job.model and cause.finding.phase in ("forward", "backward"):
             sentence = f"In {cause.finding.model}, {sentence[0].lower()}{sentence[1:]}"
+        if in_world := cause.finding.evidence.get("global_ranks"):
+            own = name_ranks(cause.finding.ranks)
+            sentence += f" ({own} of this process group means global {name_ranks(in_world)})"
         if cause.gain_ms:
             saving = f"{ms(cause.gain_ms)} a step"
             if not isinstance(times, str):

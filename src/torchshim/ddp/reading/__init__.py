@@ -105,7 +105,8 @@ def records_in(
         raise NoRecords(
             f"{printable(missing)}. Expected recorder files, UTF-8 .json or .jsonl dumps of the "
             "logging maps, or the output of a job run with TORCH_DISTRIBUTED_DEBUG=INFO and "
-            "TORCH_CPP_LOG_LEVEL=INFO"
+            "TORCH_CPP_LOG_LEVEL=INFO. A job has no records while it is before or in DDP's "
+            "constructor, even if it is stuck there"
         )
 
 

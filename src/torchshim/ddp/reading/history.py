@@ -26,6 +26,8 @@ class Note(NamedTuple):
     still_s: float
     where: list[Frame]
     cpu_wait_ms: int
+    optimizer_steps: int  # since the last all-reduce
+    is_busy: bool  # with batches or collectives, though without progress
 
 
 # Pickled snapshots hold one, so a new field needs a plain default.
@@ -36,6 +38,7 @@ class History:
     device: str = "cpu"
     python_reducer: bool = False
     hang_after_s: float | None = None
+    global_rank: int | None = None
     is_running: bool = False  # when it was read
 
     counts: Any = None  # rows of step, iteration, forwards and optimizer_steps
@@ -47,6 +50,7 @@ class History:
     notes: list[Note] = field(default_factory=list)
     end: Note | None = None
     exception: str | None = None
+    is_status_unseen: bool = False
     signal_stack: list[Frame] | None = None
     was_frozen: bool = False  # by a call that held the GIL
     was_signalled: bool = False

@@ -72,6 +72,8 @@ def _note(record: dict[str, Any], line: int, origin_ms: int) -> Note:
         checked_field(record, "still_s", float, line) or 0,
         [Frame(*frame) for frame in frames],
         checked_field(record, "cpu_wait_ms", int, line) or 0,
+        checked_field(record, "optimizer_steps", int, line) or 0,
+        bool(record.get("busy")),
     )
 
 
@@ -85,6 +87,7 @@ class Recording:
             checked_field(header, "device", str, line) or "cpu",
             bool(checked_field(header, "python_reducer", bool, line)),
             checked_field(header, "hang_after_s", float, line),
+            checked_field(header, "global_rank", int, line),
         )
         self._origin_ms = checked_field(header, "at_ms", int, line) or 0
         # Asked before the rest is read, so that a process that ends now is not taken for killed.
@@ -119,6 +122,7 @@ class Recording:
         else:
             exception = checked_field(record, "exception", str, line)
             if record.get("end"):
+                self._history.is_status_unseen = bool(record.get("status_unseen"))
                 self._history.end, self._history.exception = (
                     _note(record, line, self._origin_ms),
                     exception,

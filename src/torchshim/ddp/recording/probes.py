@@ -22,10 +22,9 @@ from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
-from torchshim import _torch
 from torchshim.data.loader import DistributedRandomTensorDataLoader
 from torchshim.data.passes import Pass
-from torchshim.ddp.recording.timeline import Phase, Timeline, Track
+from torchshim.ddp.recording.timeline import OTHER, Phase, Timeline, Track
 
 _COLLECTIVES = (
     "_allgather_base",
@@ -64,7 +63,6 @@ class Probed:
         self.key = key = id(model)
         # Another object may come to have a dead model's id.
         self._model = weakref.ref(model, lambda _: _probed.pop(key, None))
-        self.layers = weakref.WeakSet([model.module, _torch.uncompiled(model.module)])
         self._optimizers: dict[weakref.ref[Any], bool] = {}
 
     def is_trained_by(self, optimizer: Any) -> bool:
@@ -83,7 +81,7 @@ _probed: dict[int, Probed] = {}  # by the id of a living model
 _timelines: dict[int, Timeline] = {}  # by thread; others, such as a prefetcher's, are not timed
 _installed = contextlib.ExitStack()
 _optimizer_hooks: list[Any] = []
-_watched_classes: set[type] = set()
+_is_grad_enabled = torch.is_grad_enabled
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
@@ -121,7 +119,7 @@ def _forward_probe(forward: Any) -> Any:
     def probe(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or (probed := _probed.get(id(self))) is None:
             return forward(self, *args, **kwargs)
-        if not torch.is_grad_enabled():
+        if not _is_grad_enabled():
             return evaluate(self, *args, **kwargs)
         track, reduces = probed.track, self.require_backward_grad_sync
         if (timeline := track.timeline) is None or timeline.thread != get_ident():
@@ -200,15 +198,27 @@ def _after_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
             probed.track.optimizer_steps += probed.is_trained_by(optimizer)
 
 
+def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+keep_from_compiler(_call_module, with_callees=False)
+_evaluate = _phase_probe(_call_module, Timeline.begin_evaluation)
+
+
 class _EvaluationProbe:
-    """Times `model.module(x)` under `no_grad`, through the slot that `Module.compile` fills."""
+    """Times any module that is called between steps without gradients.
+
+    It sits in the slot that `Module.compile` fills, which costs far less than a global hook.
+    """
 
     def __get__(self, module: Any, owner: type) -> Any:
-        if module is None or torch.is_grad_enabled() or is_compiling():
+        if _is_grad_enabled() or module is None or is_compiling():
             return None
-        if any(module in probed.layers for probed in _attached):
-            return _phase_probe(module._call_impl, Timeline.begin_evaluation)
-        return None
+        timeline = _timelines.get(get_ident())
+        if timeline is None or timeline.phase is not OTHER:
+            return None
+        return functools.partial(_evaluate, module)
 
 
 def _replace(owner: Any, name: str, replacement: Any) -> None:
@@ -264,7 +274,7 @@ def _install() -> None:
     for places, begin in ((loading, Timeline.begin_data), (waiting, Timeline.begin_wait)):
         for owner, name in places:
             _wrap(owner, name, _phase_probe, begin)
-    _installed.callback(_watched_classes.clear)
+    _replace(torch.nn.Module, "_compiled_call_impl", _EvaluationProbe())
     _installed.callback(_timelines.clear)
 
 
@@ -274,9 +284,6 @@ def attach(probed: Probed) -> None:
     _attached.append(probed)
     _probed[probed.key] = probed
     _move_here(probed.track)
-    for layer_class in set(map(type, probed.layers)) - _watched_classes:
-        _watched_classes.add(layer_class)
-        _replace(layer_class, "_compiled_call_impl", _EvaluationProbe())
 
 
 def detach(probed: Probed) -> None:

@@ -15,6 +15,7 @@ from torchshim._checks import integer, wrong_type
 from torchshim.ddp.recording import identity, process
 from torchshim.ddp.recording.record_file import RecordFile
 from torchshim.ddp.recording.stacks import stack_of_error, telling_frames
+from torchshim.ddp.recording.startup._torchshim_startup import UNSEEN_STATUS
 
 if TYPE_CHECKING:
     from torchshim.ddp.recording.tap import Tap
@@ -87,6 +88,7 @@ class Recorder:
             _torch.logger_maps(model.logger),
             run=run,
             model=identity.model_id(model, run),
+            global_rank=rank,
             group=dist.get_process_group_ranks(model.process_group)[0],
             device=model.device_type,
             process=process.own_name(),
@@ -111,12 +113,15 @@ class Recorder:
             return
         (file, tap, cleanup), self._recording = self._recording, None
         _active.remove(self)
+        end: dict[str, Any] = {"end": True}
+        if isinstance(error, SystemExit) and error.code == UNSEEN_STATUS:
+            end["status_unseen"], error = True, None
         if isinstance(error, SystemExit) and not error.code:
             error = None
         logged_error = tap.maps[0].get("error")
         with cleanup:
             tap.remove(file, has_succeeded=error is None)
-            end: dict[str, Any] = {"end": True, **tap.track.position}
+            end |= tap.track.position
             if error is not None:
                 end["exception"] = f"{type(error).__name__}: {error}".removesuffix(": ")
                 end["where"] = telling_frames(stack_of_error(error))

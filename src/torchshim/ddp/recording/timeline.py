@@ -45,7 +45,8 @@ class Track:
 
     @property
     def position(self) -> dict[str, int]:
-        return {"done": self.done, "begun": self.done + bool(self.forwards)}
+        begun = self.done + bool(self.forwards)
+        return {"done": self.done, "begun": begun, "optimizer_steps": self.optimizer_steps}
 
     def add_row(self, counts: tuple[int, ...], awaits_sample: bool = False) -> None:
         if awaits_sample:
@@ -76,6 +77,7 @@ class Timeline:
         self.device_clock: DeviceClock | None = None
         self.phase = OTHER
         self.progress = 0  # forwards and optimizer steps begun
+        self.calls = 0  # for batches and collectives: signs of life, but not of progress
         self.backward_depth = 0
         self.ddp_times_wait = False  # in this backward pass, which spares it a costly hook
         self.has_new_gradients = False
@@ -117,10 +119,12 @@ class Timeline:
         return None
 
     def begin_data(self) -> Phase:
+        self.calls += 1
         self.has_new_gradients = False
         return self.enter(DATA)
 
     def begin_wait(self) -> Phase:
+        self.calls += 1
         return self.enter(WAIT, self._after_loss())
 
     def begin_evaluation(self) -> Phase:

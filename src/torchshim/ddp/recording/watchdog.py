@@ -32,7 +32,8 @@ class Watch:
         self._heartbeat = min(HEARTBEAT_SECONDS, hang_after / 3)  # while busy between two steps
         self._track, self._file = track, file
         self._seen = self._progress()
-        self._moved = self._written = time.monotonic()
+        self._calls = self._timeline.calls
+        self._moved = self._called = self._written = time.monotonic()
         self._due = _FIRST_NOTE_SECONDS
         self._usual = self._longest = 0.0  # standstill, in the previous step and in this one
         self._is_noted = self._is_hung = False
@@ -47,6 +48,8 @@ class Watch:
 
     def look(self, now: float) -> None:
         progress, still = self._progress(), now - self._moved
+        if self._calls != self._timeline.calls:
+            self._calls, self._called = self._timeline.calls, now
         if progress != self._seen:
             self._longest = max(self._longest, still)
             if progress[1] != self._seen[1]:
@@ -76,6 +79,8 @@ class Watch:
         if self._timeline.ddp_times_wait and stack and stack[0].function == "_engine_run_backward":
             phase = "wait"
         standstill = {"still_s": round(still, 2), "phase": phase, "where": telling_frames(stack)}
+        if now - self._called < still / 2:
+            standstill["busy"] = True
         self._file.note({**self._track.position, **standstill, **more})
 
 

@@ -44,7 +44,7 @@ def _events(diagnosis: Diagnosis, thread: int, start_us: int) -> Iterator[dict[s
     ends -= np.median(ends - ends[0], axis=1).astype(np.int64)[:, None]
     starts = ends - lengths
     starts += start_us - starts.min()
-    for row, rank in enumerate(timings.ranks):
+    for row, rank in enumerate(map(job.global_rank, timings.ranks)):
         place = {"pid": rank, "tid": thread}
         yield {"ph": "M", "name": "process_name", **place, "args": {"name": f"rank {rank}"}}
         yield {

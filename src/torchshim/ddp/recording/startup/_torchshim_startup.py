@@ -5,7 +5,9 @@ Every Python process under a launcher runs this, so it imports neither torch nor
 
 from __future__ import annotations
 
+import _thread
 import atexit
+import builtins
 import functools
 import importlib
 import os
@@ -20,8 +22,12 @@ if TYPE_CHECKING:
 SETTINGS = "TORCHSHIM_RECORD"
 """The variable that holds the launching process's id, `every`, `hang_after` and the folder."""
 
+UNSEEN_STATUS = "torchshim: unseen"
+"""Stands for the code of a `raise SystemExit`, which Python shows to no hook."""
+
 _AUTOMATIC = "torchshim.ddp.recording.automatic"
-_exits: list[tuple[SystemExit, FrameType]] = []  # the latest, with the outermost frame under it
+_exits = [SystemExit(UNSEEN_STATUS)]  # the latest
+_outermost_frames: list[FrameType] = []  # of the main thread
 
 
 class _AfterImport:
@@ -103,22 +109,15 @@ def _watch_the_exits() -> None:
     import threading
     import traceback
 
-    show_exception, exit_python, exit_now = sys.excepthook, sys.exit, os._exit
+    show_exception, exit_now = sys.excepthook, os._exit
+    if main := sys._current_frames().get(threading.main_thread().ident or 0):
+        *_, (outermost, _) = traceback.walk_stack(main)
+        _outermost_frames.append(outermost)
 
     def excepthook(kind: Any, error: BaseException, frames: Any) -> None:
         if error is getattr(sys, "last_value", None):  # not just shown by the program
             finish(error)
         show_exception(kind, error, frames)
-
-    @functools.wraps(exit_python)
-    def exit_noted(*status: Any) -> None:
-        try:
-            exit_python(*status)
-        except SystemExit as error:
-            if threading.current_thread() is threading.main_thread():
-                *_, (outermost, _) = traceback.walk_stack(sys._getframe())
-                _exits[:] = [(error, outermost)]
-            raise
 
     @functools.wraps(exit_now)
     def finish_and_exit(status: int) -> None:
@@ -129,18 +128,34 @@ def _watch_the_exits() -> None:
             exit_now(status)
 
     sys.excepthook = excepthook
-    sys.exit, os._exit = exit_noted, finish_and_exit  # type: ignore[assignment]
+    finish_and_exit.__module__ = "os"  # where pickle will look for it
+    os._exit = finish_and_exit  # type: ignore[assignment]
+
+
+def _noting_the_status(exit_python: Any) -> Any:
+    main_thread = _thread.get_ident()
+
+    @functools.wraps(exit_python)
+    def exit_noted(*args: Any, **kwargs: Any) -> None:
+        try:
+            exit_python(*args, **kwargs)
+        except SystemExit as error:
+            if _thread.get_ident() == main_thread:
+                _exits[:] = [error]
+            raise
+
+    return exit_noted
 
 
 def _uncaught_error() -> BaseException | None:
     if isinstance(shown := getattr(sys, "last_value", None), BaseException):
         return shown
-    for error, frame in _exits:
+    for frame in _outermost_frames:
         from dis import opname
 
         # A program that has caught its own SystemExit ends by returning.
         if not opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
-            return error
+            return _exits[0]
     return None
 
 
@@ -177,6 +192,10 @@ def install() -> None:
     }
     for name in changes.keys() & sys.modules.keys():
         changes[name](sys.modules[name])
+    # This cannot wait for a model: `sys.exit(main())` looks the function up first.
+    sys.exit = _noting_the_status(sys.exit)
+    if quitter := getattr(builtins, "exit", None):
+        type(quitter).__call__ = _noting_the_status(type(quitter).__call__)
     sys.meta_path.insert(0, _AfterImport(changes))
     before = _sizes(folder) if int(launcher) == os.getpid() else None
 

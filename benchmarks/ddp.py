@@ -57,16 +57,17 @@ def train(model, steps, pause, recorder=None):
 def main():
     model, rows = single_rank_model(), []
     with tempfile.TemporaryDirectory() as scratch:
-        for pause in (spin, sleep):
+        for pause, every in ((spin, 1), (sleep, 1), (sleep, 10)):
             plain, recorded = [], []
             for _ in range(ROUNDS):
-                recorder = torchshim.ddp.Recorder(model, scratch)
+                recorder = torchshim.ddp.Recorder(model, scratch, every)
                 plain.append(statistics.median(train(model, STEPS, pause)))
                 recorded.append(statistics.median(train(model, STEPS, pause, recorder)))
             step = statistics.median(plain)
             added = statistics.median(map(operator.sub, recorded, plain))
-            rows.append([pause.__name__, duration(step), duration(added), f"{added / step:.2%}"])
-        print_table(["The 20 ms", "Step without a recorder", "Added", "Share"], rows)
+            figures = duration(step), duration(added), f"{added / step:.2%}"
+            rows.append([pause.__name__, str(every), *figures])
+        print_table(["The 20 ms", "`every`", "Step without a recorder", "Added", "Share"], rows)
 
         rows = []
         for every in (1, 10):

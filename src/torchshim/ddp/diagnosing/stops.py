@@ -135,7 +135,7 @@ def find_stop(job: Job, fates: Fates, step_ms: float) -> Cause | None:
         "stopped",
         "error",
         culprits,
-        f"{clause}.{_waiting_places(others)} {advice}",
+        f"{clause}. {advice}{_waiting_places(others)}",
         last_step=begun,
         where=[str(frame) for frame in fate.where],
         error=fate.error,

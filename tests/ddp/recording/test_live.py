@@ -161,6 +161,15 @@ def test_recording_may_begin_late_and_be_resumed(tmp_path):
 
 
 @pytest.mark.isolated
+def test_recording_may_begin_within_the_steps_that_ddp_always_samples(tmp_path):
+    model = single_rank_model()
+    train(model, 5)
+    with ddp.Recorder(model, tmp_path, every=5):
+        train(model, 10)
+    assert [snapshot.iteration for snapshot in ddp.read(tmp_path)] == [4, 5, 10, 15]
+
+
+@pytest.mark.isolated
 def test_a_wrong_hang_after_is_refused(tmp_path):
     model = single_rank_model()
     for value in (0, -1, float("nan"), "5", True):

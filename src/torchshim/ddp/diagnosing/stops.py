@@ -102,8 +102,9 @@ def find_stop(job: Job, fates: Fates, step_ms: float) -> Cause | None:
     )
     if not is_stopped:
         return None
-    # Without end markers, a survivor that its launcher ended looks like a rank that died.
-    if not has_history and not any(fate.error for fate in culprits.values()):
+    # Without a watchdog, a survivor that its launcher ended looks like a rank that died.
+    is_unwatched = not any(history.hang_after_s for history in job.histories)
+    if is_unwatched and all(fate.state is State.VANISHED for fate in culprits.values()):
         culprits = least_advanced(culprits or fates)
         culprits = culprits if len(culprits) == 1 and len(fates) > 1 else {}
     if not culprits:
@@ -125,9 +126,9 @@ def find_stop(job: Job, fates: Fates, step_ms: float) -> Cause | None:
             f"In step {extra} it ran more forward passes than the others, as if it had skipped a "
             f"backward pass. {advice}"
         )
-    if not has_history and fate.state is not State.RAISED:
+    if is_unwatched and fate.state not in (State.RAISED, State.FINISHED):
         what = f"hung, died or left the loop near step {begun}"
-        advice = "These records cannot show which: `torchshim record` can."
+        advice = "Only a recording with a watchdog can show which."
     clause = f"{name_ranks(culprits).capitalize()} {what}"
     if len(culprits) > 1:
         clause = f"{name_ranks(culprits).capitalize()} stopped the job: rank {rank} {what}"
@@ -150,12 +151,12 @@ def _unexplained(job: Job, fates: Fates, lost: list[int]) -> Cause:
     if missing:
         clause = f"The job stopped near step {step}, waiting for a rank that has no records"
         advice = f"Collect the files of {name_ranks(missing)}."
-    elif job.histories:
+    elif any(history.hang_after_s for history in job.histories):
         clause = f"The job stopped near step {step} with every rank waiting for the others"
         advice = "Check the network, and that all ranks call the same collectives in one order."
     else:
         clause = f"The job stopped near step {step}, and these records do not show through whom"
-        advice = "`torchshim record` can show it."
+        advice = "Only a recording with a watchdog can show it."
     finding = job.finding(
         "stopped",
         "error",

@@ -82,6 +82,8 @@ class Recorder:
                 other.__exit__(None, None, None)
         tap = tap_of(model)
         run, rank = identity.run_id(), dist.get_rank()
+        # The Python reducer's steps are out of sight, so it would always seem to stand still.
+        hang_after = None if _torch.uses_python_reducer(model) else self._hang_after
         stacks = watchdog.stacks_path(self._folder, rank)
         file = RecordFile(
             self._folder / f"rank{rank}.jsonl",
@@ -93,7 +95,7 @@ class Recorder:
             device=model.device_type,
             process=process.own_name(),
             stacks=stacks.name,
-            hang_after_s=self._hang_after,
+            hang_after_s=hang_after,
             python_reducer=_torch.uses_python_reducer(model),
             **_torch.ddp_layout(model),
         )
@@ -102,8 +104,8 @@ class Recorder:
         tap.add(file, self._every)
         self._recording = file, tap, cleanup
         _active.append(self)
-        if self._hang_after is not None and tap.track.timeline is not None:
-            watch = watchdog.Watch(self._hang_after, tap.track, file)
+        if hang_after is not None:
+            watch = watchdog.Watch(hang_after, tap.track, file)
             watchdog.start(watch, stacks)
             cleanup.callback(watchdog.stop, watch)
         return self

@@ -51,8 +51,7 @@ class Tap:
         self.maps: Maps = _torch.logger_maps(model.logger)
         self.track = Track(model.device if model.device.type == "cuda" else None)
         self.track.iteration = self.track.done = self._sampled = self.maps[1]["iteration"]
-        # After its first steps DDP's count is stale until it samples again.
-        self._knows_iteration = self._sampled < _ALWAYS_SAMPLED
+        self._knows_iteration = False  # the maps have it only from the next sample on
         self._rate = 1
         self._process = os.getpid()
         self._model = weakref.ref(model)
@@ -116,11 +115,13 @@ class Tap:
             self._knows_iteration = True
             self.track.iteration = self.track.done = self._sampled
             self._set_rate()
-        elif self._sampled != before:
-            overlap_ns = ints.get("backward_compute_comm_overlap_time", 0)
-            self.track.split_backward((ints.get("backward_comm_time", 0) - overlap_ns) // 1000)
-            return self.maps
-        return None
+            if before >= _ALWAYS_SAMPLED:
+                return None  # it has the timings of whichever step DDP sampled last
+        if self._sampled == before:
+            return None
+        overlap_ns = ints.get("backward_compute_comm_overlap_time", 0)
+        self.track.split_backward((ints.get("backward_comm_time", 0) - overlap_ns) // 1000)
+        return self.maps
 
 
 probes.keep_from_compiler(

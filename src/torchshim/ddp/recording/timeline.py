@@ -49,9 +49,8 @@ class Track:
         return {"done": self.done, "begun": begun, "optimizer_steps": self.optimizer_steps}
 
     def add_row(self, counts: tuple[int, ...], awaits_sample: bool = False) -> None:
-        if awaits_sample:
-            self._unsplit = counts, self.spent
-        else:
+        self._unsplit = (counts, self.spent) if awaits_sample else None
+        if not awaits_sample:
             self.rows.append((*counts, *self.spent))
         self.forget_time()
 

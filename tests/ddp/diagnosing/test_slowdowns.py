@@ -26,6 +26,10 @@ def late(when, ms=200, phase="input"):
         (late(lambda r, s: s % 4 == r, phase="backward"), ("rotating_straggler", ALL, None)),
         (late(lambda r, s: s // 15 % 4 == r, 50, "forward"), ("rotating_straggler", ALL, None)),
         (late(lambda r, s: r == 1 + s % 2, phase="forward"), ("rotating_straggler", [1, 2], None)),
+        (
+            lambda r, s: {"backward": 200, "forward": 60 * (s % 4 == r)},
+            ("rotating_straggler", ALL, None),
+        ),
         (late(lambda r, s: r == 3 and s % 7 == 0), ("stall", [3], 7)),
         (late(lambda r, s: r == 0 and s % 50 == 0, 2000), ("stall", [0], 50)),
         (late(lambda r, s: r == 0 and 15 <= s % 25 < 19), ("stall", [0], 25)),

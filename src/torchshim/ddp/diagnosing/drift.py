@@ -13,7 +13,7 @@ from torchshim.ddp.diagnosing.timings import Timings
 STRETCHES = 6
 MIN_DRIFT_STEPS = 4 * STRETCHES
 _FLOOR_MS = 5.0
-_GROWTH = 0.2
+_GROWTH = 0.15
 _LARGEST_JUMP = 0.55  # of the whole rise; more is a change at one point
 _LEAST_RISE = 0.04  # of the whole rise, from one stretch to the next
 

@@ -13,7 +13,8 @@ from torchshim.ddp.diagnosing.timings import Timings
 _MIN_STEPS = 8
 # Some rank is always the last, so it must be so by much to count as late.
 _FLOOR_MS = 10.0
-_SHARE_OF_STEP = 0.3
+_SHARE_OF_STEP = (0.15, 0.3)  # the more, the more that a rank's good steps vary
+_NOISE_MULTIPLE = 10
 _LATE_STEPS = 0.55
 _ALWAYS = 0.75  # of the steps at which anybody is late
 _TAKES_A_TURN = 0.25  # of a fair share of those steps
@@ -26,9 +27,9 @@ def find_rotation(job: Job, timings: Timings) -> Cause | None:
     constant = quantile(timings.busy - fastest(timings.busy), 1 - _ALWAYS, axis=1)
     busy = timings.busy - constant[:, None]
     lateness = busy - median(busy)
-    late = lateness > np.fmax(
-        _FLOOR_MS, (_SHARE_OF_STEP + timings.cpu_wait_share) * timings.step_ms
-    )
+    unhindered = quantile(busy, 0.4, axis=1) - quantile(busy, 0.1, axis=1)
+    share = np.clip(_NOISE_MULTIPLE * median(unhindered) / timings.step_ms.clip(1), *_SHARE_OF_STEP)
+    late = lateness > np.fmax(_FLOOR_MS, (share + timings.cpu_wait_share) * timings.step_ms)
     late &= lateness > highest(lateness) / 2
     is_held_up = late.any(axis=0)
     count, turns = int(is_held_up.sum()), late.sum(axis=1)

@@ -50,7 +50,7 @@ def test_recorder_files_of_format_2():
     for records in (hung, unpickled("snapshots", "format-2-recorder")):
         (stop,) = ts.ddp.diagnose(records)
         assert records == hung and (stop.kind, stop.ranks) == ("stopped", [1])
-        assert "hung after step 6" in stop.message and "/src/train.py:26" in stop.message
+        assert "hung after step 6" in stop.message and "/src/train.py:27" in stop.message
 
 
 def test_loader_states():

@@ -54,13 +54,15 @@ class Net(nn.Module):
 class Rows(torch.utils.data.Dataset):
     def __init__(self, fault):
         self.seconds = LATE * ("starved" in fault or ("data" in fault and is_faulty()))
-        self.seconds *= 4 if "workers" in fault else 1
+        self.seconds *= 4 if fault.endswith(("workers", "badly")) else 1
+        self.in_turn = fault == "rotating_rows"
 
     def __len__(self):
         return 1000
 
     def __getitem__(self, index):
         pause(True, self.seconds)
+        pause(self.in_turn and index % dist.get_world_size() == dist.get_rank())
         return torch.randn(8, 4)
 
 

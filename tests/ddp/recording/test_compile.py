@@ -47,6 +47,7 @@ def compilations(what, folder):
 
 @pytest.mark.isolated
 def test_recording_changes_nothing_that_is_compiled(tmp_path):
+    compilations("step", None)  # the first run also compiles what torch imports on the way
     for what in ("module", "ddp", "step"):
         plain = compilations(what, None)
         assert plain[0] and compilations(what, tmp_path / what) == plain

@@ -30,6 +30,7 @@ EXPECTED = {
     "starved_workers": ("input_bound", [], None),
     "comm": ("comm_bound", [], None),
     "rotating": ("rotating_straggler", ALL, "input"),
+    "rotating_rows": ("rotating_straggler", ALL, "input"),
     "save": ("stall", [0], "input"),
     "save_barrier": ("stall", [0], "input"),
     "gc": ("stall", [0, 1], "input"),

@@ -64,6 +64,16 @@ def state(folder):
     return ddp.summarize(records)[0].status, findings, max(s.iteration for s in records)
 
 
+def wait_until_stuck(folder):
+    """On a busy machine, a first step can outlast `hang_after` too."""
+
+    def is_stuck():
+        status, _, iteration = state(folder)
+        return status == "stopped" and iteration >= faulty_job.FATAL_STEP - 2
+
+    wait_until(is_stuck)
+
+
 def assert_blames_the_last_rank(folder, words, kinds=("stopped",)):
     status, findings, _ = state(folder)
     assert (status, [(f.kind, f.ranks) for f in findings]) == ("stopped", [(k, [2]) for k in kinds])
@@ -83,7 +93,7 @@ def assert_blames_the_last_rank(folder, words, kinds=("stopped",)):
 )
 def test_a_job_is_read_while_it_is_stuck_and_after_it_is_killed(start, tmp_path, fault, words):
     job = start(fault)
-    wait_until(lambda: state(tmp_path / "run")[0] == "stopped")
+    wait_until_stuck(tmp_path / "run")
     assert_blames_the_last_rank(tmp_path / "run", words)
     if job.poll() is None:
         os.killpg(job.pid, signal.SIGKILL)
@@ -110,7 +120,7 @@ def test_the_survivors_are_not_blamed(start, tmp_path, fault, words, kinds):
 
 def test_the_one_rank_that_skips_a_collective_is_blamed(start, tmp_path):
     start("skip_barrier")
-    wait_until(lambda: state(tmp_path / "run")[0] == "stopped")
+    wait_until_stuck(tmp_path / "run")
     (finding,) = state(tmp_path / "run")[1]
     assert finding.ranks == [2] and "skipped collective" in finding.message
 
@@ -122,7 +132,7 @@ def test_a_hang_that_a_timeout_ends_before_the_watchdog_is_due(tmp_path):
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_a_job_that_is_ended_whole_has_no_culprit(start, tmp_path, ending):
-    job = start("starved_workers", "100")
+    job = start("starved_badly", "100")
     wait_until(lambda: state(tmp_path / "run")[2] > 5)
     assert state(tmp_path / "run")[:2] == ("running", [])
     for number in (signal.SIGSTOP, ending, signal.SIGCONT):
@@ -136,7 +146,7 @@ def test_watch_follows_a_job_from_before_its_start_to_its_end(start, tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watch:
         try:
             assert "Waiting for records" in watch.stdout.readline()
-            start("starved_workers", "100")
+            start("starved_badly", "100")
             output, _ = watch.communicate(timeout=TIMEOUT)
         finally:
             watch.kill()

@@ -32,14 +32,15 @@ def _may_accumulate(timings: Timings, between_ms: float) -> bool:
 
 
 def starves_in_bursts(timings: Timings) -> bool:
-    """Whether every rank's loader prefetches, and still leaves it waiting.
+    """Whether every rank's loader prefetches, and still leaves it waiting at the same steps.
 
     Which of such loaders is the last to deliver is chance, and mending only that one gains nothing.
     """
     data = timings.of("data")
     means = mean(data, timings.weights)
-    is_bursty = quantile(data, 0.25, axis=1) < means / 5
-    return bool((is_bursty & (means > timings.mean_step_ms / 10)).all())
+    is_bursty = quantile(data, 0.25, axis=1) < means / 2
+    wait_together = np.nansum(lowest(data)) > np.nansum(highest(data)) / 5
+    return bool(wait_together and is_bursty.all())
 
 
 def find_input_bound(job: Job, timings: Timings) -> Cause | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 import sys
 from typing import Any, TypeVar
@@ -26,6 +27,11 @@ def whole_number(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise wrong_type(name, "an integer", value)
     return operator.index(value)
+
+
+def require_real(name: str, value: object, expected: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong_type(name, expected, value)
 
 
 def integer(

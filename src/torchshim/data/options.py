@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import numbers
 
-from torchshim._checks import flag, integer, wrong_type
+from torchshim._checks import flag, integer, require_real
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, constants, lib
@@ -20,8 +19,7 @@ _NAMES = ("batch_size", "workers", "max_jobs", "timeout", "enforce_ordering", "d
 
 
 def _milliseconds(seconds: float) -> int:
-    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
-        raise wrong_type("timeout", "a number of seconds or None", seconds)
+    require_real("timeout", seconds, "a number of seconds or None")
     if not 0 < seconds <= MAX_TIMEOUT_SECONDS:
         raise ValueError(
             f"timeout must be above 0 and at most {MAX_TIMEOUT_SECONDS:,} seconds, not {seconds}: "

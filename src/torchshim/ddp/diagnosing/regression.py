@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchshim._checks import wrong_type
+from torchshim._checks import require_real
 from torchshim._text import printable
 from torchshim.ddp.diagnosing.blind_spots import why_untimed
 from torchshim.ddp.diagnosing.examination import Diagnosis
@@ -89,8 +88,7 @@ def _compare(now: Diagnosis, before: Diagnosis, tolerance: float) -> None:
 
 
 def checked_tolerance(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise wrong_type(name, "a number", value)
+    require_real(name, value, "a number")
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be a fraction of 0 or more, such as 0.1, not {value}")
     return float(value)

@@ -38,12 +38,13 @@ def find_slowdowns(job: Job, timings: Timings) -> list[Cause]:
     if drift and not stragglers and not rotation:
         stragglers = list(find_stragglers(job, before_drift, []))
         stragglers = [s for s in stragglers if s.finding.ranks != drift.finding.ranks]
-    bounds = find_input_bound(job, before_drift), find_comm_bound(job, before_drift)
+    input_bound = find_input_bound(job, before_drift)
+    comm_bound = find_comm_bound(job, before_drift)
     causes = [cause for cause in (*stragglers, rotation) if cause]
-    if bounds[0] is not None:
+    if input_bound is not None:
         # Of loaders that are all too slow, one is the last, and mending only it would gain nothing.
         least_ms = (
-            math.inf if starves_in_bursts(usual) else bounds[0].finding.evidence["data_ms"] / 3
+            math.inf if starves_in_bursts(usual) else input_bound.finding.evidence["data_ms"] / 3
         )
         causes = [c for c in causes if c.finding.phase != "input" or c.gain_ms > least_ms]
-    return causes + [cause for cause in (*bounds, drift, stall) if cause]
+    return causes + [cause for cause in (input_bound, comm_bound, drift, stall) if cause]

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 import os
 import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchshim import _torch
-from torchshim._checks import integer, wrong_type
+from torchshim._checks import integer, require_real
 from torchshim.ddp.recording import identity, process
 from torchshim.ddp.recording.record_file import RecordFile
 from torchshim.ddp.recording.stacks import stack_of_error, telling_frames
@@ -28,8 +27,7 @@ _active: list[Recorder] = []
 
 
 def checked_seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise wrong_type(name, "a number of seconds", value)
+    require_real(name, value, "a number of seconds")
     if math.isnan(value) or value <= 0:
         raise ValueError(f"{name} must be more than 0 seconds, not {value}")
     return min(float(value), _MAX_HANG_AFTER_SECONDS)

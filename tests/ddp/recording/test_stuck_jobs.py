@@ -12,6 +12,7 @@ from ddp.recording.jobs import JOB, LOOPBACK, record
 from support import TIMEOUT, line_of, wait_until
 
 from torchshim import ddp
+from torchshim.ddp.recording.signal_stacks import SignalStacks
 
 # Forked ranks start in a fraction of the time, and nothing ends the survivors.
 FORKER = """
@@ -139,6 +140,19 @@ def test_a_job_that_is_ended_whole_has_no_culprit(start, tmp_path, ending):
         os.killpg(job.pid, number)
     wait_until(lambda: state(tmp_path / "run")[0] == "stopped")
     assert state(tmp_path / "run")[1] == []
+
+
+@pytest.mark.isolated
+def test_a_dump_is_erased_only_once_the_process_has_outlived_it(tmp_path):
+    stacks = SignalStacks(tmp_path / "stacks")
+    kept = []
+    for written in ("one thread,", "the next", "", "the same size again", ""):
+        with stacks.path.open("a") as file:
+            file.write(written)
+        stacks.erase_outlived()
+        kept.append(stacks.path.read_text())
+    stacks.close()
+    assert kept == ["one thread,", "one thread,the next", "", "the same size again", ""]
 
 
 def test_watch_follows_a_job_from_before_its_start_to_its_end(start, tmp_path):

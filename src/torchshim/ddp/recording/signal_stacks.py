@@ -26,6 +26,7 @@ class SignalStacks:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = path.open("ab", buffering=0)
+        self._size_seen = 0
         # A program with a handler of its own may live on, and will say how it ends.
         self._has_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         self._timers = ctypes.CDLL("librt.so.1")
@@ -56,11 +57,16 @@ class SignalStacks:
             self._timer = None
             self._timers.timer_delete(timer)
 
-    def erase(self) -> None:
-        """For a process that has gone on after a dump."""
+    def erase_outlived(self) -> None:
+        """Erases a dump that was already there at the previous call: the process has gone on.
+
+        A newer one may come from a SIGTERM that is about to end the process.
+        """
         with contextlib.suppress(OSError):
-            if os.fstat(self._file.fileno()).st_size:
-                self._file.truncate(0)
+            size = os.fstat(self._file.fileno()).st_size
+            if size and size == self._size_seen:
+                size = self._file.truncate(0)
+            self._size_seen = size
 
     def unregister(self) -> None:
         faulthandler.unregister(_ALARM)

@@ -103,7 +103,7 @@ class _Watchdog:
             if self._stopped.wait(pause):
                 break
             if self.stacks:
-                self.stacks.erase()
+                self.stacks.erase_outlived()
             for watch in watches:
                 watch.look(time.monotonic())
         if self.stacks:

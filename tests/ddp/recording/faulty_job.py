@@ -74,7 +74,8 @@ def slow_network(_, bucket):
 def between_steps(fault, step, model):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     pause(fault == "rotating" and step % ranks == rank)
-    pause(fault == "drift", step / 1000)
+    # It sets in after the warm-up, or the job would be input-bound from its first counted step.
+    pause(fault == "drift" and step > 10, (step - 10) / 500)
     pause(fault.startswith("save") and rank == 0 and step % 8 == 0, 0.15)
     pause(fault == "gc" and rank < 2 and step % 10 == 5 * rank, 0.15)
     if fault == "save_barrier":

@@ -261,6 +261,16 @@ ts_reply ts_class_name(ts_class *type);
 ts_reply ts_class_attributes(ts_class *type);
 ts_reply ts_class_methods(ts_class *type);
 
+// ---- jit/runtime/declarations.cpp ----
+
+ts_reply ts_value_type_info(ts_value *value);
+ts_reply ts_value_function(ts_value *value);
+ts_reply ts_node_defaults(ts_node *node);
+ts_reply ts_node_aliased_inputs(ts_node *node);
+ts_reply ts_class_attribute_types(ts_class *type);
+ts_reply ts_class_constants(ts_class *type);
+ts_reply ts_class_functions(ts_class *type);
+
 // ---- jit/runtime/method.cpp ----
 
 ts_new ts_method_find(ts_object *object, const char *name, size_t size, int with_hooks);
@@ -268,6 +278,7 @@ ts_status ts_method_runs_hooks(ts_method *method);
 ts_reply ts_method_signature(ts_method *method);
 ts_reply ts_method_defaults(ts_method *method);
 ts_reply ts_method_graph(ts_method *method, int inlined);
+ts_reply ts_method_source(ts_method *method);
 ts_reply ts_method_call(ts_method *method, ts_request arguments, ts_request keywords);
 
 // ---- jit/runtime/policy.cpp ----

@@ -1,6 +1,7 @@
 // Methods of modules and objects.
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/passes/inliner.h>
+#include <torch/csrc/jit/serialization/python_print.h>
 
 #include "call.h"
 #include "ivalue.h"
@@ -160,6 +161,20 @@ ts_reply ts_method_defaults(ts_method *method) {
 ts_reply ts_method_graph(ts_method *method, int inlined) {
   return replying([&](Reply &reply) {
     reply.add(std::make_unique<ts_graph>(method_graph(deref(method), inlined)));
+  });
+}
+
+ts_reply ts_method_source(ts_method *method) {
+  return replying([&](Reply &reply) {
+    const GraphRef copy = method_graph(deref(method), /*inlined=*/false);
+    std::vector<c10::IValue> constants;
+    jit::PrintDepsTable types;
+    jit::PythonPrint printer(constants, types);
+    Untraced untraced;
+    for_each_node(copy->graph->block(), require_backed_constants);
+    with_stack_for(expanded_size(copy->graph->block()),
+                   [&] { printer.printMethod(method->function); });
+    reply.add(printer.str());
   });
 }
 

@@ -58,12 +58,12 @@ ts_object::ts_object(ObjectRef ref)
     : Handle(ref.object->type()->is_module() ? Kind::Module : Kind::Object, ref.object.get()),
       ObjectRef(std::move(ref)) {}
 
-ts_class::ts_class(const ObjectRef &instance)
-    : Handle(Kind::ClassType, instance.object->type().get()), type(instance.object->type()),
-      unit(instance.unit) {}
+ts_class::ts_class(const c10::ClassTypePtr &type)
+    : Handle(Kind::ClassType, type.get()), type(type), unit(type->compilation_unit()) {}
 
 ts_reply ts_object_type(ts_object *object) {
-  return replying([&](Reply &reply) { reply.add(std::make_unique<ts_class>(deref(object))); });
+  return replying(
+      [&](Reply &reply) { reply.add(std::make_unique<ts_class>(deref(object).object->type())); });
 }
 
 ts_reply ts_object_get(ts_object *handle, const char *name, size_t size) {
@@ -176,8 +176,8 @@ ts_reply ts_class_attributes(ts_class *handle) {
     reply.open(TS_LIST, type.numAttributes());
     for (size_t slot = 0; slot < type.numAttributes(); ++slot) {
       reply.tuple(type.getAttributeName(slot), type.getAttribute(slot)->annotation_str(),
-                  type.is_parameter(slot), type.is_buffer(slot),
-                  type.getAttribute(slot)->is_module());
+                  type.is_module() && type.is_parameter(slot),
+                  type.is_module() && type.is_buffer(slot), type.getAttribute(slot)->is_module());
     }
   });
 }

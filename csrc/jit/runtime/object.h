@@ -33,7 +33,7 @@ struct ts_object : torchshim::Handle, torchshim::ObjectRef {
 };
 
 struct ts_class : torchshim::Handle {
-  explicit ts_class(const torchshim::ObjectRef &instance);
+  explicit ts_class(const c10::ClassTypePtr &type);
   c10::ClassTypePtr type;
   std::shared_ptr<torch::jit::CompilationUnit> unit;
 };

@@ -9,6 +9,7 @@ from torchshim._checks import instance, utf8
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, constants, lib, take, take_typed
+from torchshim.jit.declarations import Function, TypeInfo, function_from, type_from
 from torchshim.jit.drawing import graph_to_dot
 from torchshim.jit.schema import Schema, SchemaArgument
 from torchshim.jit.source import SourceLocation, source_from
@@ -58,6 +59,16 @@ class Value(Handle, struct="ts_value"):
     @type.setter
     def type(self, text: str) -> None:
         check(lib.ts_value_set_type(self._ptr, *_parser_input("type", text)))
+
+    @property
+    def type_info(self) -> TypeInfo:
+        """As `type`, in separate fields."""
+        return type_from(take(lib.ts_value_type_info(self._ptr)))
+
+    @property
+    def function(self) -> Function:
+        """The function that a `prim::CallFunction` calls through it. Raises ValueError."""
+        return function_from(take(lib.ts_value_function(self._ptr), as_tensor))
 
     @property
     def node(self) -> Node:
@@ -127,6 +138,16 @@ class Node(Handle, struct="ts_node"):
             return None
         name, overload, arguments, returns = found
         return Schema(name, overload, tuple(map(SchemaArgument._make, arguments)), returns)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The default values of its schema's arguments, by name."""
+        return take_typed(lib.ts_node_defaults(self._ptr), as_tensor)
+
+    @property
+    def aliased_inputs(self) -> list[int]:
+        """The positions of the inputs that, by its schema, an output may share memory with."""
+        return take_typed(lib.ts_node_aliased_inputs(self._ptr))
 
     def add_input(self, value: Value) -> Value:
         """Appends an input and returns it. Raises ValueError if it is from another graph."""

@@ -12,6 +12,7 @@ from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take, take_typed
 from torchshim._torch import torch_wrapper
+from torchshim.jit.declarations import Function, TypeInfo, function_from, type_from
 from torchshim.jit.ir import Graph
 from torchshim.tensor import Tensor, Values, Wrapper, as_tensor
 
@@ -51,6 +52,34 @@ class ClassType(Handle, struct="ts_class"):
     def attributes(self) -> list[Attribute]:
         """In the order of their slots."""
         return [Attribute(*fields) for fields in take(lib.ts_class_attributes(self._ptr))]
+
+    @property
+    def attribute_types(self) -> list[TypeInfo]:
+        """The declared type of each attribute, in separate fields."""
+        return list(map(type_from, take(lib.ts_class_attribute_types(self._ptr))))
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The `Final` attributes, whose values were compiled into the code."""
+        return take_typed(lib.ts_class_constants(self._ptr), as_tensor)
+
+    def _functions(self, group: int) -> list[Function]:
+        return list(map(function_from, take(lib.ts_class_functions(self._ptr), as_tensor)[group]))
+
+    @property
+    def functions(self) -> list[Function]:
+        """Its methods, whose first parameter is `self`."""
+        return self._functions(0)
+
+    @property
+    def forward_pre_hooks(self) -> list[Function]:
+        """The compiled hooks that run before a module's `forward`, in order."""
+        return self._functions(1)
+
+    @property
+    def forward_hooks(self) -> list[Function]:
+        """The compiled hooks that run after a module's `forward`, in order."""
+        return self._functions(2)
 
     def _attribute(self, i: int) -> Attribute:
         attributes = self.attributes
@@ -99,6 +128,11 @@ class Method(Handle, struct="ts_method"):
     def inlined_graph(self) -> Graph:
         """As `graph`, with the bodies of the methods and functions that it calls."""
         return take_typed(lib.ts_method_graph(self._ptr, True))
+
+    @property
+    def source(self) -> str:
+        """Its TorchScript text, as an archive stores it. Raises TorchError if it calls Python."""
+        return take_typed(lib.ts_method_source(self._ptr))
 
     def python_signature(self, *, as_torch: bool = False) -> inspect.Signature:
         """Its parameters without `self`. With `as_torch`, a default tensor is a `torch.Tensor`."""

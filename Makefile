@@ -5,6 +5,8 @@ CALLS ?= 1000000
 VENV ?= .venv-$(notdir $(PYTHON))-torch$(TORCH)
 BIN := $(VENV)/bin
 NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.c' -o -name '*.cpp')
+# torchvision does not load beside the CPU build of torch that the other tests use.
+VISION := $(if $(filter 2.16.%,$(TORCH)),torchvision==0.29.2)
 EXTENSION_SOURCES := pyproject.toml setup.py build_ffi.py csrc/torchshim.h $(wildcard csrc/bridge/*)
 
 .PHONY: test demo bench soak sanitize lint format
@@ -48,6 +50,6 @@ $(BIN)/python:
 
 # Each of these marks an extra from pyproject.toml as installed.
 $(VENV)/test $(VENV)/lint $(VENV)/bench: $(EXTENSION_SOURCES) | $(BIN)/python
-	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[$(notdir $@)]'
+	$(BIN)/pip install --quiet torch==$(TORCH) $(VISION) --editable '.[$(notdir $@)]'
 	$(BIN)/torchshim build
 	touch $@

@@ -8,6 +8,7 @@ NAMES = [
     "calls",
     "startup",
     "tracing",
+    "decompile",
     "loader",
     "loader_shapes",
     "loader_jpeg",

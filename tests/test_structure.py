@@ -33,7 +33,8 @@ TOOL_LAYERS = [
 ]
 DEPTH = {part: i for i, layer in enumerate(WRAPPER_LAYERS + TOOL_LAYERS) for part in layer}
 DOORS = {
-    ("jit.module", "export", "migrate.export"),
+    ("jit.module", "export", "migrate.export.entry"),
+    ("jit.module", "to_python", "migrate.decompile.in_memory"),
     ("jit.module", "to_torch", "migrate.torch_view"),
 }
 
@@ -123,7 +124,19 @@ def private_reaches(modules):
     return found
 
 
-@pytest.mark.parametrize("rule", [upward_imports, circle, private_reaches])
+def python_jit_uses(modules):
+    """Where the code reaches into torch's Python JIT, which only `compat` may hand over to."""
+    return [
+        (module, node.attr)
+        for module, text in modules.items()
+        if module != "compat"
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.Attribute)
+        and (node.attr.startswith("_jit_") or ast.unparse(node) == "torch.jit")
+    ]
+
+
+@pytest.mark.parametrize("rule", [upward_imports, circle, private_reaches, python_jit_uses])
 def test_the_source_keeps_the_rule(rule):
     assert not rule(sources())
 
@@ -132,13 +145,15 @@ def test_the_source_keeps_the_rule(rule):
     ("rule", "module", "addition"),
     [
         (upward_imports, "jit.ir", "def f():\n    from torchshim.tracing.trace import trace"),
-        (upward_imports, "jit.module", "def f():\n    import torchshim.migrate.export"),
+        (upward_imports, "jit.module", "def f():\n    import torchshim.migrate.export.entry"),
         (upward_imports, "data.loader", "from torchshim.jit import ir"),
         (upward_imports, "tensor", "from torchshim import load"),
         (circle, "jit.drawing", "if TYPE_CHECKING:\n    from torchshim.jit.ir import Graph"),
         (circle, "jit.objects", "def f():\n    from torchshim.jit import policies"),
-        (private_reaches, "migrate.replay", "node._ptr"),
+        (private_reaches, "migrate.torch_view", "node._ptr"),
         (private_reaches, "tracing.session", "from torchshim._native.library import lib"),
+        (python_jit_uses, "_torch", "torch._C._jit_get_all_schemas()"),
+        (python_jit_uses, "migrate.torch_view", "torch.jit.script(model)"),
     ],
 )
 def test_a_broken_rule_is_caught(rule, module, addition):

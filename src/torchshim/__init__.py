@@ -12,6 +12,7 @@ from torchshim.data.samplers import DistributedRandomSampler, ElasticSampler
 from torchshim.data.tensor_dataset import TensorDataset
 from torchshim.ddp.logging_data import DDPLoggingData
 from torchshim.errors import BuildError, ClosedError, TorchError, TorchShimError, TraceError
+from torchshim.jit.declarations import Function, TypeInfo
 from torchshim.jit.execution_plan import Code, ExecutionPlan, Instruction
 from torchshim.jit.ir import Block, Graph, Node, Use, Value
 from torchshim.jit.module import Module, load
@@ -26,6 +27,7 @@ from torchshim.jit.policies import (
 from torchshim.jit.schema import Schema, SchemaArgument
 from torchshim.jit.source import SourceLocation
 from torchshim.jit.tracing_state import TracingState
+from torchshim.migrate.decompile.entry import decompile
 from torchshim.tensor import Tensor
 from torchshim.tracing.session import TracingSession
 from torchshim.tracing.trace import trace
@@ -51,6 +53,7 @@ __all__ = [
     "DistributedRandomTensorDataLoader",
     "ElasticSampler",
     "ExecutionPlan",
+    "Function",
     "Graph",
     "HandleArray",
     "Instruction",
@@ -72,10 +75,12 @@ __all__ = [
     "TraceFinding",
     "TracingSession",
     "TracingState",
+    "TypeInfo",
     "Use",
     "Value",
     "compat",
     "ddp",
+    "decompile",
     "live_handles",
     "load",
     "make_data_loader",

@@ -84,3 +84,126 @@ def ddp_layout(model: Any) -> dict[str, Any]:
 def uses_python_reducer(model: Any) -> bool:
     """Whether `optimize_ddp="python_reducer"` was in force when the DDP model was built."""
     return bool(model._use_python_reducer)
+
+
+def dispatcher_schema(name: str, overload: str) -> Any:
+    """An operator's `torch.FunctionSchema`, or None if only the interpreter has the operator."""
+    import torch
+
+    try:
+        return torch._C._dispatch_find_schema_or_throw(name, overload).schema()
+    except RuntimeError:
+        return None
+
+
+def operator_packet(kind: str) -> Any:
+    """`torch.ops.aten.add` for "aten::add". None if Python has no such operator."""
+    import torch
+
+    namespace, _, name = kind.partition("::")
+    return getattr(getattr(torch.ops, namespace), name, None)
+
+
+def intercepting(handler: Any) -> Any:
+    """A context in which `handler(schema, args, kwargs)` runs in the place of every operator."""
+    return _interceptor()(handler)
+
+
+@functools.cache
+def _interceptor() -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Interceptor(TorchDispatchMode):
+        def __init__(self, handler: Any) -> None:
+            super().__init__()  # type: ignore[no-untyped-call]
+            self.handler = handler
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # Skipping it means importing it, which takes seconds.
+
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self.handler(func._schema, args, kwargs or {})
+
+    return Interceptor
+
+
+def version_of(tensor: Any) -> int:
+    """A number that grows whenever the tensor, or a view of it, is changed in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def are_aliases(first: Any, second: Any) -> bool:
+    import torch
+
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def has_known_values(tensor: Any) -> bool:
+    """Whether a tensor under `torch.export` is a constant, and no stand-in for any values."""
+    return getattr(tensor, "constant", None) is not None
+
+
+def assert_when_run(flag: Any, message: str) -> None:
+    """Puts a check into an exported program. On a GPU, a failed one would end the CUDA context."""
+    import torch
+
+    torch._assert_async(flag if flag.is_cpu else flag.cpu(), message)
+
+
+def traced_apart(function: Any, outside: list[Any]) -> Any:
+    """A graph of `function()` over the values that it may read, apart from the export under way."""
+    from torch._higher_order_ops.utils import reenter_make_fx
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    with disable_proxy_modes_tracing():
+        return reenter_make_fx(lambda *_: function())(*outside)
+
+
+def cond_of_graphs(flag: Any, then: Any, otherwise: Any, operands: list[Any]) -> Any:
+    import torch
+
+    cond = torch.ops.higher_order.cond
+    # It has no kernel for the key of our private generator, under which a program is checked.
+    cond.fallthrough(torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode"))
+    return cond(flag, then, otherwise, tuple(operands))
+
+
+def with_savable_named_tuples(value: Any) -> Any:
+    """A result whose named tuples come out of an exported program with their fields.
+
+    Torch saves no program that gives a named tuple unless its class is registered, and loads it
+    only where it is registered again. These are saved as plain tuples.
+    """
+    if isinstance(value, dict):
+        return {key: with_savable_named_tuples(item) for key, item in value.items()}
+    if not isinstance(value, (list, tuple)):
+        return value
+    items = [with_savable_named_tuples(item) for item in value]
+    if hasattr(value, "_fields"):
+        return _named_tuple_node()(items, type(value))
+    return items if isinstance(value, list) else tuple(items)
+
+
+@functools.cache
+def _named_tuple_node() -> Any:
+    from torch.utils import _pytree as pytree
+
+    class NamedTupleNode:
+        def __init__(self, items: list[Any], cls: type) -> None:
+            self.items, self.cls = items, cls
+
+    pytree._private_register_pytree_node(
+        NamedTupleNode,
+        lambda node: (node.items, node.cls),
+        lambda items, cls: cls(*items),
+        serialized_type_name="builtins.tuple",
+        to_dumpable_context=lambda _: "null",
+        from_dumpable_context=lambda _: None,
+        flatten_with_keys_fn=lambda node: (
+            [(pytree.SequenceKey(index), item) for index, item in enumerate(node.items)],
+            node.cls,
+        ),
+    )
+    pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE["builtins.tuple"] = tuple
+    return NamedTupleNode

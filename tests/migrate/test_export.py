@@ -1,7 +1,9 @@
+import importlib
+
 import pytest
 import torch
 from models import Branching, Convolutional, Recurrent
-from support import archive_of, run_cli, run_python, scripted, silero_path, stock
+from support import archive_of, scripted, silero_path, stock
 from torch import nn
 from torch.testing import assert_close
 
@@ -66,6 +68,13 @@ def test_a_view_exports_inside_another_model():
     assert_close(program.module()(-image), eager(-image))
 
 
+def test_a_view_with_a_shared_layer_exports():
+    layer, x = nn.Linear(2, 2), torch.randn(3, 2)
+    eager = nn.Sequential(layer, nn.ReLU(), layer)
+    program = torch.export.export(nn.Sequential(ts.trace(eager, x).to_torch()), (x,))
+    assert_close(program.module()(-x), eager(-x))
+
+
 def test_state_becomes_buffers_once_its_shape_has_settled():
     module, chunks = ts.load(silero_path()), torch.randn(4, 1, 512)
     with pytest.raises(ValueError, match=r"vad_annotator\.py:\d+.*make one before exporting"):
@@ -83,9 +92,20 @@ class PerRow(nn.Module):
         return x
 
 
+class Halving(nn.Module):
+    def forward(self, x):
+        while x.abs().sum() > 1:
+            x = x / 2
+        return x
+
+
 def test_what_cannot_be_exported_names_its_line():
-    with pytest.raises(ts.TorchError, match=r"models\.py:\d+: if x\.sum\(\) > 0.*tensor's values"):
-        scripted(Branching()).export(torch.ones(2))
+    line = r"test_export\.py:\d+: while x\.abs.*tensor's values.*torchshim decompile"
+    with pytest.raises(ts.TorchError, match=line) as caught:
+        scripted(Halving()).export(torch.ones(2))
+    assert isinstance(caught.value, ValueError)
+    for old in ("torchshim.jit.replay", "torchshim.migrate.replay"):
+        assert caught.type is importlib.import_module(old).NotExportable
     with pytest.raises(ts.TorchError, match=r"for row in range.*asked to be dynamic"):
         scripted(PerRow()).export(torch.ones(3), dynamic_shapes=[{0: torch.export.Dim("n")}])
 
@@ -97,42 +117,8 @@ def test_a_generator_is_refused_by_name():
 
 
 def test_a_wrong_conversion_is_caught(monkeypatch):
-    from torchshim.migrate import replay_ops
+    from torchshim.migrate.export import branching
 
-    monkeypatch.setitem(replay_ops.ON_TENSORS, "aten::size", lambda x, dim: 2)
+    monkeypatch.setattr(branching, "known_truth", lambda condition: False)
     with pytest.raises(ts.TorchError, match="exported program is wrong"):
-        scripted(PerRow()).export(torch.ones(3))
-
-
-def test_the_command_writes_a_file_that_needs_no_torchshim(tmp_path):
-    model, image = Convolutional().eval(), torch.randn(7, 3, 8, 8)
-    scripted(model).save(tmp_path / "m.pt")
-    torch.save((image, model(image)), tmp_path / "expected.pt")
-    run_cli(
-        "export", "m.pt", "m.pt2", "--input", "1x3x8x8:float32", "--dynamic-batch", cwd=tmp_path
-    )
-    code = """
-        import sys, torch
-        sys.modules["torchshim"] = None
-        image, expected = torch.load("expected.pt")
-        program = torch.export.load("m.pt2").module()
-        torch.testing.assert_close(program(image), expected)
-        torch.testing.assert_close(program(image[:1]), expected[:1])
-    """
-    run_python(code, cwd=tmp_path)
-
-
-@pytest.mark.parametrize(
-    "arguments, message",
-    [
-        (["out.pt2", "--input", "4"], "if x.sum() > 0"),
-        (["out.pt2", "--input", "4xq:float32"], "such as 1x3x224x224:float32"),
-        (["out.pt2", "--input", "4", "=1"], "forward(x: Tensor)"),
-        (["m.pt", "--input", "4"], "the model itself"),
-    ],
-)
-def test_the_command_fails_in_one_line_and_writes_nothing(tmp_path, arguments, message):
-    scripted(Branching()).save(tmp_path / "m.pt")
-    result = run_cli("export", "m.pt", *arguments, cwd=tmp_path, status=2)
-    assert message in result.stderr and result.stderr.count("\n") == 1
-    assert [path.name for path in tmp_path.iterdir()] == ["m.pt"]
+        scripted(Branching()).export(torch.ones(3))

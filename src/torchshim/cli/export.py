@@ -3,88 +3,108 @@
 from __future__ import annotations
 
 import argparse
-import ast
+import base64
 import io
 import logging
-import math
 import os
-import re
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchshim._files import replacing
 from torchshim._text import printable
+from torchshim._trees import map_leaves
+from torchshim.cli import examples
 from torchshim.errors import TorchError
-from torchshim.jit.module import load
+from torchshim.jit.module import Module, load
+from torchshim.migrate.export.refusal import refusal
 from torchshim.tracing.example import Arguments
 
-_MAX_ELEMENTS = 2**31
-_HELP = "a tensor such as 1x3x224x224:float32, or a plain value such as =16000; once per argument"
+if TYPE_CHECKING:
+    from torchshim.migrate.export.entry import Export
 
 
-def _example(spec: str, device: str | None, *, smallest_batch: int = 0) -> Any:
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a number of calls, not {text!r}")
+    return int(text)
+
+
+def _first_dimension(argument: object) -> Any:
     import torch
 
-    if spec.startswith("="):
+    is_batched = isinstance(argument, torch.Tensor) and argument.dim() > 0
+    return {0: torch.export.Dim.DYNAMIC} if is_batched else None
+
+
+def _converted(module: Module, options: argparse.Namespace, stated: Arguments) -> Export:
+    import torch
+
+    from torchshim.migrate.export.entry import checked_export, require_method
+
+    example, dynamic = stated, None
+    if options.dynamic_batch:
+        # torch.export takes a dimension of 1 to be fixed.
+        example = examples.example_of(options, options.device, smallest_batch=2) or stated
+        dynamic = map_leaves(_first_dimension, example.args)
+    try:
+        require_method(module, options.method)
+        with torch.no_grad():
+            for _ in range(options.warm_up):
+                module.call(options.method, example.fresh().args, hooks=True)
+        return checked_export(module, options.method, example, dynamic, also_check=[stated])
+    except (TorchError, TypeError) as error:
+        cause = str(error).splitlines()[-1]
+        if not isinstance(error, ValueError):
+            signature = module.method(options.method).signature
+            cause = f"rejects these inputs: {cause}; it is {signature}"
+        raise ValueError(f"{options.model}: {cause}") from None
+
+
+def _as_text(extra_files: dict[str, bytes], notes: list[str]) -> dict[str, str]:
+    """`torch.export.load` fails on an extra file that is not UTF-8."""
+    texts = {}
+    for name, content in extra_files.items():
         try:
-            return ast.literal_eval(spec[1:])
-        except (ValueError, SyntaxError):
-            return spec[1:]
-    parts = re.fullmatch(r"(\d+(?:[xX,]\d+)*|)(?::(\w+))?", spec.strip())
-    dtype = getattr(torch, parts[2] or "float32", None) if parts else None
-    if not parts or not isinstance(dtype, torch.dtype):
-        raise ValueError(f"--input {spec}: expected {_HELP}")
-    shape = [int(size) for size in re.findall(r"\d+", parts[1])]
-    shape[:1] = [max(size, smallest_batch) for size in shape[:1]]
-    if math.prod(shape) > _MAX_ELEMENTS:
-        raise ValueError(f"--input {spec}: more than {_MAX_ELEMENTS:,} elements")
-    generator = torch.Generator().manual_seed(0)
-    if dtype.is_floating_point or dtype.is_complex:
-        return torch.randn(shape, generator=generator).to(device, dtype)
-    # 0 and 1 are valid as token ids, labels and masks alike.
-    return torch.randint(2, shape, generator=generator).to(device, dtype)
+            texts[name] = content.decode()
+        except UnicodeDecodeError:
+            encoded = f"{name}.base64"
+            while encoded in extra_files:
+                encoded += "_"
+            texts[encoded] = base64.b64encode(content).decode()
+            notes.append(f"a .pt2 file holds only text, so the extra file {name} is {encoded}")
+    if texts:
+        notes.append(f"torch.export.load(extra_files=...) reads {', '.join(texts)}")
+    return texts
 
 
 def _export(options: argparse.Namespace) -> None:
     if os.path.exists(options.out) and os.path.samefile(options.model, options.out):
         raise ValueError(f"{options.out} is the model itself: name another file to write")
+    examples.import_packages(options)
     module = load(options.model, options.device)
     if options.eval:
         module.eval()
     import torch
 
-    from torchshim.migrate.export import export
-
-    def arguments(smallest_batch: int) -> Arguments:
-        examples = (
-            _example(s, options.device, smallest_batch=smallest_batch) for s in options.input
-        )
-        return Arguments(tuple(examples), {})
-
-    stated, dynamic = arguments(0), None
-    # torch.export takes a dimension of 1 to be fixed.
-    example = arguments(2) if options.dynamic_batch else stated
-    if options.dynamic_batch:
-        batched = (isinstance(arg, torch.Tensor) and arg.dim() > 0 for arg in example.args)
-        dynamic = tuple({0: torch.export.Dim.DYNAMIC} if has else None for has in batched)
+    stated = examples.example_of(options, options.device) or Arguments((), {})
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
-    try:
-        program = export(module, example.args, None, dynamic, also_check=[stated])
-    except (TorchError, TypeError) as error:
-        lines = str(error).splitlines()
-        signature = (
-            "" if isinstance(error, ValueError) else f"; it is {module.method('forward').signature}"
-        )
-        cause = lines[-1] if isinstance(error, ValueError) else f"rejects these inputs: {lines[-1]}"
-        raise ValueError(f"{options.model}: {cause}{signature}") from None
+    program, notes = _converted(module, options, stated)
+    if module.training:
+        notes.append("the archive is in training mode, and so is the program; --eval changes that")
+    if options.imports:
+        notes.append(f"import {', '.join(options.imports)} before loading it")
     # torch's writer aborts the process if the disk fills up under it.
-    torch.export.save(program, saved := io.BytesIO())
+    saved = io.BytesIO()
+    try:
+        torch.export.save(program, saved, extra_files=_as_text(module.extra_files, notes))
+    except Exception as error:
+        raise refusal(f"torch.export.save refused it: {str(error).strip()[:300]}") from error
     with replacing(options.out) as file:
         file.write(saved.getbuffer())
     print(printable(f"wrote {options.out}, which matches the original for {stated.describe()}"))
-    if module.training:
-        print("note: the archive is in training mode, and so is the program; --eval changes that")
+    for note in notes:
+        print(printable(f"note: {note}"))
 
 
 def add_commands(commands: Any) -> None:
@@ -93,12 +113,21 @@ def add_commands(commands: Any) -> None:
         "model", metavar="MODEL", help="an archive that you trust: loading runs its code"
     )
     parser.add_argument("out", metavar="OUT", help="the .pt2 file to write")
+    examples.add_example_options(parser)
     parser.add_argument(
-        "--input", action="extend", nargs="+", default=[], metavar="SPEC", help=_HELP
+        "--method", default="forward", metavar="NAME", help="the method to export (forward)"
+    )
+    parser.add_argument(
+        "--warm-up",
+        type=_count,
+        default=0,
+        metavar="N",
+        help="call it N times first, to set up its state; the program goes on from that state",
     )
     parser.add_argument(
         "--dynamic-batch", action="store_true", help="let each first dimension vary"
     )
     parser.add_argument("--eval", action="store_true", help="switch to evaluation mode first")
     parser.add_argument("--device", help="load every tensor onto this device, such as cpu")
+    examples.add_import_option(parser)
     parser.set_defaults(run=_export)

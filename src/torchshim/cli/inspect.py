@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from torchshim._text import printable
+from torchshim.cli.examples import add_import_option, import_packages
 from torchshim.jit.module import Module, load
 from torchshim.migrate.inventory import Inventory
 
@@ -18,6 +19,13 @@ def _show_method(module: Module, options: argparse.Namespace) -> str:
     method = owner.method(options.method if path and owner is module else name)
     if options.dot:
         return method.inlined_graph.to_dot()
+    if options.source:
+        lines = method.source.splitlines()
+        return (
+            json.dumps({"signature": method.signature, "source": method.source})
+            if options.json
+            else "\n".join(map(printable, lines))
+        )
     text = str(owner.plan(name).code if options.code else method.inlined_graph)
     if options.json:
         return json.dumps(
@@ -29,8 +37,11 @@ def _show_method(module: Module, options: argparse.Namespace) -> str:
 def _inspect(options: argparse.Namespace) -> None:
     if (options.dot and (options.json or options.code)) or (options.graph and options.code):
         raise ValueError("choose one of --graph and --code; --dot takes neither --code nor --json")
+    if options.source and (options.graph or options.code or options.dot):
+        raise ValueError("--source takes none of --graph, --code and --dot")
+    import_packages(options)
     module = load(options.model, options.device)
-    if options.graph or options.code or options.method:
+    if options.graph or options.code or options.source or options.method:
         print(_show_method(module, options))
         return
     inventory = Inventory(module)
@@ -52,7 +63,9 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--graph", action="store_true", help="print a method's graph instead")
     parser.add_argument("--code", action="store_true", help="print a method's bytecode instead")
+    parser.add_argument("--source", action="store_true", help="print a method's text instead")
     parser.add_argument("--dot", action="store_true", help="print the tree or graph for Graphviz")
     parser.add_argument("--method", metavar="NAME", help="such as forward, or encoder.forward")
     parser.add_argument("--device", help="load every tensor onto this device, such as cpu")
+    add_import_option(parser)
     parser.set_defaults(run=_inspect)

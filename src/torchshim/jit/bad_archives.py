@@ -91,8 +91,11 @@ def explain_load_failure(message: str, device: object) -> str:
         return f"needs the operator {missing[1]}, which this torch lacks: upgrade torch"
     if missing:
         what = f"operator {missing[1]}" if missing[1] else f"class {missing[2]}"
+        # A package nearly always registers under its own name.
+        namespace = re.split(r"::|\.", missing[1] or missing[2])[0]
         return (
-            f"needs the custom {printable(what)}: import the package that registers it, "
+            f"needs the custom {printable(what)}: import the package that registers it "
+            f"(probably --import {printable(namespace)}), "
             "or call torch.ops.load_library, before loading"
         )
     if re.search(r"\b(CUDA|cuda|NVIDIA|MPS|XPU)\b|libcuda", message):

@@ -149,21 +149,28 @@ class Module(Object, struct="ts_object"):
 
         return view_of(self)
 
+    def to_python(self) -> torch.nn.Module:
+        """The plain `nn.Module` that `decompile` would write, over a copy of the tensors."""
+        from torchshim.migrate.decompile.in_memory import to_python
+
+        return to_python(self)
+
     def export(
         self,
         example_inputs: object,
         example_kwargs: Mapping[str, Any] | None = None,
         *,
         dynamic_shapes: Any = None,
+        method: str = "forward",
     ) -> torch.export.ExportedProgram:
-        """A program over a copy of the parameters, checked against this module.
+        """A program of one method, over a copy of the parameters, checked against this module.
 
         `dynamic_shapes` is as in `torch.export.export`. If the module cannot be exported, the
         error is both a TorchError and a ValueError, and names the line if there is one.
         """
-        from torchshim.migrate.export import export
+        from torchshim.migrate.export.entry import export
 
-        return export(self, example_inputs, example_kwargs, dynamic_shapes)
+        return export(self, example_inputs, example_kwargs, dynamic_shapes, method)
 
     def copy(self, replace: Iterable[tuple[object, object]] = ()) -> Module:
         copy: Module = super().copy(replace)

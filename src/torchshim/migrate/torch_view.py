@@ -10,7 +10,6 @@ import torch
 
 from torchshim._files import Path
 from torchshim.migrate.module_tensors import Tensors, as_leaves, with_tensors, without_tensors
-from torchshim.migrate.replay import replay
 
 if TYPE_CHECKING:
     from torchshim.jit.ir import Graph
@@ -88,18 +87,13 @@ class TorchView(torch.nn.Module):
 
     _torchshim_module: Module
 
-    def __init__(self, module: Module, views: dict[int, TorchView], all_tensors: bool) -> None:
+    def __init__(self, module: Module, views: dict[int, TorchView]) -> None:
         super().__init__()
         attributes = module.type.attributes
         transient = set(module.non_persistent_buffers)
-        if all_tensors:
-            plain = (a for a in attributes if not (a.is_parameter or a.is_buffer))
-            transient |= {a.name for a in plain if a.type == "Tensor"}
         lists = [a.name for a in attributes if a.type in _TENSOR_LISTS]
         buffers = [a.name for a in attributes if a.is_buffer or a.name in transient]
-        children = {
-            name: _view(child, views, all_tensors) for name, child in module.named_children()
-        }
+        children = {name: _view(child, views) for name, child in module.named_children()}
         self.__dict__.update(
             _torchshim_module=module,
             _parameters=_Slots(module, [a.name for a in attributes if a.is_parameter], lists),
@@ -117,7 +111,9 @@ class TorchView(torch.nn.Module):
         if torch.compiler.is_dynamo_compiling():  # which cannot follow a call into the shim
             return torch.compiler.disable(self._run)(name, args, kwargs, hooks)
         if torch.compiler.is_exporting():
-            return replay(self, self._torchshim_module.method(name), args, kwargs)
+            from torchshim.migrate.export.translating import call_while_exporting
+
+            return call_while_exporting(self._torchshim_module, name, args, kwargs)
         return self._torchshim_module.call(name, args, kwargs or None, hooks=hooks, as_torch=True)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -142,6 +138,8 @@ class TorchView(torch.nn.Module):
             raise
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__dict__":  # torch.export makes a stand-in for a layer that is shared
+            return object.__setattr__(self, name, value)
         module = self._torchshim_module
         if name in self._parameters:
             # nn.Module would first try to remove the name from its other dicts.
@@ -224,18 +222,15 @@ class _SequenceView(TorchView):
         return list(self._modules.values())[index]
 
 
-def _view(module: Module, views: dict[int, TorchView], all_tensors: bool) -> TorchView:
+def _view(module: Module, views: dict[int, TorchView]) -> TorchView:
     if module.address not in views:
         is_sequence = module.type.name.endswith((".Sequential", ".ModuleList"))
-        views[module.address] = (_SequenceView if is_sequence else TorchView)(
-            module, views, all_tensors
-        )
+        views[module.address] = (_SequenceView if is_sequence else TorchView)(module, views)
     return views[module.address]
 
 
-def view_of(module: Module, *, all_tensors: bool = False) -> TorchView:
-    """With `all_tensors`, plain tensor attributes count as buffers outside the `state_dict`."""
-    return _view(type(module).cast(module), {}, all_tensors)
+def view_of(module: Module) -> TorchView:
+    return _view(type(module).cast(module), {})
 
 
 def view_over(module: Module, tensors: Tensors) -> TorchView:

@@ -1,0 +1,1 @@
+"""From a TorchScript module to Python source. docs/architecture.md describes the steps."""

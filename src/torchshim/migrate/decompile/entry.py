@@ -1,0 +1,59 @@
+"""`torchshim.decompile`, which imports torch only when it is called."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torchshim._checks import flag, instance, is_from, wrong_type
+from torchshim._files import Path
+from torchshim.jit.module import Module, load
+from torchshim.tracing.example import Arguments
+from torchshim.tracing.mirror import native_module
+
+
+def _module_of(model: Any) -> Module:
+    if (module := native_module(model)) is not None:
+        return module
+    if is_from("torch.jit", "ScriptModule", model) or is_from("torch.jit", "ScriptFunction", model):
+        saved = io.BytesIO(model.save_to_buffer())
+        saved.name = "the archive that torch writes for this module"
+        return load(saved)
+    if is_from("torch.nn", "Module", model):
+        raise wrong_type("the model", "a TorchScript module or an archive's path", model)
+    return load(model)
+
+
+def decompile(
+    module_or_path: object,
+    out: Path,
+    *,
+    example_inputs: object = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    imports: Sequence[str] = (),
+) -> list[str]:
+    """Writes `model.py`, `weights.pt` and any extra files into the folder `out`.
+
+    With an example, the result must agree with the original before anything is written. `imports`
+    names the packages that register custom operators, which `model.py` then imports too. Returns
+    notes on what the archive did not keep. If the model cannot be decompiled, the error is both
+    a TorchError and a ValueError, and names the operator and its line.
+    """
+    from torchshim.migrate.decompile.publishing import publish, require_free
+
+    folder = pathlib.Path(out)
+    require_free(folder, flag("overwrite", overwrite), module_or_path)
+    has_example = example_inputs is not None or example_kwargs is not None
+    example = Arguments.of(example_inputs, example_kwargs) if has_example else None
+    packages = [imports] if isinstance(imports, str) else list(dict.fromkeys(imports))
+    for package in packages:
+        if not all(
+            part.isidentifier() for part in instance("each import", package, str).split(".")
+        ):
+            raise ValueError(f"{package!r} is not the name of a package")
+        importlib.import_module(package)
+    return publish(_module_of(module_or_path), folder, example, packages)

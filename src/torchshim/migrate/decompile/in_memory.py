@@ -1,0 +1,49 @@
+"""Runs the generated code without writing it anywhere."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import linecache
+import sys
+import types
+from typing import Any
+
+import torch
+
+from torchshim._text import one_line
+from torchshim.jit.module import Module
+from torchshim.migrate.decompile.formatting import formatted
+from torchshim.migrate.decompile.ir import NotDecompilable
+from torchshim.migrate.decompile.pipeline import translate
+
+
+def executed(source: str) -> types.ModuleType:
+    """Tracebacks, `inspect`, `pickle` and `torch.compile` find it as they would a file."""
+    name = f"torchshim_model_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+    if name not in sys.modules:
+        module, file = types.ModuleType(name), f"<{name}>.py"
+        module.__file__ = file
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+        sys.modules[name] = module
+    return sys.modules[name]
+
+
+def built(source: str, weights: dict[str, Any]) -> torch.nn.Module:
+    """Raises NotDecompilable unless each tensor has landed under its own name."""
+    try:
+        model: torch.nn.Module = executed(source).build(dict(weights))
+    except Exception as error:
+        message = f"the decompiled model cannot be built: {type(error).__name__}: {error}"
+        raise NotDecompilable(one_line(message)) from error
+    for listed in (model.named_parameters, model.named_buffers):
+        for name, tensor in listed():
+            if weights.get(name, tensor) is not tensor or (name not in weights and tensor.is_meta):
+                raise NotDecompilable(one_line(f"the decompiled model has lost {name!r}"))
+    return model
+
+
+def to_python(module: Module) -> torch.nn.Module:
+    translation = translate(module)
+    return built(formatted(translation.code), copy.deepcopy(translation.weights))

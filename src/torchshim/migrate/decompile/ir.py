@@ -1,0 +1,326 @@
+"""The decompiler's own form of a program, which the passes edit in place.
+
+It is libtorch's IR with two changes. Constants and attributes that never change are `Var`s that
+no operator produces, so they may stand anywhere. And it gains these operators:
+
+    py::expression  a Python expression over its inputs: `attributes["template"]`
+    py::loop        inputs [head, *initial], block inputs [*items, *carried], outputs [*carried].
+                    With `attributes["target"]`, it is `for target in head`. Without, it is a
+                    `while` whose only item is its condition, first given by `head`.
+    py::continue    inputs [condition, *carried]
+    py::break       inputs [*carried]
+    py::return      inputs [result]
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torchshim._text import one_line
+from torchshim.errors import TorchError
+from torchshim.jit.schema import Schema
+from torchshim.jit.source import SourceLocation
+
+NOT_CONSTANT: Any = object()
+UNDEFINED: Any = object()
+"""The constant on a path where the value is never read."""
+
+EXITS = frozenset({"py::return", "py::break", "py::continue", "prim::RaiseException"})
+
+
+class NotDecompilable(TorchError, ValueError):
+    pass
+
+
+class Effect(enum.IntEnum):
+    """What an operator does beside giving its result, which limits how far it may move."""
+
+    NONE = 0
+    READS = 1
+    WRITES = 2
+
+
+class Type(NamedTuple):
+    """As `torchshim.TypeInfo`. Ints that stand for a dtype get the kind "ScalarType", and so on."""
+
+    kind: str
+    name: str = ""
+    items: tuple[Type, ...] = ()
+    fields: tuple[str, ...] = ()
+    values: tuple[Any, ...] = ()
+    cls: Class | None = None
+
+    def parts(self) -> Iterator[Type]:
+        yield self
+        for item in self.items:
+            yield from item.parts()
+
+
+TENSOR, INT, FLOAT, BOOL = Type("Tensor"), Type("Int"), Type("Float"), Type("Bool")
+STRING, NONE, ANY = Type("String"), Type("None"), Type("Any")
+
+
+@dataclass(eq=False)
+class Var:
+    """A value. With a `root`, it is the attribute that `path` leads to from there.
+
+    An empty path gives the root itself, under a type that a check has narrowed.
+    """
+
+    type: Type
+    hint: str = ""
+    op: Op | None = field(default=None, repr=False)
+    constant: Any = NOT_CONSTANT
+    root: Var | None = None
+    path: tuple[str, ...] = ()
+    suggestion: str = ""
+    """What to call it if it needs a name, and the author's `hint` is missing."""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.constant is not NOT_CONSTANT
+
+    def equals(self, constant: object) -> bool:
+        """Whether it is this very constant: 1 is neither 1.0 nor True."""
+        return type(self.constant) is type(constant) and self.constant == constant
+
+    def made_by(self, *kinds: str) -> Op | None:
+        return self.op if self.op is not None and self.op.kind in kinds else None
+
+
+class Operator(NamedTuple):
+    """An overload that libtorch registers. `aliased` lists the inputs that a result may view."""
+
+    schema: Schema
+    defaults: dict[str, Any]
+    aliased: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Op:
+    kind: str
+    inputs: list[Var]
+    outputs: list[Var]
+    blocks: list[Block] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    operator: Operator | None = None
+    source: SourceLocation | None = None
+
+    def __post_init__(self) -> None:
+        for output in self.outputs:
+            output.op = self
+
+    @property
+    def arguments(self) -> dict[str, Var]:
+        """The inputs by the names that the schema gives them."""
+        declared = self.operator.schema.arguments if self.operator else ()
+        return {argument.name: var for argument, var in zip(declared, self.inputs, strict=False)}
+
+    @property
+    def written(self) -> list[Var]:
+        """The inputs that it changes in place."""
+        declared = self.operator.schema.arguments if self.operator else ()
+        pairs = zip(declared, self.inputs, strict=False)
+        return [var for argument, var in pairs if argument.is_written]
+
+    def refusal(self, reason: str) -> NotDecompilable:
+        place = f" at {self.source}" if self.source else ""
+        return NotDecompilable(one_line(f"cannot decompile {self.kind}{place}: {reason}"))
+
+
+@dataclass(eq=False)
+class Block:
+    """A block that ends in one of `EXITS` has only undefined outputs."""
+
+    inputs: list[Var]
+    ops: list[Op]
+    outputs: list[Var]
+
+    def walk(self) -> Iterator[Op]:
+        """Its operators in order, each followed by those of its own blocks."""
+        pending = self.ops[::-1]
+        while pending:
+            yield (op := pending.pop())
+            for block in reversed(op.blocks):
+                pending += reversed(block.ops)
+
+    def nested(self) -> Iterator[Block]:
+        """The blocks inside it, innermost first, and then itself."""
+        found, pending = [], [self]
+        while pending:
+            found.append(block := pending.pop())
+            pending += [inner for op in block.ops for inner in op.blocks]
+        return reversed(found)
+
+    @property
+    def exits(self) -> bool:
+        """Whether control never reaches its end."""
+        last = self.ops[-1] if self.ops else None
+        if last is not None and last.kind == "prim::If":
+            return all(branch.exits for branch in last.blocks)
+        return last is not None and last.kind in EXITS
+
+
+@dataclass(eq=False)
+class Function:
+    """A function or method. The hints of the body's inputs are its parameters' names."""
+
+    qualified_name: str
+    body: Block
+    result: Type
+    defaults: dict[str, Any]
+    keyword_only: tuple[str, ...]
+    owner: Class | None
+    is_traced: bool
+
+    @property
+    def name(self) -> str:
+        return self.qualified_name.rpartition(".")[2]
+
+
+class Member(NamedTuple):
+    """An attribute of a class. Its `role` is "parameter", "buffer", "module" or "attribute"."""
+
+    type: Type
+    role: str
+
+
+@dataclass(eq=False, repr=False)
+class Class:
+    """A module's class, a script class or, with `is_native`, a class that C++ registers.
+
+    `qualified_name` is without "__torch__" and the numbers that tell namesakes apart.
+    `constants` were compiled into the code. `hooks` pairs "forward_pre_hook" or "forward_hook"
+    with the name of a method. `base` is the class of `torch.nn` that a module derives from. If
+    that can be subscripted and iterated, `positions` numbers the members that this reaches.
+    """
+
+    qualified_name: str
+    is_native: bool
+    is_module: bool = False
+    base: str = "Module"
+    positions: dict[str, int] = field(default_factory=dict)
+    members: dict[str, Member] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+    methods: dict[str, Function] = field(default_factory=dict)
+    hooks: list[tuple[str, str]] = field(default_factory=list)
+    instances: list[Instance] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.qualified_name.rpartition(".")[2]
+
+
+class Layer(NamedTuple):
+    """A call of a class in `torch.nn` that builds a module with all of its children.
+
+    `arguments` are by name and in order, without those at their defaults. The first `positional`
+    of them are written without their names.
+    """
+
+    name: str
+    arguments: dict[str, Any]
+    positional: int
+
+
+@dataclass(eq=False, repr=False)
+class Instance:
+    """A module or object, with the value of each member but `training`.
+
+    A value is plain Python, a torch tensor or device, an `Instance`, an `EnumValue` or a
+    `TupleValue`. A native object has one field, "state". `handle` is the `torchshim.Object`.
+    """
+
+    cls: Class
+    handle: Any
+    fields: dict[str, Any] = field(default_factory=dict)
+    training: bool = False
+    layer: Layer | None = None
+
+    @property
+    def children(self) -> dict[str, Instance]:
+        members = self.cls.members
+        return {n: value for n, value in self.fields.items() if members[n].role == "module"}
+
+    def named_modules(
+        self, path: tuple[str, ...] = (), *, into_layers: bool = True
+    ) -> Iterator[tuple[tuple[str, ...], Instance]]:
+        """Itself and the modules below it, once for each path."""
+        yield path, self
+        if into_layers or self.layer is None:
+            for name, child in self.children.items():
+                yield from child.named_modules((*path, name), into_layers=into_layers)
+
+
+@dataclass(frozen=True)
+class EnumValue:
+    type: Type
+    name: str
+
+
+@dataclass(frozen=True)
+class TupleValue:
+    """An instance of a named tuple."""
+
+    type: Type
+    items: tuple[Any, ...]
+
+
+@dataclass(eq=False)
+class Program:
+    """`notes` are sentences for the user about what the archive did not keep."""
+
+    root: Instance
+    classes: list[Class]
+    free_functions: list[Function]
+    is_frozen: bool
+    was_traced: bool
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def functions(self) -> list[Function]:
+        methods = (method for cls in self.classes for method in cls.methods.values())
+        return [*methods, *self.free_functions]
+
+    def callees(self, op: Op) -> list[Function]:
+        """What an operator may call: through an interface, any method of that name."""
+        if op.kind == "prim::CallFunction":
+            return [op.attributes["function"]]
+        if op.kind != "prim::CallMethod":
+            return []
+        if "callees" in op.attributes:
+            return list(op.attributes["callees"])
+        name, cls = op.attributes["name"], op.inputs[0].type.cls
+        classes = self.classes if cls is None else [cls]
+        return [each.methods[name] for each in classes if name in each.methods]
+
+
+def constant(value: Any, type: Type = ANY) -> Var:
+    known = {bool: BOOL, int: INT, float: FLOAT, str: STRING, None.__class__: NONE}
+    return Var(known.get(value.__class__, type), constant=value)
+
+
+def expression(
+    template: str,
+    inputs: list[Var],
+    *outputs: Var,
+    effect: Effect = Effect.READS,
+    source: SourceLocation | None = None,
+) -> Op:
+    """An operator that is written as `template`, in which `_0` stands for the first input."""
+    attributes = {"template": template, "effect": effect}
+    return Op("py::expression", inputs, list(outputs), attributes=attributes, source=source)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """What a value holds, through its tuples, lists and dicts."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, (list, tuple, TupleValue)):
+        for item in value.items if isinstance(value, TupleValue) else value:
+            yield from leaves(item)
+    else:
+        yield value

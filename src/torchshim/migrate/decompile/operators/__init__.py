@@ -1,0 +1,1 @@
+"""How each operator of libtorch is written in Python."""

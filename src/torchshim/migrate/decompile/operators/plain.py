@@ -1,0 +1,35 @@
+"""Spells the operators that only TorchScript's interpreter has, and a tensor's properties.
+
+Python's own spelling is used where it means the same, and a function of `support.py` elsewhere.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from torchshim.migrate.decompile.ir import Op
+from torchshim.migrate.decompile.operators import (
+    containers,
+    conversions,
+    formatting,
+    numbers,
+    strings,
+    type_checks,
+)
+
+_TOPICS = (formatting, type_checks, conversions, numbers, strings, containers)
+# `torch.ops` cannot convert an argument that a schema declares so.
+_TYPE_VARIABLE = re.compile(r"\bt(\d|Val)?\b")
+
+
+def spell(op: Op, args: list[ast.expr]) -> ast.expr | ast.stmt | None:
+    """Python for an operator over `args`, or None if it is one for `operators.tensors`."""
+    for topic in _TOPICS:
+        spelling: ast.expr | ast.stmt | None = topic.spell(op, args)
+        if spelling is not None:
+            return spelling
+    declared = op.operator.schema.arguments if op.operator else ()
+    if any(_TYPE_VARIABLE.search(argument.type) for argument in declared):
+        raise op.refusal("Python has nothing that does the same, and cannot call it")
+    return None

@@ -1,0 +1,1 @@
+"""Rewrites of the program that keep its meaning and bring it closer to its source."""

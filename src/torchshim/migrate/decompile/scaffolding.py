@@ -1,0 +1,86 @@
+"""What `model.py` may need around the archive's own code. Each part is copied in only if used.
+
+`support.py` has the same for operators.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+SET_BY_BUILD = None
+
+DTYPES = (
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.float32, torch.float64),
+    *(torch.complex32, torch.complex64, torch.complex128, torch.bool),
+    *(torch.qint8, torch.quint8, torch.qint32, torch.bfloat16, torch.quint4x2, torch.quint2x4),
+    *(torch.bits1x8, torch.bits2x4, torch.bits4x2, torch.bits8, torch.bits16),
+    *(torch.float8_e5m2, torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.float8_e4m3fnuz),
+    *(torch.uint16, torch.uint32, torch.uint64),
+)
+LAYOUTS = (
+    *(torch.strided, torch.sparse_coo, torch.sparse_csr, torch._mkldnn),  # type: ignore[attr-defined]
+    *(torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc, torch.jagged),
+)
+MEMORY_FORMATS = (
+    torch.contiguous_format,
+    torch.preserve_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+)
+QSCHEMES = (
+    *(torch.per_tensor_affine, torch.per_channel_affine),
+    *(torch.per_tensor_symmetric, torch.per_channel_symmetric),
+    torch.per_channel_affine_float_qparams,
+)
+
+
+def from_code(code: Any, table: tuple[Any, ...]) -> Any:
+    """The dtype, or the like, that TorchScript's number stands for."""
+    return table[code] if isinstance(code, int) and 0 <= code < len(table) else code
+
+
+def to_code(value: Any, table: tuple[Any, ...]) -> Any:
+    """TorchScript's number for a dtype, or the like."""
+    return table.index(value) if value in table else value
+
+
+def with_fields(cls: type, fields: dict[str, Any]) -> Any:
+    """An instance as it was saved, without running its constructor again."""
+    instance: Any = object.__new__(cls)
+    vars(instance).update(fields)
+    return instance
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Applies `.to()` or the like to the tensors in a container or object."""
+    if isinstance(value, (nn.Parameter, nn.Module)):
+        return value
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, tuple):
+        items = [map_tensors(change, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, list):
+        value[:] = [map_tensors(change, item) for item in value]
+    elif isinstance(value, dict):
+        value.update({key: map_tensors(change, item) for key, item in value.items()})
+    elif type(value).__module__ == __name__ and not isinstance(value, Enum):
+        map_tensors(change, vars(value))
+    return value
+
+
+def revived(value: Any) -> Any:
+    """Rebuilds the objects of torch's C++ classes, such as packed weights, from their state."""
+    if isinstance(value, dict) and "__class__" in value:
+        native = torch.ScriptObject.__new__(torch.ScriptObject)
+        native.__setstate__((revived(value["state"]), value["__class__"]))  # type: ignore[attr-defined]
+        return native
+    if isinstance(value, dict):
+        return {key: revived(item) for key, item in value.items()}
+    return type(value)(map(revived, value)) if isinstance(value, (list, tuple)) else value

@@ -1,0 +1,1 @@
+"""Recognising the modules that do what a class of `torch.nn` does."""

@@ -1,0 +1,1 @@
+"""From the rewritten program to the text of `model.py`."""

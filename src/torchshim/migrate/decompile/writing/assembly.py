@@ -1,0 +1,102 @@
+"""Puts the definitions into one file: final names, imports, and the functions that they rely on."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import inspect
+from collections.abc import Iterator, Sequence
+
+from torchshim.migrate.decompile import scaffolding, support, syntax
+from torchshim.migrate.decompile.writing.naming import identifier_from, unused_name
+from torchshim.migrate.decompile.writing.symbols import Symbols
+
+_IMPORTS = {
+    **{module: f"import {module}" for module in ("cmath", "math", "sys", "torch", "warnings")},
+    "OrderedDict": "from collections import OrderedDict",
+    "Callable": "from collections.abc import Callable",
+    "Enum": "from enum import Enum",
+    "Path": "from pathlib import Path",
+    "Any": "from typing import Any",
+    "NamedTuple": "from typing import NamedTuple",
+    "F": "import torch.nn.functional as F",
+    "Tensor": "from torch import Tensor",
+    "nn": "from torch import nn",
+}
+
+
+@functools.cache
+def _library() -> dict[str, ast.stmt]:
+    """What may be copied into `model.py`, by name."""
+    found: dict[str, ast.stmt] = {}
+    for module in (scaffolding, support):
+        for statement in ast.parse(inspect.getsource(module)).body:
+            match statement:
+                case ast.FunctionDef(name) | ast.Assign([ast.Name(name)]):
+                    found[name] = statement
+    return found
+
+
+def _names(statements: Sequence[ast.AST]) -> Iterator[ast.Name]:
+    return (node for each in statements for node in ast.walk(each) if isinstance(node, ast.Name))
+
+
+def _with_library(statements: list[ast.stmt]) -> list[ast.stmt]:
+    library, needed, pending = _library(), set[str](), list(statements)
+    while pending:
+        fresh = {node.id for node in _names([pending.pop()])} & (library.keys() - needed)
+        needed |= fresh
+        pending += [library[name] for name in fresh]
+    return [syntax.clone(library[name]) for name in library if name in needed]
+
+
+def _shadowed(statements: list[ast.stmt]) -> dict[str, set[str]]:
+    """For each global, the local names of the scopes that mention it."""
+    found: dict[str, set[str]] = {}
+    for scope in (node for each in statements for node in ast.walk(each)):
+        if isinstance(scope, ast.FunctionDef):
+            names = {node.id for node in _names(scope.body)}
+            local = {name[1:] for name in names if name[0] == "="}
+            local |= {argument.arg for argument in scope.args.args + scope.args.kwonlyargs}
+            for name in names:
+                found.setdefault(name, set()).update(local)
+    return found
+
+
+def _alias(name: str, alias: str) -> ast.stmt:
+    return syntax.assign(syntax.name(alias), syntax.name(name))
+
+
+def assemble(
+    docstring: str, symbols: Symbols, closing: list[ast.stmt], imports: Sequence[str]
+) -> ast.Module:
+    own = [*(each for symbol in symbols.defined.values() for each in symbol.statements), *closing]
+    copied, shadowed = _with_library(own), _shadowed(own)
+    used = {node.id for node in _names([*own, *copied])}
+    taken = {*vars(builtins), *_IMPORTS, *_library(), "annotations", "build", "load"}
+    taken.update(package.partition(".")[0] for package in imports)
+    renamed, aliases = {}, []
+    for identifier, symbol in symbols.defined.items():
+        avoided = taken | shadowed.get(identifier, set())
+        renamed[identifier] = unused_name(identifier_from(symbol.wanted_name), avoided)
+        taken.add(renamed[identifier])
+    for name, local in sorted(shadowed.items()):
+        if name in local:
+            renamed[name] = unused_name(f"{name}_", taken | local)
+            taken.add(renamed[name])
+            aliases.append(_alias(name, renamed[name]))
+    for node in (node for each in own for node in ast.walk(each)):
+        if isinstance(node, ast.Name):
+            node.id = renamed.get(node.id, node.id)
+        elif isinstance(node, (ast.FunctionDef, ast.ClassDef)) and node.name[0] == "@":
+            node.name = renamed[node.name]
+    for node in _names(own):
+        node.id = node.id.removeprefix("=")
+    heading = [
+        ast.Expr(ast.Constant(docstring)),
+        syntax.statement("from __future__ import annotations"),
+        *(syntax.statement(text) for name, text in _IMPORTS.items() if name in used),
+        *(ast.Import([ast.alias(package)]) for package in imports if package != "torch"),
+    ]
+    return ast.fix_missing_locations(ast.Module([*heading, *copied, *aliases, *own], []))

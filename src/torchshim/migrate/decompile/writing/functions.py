@@ -1,0 +1,96 @@
+"""Writes a function or method, from its operators to its finished `def`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.effects import shapes_change
+from torchshim.migrate.decompile.ir import Class, Function, Instance, Program, leaves
+from torchshim.migrate.decompile.writing.calls import property_of
+from torchshim.migrate.decompile.writing.idioms import restore_expressions
+from torchshim.migrate.decompile.writing.lowering import Lowering
+from torchshim.migrate.decompile.writing.naming import identifier_from, name_locals, unused_name
+from torchshim.migrate.decompile.writing.operations import Operations
+from torchshim.migrate.decompile.writing.polishing import polish
+from torchshim.migrate.decompile.writing.symbols import Symbols, function_definition, signature
+from torchshim.migrate.decompile.writing.values import Values
+
+
+class Functions:
+    def __init__(
+        self,
+        program: Program,
+        symbols: Symbols,
+        values: Values,
+        symbol: Callable[[Function | Class], ast.expr],
+    ) -> None:
+        self._program, self._symbols, self._values, self._symbol = program, symbols, values, symbol
+        self._shapes_change = shapes_change(program)
+
+    def _default(self, name: str, value: Any) -> ast.expr:
+        if any(isinstance(leaf, (torch.Tensor, torch.device, Instance)) for leaf in leaves(value)):
+            return self._values.shared(value, f"default_{name}")
+        return self._values.value(value)
+
+    def _signature(self, function: Function, names: list[str]) -> ast.arguments:
+        arguments = signature([])
+        for position, (var, name) in enumerate(zip(function.body.inputs, names, strict=True)):
+            is_receiver = function.owner is not None and position == 0
+            argument = ast.arg(name, None if is_receiver else self._values.annotation(var.type))
+            has_default = var.hint in function.defaults
+            default = self._default(name, function.defaults[var.hint]) if has_default else None
+            if var.hint in function.keyword_only:
+                arguments.kwonlyargs.append(argument)
+                arguments.kw_defaults.append(default)
+            else:
+                arguments.args.append(argument)
+                arguments.defaults += [default] if default else []
+        return arguments
+
+    def define(self, function: Function, name: str) -> ast.FunctionDef:
+        context = self._values, self._symbol, self._shapes_change
+        lowering = Lowering(Operations(self._program, function, *context))
+        draft, names = lowering.draft, list[str]()
+        for var in function.body.inputs:
+            is_receiver = function.owner is not None and not names
+            names.append(unused_name("self" if is_receiver else identifier_from(var.hint), names))
+            draft.locals[lowering.declare(var).id].fixed = names[-1]
+        body = restore_expressions(lowering.block(function.body), draft)
+        result = self._values.annotation(function.result)
+        definition = function_definition(name, self._signature(function, names), body, result)
+        used = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
+        name_locals(definition, draft, {self._symbols.wanted_name(each) for each in used})
+        polish(definition, draft)
+        return definition
+
+    def methods(self, cls: Class, identifier: str) -> tuple[list[ast.stmt], list[ast.stmt]]:
+        """Their definitions, and what must follow the class for names that `def` cannot give."""
+        definitions: list[ast.stmt] = []
+        afterwards = []
+        taken = {*cls.methods, *cls.members}
+        order = sorted(cls.methods, key=lambda name: (name != "__init__", name.endswith("_setter")))
+        for name, method in ((name, cls.methods[name]) for name in order):
+            if found := property_of(name):
+                definition = self.define(method, found[0])
+                setter = syntax.attribute(syntax.verbatim(found[0]), "setter")
+                definition.decorator_list = [
+                    setter if found[1] == "setter" else syntax.name("property")
+                ]
+                definitions.append(definition)
+                continue
+            spelled = (
+                name if syntax.is_plain_name(name) else unused_name(identifier_from(name), taken)
+            )
+            taken.add(spelled)
+            definitions.append(self.define(method, spelled))
+            if spelled != name:
+                places = (
+                    syntax.attribute(syntax.name(identifier), each) for each in (name, spelled)
+                )
+                afterwards.append(syntax.assign(*places))
+        return definitions, afterwards

@@ -1,0 +1,136 @@
+"""Writes a function's control flow as plain statements, for later steps to tidy.
+
+Each value gets a local of its own. Those that a branch or loop merges are assigned by copies.
+"""
+
+from __future__ import annotations
+
+import ast
+
+from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.effects import effect_of
+from torchshim.migrate.decompile.ir import UNDEFINED, Block, Effect, Op, Var
+from torchshim.migrate.decompile.passes.simplifying import carried, passed
+from torchshim.migrate.decompile.writing.operations import Operations
+
+
+class Lowering:
+    def __init__(self, operations: Operations) -> None:
+        self.operations, self.draft = operations, operations.draft
+        self.read, self.declare = operations.read, operations.declare
+        self.loops: list[Op] = []
+
+    def block(self, block: Block) -> list[ast.stmt]:
+        statements: list[ast.stmt] = []
+        enclosing: list[list[ast.stmt]] = []
+        for op in block.ops:
+            if op.kind == "prim::Enter":
+                (entered,) = op.outputs
+                target = self.declare(entered) if self.operations.readers[entered] else None
+                scope = ast.With([ast.withitem(self.read(op.inputs[0]), target)], [], lineno=0)
+                statements.append(scope)
+                enclosing.append(statements)
+                statements = scope.body
+            elif op.kind == "prim::Exit":
+                statements = enclosing.pop()
+            else:
+                statements += self.statements(op)
+        return enclosing[0] if enclosing else statements
+
+    def statements(self, op: Op) -> list[ast.stmt]:
+        match op.kind:
+            case "prim::If":
+                return [self.branch(op)]
+            case "py::loop":
+                return self.loop(op)
+            case "py::continue" | "py::break":
+                return self.jump(op)
+            case "py::return":
+                is_bare = (
+                    op.inputs[0].is_constant and self.operations.function.result.kind == "None"
+                )
+                return [ast.Return(None if is_bare else self.read(op.inputs[0]))]
+            case "prim::RaiseException":
+                return [self.raising(op)]
+        return self.operations.statements(op)
+
+    def raising(self, op: Op) -> ast.stmt:
+        name, (message,) = op.attributes["name"], op.inputs
+        is_builtin = op.attributes["is_builtin"]
+        cls = syntax.name(name) if is_builtin else self.operations.values.exception(name)
+        error = cls if message.equals("") else syntax.call(cls, [self.read(message)])
+        statement = ast.Raise(error, None)
+        if op.attributes["is_assert"]:
+            self.draft.assertions.add(statement)
+        return statement
+
+    def copy(self, target: ast.expr, value: ast.expr) -> ast.stmt:
+        statement = syntax.assign(target, value)
+        self.draft.effects[statement] = Effect.NONE
+        return statement
+
+    def branch(self, op: Op) -> ast.stmt:
+        for var in op.outputs:
+            self.declare(var, is_merged=True)
+        branches = [self.block(block) for block in op.blocks]
+        for block, statements in zip(op.blocks, branches, strict=True):
+            for result, given in zip(
+                op.outputs, () if block.exits else block.outputs, strict=False
+            ):
+                statements.append(self.copy(self.read(result), self.read(given)))
+        statement = ast.If(self.read(op.inputs[0]), *branches)
+        self.draft.effects[statement] = effect_of(op)
+        return statement
+
+    def assign_at_once(self, targets: list[Var], sources: list[Var]) -> list[ast.stmt]:
+        pairs = [
+            (self.read(target), self.read(source))
+            for target, source in zip(targets, sources, strict=True)
+            if source.constant is not UNDEFINED
+        ]
+        pairs = [pair for pair in pairs if ast.dump(pair[0]) != ast.dump(pair[1])]
+        names = {ast.dump(target) for target, _ in pairs}
+        if any(ast.dump(node) in names for _, source in pairs for node in ast.walk(source)):
+            left, right = (ast.Tuple(list(side), ast.Load()) for side in zip(*pairs, strict=True))
+            pairs = [(left, right)]
+        statements = [self.copy(*pair) for pair in pairs]
+        self.draft.barriers.update(statements)
+        return statements
+
+    def loop(self, op: Op) -> list[ast.stmt]:
+        body, (head, *initial) = op.blocks[0], op.inputs
+        names = {var: self.declare(var, is_merged=True) for var in body.inputs}
+        items = list(names.values())[: len(names) - len(initial)]
+        before = []
+        for first, inner, final in zip(initial, carried(op), op.outputs, strict=True):
+            if first.constant is not UNDEFINED or not op.attributes.get("is_never_empty"):
+                before.append(self.copy(self.read(inner), self.read(first)))
+            self.operations.expressions[final] = names[inner]
+            self.draft.locals[names[inner].id].hint = final.hint or inner.hint
+        self.loops.append(op)
+        statements = self.block(body)
+        self.loops.pop()
+        if "target" in op.attributes:
+            target = syntax.template(op.attributes["target"], *items)
+            return [*before, ast.For(target, self.read(head), statements, [], lineno=0)]
+        if head.equals(True):
+            return [*before, ast.While(ast.Constant(True), statements, [])]
+        going = body.inputs[0]
+        before.append(self.copy(self.read(going), self.read(head)))
+        return [*before, ast.While(self.read(going), statements, [])]
+
+    def jump(self, op: Op) -> list[ast.stmt]:
+        loop = self.loops[-1]
+        targets, sources = carried(loop), passed(op)
+        if op.kind == "py::break":
+            return [*self.assign_at_once(targets, sources), ast.Break()]
+        going = op.inputs[0]
+        if "target" not in loop.attributes and not loop.inputs[0].equals(True):
+            condition = loop.blocks[0].inputs[0]
+            return [*self.assign_at_once([condition, *targets], [going, *sources]), ast.Continue()]
+        if going.equals(True):
+            return [*self.assign_at_once(targets, sources), ast.Continue()]
+        # The condition may be one of the values that are about to change.
+        self.declare(saved := Var(going.type), is_merged=True)
+        statements = self.assign_at_once([saved, *targets], [going, *sources])
+        return [*statements, ast.If(self.read(saved), [], [ast.Break()]), ast.Continue()]

@@ -1,0 +1,193 @@
+"""Writes one class for all modules with equal code. Its constructor takes what they differ in."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.ir import TENSOR, Class, Instance, Type
+from torchshim.migrate.decompile.passes.containers import is_numbered, is_plain_container
+from torchshim.migrate.decompile.passes.merging import Equality
+from torchshim.migrate.decompile.writing import recipes
+from torchshim.migrate.decompile.writing.functions import Functions
+from torchshim.migrate.decompile.writing.parameters import Constructor
+from torchshim.migrate.decompile.writing.recipes import Recipe
+from torchshim.migrate.decompile.writing.storage import Storage
+from torchshim.migrate.decompile.writing.symbols import (
+    Symbols,
+    class_definition,
+    function_definition,
+    signature,
+)
+from torchshim.migrate.decompile.writing.values import Values
+
+_LAYERS = "<layers>"
+
+
+def _takes_layers(cls: Class) -> bool:
+    return cls.base in ("Sequential", "ModuleList", "ParameterList") and is_numbered(cls)
+
+
+def _is_tensor(type: Type) -> bool:
+    return type == TENSOR or (type.kind == "Optional" and type.items[0] == TENSOR)
+
+
+def _holds_tensors(type: Type, seen: frozenset[Class] = frozenset()) -> bool:
+    if type.cls is not None:
+        inner = (member.type for member in type.cls.members.values())
+        is_new = not type.cls.is_module and type.cls not in seen
+        return is_new and any(_holds_tensors(each, seen | {type.cls}) for each in inner)
+    return type == TENSOR or any(_holds_tensors(item, seen) for item in type.items)
+
+
+def _is_empty(cls: Class) -> bool:
+    """Whether it is one of torch's layers that a trace never called, and kept nothing of."""
+    is_stock = cls.qualified_name.startswith("torch.nn.")
+    return is_stock and cls.base == "Module" and not (cls.methods or cls.members or cls.constants)
+
+
+@dataclass(eq=False)
+class _Group:
+    """The modules of one class in `model.py`, each with its position among them."""
+
+    positions: dict[Instance, int] = field(default_factory=dict)
+
+
+class Modules:
+    def __init__(
+        self,
+        root: Instance,
+        equality: Equality,
+        symbols: Symbols,
+        values: Values,
+        functions: Functions,
+        storage: Storage,
+    ) -> None:
+        self._root, self._symbols, self._values = root, symbols, values
+        self._functions, self._storage = functions, storage
+        self._groups: dict[Instance, _Group] = {}
+        self.recipe: Callable[[Instance], Recipe] = functools.cache(self._recipe)
+        self._height: Callable[[Instance], int] = functools.cache(self._measure_height)
+        self._constructor: Callable[[_Group], Constructor] = functools.cache(self._constructor_of)
+        groups: dict[tuple[int, ...], _Group] = {}
+        for module in dict.fromkeys(each for _, each in root.named_modules(into_layers=False)):
+            cls = module.cls
+            if module.layer is None and not is_plain_container(cls) and not _is_empty(cls):
+                # By height, so that no constructor depends on itself. A class without code is
+                # cheap to repeat, and then need not be given its layers.
+                length = 0 if cls.methods else len(module.children)
+                key = equality.of_class(cls), self._height(module), length
+                group = self._groups[module] = groups.setdefault(key, _Group())
+                group.positions[module] = len(group.positions)
+
+    @property
+    def has_root_class(self) -> bool:
+        return self._root in self._groups
+
+    def _measure_height(self, module: Instance) -> int:
+        children = () if module.layer else module.children.values()
+        below = max(map(self._height, children), default=0)
+        return below + (module.layer is None and not is_plain_container(module.cls))
+
+    def _recipe(self, module: Instance) -> Recipe:
+        if module.layer is not None:
+            return recipes.stock_layer(module.layer)
+        if (group := self._groups.get(module)) is None:
+            members = module.cls.members
+            children = {n: self._value(n, members[n].role, v) for n, v in module.fields.items()}
+            if _is_empty(module.cls):
+                return recipes.fixed(syntax.template("nn.Module()"))
+            build = (
+                recipes.numbered_container if _takes_layers(module.cls) else recipes.named_container
+            )
+            return build(module.cls.base, children)
+        cls = self._symbols.reference(group, module.cls.name, lambda id: self._define(group, id))
+        constructor = self._constructor(group)
+        return Recipe(
+            group,
+            constructor.arguments(group.positions[module]),
+            lambda given: syntax.call(syntax.clone(cls), keywords=given),
+            constructor.defaults,
+        )
+
+    def _value(self, name: str, role: str, value: Any) -> Recipe:
+        if role == "module":
+            return self.recipe(value)
+        if isinstance(value, torch.Tensor):
+            return recipes.placeholder(name, value, role == "parameter")
+        is_stored = self._storage.is_stored(value)
+        return recipes.fixed(
+            syntax.name("SET_BY_BUILD") if is_stored else self._values.value(value)
+        )
+
+    def _slots(self, module: Instance) -> dict[str, Recipe]:
+        cls = module.cls
+        slots = {n: self._value(n, cls.members[n].role, v) for n, v in module.fields.items()}
+        slots |= {name: recipes.fixed(self._values.value(v)) for name, v in cls.constants.items()}
+        if _takes_layers(cls):
+            layers = {name: slots.pop(name) for name in module.children}
+            slots = {_LAYERS: recipes.layer_list(layers), **slots}
+        return slots
+
+    def _constructor_of(self, group: _Group) -> Constructor:
+        return Constructor([self._slots(module) for module in group.positions])
+
+    def _initialiser(self, cls: Class, group: _Group) -> list[ast.stmt]:
+        constructor, receiver = self._constructor(group), syntax.verbatim("self")
+        start = syntax.call(syntax.template("super().__init__"))
+        body: list[ast.stmt] = [ast.Expr(start)]
+        for name, value in constructor.members.items():
+            if name == _LAYERS:
+                start.args = recipes.container_arguments(cls.base, value)
+            else:
+                body.append(_store(cls, name, value))
+        if self._root in group.positions:
+            body += self._storage.ties(receiver)
+            for kind, name in cls.hooks:
+                hook = syntax.attribute(syntax.template("type(_0)", receiver), name)
+                body.append(syntax.statement(f"_0.register_{kind}(_1)", receiver, hook))
+        if len(body) == 1 and not start.args:
+            return []
+        return [function_definition("__init__", constructor.signature(), body)]
+
+    def _define(self, group: _Group, identifier: str) -> list[ast.stmt]:
+        cls = next(iter(group.positions)).cls
+        constructor = self._initialiser(cls, group)
+        methods, afterwards = self._functions.methods(cls, identifier)
+        body = [*constructor, *methods, *_conversion(cls)]
+        return [class_definition(identifier, f"nn.{cls.base}", body), *afterwards]
+
+
+def _store(cls: Class, name: str, value: ast.expr) -> ast.stmt:
+    receiver, member = syntax.verbatim("self"), cls.members.get(name)
+    parts = receiver, syntax.literal(name), value
+    if member is not None and member.role == "buffer":
+        return syntax.statement("_0.register_buffer(_1, _2)", *parts)
+    if member is not None and member.role == "attribute" and _is_tensor(member.type):
+        return syntax.statement("_0.register_buffer(_1, _2, persistent=False)", *parts)
+    if cls.base == "ModuleDict" and member is not None and member.role == "module":
+        return syntax.statement("_0[_1] = _2", *parts)
+    return syntax.assign(syntax.attribute(receiver, name), value)
+
+
+def _conversion(cls: Class) -> list[ast.stmt]:
+    """An `_apply` through which `.to()` reaches the tensors in containers and objects."""
+    receiver, change, recurse = map(syntax.verbatim, ("self", "fn", "recurse"))
+    body = [
+        syntax.assign(
+            syntax.attribute(receiver, name),
+            syntax.template("map_tensors(_0, _1)", change, syntax.attribute(receiver, name)),
+        )
+        for name, member in cls.members.items()
+        if _holds_tensors(member.type) and not _is_tensor(member.type)
+    ]
+    arguments = signature(["self", "fn", "recurse"])
+    arguments.defaults = [ast.Constant(True)]
+    last = syntax.statement("return super()._apply(_0, _1)", change, recurse)
+    return [function_definition("_apply", arguments, [*body, last])] if body else []

@@ -1,0 +1,181 @@
+"""Gives locals their final names. Two share one where they are never needed at the same time."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import re
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+
+from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.writing.draft import (
+    Draft,
+    all_statements,
+    assigned,
+    local_names,
+    parts,
+)
+from torchshim.migrate.decompile.writing.liveness import Conflicts
+
+_GENERIC = {"x", "input", "inputs", "out", "output", "h", "y", "hidden_states", "features"}
+_BY_KIND = {
+    "Tensor": "x",
+    "Int": "n",
+    "Float": "value",
+    "Bool": "flag",
+    "String": "text",
+    "List": "items",
+    "Dict": "table",
+    "Tuple": "result",
+}
+_MOST_TRIED = 8
+
+
+def identifier_from(text: str, otherwise: str = "value") -> str:
+    """The text itself if Python can read it as a name, and otherwise something near it."""
+    if syntax.is_plain_name(text):
+        return text
+    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")[:40] or otherwise
+    name = f"{otherwise}_{name}" if name[0].isdigit() else name
+    return name if syntax.is_plain_name(name) else f"{name}_"
+
+
+def numbered(name: str, number: int) -> str:
+    return name if number == 1 else f"{name}{'_' if name[-1].isdigit() else ''}{number}"
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    return next(each for n in range(1, 2**31) if (each := numbered(name, n)) not in taken)
+
+
+@dataclass(eq=False)
+class _Variable:
+    """Locals that will have one name."""
+
+    members: set[str]
+    conflicts: set[str]
+    hint: str
+    name: str
+    is_alone: bool
+
+    def can_join(self, other: _Variable) -> bool:
+        return not (self.is_alone or other.is_alone) and self.members.isdisjoint(other.conflicts)
+
+    def join(self, other: _Variable) -> None:
+        self.members |= other.members
+        self.conflicts |= other.conflicts
+        self.hint, self.name = self.hint or other.hint, self.name or other.name
+
+
+def _copies(statement: ast.stmt) -> list[tuple[str, str]]:
+    match statement:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(sources)):
+            pairs = list(zip(targets, sources, strict=True))
+        case ast.Assign([target], source):
+            pairs = [(target, source)]
+        case _:
+            pairs = []
+    named = ((a.id, b.id) for a, b in pairs if isinstance(a, ast.Name) and isinstance(b, ast.Name))
+    return [(a, b) for a, b in named if b[0] == "%"]
+
+
+def _in_reading_order(node: ast.AST, wanted: list[ast.Name]) -> Iterator[ast.Name]:
+    """Those of the wanted names that are operands, and not the owner of a layer."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Name) and child in wanted and child.id != "%0":
+            yield child
+        yield from _in_reading_order(child, wanted)
+
+
+def _is_reshaped(statement: ast.stmt) -> bool:
+    """Whether its value is made from its first operand by methods and arithmetic alone."""
+    value = getattr(statement, "value", None)
+    while True:
+        match value:
+            case ast.Call(ast.Attribute(inner)) | ast.BinOp(inner) | ast.Subscript(inner):
+                value = inner
+            case _:
+                return isinstance(value, ast.Name) and value.id[0] == "%" and value.id != "%0"
+
+
+def _suggestions(statements: list[ast.stmt], draft: Draft) -> dict[str, str]:
+    """A name for each local: the author's, that of the value which it updates, or a description."""
+    names = {key: local.hint for key, local in draft.locals.items() if local.hint}
+    for statement in all_statements(statements):
+        written, read = parts(statement)
+        for target in (name.id for name in written if name.id not in names):
+            local = draft.locals[target]
+            first = next((name.id for name in _in_reading_order(statement, read)), None)
+            updates = (
+                first
+                and draft.locals[first].kind == local.kind == "Tensor"
+                and draft.reads[first] == 1
+            )
+            inherited = names.get(first or "", "") if updates and assigned(statement) else ""
+            if inherited not in _GENERIC and not _is_reshaped(statement):
+                inherited = ""
+            is_loop_index = isinstance(statement, ast.For) and local.kind == "Int"
+            described = "i" if is_loop_index else _BY_KIND.get(local.kind, "value")
+            if inherited in _GENERIC or not local.fallback:
+                names[target] = inherited or described
+            else:
+                names[target] = (
+                    local.fallback.strip("_") if not local.fallback.isdigit() else described
+                )
+    return names
+
+
+def _variables(statements: list[ast.stmt], draft: Draft) -> dict[str, _Variable]:
+    """Joins the two sides of each copy, unless they conflict or the author told them apart."""
+    conflicts = Conflicts(statements, [key for key, local in draft.locals.items() if local.fixed])
+    variables = {
+        key: _Variable({key}, conflicts.of[key], local.hint, local.fixed, key in conflicts.alone)
+        for key, local in draft.locals.items()
+    }
+    for target, source in (pair for each in all_statements(statements) for pair in _copies(each)):
+        first, second = sorted(
+            (variables[target], variables[source]), key=lambda v: -len(v.members)
+        )
+        agree = not (first.hint and second.hint) or first.hint == second.hint
+        is_carried = draft.locals[target].is_merged and not (first.name and second.name)
+        if (
+            first is not second
+            and (agree or (is_carried and draft.is_traced))
+            and first.can_join(second)
+        ):
+            first.join(second)
+            variables.update(dict.fromkeys(second.members, first))
+    return variables
+
+
+def name_locals(function: ast.FunctionDef, draft: Draft, reserved: set[str]) -> None:
+    variables, suggestions = _variables(function.body, draft), _suggestions(function.body, draft)
+    present = local_names(function)
+    appearances = collections.Counter(variables[name.id] for name in present)
+    owners = {variable.name: variable for variable in variables.values() if variable.name}
+    next_number: dict[str, int] = collections.defaultdict(lambda: _MOST_TRIED)
+    for key, variable in variables.items():
+        if variable.name or variable not in appearances:
+            continue
+        if not any(
+            draft.reads[member] for member in variable.members
+        ) and "_" not in owners | dict.fromkeys(reserved):
+            variable.name = "_"
+            continue
+        stem = identifier_from(
+            variable.hint or suggestions.get(key) or _BY_KIND.get(draft.locals[key].kind, "value")
+        )
+        stem = f"{stem}_" if stem in reserved or stem in ("l", "O", "I", "self") else stem
+        for name in (numbered(stem, n) for n in range(1, _MOST_TRIED + 1)):
+            if name not in reserved and (name not in owners or variable.can_join(owners[name])):
+                break
+        else:
+            while name in owners or name in reserved:
+                next_number[stem] += 1
+                name = numbered(stem, next_number[stem])
+        variable.name = name
+        owners.setdefault(name, variable).join(variable)
+    for node in present:
+        draft.kinds[node] = draft.locals[node.id].kind
+        node.id = syntax.verbatim(variables[node.id].name).id

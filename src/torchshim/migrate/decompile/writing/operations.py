@@ -1,0 +1,189 @@
+"""Writes each operator that is no control flow as one statement."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+
+import torch
+
+from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.editing import users
+from torchshim.migrate.decompile.effects import effect_of
+from torchshim.migrate.decompile.ir import Class, Function, Op, Program, Var
+from torchshim.migrate.decompile.operators import plain, tensors
+from torchshim.migrate.decompile.writing import calls
+from torchshim.migrate.decompile.writing.draft import Draft, Local
+from torchshim.migrate.decompile.writing.values import Values, has_field_names
+
+_UNPACKING = ("prim::TupleUnpack", "prim::ListUnpack", "prim::ConstantChunk")
+
+
+def _fallback(op: Op | None) -> str:
+    """A name from the layer, function, attribute or dimension that gives a value."""
+    if op is not None and op.kind == "aten::size" and isinstance(op.inputs[-1].constant, int):
+        return f"size{op.inputs[-1].constant}".replace("-1", "_last").replace("-", "_")
+    if op is None or op.kind not in ("prim::CallMethod", "prim::GetAttr"):
+        return ""
+    name: str = op.attributes["name"]
+    return op.inputs[0].path[-1] if name == "forward" and op.inputs[0].path else name
+
+
+def _role(cls: Class | None, path: tuple[str, ...]) -> str | None:
+    for name in path[:-1]:
+        cls = cls.members[name].type.cls if cls and name in cls.members else None
+    return cls.members[path[-1]].role if cls and path and path[-1] in cls.members else None
+
+
+def _may_be_parameter(var: Var) -> bool:
+    if branch := (var.root or var).made_by("prim::If"):
+        position = branch.outputs.index(var.root or var)
+        return any(_may_be_parameter(block.outputs[position]) for block in branch.blocks)
+    return var.root is not None and _role(var.root.type.cls, var.path) == "parameter"
+
+
+class Operations:
+    """For one function. `symbol` gives the name of another function or of a script class."""
+
+    def __init__(
+        self,
+        program: Program,
+        function: Function,
+        values: Values,
+        symbol: Callable[[Function | Class], ast.expr],
+        shapes_change: bool,
+    ) -> None:
+        self.program, self.function, self.values, self.symbol = program, function, values, symbol
+        self.shapes_change = shapes_change
+        self.readers = users(function.body)
+        self.draft = Draft(is_traced=function.is_traced)
+        self.expressions: dict[Var, ast.expr] = {}
+
+    def declare(self, var: Var, *, is_merged: bool = False) -> ast.Name:
+        # Saving names each read of an attribute after it, which the author did not.
+        hint = "" if var.made_by("prim::GetAttr") else var.hint
+        local = Local(var.type.kind, hint, var.suggestion or _fallback(var.op), is_merged)
+        self.expressions[var] = name = syntax.name(self.draft.new_local(local))
+        return syntax.clone(name)
+
+    def read(self, var: Var) -> ast.expr:
+        if var.root is not None:
+            return calls.member(self.read(var.root), var.root.type.cls, var.path)
+        if isinstance(var.constant, Function):
+            return self.symbol(var.constant)
+        if isinstance(var.constant, torch.Tensor) and var.constant.dim():
+            return self.values.shared(var.constant, "constant")
+        if var.is_constant:
+            return self.values.value(var.constant)
+        return syntax.clone(self.expressions[var])
+
+    def statements(self, op: Op) -> list[ast.stmt]:
+        if op.kind == "prim::CreateObject" and self._initialiser(op.outputs[0]):
+            return []
+        if op.kind == "prim::CallMethod" and self._initialiser(op.inputs[0]) is op:
+            return [self._construction(op)]
+        args = [self.read(var) for var in op.inputs]
+        if (written := self._structural(op, args) or plain.spell(op, args)) is None:
+            written = tensors.spell(op, args)
+            self.draft.tensor_calls.add(written)
+        statement = self._bound(op, written, args)
+        self.draft.effects[statement] = effect_of(op, shapes_change=self.shapes_change)
+        if isinstance(written, ast.Compare) and all(var.type.kind == "Int" for var in op.inputs):
+            self.draft.ordered.add(written)
+        return [statement]
+
+    def _bound(self, op: Op, written: ast.expr | ast.stmt, args: list[ast.expr]) -> ast.stmt:
+        """A spelling that is a statement changes its first input, which is then its result."""
+        if isinstance(written, ast.stmt):
+            self.expressions.update(dict.fromkeys(op.outputs, args[0]))
+            return written
+        if not any(self.readers[var] for var in op.outputs) and op.kind not in _UNPACKING:
+            return ast.Expr(written)
+        names: list[ast.expr] = [self.declare(var) for var in op.outputs]
+        unpacks = len(names) != 1 or op.kind in _UNPACKING
+        return syntax.assign(ast.Tuple(names, ast.Store()) if unpacks else names[0], written)
+
+    def _structural(self, op: Op, args: list[ast.expr]) -> ast.expr | ast.stmt | None:
+        """The operators that arrange values or reach into objects."""
+        attributes = op.attributes
+        match op.kind:
+            case "py::expression":
+                written = syntax.statement(attributes["template"], *args)
+                return written.value if isinstance(written, ast.Expr) else written
+            case "prim::CallFunction":
+                return calls.call(self.program, op, self.symbol(attributes["function"]), args)
+            case "prim::CallMethod":
+                return calls.implicit_call(attributes["name"], args) or self._method_call(op, args)
+            case "prim::CreateObject":
+                return syntax.template("object.__new__(_0)", self._class_of(op.outputs[0]))
+            case "prim::GetAttr":
+                return calls.member(args[0], op.inputs[0].type.cls, (attributes["name"],))
+            case "prim::SetAttr":
+                return self._store(op, *args)
+            case "prim::ListConstruct":
+                return ast.List(args, ast.Load())
+            case "prim::TupleConstruct" if op.outputs[0].type.fields:
+                return syntax.call(self.values.named_type(op.outputs[0].type), args)
+            case "prim::TupleConstruct":
+                return ast.Tuple(args, ast.Load())
+            case "prim::DictConstruct":
+                return ast.Dict([*args[::2]], args[1::2])
+            case "prim::TupleUnpack" | "prim::ListUnpack":
+                return args[0]
+            case "prim::TupleIndex" | "prim::ModuleContainerIndex":
+                whole, index = op.inputs
+                if has_field_names(whole.type) and index.is_constant:
+                    return syntax.attribute(args[0], whole.type.fields[index.constant])
+                return syntax.template("_0[_1]", *args)
+            case "prim::TupleSlice":
+                bounds = map(syntax.literal, (attributes["beg"], attributes["end"]))
+                return syntax.template("_0[_1:_2]", args[0], *bounds)
+            case "prim::EnumValue":
+                return syntax.attribute(args[0], "value")
+            case "prim::EnumName":
+                return syntax.attribute(args[0], "name")
+        if op.blocks:
+            raise op.refusal("plain PyTorch has nothing like it")
+        return None
+
+    def _class_of(self, var: Var) -> ast.expr:
+        cls = var.type.cls
+        assert cls is not None
+        if not cls.is_native:
+            return self.symbol(cls)
+        return calls.member(syntax.name("torch"), None, tuple(cls.qualified_name.split(".")[1:]))
+
+    def _initialiser(self, var: Var) -> Op | None:
+        """The call of `__init__` on an object that was just created."""
+        readers = self.readers[var] if var.made_by("prim::CreateObject") else []
+        methods = (op for op in readers if isinstance(op, Op) and op.kind == "prim::CallMethod")
+        return next((op for op in methods if op.attributes["name"] == "__init__"), None)
+
+    def _construction(self, op: Op) -> ast.stmt:
+        cls = self._class_of(op.inputs[0])
+        made = calls.call(self.program, op, cls, [cls, *map(self.read, op.inputs[1:])])
+        self.expressions[op.outputs[0]] = ast.Constant(None)
+        return syntax.assign(self.declare(op.inputs[0]), made)
+
+    def _method_call(self, op: Op, args: list[ast.expr]) -> ast.expr:
+        receiver, name = op.inputs[0], op.attributes["name"]
+        owners = [receiver.type.cls or callee.owner for callee in self.program.callees(op)]
+        is_module = all(cls and cls.is_module for cls in owners or [receiver.type.cls])
+        is_layer = is_module and receiver is not self.function.body.inputs[0]
+        is_called = name == ("forward" if is_layer else "__call__")
+        function = args[0] if is_called else syntax.attribute(args[0], name)
+        return calls.call(self.program, op, function, args)
+
+    def _store(self, op: Op, owner: ast.expr, value: ast.expr) -> ast.stmt:
+        (target, stored), name = op.inputs, op.attributes["name"]
+        role, parts = _role(target.type.cls, (name,)), (owner, syntax.literal(name), value)
+        # nn.Module would refuse a plain tensor as a parameter, and make one of a buffer.
+        if role == "parameter" and not (stored.op and stored.op.written):
+            return syntax.statement("_0._parameters[_1] = _2", *parts)
+        is_in_module = target.type.cls is not None and target.type.cls.is_module
+        if is_in_module and _may_be_parameter(stored):
+            return syntax.statement("_0._buffers[_1] = _2", *parts)
+        statement = syntax.assign(calls.member(owner, target.type.cls, (name,)), value)
+        if stored.type.kind in ("Int", "Float", "String"):
+            self.draft.numeric.add(statement)
+        return statement

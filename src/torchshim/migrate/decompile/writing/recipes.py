@@ -1,0 +1,121 @@
+"""How to build each value of a module, as a tree that can be compared with another's."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.ir import Layer
+
+Parts = dict[str, ast.expr]
+_LEAST_REPEATED = 3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Two recipes with one `kind` differ only in their parts, from which `write` makes the code.
+
+    `defaults` holds the parts that may be left out.
+    """
+
+    kind: Hashable
+    parts: tuple[tuple[str, Recipe], ...]
+    write: Callable[[Parts], ast.expr] = field(compare=False)
+    defaults: dict[str, Recipe] = field(compare=False, default_factory=dict)
+    is_immutable: bool = field(compare=False, default=False)
+    is_tensor: bool = field(compare=False, default=False)
+
+    def written(self) -> ast.expr:
+        return self.write({label: part.written() for label, part in self.parts})
+
+
+def fixed(code: ast.expr) -> Recipe:
+    changeable = (ast.Call, ast.List, ast.Dict)
+    is_immutable = not any(isinstance(node, changeable) for node in ast.walk(code))
+    return Recipe(ast.dump(code), (), lambda _: syntax.clone(code), is_immutable=is_immutable)
+
+
+def _argument(value: Any) -> Recipe:
+    return stock_layer(value) if isinstance(value, Layer) else fixed(syntax.literal(value))
+
+
+def stock_layer(layer: Layer) -> Recipe:
+    declared = inspect.signature(getattr(torch.nn, layer.name)).parameters
+    plain = (bool, int, float, str, type(None))
+    defaults = {
+        n: _argument(p.default) for n, p in declared.items() if isinstance(p.default, plain)
+    }
+    positional = list(layer.arguments)[: layer.positional]
+
+    def write(parts: Parts) -> ast.expr:
+        order = [*(name for name in declared if name in parts), *parts]
+        named = {name: parts[name] for name in order if name not in positional}
+        cls = syntax.attribute(syntax.name("nn"), layer.name)
+        return syntax.call(cls, [parts[name] for name in positional], named)
+
+    parts = tuple((name, _argument(value)) for name, value in layer.arguments.items())
+    return Recipe(("layer", layer.name, *positional), parts, write, defaults)
+
+
+def placeholder(name: str, tensor: torch.Tensor, is_parameter: bool) -> Recipe:
+    """An empty tensor like this one, which `build` replaces."""
+    dtype = torch.float32 if tensor.is_quantized else tensor.dtype
+    options = {} if dtype == torch.float32 else {"dtype": syntax.literal(dtype)}
+    is_frozen = is_parameter and not tensor.requires_grad
+
+    def write(parts: Parts) -> ast.expr:
+        sizes = list(parts.values()) or [syntax.literal(())]
+        empty = syntax.call(syntax.template("torch.empty"), sizes, options)
+        flag = ", requires_grad=False" if is_frozen else ""
+        return syntax.template(f"nn.Parameter(_0{flag})", empty) if is_parameter else empty
+
+    labels = (
+        [f"{name}_size"] if tensor.dim() == 1 else [f"{name}_size{i}" for i in range(tensor.dim())]
+    )
+    sizes = tuple(zip(labels, map(_argument, tensor.shape), strict=True))
+    return Recipe(("tensor", dtype, is_parameter, is_frozen), sizes, write, is_tensor=True)
+
+
+def layer_list(children: dict[str, Recipe]) -> Recipe:
+    def write(parts: Parts) -> ast.expr:
+        items = list(parts.values())
+        if len(items) >= _LEAST_REPEATED and len(set(map(ast.dump, items))) == 1:
+            count = syntax.literal(len(items))
+            return syntax.template(
+                "[_0 for _1 in range(_2)]", items[0], syntax.verbatim("_"), count
+            )
+        return ast.List(items, ast.Load())
+
+    return Recipe(("list", len(children)), tuple(children.items()), write)
+
+
+def container_arguments(base: str, layers: ast.expr) -> list[ast.expr]:
+    """What a container's constructor takes for a list of layers."""
+    if base != "Sequential":
+        return [] if isinstance(layers, ast.List) and not layers.elts else [layers]
+    return layers.elts if isinstance(layers, ast.List) else [ast.Starred(layers, ast.Load())]
+
+
+def numbered_container(base: str, children: dict[str, Recipe]) -> Recipe:
+    def write(parts: Parts) -> ast.expr:
+        layers = layer_list(children).write(parts)
+        return syntax.call(syntax.template(f"nn.{base}"), container_arguments(base, layers))
+
+    return Recipe((base, len(children)), tuple(children.items()), write)
+
+
+def named_container(base: str, children: dict[str, Recipe]) -> Recipe:
+    def write(parts: Parts) -> ast.expr:
+        table = ast.Dict([*map(syntax.literal, parts)], list(parts.values()))
+        if base == "ModuleDict":
+            return syntax.template("nn.ModuleDict(_0)", table)
+        ordered = syntax.call(syntax.name("OrderedDict"), keywords=parts)
+        return syntax.template("nn.Sequential(_0)", ordered)
+
+    return Recipe((base, *children), tuple(children.items()), write)

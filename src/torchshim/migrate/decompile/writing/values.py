@@ -1,0 +1,188 @@
+"""Writes types and values, and defines the enums, named tuples and exceptions that they need."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.ir import (
+    UNDEFINED,
+    Class,
+    EnumValue,
+    Instance,
+    NotDecompilable,
+    TupleValue,
+    Type,
+)
+from torchshim.migrate.decompile.writing.symbols import Symbols, class_definition
+
+_LARGEST_WRITTEN_TENSOR = 4096
+_PACKED_SEQUENCE = "torch.nn.utils.rnn.PackedSequence"
+_ANNOTATIONS = {
+    "Tensor": "Tensor",
+    "Int": "int",
+    "SymInt": "int",
+    "Float": "float",
+    "Number": "float",
+    "Complex": "complex",
+    "Bool": "bool",
+    "String": "str",
+    "None": "None",
+    "DeviceObj": "torch.device",
+    "ScalarType": "torch.dtype",
+    "Layout": "torch.layout",
+    "MemoryFormat": "torch.memory_format",
+    "Generator": "torch.Generator",
+}
+
+
+def has_field_names(type: Type) -> bool:
+    return bool(type.fields) and all(syntax.is_plain_name(f) and f[0] != "_" for f in type.fields)
+
+
+def _tensor(tensor: torch.Tensor) -> ast.expr:
+    if tensor.numel() > _LARGEST_WRITTEN_TENSOR or tensor.is_quantized or tensor.is_sparse:
+        raise NotDecompilable(
+            f"cannot decompile a constant {tensor.dtype} tensor of {tensor.numel():,} elements "
+            "that belongs to no module"
+        )
+    options = {} if tensor.dtype == torch.float32 else {"dtype": syntax.literal(tensor.dtype)}
+    if tensor.dim() and not tensor.any():
+        return syntax.call(
+            syntax.template("torch.zeros"), [*map(syntax.literal, tensor.shape)], options
+        )
+    return syntax.call(syntax.template("torch.tensor"), [syntax.literal(tensor.tolist())], options)
+
+
+class Values:
+    def __init__(self, symbols: Symbols, script_class: Callable[[Class], ast.expr]) -> None:
+        self._symbols, self._script_class = symbols, script_class
+
+    def annotation(self, type: Type) -> ast.expr:
+        items = [self.annotation(item) for item in type.items]
+        if type.kind == "Enum" or type.fields:
+            return self.named_type(type)
+        if type.kind == "Class" and type.cls is not None:
+            if type.cls.is_module or type.cls.is_native:
+                return syntax.template("nn.Module" if type.cls.is_module else "torch.ScriptObject")
+            return self._script_class(type.cls)
+        if type.kind in ("Optional", "Union"):
+            # To a type checker, a float may be an int.
+            has_float = any(item.kind == "Float" for item in type.items)
+            items = [each for each in items if not (has_float and ast.unparse(each) == "int")]
+            items += [ast.Constant(None)] * (type.kind == "Optional")
+            items.sort(key=lambda item: isinstance(item, ast.Constant))
+            return functools.reduce(lambda a, b: ast.BinOp(a, ast.BitOr(), b), items)
+        if type.kind in ("List", "Dict", "Tuple"):
+            inside = items[0] if len(items) == 1 else ast.Tuple(items, ast.Load())
+            return ast.Subscript(syntax.name(type.kind.lower()), inside, ast.Load())
+        return (
+            items[0]
+            if type.kind == "Future"
+            else syntax.template(_ANNOTATIONS.get(type.kind, "Any"))
+        )
+
+    def named_type(self, type: Type) -> ast.expr:
+        if type.name == _PACKED_SEQUENCE:
+            return syntax.template("nn.utils.rnn.PackedSequence")
+        name = type.name.rpartition(".")[2]
+        define = self._enum if type.kind == "Enum" else self._named_tuple
+        return self._symbols.reference(
+            (type.name, type.fields, type.values), name, lambda id: [define(id, name, type)]
+        )
+
+    def _enum(self, identifier: str, name: str, type: Type) -> ast.stmt:
+        members = dict(zip(type.fields, type.values, strict=True))
+        if not has_field_names(type):
+            made = syntax.template("Enum(_0, _1)", syntax.literal(name), syntax.literal(members))
+            return syntax.assign(syntax.name(identifier), made)
+        body = [
+            syntax.assign(syntax.verbatim(key), syntax.literal(value))
+            for key, value in members.items()
+        ]
+        return class_definition(identifier, "Enum", body)
+
+    def _named_tuple(self, identifier: str, name: str, type: Type) -> ast.stmt:
+        names = (
+            type.fields if has_field_names(type) else [f"field{i}" for i in range(len(type.items))]
+        )
+        body: list[ast.stmt] = [
+            ast.AnnAssign(syntax.verbatim(field), self.annotation(item), None, 1)
+            for field, item in zip(names, type.items, strict=True)
+        ]
+        return class_definition(identifier, "NamedTuple", body)
+
+    def exception(self, name: str) -> ast.expr:
+        return self._symbols.reference(
+            ("exception", name), name, lambda id: [class_definition(id, "Exception", [])]
+        )
+
+    def shared(self, value: Any, name: str) -> ast.expr:
+        """A value that exists once, however often the code that mentions it runs."""
+        key = repr(value) if isinstance(value, torch.Tensor) and not value.numel() else id(value)
+        return self._symbols.reference(
+            ("value", key),
+            name.upper(),
+            lambda id: [syntax.assign(syntax.name(id), self.value(value))],
+        )
+
+    def value(
+        self, value: Any, stored: Callable[[Any], ast.expr | None] = lambda _: None
+    ) -> ast.expr:
+        """`stored` may give an expression for any part, in the place of writing it out."""
+
+        def part(item: Any) -> ast.expr:
+            return self.value(item, stored)
+
+        if (found := stored(value)) is not None:
+            return found
+        if isinstance(value, torch.Tensor):
+            return _tensor(value)
+        if isinstance(value, Type):
+            return self.annotation(value)
+        if isinstance(value, EnumValue):
+            template = "_0[_1]" if not has_field_names(value.type) else None
+            cls = self.named_type(value.type)
+            return (
+                syntax.template(template, cls, part(value.name))
+                if template
+                else syntax.attribute(cls, value.name)
+            )
+        if isinstance(value, TupleValue):
+            return syntax.call(self.named_type(value.type), [*map(part, value.items)])
+        if isinstance(value, Instance):
+            return self.script_object(value, part)
+        if isinstance(value, (list, tuple)):
+            return (ast.List if isinstance(value, list) else ast.Tuple)(
+                [*map(part, value)], ast.Load()
+            )
+        if isinstance(value, dict):
+            return ast.Dict([*map(part, value)], [*map(part, value.values())])
+        return syntax.literal(None if value is UNDEFINED else value)
+
+    def script_object(self, instance: Instance, part: Callable[[Any], ast.expr]) -> ast.expr:
+        if instance.cls.is_module or instance.cls.is_native:
+            raise NotDecompilable(
+                f"cannot decompile a {instance.cls.name} that belongs to no module"
+            )
+        cls, names = self._script_class(instance.cls), _plain_constructor(instance.cls)
+        if names is not None:
+            return syntax.call(cls, keywords={name: part(instance.fields[name]) for name in names})
+        return syntax.template("with_fields(_0, _1)", cls, part(instance.fields))
+
+
+def _plain_constructor(cls: Class) -> list[str] | None:
+    """The parameters of an `__init__` that only stores each one under its own name."""
+    if "__init__" not in cls.methods:
+        return None
+    body = cls.methods["__init__"].body
+    receiver, *parameters = body.inputs
+    stores = [(op.kind, op.attributes.get("name"), op.inputs) for op in body.ops[:-1]]
+    expected = [("prim::SetAttr", var.hint, [receiver, var]) for var in parameters]
+    names = [var.hint for var in parameters]
+    return names if stores == expected and all(map(syntax.is_plain_name, names)) else None

@@ -1,0 +1,1 @@
+"""`torch.export` over the code that the decompiler writes."""

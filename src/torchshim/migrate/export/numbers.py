@@ -1,0 +1,104 @@
+"""Python's own functions would fix a symbolic number. These forms keep it symbolic."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchshim._trees import leaves
+from torchshim.migrate.decompile import syntax
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def as_tensor(number: Any) -> torch.Tensor:
+    """A tensor without dimensions that keeps all of the number's precision."""
+    if isinstance(number, (bool, torch.SymBool)):
+        return torch.scalar_tensor(torch.sym_ite(number, 1, 0), dtype=torch.int64).bool()
+    is_float = isinstance(number, (float, torch.SymFloat))
+    return torch.scalar_tensor(number, dtype=torch.float64 if is_float else torch.int64)
+
+
+def _number(value: Any) -> Any:
+    number = value.item() if isinstance(value, torch.Tensor) else value
+    return torch.sym_ite(number, 1, 0) if isinstance(number, torch.SymBool) else number
+
+
+def truth(value: Any) -> Any:
+    number = value.item() if isinstance(value, torch.Tensor) else value
+    return number if isinstance(number, (bool, torch.SymBool)) else number != 0
+
+
+def _extreme(pick: Callable[[Any, Any], Any], *numbers: Any) -> Any:
+    return functools.reduce(pick, numbers[0] if len(numbers) == 1 else numbers)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    return torch.sym_float(base) ** exponent
+
+
+# By the name that the generated code calls, which may be that of a function in `support.py`.
+_FORMS: dict[str, Callable[..., Any]] = {
+    "bool": truth,
+    "int": lambda value: torch.sym_int(_number(value)),
+    "float": lambda value: torch.sym_float(_number(value)),
+    "min": functools.partial(_extreme, torch.sym_min),
+    "max": functools.partial(_extreme, torch.sym_max),
+    "smaller": torch.sym_min,
+    "larger": torch.sym_max,
+    "math.sqrt": torch.sym_sqrt,
+    "square_root": torch.sym_sqrt,
+    "power": _power,
+    "divide": lambda a, b: a / b,
+    "wrap_int64": lambda number: number,
+    "number_to_tensor": as_tensor,
+}
+
+
+def _call(name: str, plain: Callable[..., Any], *args: Any) -> Any:
+    is_symbolic = any(isinstance(leaf, (*SYMBOLIC, torch.Tensor)) for _, leaf in leaves(args))
+    return (_FORMS[name] if is_symbolic else plain)(*args)
+
+
+def _range_length(start: Any, stop: Any, step: Any) -> Any:
+    return torch.sym_max(0, -((start - stop) // step))
+
+
+def _not(value: Any) -> Any:
+    return (
+        torch.sym_not(truth(value)) if isinstance(value, (*SYMBOLIC, torch.Tensor)) else not value
+    )
+
+
+GLOBALS = {
+    "call_symbolic_form": _call,
+    "symbolic_range_length": _range_length,
+    "symbolic_not": _not,
+}
+"""What the code needs after `keep_symbolic`."""
+
+
+class _Rewriter(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        match node:
+            case ast.Call(ast.Name("len"), [ast.Call(ast.Name("range"), [_, _, _] as bounds)]):
+                return syntax.call(syntax.name("symbolic_range_length"), bounds)
+            case ast.Call(ast.Name() | ast.Attribute(ast.Name()) as function, args, []):
+                if (name := ast.unparse(function)) in _FORMS:
+                    arguments = [syntax.literal(name), function, *args]
+                    return syntax.call(syntax.name("call_symbolic_form"), arguments)
+        return node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        self.generic_visit(node)
+        is_not = isinstance(node.op, ast.Not)
+        return syntax.call(syntax.name("symbolic_not"), [node.operand]) if is_not else node
+
+
+def keep_symbolic(code: ast.Module) -> str:
+    return ast.unparse(_Rewriter().visit(code))

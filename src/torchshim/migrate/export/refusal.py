@@ -1,0 +1,22 @@
+"""Why a model cannot be exported, and what to do then."""
+
+from __future__ import annotations
+
+from torchshim._text import one_line
+from torchshim.errors import TorchError
+from torchshim.jit.source import SourceLocation
+
+_ADVICE = "`torchshim decompile` gives the model as Python that you can run or change"
+
+
+class NotExportable(TorchError, ValueError):
+    pass
+
+
+class Unsupported(Exception):
+    """Raised while the model runs, where the line is not known. Its text is the reason."""
+
+
+def refusal(reason: str, place: SourceLocation | None = None) -> NotExportable:
+    where = str(place).removesuffix(":") if place else "the model"
+    return NotExportable(one_line(f"cannot export {where}: {reason.rstrip('.')}. {_ADVICE}"))

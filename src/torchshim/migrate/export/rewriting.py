@@ -1,0 +1,172 @@
+"""Edits a program so that its code reports to the `Run` that `torch.export` watches.
+
+Each branch becomes two functions, which `torch.cond` needs. The code also says which line of the
+archive it has reached, and leaves storing attributes and raising exceptions to the run.
+"""
+
+from __future__ import annotations
+
+from torchshim.jit.source import SourceLocation
+from torchshim.migrate.decompile.editing import copy_of, users
+from torchshim.migrate.decompile.ir import (
+    ANY,
+    UNDEFINED,
+    Block,
+    Effect,
+    Function,
+    Op,
+    Program,
+    Var,
+    constant,
+    expression,
+)
+from torchshim.migrate.decompile.passes.simplifying import jumps
+from torchshim.migrate.export import quantized
+
+RUN = "run_that_is_being_exported"
+"""The global through which the generated code reaches its `Run`."""
+
+_ONLY_TALK = ("prim::Print", "aten::warn")
+
+
+def _ask(method: str, inputs: list[Var], *outputs: Var) -> Op:
+    arguments = ", ".join(f"_{index}" for index in range(len(inputs)))
+    return expression(f"{RUN}.{method}({arguments})", inputs, *outputs, effect=Effect.WRITES)
+
+
+def drop_other_methods(program: Program, method: str) -> None:
+    """What the export never calls must not be a reason to refuse it."""
+    root = program.root.cls
+    names = [method, *(name for _, name in root.hooks)]
+    pending = [root.methods[name] for name in names if name in root.methods]
+    # Python calls these itself: those of an object such as `__lt__`, and a layer in a Sequential.
+    pending += [
+        function
+        for cls in program.classes
+        for name, function in cls.methods.items()
+        if cls is not root and (name == "forward" or not cls.is_module)
+    ]
+    needed = set(pending)
+    while pending:
+        fresh = {f for op in pending.pop().body.walk() for f in program.callees(op)} - needed
+        needed |= fresh
+        pending += fresh
+    for cls in program.classes:
+        cls.methods = {name: each for name, each in cls.methods.items() if each in needed}
+    program.free_functions = [each for each in program.free_functions if each in needed]
+
+
+def _captured(block: Block) -> list[Var]:
+    """The values that a block takes from outside."""
+    own = {var for inner in block.nested() for var in inner.inputs}
+    own.update(var for op in block.walk() for var in op.outputs)
+    return [var for var in users(block) if var not in own and not var.is_constant]
+
+
+def _changed_attribute(op: Op) -> str | None:
+    """The name of the attribute whose list or dict an operator changes."""
+    for var in op.written:
+        if var.type.kind in ("List", "Dict"):
+            read = var.made_by("prim::GetAttr")
+            return read.attributes["name"] if read else next(reversed(var.path), None)
+    return None
+
+
+def _overload(op: Op) -> str:
+    return f"{op.kind}.{op.operator.schema.overload}".removesuffix(".") if op.operator else ""
+
+
+def _obstacle(op: Op) -> str | None:
+    """Why no program can hold this operator. That matters only if the example reaches it."""
+    if op.kind == "prim::Constant":
+        return "it holds a torch.Generator: trace it without `generator=`"
+    classes = (var.type.cls for var in op.inputs if op.operator or op.kind == "prim::CallMethod")
+    if (native := next((cls for cls in classes if cls and cls.is_native), None)) is not None:
+        return f"it needs a {native.name}, and a program cannot hold an object of a C++ class"
+    if op.kind.startswith(("quantized::", "aten::quantize_per")):
+        return f"torch.export has no form of {op.kind}"
+    return None
+
+
+class _Rewriter:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.places: dict[SourceLocation, int] = {}
+
+    def reach(self, place: SourceLocation) -> Op:
+        return _ask("reach", [constant(self.places.setdefault(place, len(self.places)))])
+
+    def block(self, block: Block, function: Function) -> None:
+        ops: list[Op] = []
+        place = None
+        for op, previous in zip(block.ops, [None, *block.ops], strict=False):
+            if op.source is not None and op.source != place:
+                ops.append(self.reach(place := op.source))
+            if op.kind == "prim::If" and not any(map(jumps, op.blocks)):
+                ops += self.branch(op, previous, function)
+            else:
+                for inner in op.blocks:
+                    self.block(inner, function)
+                ops += self.instead_of(op)
+            if op.blocks or self.program.callees(op):
+                place = None
+        block.ops = ops
+
+    def instead_of(self, op: Op) -> list[Op]:
+        if (overload := _overload(op)) in quantized.OPERATORS:
+            return [_ask("compute_quantized", [constant(overload), *op.inputs], *op.outputs)]
+        if (reason := _obstacle(op)) is not None:
+            return [_ask("refuse", [constant(reason)], *op.outputs)]
+        if op.kind == "prim::SetAttr":
+            return [_ask("store", [*op.inputs, constant(op.attributes["name"])])]
+        if op.kind == "prim::RaiseException":
+            return [_ask("fail", [constant(op.attributes["name"]), *op.inputs])]
+        if (name := _changed_attribute(op)) is not None:
+            return [op, _ask("note_change", [constant(name)])]
+        return [] if op.kind in _ONLY_TALK else [op]
+
+    def branch(self, op: Op, previous: Op | None, function: Function) -> list[Op]:
+        (condition,) = op.inputs
+        if previous is not None and condition.made_by("aten::Bool") is previous:
+            # A tensor is a better condition for torch.cond than a number read from it.
+            (condition,) = previous.inputs
+        # The receiver stays first, which is how a call of its own `forward` is told from a layer's.
+        first = function.body.inputs[:1]
+        operands = list(dict.fromkeys([*first, *(v for b in op.blocks for v in _captured(b))]))
+        sides = [constant(self.outlined(block, operands, function)) for block in op.blocks]
+        call = _ask("branch", [condition, *sides, *operands], results := Var(ANY))
+        return [call, Op("prim::TupleUnpack", [results], op.outputs)] if op.outputs else [call]
+
+    def outlined(self, block: Block, operands: list[Var], outer: Function) -> Function:
+        parameters = [Var(var.type, var.hint or "value") for var in operands]
+        body = copy_of(Block(operands, block.ops, block.outputs), parameters)
+        body.inputs = parameters
+        for index, var in enumerate(body.outputs):
+            if var.constant is UNDEFINED:
+                body.outputs[index] = Var(var.type)
+                body.ops.append(_ask("unset", [], body.outputs[index]))
+        body.ops.append(Op("prim::TupleConstruct", body.outputs, [results := Var(ANY)]))
+        body.outputs = [results]
+        function = Function(f"{outer.name}_branch", body, ANY, {}, (), None, is_traced=False)
+        self.program.free_functions.append(function)
+        self.function(function)
+        return function
+
+    def function(self, function: Function) -> None:
+        body = function.body
+        self.block(body, function)
+        body.ops.append(Op("py::return", body.outputs, []))
+        body.outputs = []
+        readers = users(body)
+        for block in body.nested():
+            block.ops = [
+                op for op in block.ops if op.kind != "aten::Bool" or readers[op.outputs[0]]
+            ]
+
+
+def report_to_run(program: Program) -> list[SourceLocation]:
+    """Takes branches that still have outputs. Returns the lines that `Run.reach` counts in."""
+    rewriter = _Rewriter(program)
+    for function in program.functions:
+        rewriter.function(function)
+    return list(rewriter.places)

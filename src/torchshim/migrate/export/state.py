@@ -1,0 +1,167 @@
+"""What a call changes in modules, objects and containers."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from torchshim import _torch
+from torchshim._trees import leaves, map_leaves
+from torchshim.migrate.export.numbers import SYMBOLIC
+
+GENERATED = "torchshim_exported_model"
+"""The `__module__` of the generated classes."""
+
+_PLAIN = (int, float, complex, str, enum.Enum, torch.device, *SYMBOLIC)
+
+
+def holder_of(owner: object, name: str) -> dict[str, Any]:
+    """The dict that has an attribute. Writing there runs none of `nn.Module`'s checks and hooks."""
+    attributes = vars(owner)
+    groups = (attributes.get(group, ()) for group in ("_parameters", "_buffers", "_modules"))
+    return next((group for group in groups if name in group), attributes)
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Whether it is one tensor or object, or surely an equal plain value."""
+    if first is second:
+        return True
+    return (
+        isinstance(first, _PLAIN) and isinstance(second, _PLAIN) and guard_or_false(first == second)
+    )
+
+
+class Contents:
+    """What a value holds at this moment, through its containers."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.leaves = value, dict(leaves(value))
+        self._versions = self._current_versions()
+
+    def _current_versions(self) -> list[int]:
+        tensors = (leaf for leaf in self.leaves.values() if isinstance(leaf, torch.Tensor))
+        return list(map(_torch.version_of, tensors))
+
+    def equals(self, value: Any) -> bool:
+        now = dict(leaves(value))
+        return list(now) == list(self.leaves) and all(
+            map(is_same, now.values(), self.leaves.values())
+        )
+
+    def was_changed_in_place(self) -> bool:
+        return not self.equals(self.value) or self._current_versions() != self._versions
+
+
+class Slot(NamedTuple):
+    """An attribute of a module or object, and what it held when it was looked at."""
+
+    holder: dict[str, Any]
+    name: str
+    is_buffer: bool
+    before: Contents
+
+    @property
+    def value(self) -> Any:
+        return self.holder[self.name]
+
+    def set(self, value: Any) -> None:
+        self.holder[self.name] = value
+
+
+@functools.cache
+def _bookkeeping() -> frozenset[str]:
+    return frozenset(vars(torch.nn.Module())) - {"training"}
+
+
+def _own_slots(owner: object) -> Iterator[Slot]:
+    attributes = vars(owner)
+    for group in ("_parameters", "_buffers", "_modules") if _torch.is_nn_module(owner) else ():
+        for name, value in attributes[group].items():
+            yield Slot(attributes[group], name, group == "_buffers", Contents(value))
+    # What torch's own layers keep beside their tensors is only a cache.
+    for name, value in attributes.items() if type(owner).__module__ == GENERATED else ():
+        if name not in _bookkeeping():
+            yield Slot(attributes, name, False, Contents(value))
+
+
+def slots_below(*values: Any) -> list[Slot]:
+    """The attributes of every module and script object that the values lead to."""
+    slots: list[Slot] = []
+    pending, seen = [leaf for _, leaf in leaves(values)], set()
+    while pending:
+        owner = pending.pop()
+        is_object = type(owner).__module__ == GENERATED and not isinstance(owner, enum.Enum)
+        if (is_object or _torch.is_nn_module(owner)) and id(vars(owner)) not in seen:
+            seen.add(id(vars(owner)))
+            slots += (own := list(_own_slots(owner)))
+            pending += [leaf for slot in own for leaf in slot.before.leaves.values()]
+    return slots
+
+
+def _fits(slot: Slot) -> bool:
+    old, new = slot.before.value, slot.value
+    if not (slot.is_buffer and isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+        return False
+    is_alike = (old.dim(), old.dtype, old.device) == (new.dim(), new.dtype, new.device)
+    return is_alike and all(map(is_same, old.shape, new.shape))
+
+
+def unexportable_change(slots: list[Slot]) -> tuple[str, str] | None:
+    """The name of an attribute whose change no exported program can make, and the reason."""
+    limit = "but an exported program can update only buffers, and only at the same shape"
+    for slot in slots:
+        if not slot.before.equals(slot.before.value):
+            return slot.name, f"the model changes {slot.name!r}, {limit}"
+    rebound = [slot for slot in slots if not slot.before.equals(slot.value)]
+    for slot in rebound:
+        if not _fits(slot):
+            hint = "if only the first call does that, make one before exporting, or use --warm-up"
+            return slot.name, f"the model sets {slot.name!r}, {limit}; {hint}"
+        for other in slots:
+            shares = any(leaf is slot.before.value for leaf in other.before.leaves.values())
+            if shares and other.value is not slot.value:
+                return (
+                    slot.name,
+                    f"the model sets {slot.name!r}, whose tensor is also {other.name!r}",
+                )
+    return None
+
+
+def update_buffers(slots: list[Slot], result: Any) -> Any:
+    """Copies each tensor that was put in a buffer's place into that buffer.
+
+    The result and the other new values may be the old buffer or a view of it, so they are copied
+    first. Returns the result.
+    """
+    rebound = [slot for slot in slots if slot.is_buffer and slot.value is not slot.before.value]
+
+    def preserved(leaf: Any) -> Any:
+        buffers = (slot.before.value for slot in rebound)
+        is_view = isinstance(leaf, torch.Tensor) and any(
+            _torch.are_aliases(leaf, b) for b in buffers
+        )
+        return leaf.clone() if is_view else leaf
+
+    result, values = map_leaves(preserved, (result, [slot.value for slot in rebound]))
+    for slot, value in zip(rebound, values, strict=True):
+        slot.set(slot.before.value)
+        slot.value.copy_(value.detach())
+    return result
+
+
+@contextlib.contextmanager
+def restored_afterwards(values: Iterable[Any]) -> Iterator[None]:
+    """Undoes what the block changes in place in the tensors among the values."""
+    tensors = {each for each in values if isinstance(each, torch.Tensor)}
+    # Nothing can write to an expanded tensor.
+    writable = (each for each in tensors if each.layout != torch.strided or 0 not in each.stride())
+    saved = [(each, each.detach().clone()) for each in writable]
+    yield
+    for tensor, initial in saved:
+        tensor.detach().copy_(initial)

@@ -1,0 +1,92 @@
+"""One method of a Module as plain PyTorch that `torch.export` can follow."""
+
+from __future__ import annotations
+
+import copy
+import enum
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from torchshim._trees import leaves, map_leaves
+from torchshim.jit.module import Module
+from torchshim.migrate.decompile.ir import Instance, NotDecompilable
+from torchshim.migrate.decompile.passes.constants import hoist_constants
+from torchshim.migrate.decompile.passes.overflow import wrap_overflow
+from torchshim.migrate.decompile.pipeline import recover_structure
+from torchshim.migrate.decompile.reading import read_program
+from torchshim.migrate.decompile.writing.model_file import write_model
+from torchshim.migrate.export import numbers, quantized, rewriting, state
+from torchshim.migrate.export.refusal import refusal
+from torchshim.migrate.export.running import Run
+
+
+def _share_tensors(model: torch.nn.Module, module: Instance) -> None:
+    """Gives `model` the very tensors of a view, which are those that the export follows."""
+    for name, value in module.fields.items():
+        holder, role = state.holder_of(model, name), module.cls.members[name].role
+        found = [leaf for _, leaf in leaves(value)]
+        if role == "module":
+            _share_tensors(holder[name], value)
+        elif found and all(leaf is None or isinstance(leaf, torch.Tensor) for leaf in found):
+            if role == "attribute" and name not in module.handle.non_persistent_buffers:
+                del holder[name]  # It is no buffer of the view, so no program can update it.
+                holder = vars(model)
+            holder[name] = value
+
+
+def _replace_native_objects(model: torch.nn.Module) -> None:
+    """`torch.export` would fail on them even if nothing used them, and name no line."""
+
+    def replacement(leaf: Any) -> Any:
+        return quantized.unpacked(leaf) if isinstance(leaf, torch.ScriptObject) else leaf
+
+    for slot in state.slots_below(model):
+        if any(isinstance(leaf, torch.ScriptObject) for leaf in slot.before.leaves.values()):
+            slot.set(map_leaves(replacement, slot.value))
+
+
+class Translated:
+    """`model` holds a copy of the module's tensors or, with `for_view`, the tensors themselves."""
+
+    def __init__(self, module: Module, method: str, *, for_view: bool = False) -> None:
+        self.signature = module.method(method).python_signature(as_torch=True)
+        try:
+            program = read_program(module)
+            # Layers are recognised by running them, and a view's tensors have no values by now.
+            recover_structure(program, with_layers=not for_view)
+            rewriting.drop_other_methods(program, method)
+            wrap_overflow(program)
+            hoist_constants(program)
+            self.run = Run(rewriting.report_to_run(program))
+            code, weights = write_model(program, ())
+        except NotDecompilable as error:
+            raise refusal(str(error)) from error
+        scope: dict[str, Any] = {"__name__": state.GENERATED, rewriting.RUN: self.run}
+        scope |= numbers.GLOBALS
+        exec(compile(numbers.keep_symbolic(code), "<exported model>", "exec"), scope)
+        self.model: torch.nn.Module = scope["build"](
+            weights if for_view else copy.deepcopy(weights)
+        )
+        if for_view:
+            _share_tensors(self.model, program.root)
+        _replace_native_objects(self.model)
+        runs_hooks = method == "forward" and program.root.cls.hooks
+        self._method = self.model if runs_hooks else getattr(self.model, method)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = self.signature.bind(*args, **kwargs)
+        arguments.apply_defaults()
+        result = self.run.call(self.model, self._method, arguments)
+        return map_leaves(lambda leaf: leaf.value if isinstance(leaf, enum.Enum) else leaf, result)
+
+
+def call_while_exporting(
+    module: Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Runs a method of a view inside a model that is being exported."""
+    # The export records only what this thread does, and must not record the translation.
+    with ThreadPoolExecutor(1) as aside:
+        translated = aside.submit(Translated, module, method, for_view=True).result()
+    return translated(*args, **kwargs)

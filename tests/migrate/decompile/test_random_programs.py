@@ -1,0 +1,89 @@
+"""Random scripted programs do the same once they are decompiled.
+
+Set TORCHSHIM_RANDOM_PROGRAMS to the number of programs to try.
+"""
+
+import importlib.util
+import os
+import random
+import re
+import sys
+
+import pytest
+import torch
+from random_grammar import ERRORS, STATE
+from random_programs import program
+from support import archive_of, stock
+
+import torchshim
+
+PROGRAMS = int(os.environ.get("TORCHSHIM_RANDOM_PROGRAMS", "12"))
+CALLS = 5
+RAISED = re.compile(rf"builtins\.({'|'.join(ERRORS)}): (.*)")
+# TorchScript may narrow a declared Optional to int, and then reject a later assignment.
+OWN_FAULTS = re.compile(r"INTERNAL ASSERT FAILED|'optional_\d+' previously had type int")
+
+
+def arguments(seed):
+    choose = random.Random(seed)
+    first = torch.tensor([choose.randint(-4, 4) / 2 for _ in range(9)]).view(3, 3)
+    second = choose.choice([first, first.t(), first + 1, torch.eye(3)])
+    numbers = choose.randint(-3, 6), choose.choice([0.0, 0.3, -1.5, 2.0]), choose.random() < 0.5
+    return first, second, *numbers, choose.choice(["a", "b", " é x"]), choose.choice([None, 0, 3])
+
+
+def described(value):
+    """Text that tells 1 from 1.0, a list from a tuple and takes all NaNs for one."""
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype}{value.tolist()}"
+    if isinstance(value, (list, tuple)):
+        return f"{type(value).__name__}({', '.join(map(described, value))})"
+    return described([value.count, value.tensor]) if hasattr(value, "bump") else repr(value)
+
+
+def state(model):
+    modules = {"self": model, "left": model.left, "right": model.right}
+    return {
+        (name, kind): described(getattr(module, f"{kind}_state", "absent"))
+        for name, module in modules.items()
+        for kind in STATE
+    }
+
+
+def observe(model, seed):
+    """What a call gives or raises, and what it leaves in its arguments and in the model."""
+    given = arguments(seed)
+    try:
+        with torch.jit.optimized_execution(False):
+            outcome = described(model(*given))
+    except (ValueError, KeyError, ArithmeticError) as error:
+        outcome = type(error).__name__, error.args[0]
+    except torch.jit.Error as error:
+        outcome = RAISED.search(str(error)).groups()
+    return {"outcome": outcome, "arguments": described(given), **state(model)}
+
+
+def archive_from(source, path, monkeypatch):
+    path.write_text(source, encoding="utf-8")
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, module)
+    spec.loader.exec_module(module)
+    return archive_of(stock("script")(module.Model()))
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS))
+def test_a_random_program_does_the_same(seed, tmp_path, monkeypatch):
+    calls = range(seed * CALLS, (seed + 1) * CALLS)
+    try:
+        archive = archive_from(program(seed), tmp_path / f"program_{seed}.py", monkeypatch)
+        original = stock("load")(archive)
+        expected = [observe(original, call) for call in calls]
+    except RuntimeError as error:
+        if not OWN_FAULTS.search(str(error)):
+            raise
+        pytest.skip("TorchScript itself fails on the program")
+    archive.seek(0)
+    decompiled = torchshim.load(archive).to_python()
+    for call, observed in zip(calls, expected, strict=True):
+        assert observe(decompiled, call) == observed

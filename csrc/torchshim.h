@@ -111,6 +111,7 @@ typedef struct ts_cursor ts_cursor;
 typedef struct ts_sampler ts_sampler;
 typedef struct ts_options ts_options;
 typedef struct ts_dataset ts_dataset;
+typedef struct ts_gatherer ts_gatherer;
 typedef struct ts_loader ts_loader;
 
 #pragma GCC visibility push(default)
@@ -305,7 +306,8 @@ typedef enum ts_remainder { TS_PAD, TS_DROP, TS_UNEVEN } ts_remainder;
 
 ts_new ts_sampler_new_random(size_t size, size_t replicas, size_t rank, int allow_duplicates);
 ts_new ts_sampler_new_elastic(size_t size, size_t replicas, size_t rank, uint64_t seed, int shuffle,
-                              ts_remainder remainder);
+                              ts_remainder remainder, const void *weights);
+ts_status ts_sampler_set_ranks(ts_sampler *elastic, size_t replicas, size_t rank);
 ts_status ts_sampler_size(ts_sampler *sampler);
 ts_status ts_sampler_length(ts_sampler *sampler);
 ts_status ts_sampler_index(ts_sampler *sampler);
@@ -314,7 +316,8 @@ ts_status ts_sampler_epoch_changes(ts_sampler *sampler);
 ts_status ts_sampler_set_epoch(ts_sampler *sampler, size_t epoch);
 ts_status ts_sampler_reset(ts_sampler *sampler, size_t size);
 ts_reply ts_sampler_next(ts_sampler *sampler, size_t batch_size);
-ts_reply ts_sampler_slice(ts_sampler *sampler, size_t epoch, size_t first, size_t count);
+ts_reply ts_sampler_slice(ts_sampler *sampler, size_t epoch, size_t position, size_t first,
+                          size_t count);
 
 // ---- data/options.cpp ----
 
@@ -340,14 +343,21 @@ ts_new ts_options_resolve(ts_options *options);
 
 // ---- data/tensor_dataset.cpp and data/host_dataset.cpp ----
 
-ts_new ts_dataset_from_columns(ts_request columns, size_t rows);
+ts_new ts_dataset_from_columns(ts_request columns, ts_request routes, size_t rows, int fix_sizes);
 ts_new ts_dataset_from_host(ts_request fetch);
+
+// ---- data/gatherer.cpp ----
+
+ts_new ts_gatherer_new(ts_dataset *dataset, size_t batch_size, int pin_memory);
+ts_reply ts_gatherer_gather(ts_gatherer *gatherer, const void *rows, size_t count);
 
 // ---- data/loader.cpp and data/jobs.cpp ----
 
 ts_new ts_loader_new(ts_dataset *dataset, ts_sampler *sampler, ts_options *options, int with_mask,
                      int pin_memory);
-ts_reply ts_loader_begin(ts_loader *loader, size_t epoch, size_t position, size_t size);
+ts_status ts_loader_set_dataset(ts_loader *loader, ts_dataset *dataset);
+ts_reply ts_loader_begin(ts_loader *loader, size_t epoch, size_t position, size_t size,
+                         ts_request stream);
 ts_reply ts_loader_next(ts_loader *loader, size_t pass, size_t received, int interrupted);
 ts_status ts_loader_join(ts_loader *loader);
 ts_status ts_loaders_stop(int wait_ms);

@@ -23,12 +23,22 @@ constexpr size_t kMaxBatchesPerJob = 256;
 constexpr size_t kMinBytesPerThread = 32 << 10;
 constexpr double kMaxBatchBytes = 0x1p44;
 
+// A batch made ahead of its use must not inherit the modes of whoever asked first.
+struct PlainModes {
+  c10::InferenceMode ordinary_tensors{false};
+  Untraced untraced;
+};
+
+void follow(const Route &route, const int64_t *rows, size_t count, int64_t *places) {
+  std::transform(rows, rows + count, places, [&](int64_t row) { return (*route)[row]; });
+}
+
 // A job's copying.
 struct Gathering {
   const Span &span;
   Pieces pieces;
-  std::vector<const char *> bases{}; // of each column
-  std::vector<char *> targets{};     // of each column in each batch
+  std::vector<std::vector<const char *>> bases{}; // of each part of each column
+  std::vector<char *> targets{};                  // of each column in each batch
 };
 
 class ColumnReader final : public BatchReader {
@@ -36,12 +46,15 @@ public:
   ColumnReader(Columns columns, size_t rows, const Batching &batching)
       : columns_(std::move(columns)), rows_(rows), batching_(batching),
         width_(columns_->size() + batching.with_mask) {
-    const size_t batch_rows = std::clamp<size_t>(rows, 1, batching.batch_size);
+    const size_t batch_rows = batching.rows_may_repeat
+                                  ? batching.batch_size
+                                  : std::clamp<size_t>(rows, 1, batching.batch_size);
     double batch_bytes = 0; // an expanded column's size may not fit an integer
     for (const Column &column : *columns_) {
-      row_bytes_ += column.layout.row_bytes;
-      batch_bytes += std::accumulate(column.sizes.begin() + 1, column.sizes.end(),
-                                     double(batch_rows * c10::elementSize(column.dtype)),
+      const Part &part = column.front();
+      row_bytes_ += part.layout.row_bytes;
+      batch_bytes += std::accumulate(part.sizes.begin() + 1, part.sizes.end(),
+                                     double(batch_rows * c10::elementSize(part.dtype)),
                                      std::multiplies<double>());
     }
     if (batch_bytes > kMaxBatchBytes) {
@@ -53,7 +66,7 @@ public:
     const size_t max_spares = batches_per_job_ * (batching.max_jobs + 1) + 2;
     for (const Column &column : *columns_) {
       pools_.push_back(
-          std::make_shared<BufferPool>(batch_rows * column.layout.row_bytes, max_spares));
+          std::make_shared<BufferPool>(batch_rows * column.front().layout.row_bytes, max_spares));
     }
     pools_.push_back(std::make_shared<BufferPool>(batch_rows, max_spares));
   }
@@ -61,10 +74,9 @@ public:
   size_t max_rows() const override { return rows_; }
   size_t batches_per_job() const override { return batches_per_job_; }
 
-  void load(const Span &span, Batches &out) const override {
-    // A batch made ahead of its use must not inherit the mode of whoever asked first.
-    c10::InferenceMode ordinary_tensors(false);
-    Untraced untraced;
+  void load(Batches &out) const override {
+    const PlainModes plain;
+    const Span &span = out.span;
     Gathering job{span, Pieces(span.count, row_bytes_, batching_.batch_size, lanes_)};
     out.tensors.reserve(out.count * width_);
     for (size_t first = 0; first < span.count; first += batching_.batch_size) {
@@ -72,12 +84,32 @@ public:
                      job.targets);
     }
     job.bases = c10::fmap(*columns_, [](const Column &column) {
-      return column.needs_operator ? nullptr : column.base();
+      return column.needs_operator() ? std::vector<const char *>() : column.bases();
     });
     if (batching_.workers == 0) {
       return gather(job, usable_threads());
     }
     board_.post(span, job, [&](Gathering &posted) { gather(posted, 1); });
+  }
+
+  // The current stream of a GPU is each thread's own, so operators run on the one that takes their
+  // results. They return at once, so a worker would gain nothing.
+  void complete(Batches &out) const override {
+    const PlainModes plain;
+    for (size_t i = 0; i < columns_->size(); ++i) {
+      for (size_t batch = 0; (*columns_)[i].needs_operator() && batch < out.count; ++batch) {
+        out.tensors[batch * width_ + i] = select((*columns_)[i], out.span, batch);
+      }
+    }
+    const at::Tensor &leader = columns_->front().front().tensor;
+    if (batching_.with_mask && leader.defined() && !leader.is_cpu()) {
+      for (size_t i = width_ - 1; i < out.tensors.size(); i += width_) {
+        const at::Tensor mask(out.tensors[i]);
+        out.tensors[i] = leader.is_cuda()
+                             ? mask.pin_memory().to(leader.device(), /*non_blocking=*/true)
+                             : mask.to(leader.device());
+      }
+    }
   }
 
   // A worker is a single thread, so the caller, who would only wait, brings torch's.
@@ -103,6 +135,16 @@ private:
     });
   }
 
+  at::Tensor select(const Column &column, const Span &span, size_t batch) const {
+    const size_t first = batch * batching_.batch_size;
+    std::vector<int64_t> rows(std::min(batching_.batch_size, span.count - first));
+    span.order->fill(span.first + first, rows.size(), rows.data());
+    if (column.route()) {
+      follow(column.route(), rows.data(), rows.size(), rows.data());
+    }
+    return column.select(rows);
+  }
+
   at::TensorBase allocate(size_t column, c10::IntArrayRef shape, c10::ScalarType dtype,
                           size_t bytes) const {
     // Torch's own cache of pinned memory waits for copies to the GPU before it reuses a buffer.
@@ -113,46 +155,54 @@ private:
   void allocate_batch(const Span &span, size_t first, size_t rows, Batches &out,
                       std::vector<char *> &targets) const {
     for (size_t i = 0; i < columns_->size(); ++i) {
-      const Column &column = (*columns_)[i];
-      if (column.needs_operator) {
-        const at::Tensor indices = at::empty({int64_t(rows)}, at::kLong);
-        span.order->fill(span.first + first, rows, indices.data_ptr<int64_t>());
-        out.tensors.push_back(column.tensor.index_select(0, indices.to(column.tensor.device())));
+      const Part &part = (*columns_)[i].front();
+      if (part.needs_operator) {
+        out.tensors.emplace_back();
         targets.push_back(nullptr);
         continue;
       }
-      c10::SmallVector<int64_t, 6> shape(column.sizes.begin(), column.sizes.end());
+      c10::SmallVector<int64_t, 6> shape(part.sizes.begin(), part.sizes.end());
       shape[0] = rows;
-      out.tensors.push_back(allocate(i, shape, column.dtype, rows * column.layout.row_bytes));
+      out.tensors.push_back(allocate(i, shape, part.dtype, rows * part.layout.row_bytes));
       targets.push_back(static_cast<char *>(out.tensors.back().data_ptr()));
     }
     if (batching_.with_mask) {
-      at::Tensor mask(allocate(columns_->size(), {int64_t(rows)}, at::kBool, rows));
-      bool *is_real = static_cast<bool *>(mask.data_ptr());
+      out.tensors.push_back(allocate(columns_->size(), {int64_t(rows)}, at::kBool, rows));
+      bool *is_real = static_cast<bool *>(out.tensors.back().data_ptr());
       for (size_t i = 0; i < rows; ++i) {
         is_real[i] = span.first + first + i < span.order->unpadded_length;
       }
-      const at::Tensor &leader = columns_->front().tensor;
-      out.tensors.push_back(leader.defined() && !leader.is_cpu() ? mask.to(leader.device()) : mask);
     }
   }
 
   void gather_piece(const Gathering &job, size_t first, size_t count) const {
-    const Span &span = job.span;
-    int64_t rows[Pieces::kMaxRows + kIndexSlack];
-    span.order->fill(span.first + first, count, rows);
+    int64_t rows[Pieces::kMaxRows + kIndexSlack], routed[Pieces::kMaxRows + kIndexSlack];
+    job.span.order->fill(job.span.first + first, count, rows);
     std::fill_n(rows + count, kIndexSlack, rows[count - 1]);
-    const size_t columns = columns_->size(), batch_size = batching_.batch_size;
-    for (size_t i = 0; i < columns; ++i) {
-      const RowLayout &layout = (*columns_)[i].layout;
-      size_t batch = first / batch_size, offset = first % batch_size;
-      for (size_t done = 0; done < count && job.bases[i] != nullptr; ++batch, offset = 0) {
-        const size_t run = std::min(count - done, batch_size - offset);
-        gather_rows(layout, job.bases[i], rows + done, run,
-                    job.targets[batch * columns + i] + offset * layout.row_bytes,
-                    std::min(batch_size, span.count) * layout.row_bytes);
-        done += run;
+    const std::vector<int64_t> *followed = nullptr; // neighbouring columns mostly share a route
+    for (size_t i = 0; i < columns_->size(); ++i) {
+      const Column &column = (*columns_)[i];
+      if (column.needs_operator()) {
+        continue;
       }
+      if (column.route() && std::exchange(followed, column.route().get()) != column.route().get()) {
+        follow(column.route(), rows, count + kIndexSlack, routed);
+      }
+      gather_column(job, i, first, column.route() ? routed : rows, count);
+    }
+  }
+
+  void gather_column(const Gathering &job, size_t index, size_t first, const int64_t *rows,
+                     size_t count) const {
+    const Column &column = (*columns_)[index];
+    const size_t batch_size = batching_.batch_size, row_bytes = column.front().layout.row_bytes;
+    size_t batch = first / batch_size, offset = first % batch_size;
+    for (size_t done = 0; done < count; ++batch, offset = 0) {
+      const size_t run = std::min(count - done, batch_size - offset);
+      column.gather(job.bases[index], rows + done, run,
+                    job.targets[batch * columns_->size() + index] + offset * row_bytes,
+                    std::min(batch_size, job.span.count) * row_bytes);
+      done += run;
     }
   }
 

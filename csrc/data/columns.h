@@ -1,4 +1,4 @@
-// The columns of a TensorDataset.
+// The columns of a dataset in memory.
 #pragma once
 
 #include "dataset.h"
@@ -7,8 +7,9 @@
 
 namespace torchshim {
 
-struct Column {
-  // A torch column has a tensor, and a NumPy column an owner and an address.
+// One of the user's arrays.
+struct Part {
+  // A torch tensor has a tensor, and a NumPy array an owner and an address.
   at::Tensor tensor;
   HostObject owner;
   const char *address = nullptr;
@@ -27,6 +28,38 @@ struct Column {
     require_backed(tensor);
     return static_cast<const char *>(tensor.const_data_ptr());
   }
+};
+
+// Where each row of a dataset lies in a column. Null stands for the same place.
+using Route = std::shared_ptr<const std::vector<int64_t>>;
+
+// Parts laid end to end, as ConcatDataset lays them, and read through a route, as Subset reads.
+// Its functions take rows that the route has been applied to.
+class Column {
+public:
+  Column(std::vector<Part> parts, Route route);
+
+  const Part &front() const { return parts_.front(); }
+  const Route &route() const { return route_; }
+  int64_t rows() const { return starts_.back(); }
+  bool needs_operator() const { return front().needs_operator; }
+
+  // The address of each part, for `gather`.
+  std::vector<const char *> bases() const;
+  // As gather_rows, for at most Pieces::kMaxRows rows.
+  void gather(const std::vector<const char *> &bases, const int64_t *rows, size_t count, char *out,
+              size_t batch_bytes) const;
+  // For a column that needs an operator.
+  at::Tensor select(c10::IntArrayRef rows) const;
+
+private:
+  size_t part_of(int64_t row) const;
+
+  std::vector<Part> parts_;
+  Route route_;
+  std::vector<int64_t> starts_{0}; // of each part, and then the end of the last
+  // For rows given as distances in bytes from the first part, if all parts are laid out alike.
+  std::optional<RowLayout> by_address_;
 };
 
 using Columns = std::shared_ptr<const std::vector<Column>>;

@@ -1,17 +1,22 @@
 // What a loader reads batches from.
 #pragma once
 
+#include <c10/core/Stream.h>
+
 #include "sampler.h"
 
 namespace torchshim {
 
 struct Batching {
   size_t batch_size;
-  size_t workers;
-  size_t max_jobs;
-  bool with_mask;
-  bool pin_memory;
+  size_t workers = 0;
+  size_t max_jobs = 0;
+  bool with_mask = false;
+  bool pin_memory = false;
+  bool rows_may_repeat = false; // so that a batch can be longer than the dataset
 };
+
+class BatchReader;
 
 // A job: consecutive rows of a pass, which make one or more batches.
 struct Span {
@@ -19,15 +24,35 @@ struct Span {
   size_t pass = 0;
   size_t first = 0;
   size_t count = 0;
-  bool grad_mode = true; // of the thread that began the pass
+  std::shared_ptr<const BatchReader> reader{};
+  // Of the thread that began the pass.
+  bool grad_mode = true;
+  std::optional<c10::Stream> stream{};
 
   size_t size() const { return count; }
 };
 
 // The batches of a job, as the columns of each in turn or as one Python object.
 struct Batches {
+  Batches(const Span &span, size_t batch_size)
+      : span(span), count((span.count + batch_size - 1) / batch_size) {}
+
+  // Moves them into the reply, as a list of tuples or of the one object.
+  void write(Reply &reply) {
+    reply.open(TS_LIST, count);
+    if (object) {
+      reply.add(std::move(object));
+    }
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (const size_t width = tensors.size() / count; i % width == 0) {
+        reply.open(TS_TUPLE, width);
+      }
+      reply.add(std::move(tensors[i]));
+    }
+  }
+
   Span span;
-  size_t count = 0;
+  size_t count;
   std::vector<at::TensorBase> tensors;
   HostObject object;
   // Thrown inside libtorch, it would cost the loader a prefetch slot and so the end of the epoch.
@@ -40,7 +65,9 @@ public:
   virtual ~BatchReader() = default;
   virtual size_t max_rows() const { return SIZE_MAX; }
   virtual size_t batches_per_job() const = 0;
-  virtual void load(const Span &span, Batches &out) const = 0;
+  virtual void load(Batches &out) const = 0;
+  // Does what must happen on the thread that takes the batches.
+  virtual void complete(Batches &) const {}
   // Joins in, if a worker is loading the job that starts at this row of the pass.
   virtual void help_load(size_t /*pass*/, size_t /*first*/) const {}
 };

@@ -6,6 +6,7 @@
 
 #include "permutation.h"
 #include "sampler.h"
+#include "weights.h"
 
 using namespace torchshim;
 
@@ -16,6 +17,7 @@ struct Sharding {
   size_t rank;
   std::optional<uint64_t> seed; // none for the rows' own order
   ts_remainder remainder;
+  std::shared_ptr<const Weights> weights; // with them, the order is drawn with replacement
 
   size_t real_share(size_t rows) const { return rows / replicas + (rank < rows % replicas); }
   size_t share(size_t rows) const {
@@ -27,11 +29,12 @@ struct Sharding {
 class ElasticOrder final : public Order {
 public:
   ElasticOrder(const Sharding &sharding, size_t size, size_t epoch, size_t position)
-      : size_(size), first_(position + sharding.rank), step_(sharding.replicas) {
+      : size_(size), first_(position + sharding.rank), step_(sharding.replicas), epoch_(epoch),
+        seed_(sharding.seed.value_or(0)), weights_(sharding.weights) {
     const size_t left = size - std::min(position, size);
     length = sharding.share(left);
     unpadded_length = std::min(length, sharding.real_share(left));
-    if (sharding.seed) {
+    if (sharding.seed && !weights_) {
       shuffle_.emplace(size, *sharding.seed, epoch);
     }
   }
@@ -45,11 +48,15 @@ public:
     }
     if (shuffle_) {
       shuffle_->apply(rows, count);
+    } else if (weights_) {
+      weights_->apply(seed_, epoch_, rows, count);
     }
   }
 
 private:
-  const size_t size_, first_, step_;
+  const size_t size_, first_, step_, epoch_;
+  const uint64_t seed_;
+  const std::shared_ptr<const Weights> weights_;
   std::optional<Permutation> shuffle_;
 };
 
@@ -62,6 +69,9 @@ public:
   }
 
   void reset(std::optional<size_t> new_size) override {
+    if (sharding_.weights && new_size.value_or(size_) != size_) {
+      fail(TS_VALUE_ERROR, "a sampler with weights keeps its size: make a new one");
+    }
     size = size_ = new_size.value_or(size_);
     order_ = order(epoch_, 0);
     taken_ = 0;
@@ -91,6 +101,12 @@ public:
     taken_ = std::min<size_t>(taken.toInt(), order_->length);
   }
 
+  void set_ranks(size_t replicas, size_t rank) {
+    num_replicas_ = sharding_.replicas = replicas;
+    rank_ = sharding_.rank = rank;
+    reset(std::nullopt);
+  }
+
   DistributedSampler &sampler() override { return *this; }
   size_t length() const override { return sharding_.share(size_); }
   size_t index() const override { return rank_ * length() + taken_; }
@@ -100,19 +116,29 @@ public:
   }
 
 private:
-  const Sharding sharding_;
+  Sharding sharding_;
   std::shared_ptr<const Order> order_;
   size_t taken_ = 0;
 };
 
 } // namespace
 
+// `weights` is null, or one double for each row.
 ts_new ts_sampler_new_elastic(size_t size, size_t replicas, size_t rank, uint64_t seed, int shuffle,
-                              ts_remainder remainder) {
+                              ts_remainder remainder, const void *weights) {
   return guarded([&] {
-    const Sharding sharding{replicas, rank, shuffle ? std::optional(seed) : std::nullopt,
-                            remainder};
+    const Sharding sharding{
+        replicas, rank, shuffle ? std::optional(seed) : std::nullopt, remainder,
+        weights ? std::make_shared<Weights>(static_cast<const double *>(weights), size) : nullptr};
     return std::make_unique<ts_sampler>(Kind::ElasticSampler,
                                         std::make_shared<ElasticSampler>(size, sharding));
+  });
+}
+
+ts_status ts_sampler_set_ranks(ts_sampler *elastic, size_t replicas, size_t rank) {
+  return guarded([&] {
+    auto &sampler = dynamic_cast<ElasticSampler &>(*deref(elastic).shared);
+    std::lock_guard lock(sampler.mutex);
+    sampler.set_ranks(replicas, rank);
   });
 }

@@ -10,7 +10,8 @@ struct HostReader final : BatchReader {
 
   size_t batches_per_job() const override { return 1; }
 
-  void load(const Span &span, Batches &out) const override {
+  void load(Batches &out) const override {
+    const Span &span = out.span;
     std::vector<int64_t> rows(span.count);
     span.order->fill(span.first, span.count, rows.data());
     const size_t unpadded =

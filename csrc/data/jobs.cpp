@@ -1,5 +1,6 @@
 #include "jobs.h"
 
+#include <c10/core/StreamGuard.h>
 #include <pthread.h>
 
 #include <thread>
@@ -56,16 +57,16 @@ void prepare_worker(const Span &span) {
 }
 
 Batches load_job(Control &control, const Span &span) {
-  Batches batches;
-  batches.span = span;
-  batches.count = (span.count + control.batch_size - 1) / control.batch_size;
+  Batches batches(span, control.batch_size);
   RunningJob running(control);
   try {
     if (exiting) {
       fail(TS_CLOSED_ERROR, "the interpreter is shutting down");
     }
     if (span.pass == control.pass) {
-      control.reader->load(span, batches);
+      // As the stream is each thread's own, so is the device, which this sets too.
+      const c10::OptionalStreamGuard as_the_caller(span.stream);
+      span.reader->load(batches);
     }
   } catch (const std::exception &) {
     batches.error = std::current_exception();

@@ -13,7 +13,6 @@ namespace torchshim {
 
 // Shared by a loader and its workers.
 struct Control {
-  std::shared_ptr<const BatchReader> reader;
   size_t batch_size = 0;
   bool has_workers = false;
   std::atomic<size_t> pass = 0; // a job of any other pass is skipped
@@ -59,7 +58,7 @@ struct JobSampler : torch::data::samplers::Sampler<Span> {
       return std::nullopt;
     }
     Span job = remaining;
-    job.count = std::min(remaining.count, batch_size * control->reader->batches_per_job());
+    job.count = std::min(remaining.count, batch_size * remaining.reader->batches_per_job());
     remaining.first += job.count;
     remaining.count -= job.count;
     return job;

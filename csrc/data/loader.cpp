@@ -35,9 +35,9 @@ struct Delivery {
 
 struct ts_loader : Handle {
   ts_loader(std::shared_ptr<Control> shared, std::unique_ptr<Engine> made,
-            std::shared_ptr<SharedSampler> rows)
+            std::shared_ptr<SharedSampler> rows, const Batching &batching)
       : Handle(Kind::DistributedRandomTensorDataLoader, made.get()), control(std::move(shared)),
-        engine(std::move(made)), sampler(std::move(rows)) {}
+        engine(std::move(made)), sampler(std::move(rows)), batching(batching) {}
 
   ~ts_loader() override {
     ++control->pass;
@@ -78,7 +78,8 @@ struct ts_loader : Handle {
     if (!prefetching && !start_prefetching()) {
       return false;
     }
-    control->reader->help_load(control->pass, delivery.batches_done * control->batch_size);
+    control->remaining.reader->help_load(control->pass,
+                                         delivery.batches_done * control->batch_size);
     try {
       job = engine->next();
     } catch (const c10::Error &) {
@@ -91,6 +92,8 @@ struct ts_loader : Handle {
   const std::shared_ptr<Control> control;
   std::unique_ptr<Engine> engine;
   const std::shared_ptr<SharedSampler> sampler;
+  const Batching batching;
+  std::shared_ptr<const BatchReader> reader; // of the next pass
   const unsigned forks = fork_depth();
   std::mutex mutex;
   bool prefetching = false;
@@ -110,7 +113,7 @@ void require_workers(const ts_loader &loader) {
 std::shared_ptr<const Order> order_of_pass(ts_loader &loader, size_t epoch, size_t position,
                                            size_t size) {
   std::lock_guard lock(loader.sampler->mutex);
-  const size_t rows = std::min(size, loader.control->reader->max_rows());
+  const size_t rows = std::min(size, loader.reader->max_rows());
   if (loader.sampler->size != rows) {
     fail(TS_VALUE_ERROR, "the sampler covers ", loader.sampler->size, " rows, but the dataset has ",
          rows);
@@ -118,30 +121,31 @@ std::shared_ptr<const Order> order_of_pass(ts_loader &loader, size_t epoch, size
   return loader.sampler->order(epoch, position);
 }
 
-void write_batches(Reply &reply, Batches &batches) {
-  reply.open(TS_LIST, batches.count);
-  if (batches.object) {
-    reply.add(std::move(batches.object));
-    return;
+std::optional<c10::Stream> stream_in(Cell cell) {
+  if (cell.tag() == TS_NONE) {
+    return std::nullopt;
   }
-  const size_t width = batches.tensors.size() / batches.count;
-  for (size_t i = 0; i < batches.tensors.size(); ++i) {
-    if (i % width == 0) {
-      reply.open(TS_TUPLE, width);
-    }
-    reply.add(std::move(batches.tensors[i]));
-  }
+  const std::vector<Cell> numbers = cell.items();
+  return c10::Stream::unpack3(numbers[0].integer(), numbers[1].integer(),
+                              c10::DeviceType(numbers[2].integer()));
 }
 
 // Without a job, the pass has ended.
 void deliver(Reply &reply, Delivery &delivery, std::optional<Batches> job) {
+  if (job && !job->error) {
+    try {
+      job->span.reader->complete(*job);
+    } catch (const std::exception &) {
+      job->error = std::current_exception();
+    }
+  }
   delivery.remember(job);
   if (delivery.failed) {
     std::rethrow_exception(job->error);
   }
   reply.open(TS_TUPLE, 2).add(delivery.batches_done);
   if (job) {
-    write_batches(reply, *job);
+    job->write(reply);
   } else {
     reply.open(TS_LIST, 0);
   }
@@ -158,16 +162,29 @@ ts_new ts_loader_new(ts_dataset *dataset, ts_sampler *sampler, ts_options *resol
     auto control = new_control();
     control->batch_size = options.batch_size();
     control->has_workers = options.workers() > 0;
-    control->reader = deref(dataset).reader({options.batch_size(), options.workers(),
-                                             *options.max_jobs(), with_mask != 0, pin_memory != 0});
+    const Batching batching{options.batch_size(), options.workers(), *options.max_jobs(),
+                            with_mask != 0, pin_memory != 0};
+    auto reader = deref(dataset).reader(batching);
     const std::shared_ptr<SharedSampler> rows = deref(sampler).shared;
     auto engine = std::make_unique<Engine>(JobDataset(control), JobSampler(control), options);
-    return std::make_unique<ts_loader>(control, std::move(engine), rows);
+    auto loader = std::make_unique<ts_loader>(control, std::move(engine), rows, batching);
+    loader->reader = std::move(reader);
+    return loader;
   });
 }
 
-// Returns (pass, batches).
-ts_reply ts_loader_begin(ts_loader *handle, size_t epoch, size_t position, size_t size) {
+// Takes effect with the next pass.
+ts_status ts_loader_set_dataset(ts_loader *handle, ts_dataset *dataset) {
+  return guarded([&] {
+    ts_loader &loader = deref(handle);
+    const auto lock = loader.enter();
+    loader.reader = deref(dataset).reader(loader.batching);
+  });
+}
+
+// Returns (pass, batches). `stream` is None, or the three numbers of a torch.Stream for workers.
+ts_reply ts_loader_begin(ts_loader *handle, size_t epoch, size_t position, size_t size,
+                         ts_request stream) {
   return replying([&](Reply &reply) {
     ts_loader &loader = deref(handle);
     const auto lock = loader.enter();
@@ -177,7 +194,9 @@ ts_reply ts_loader_begin(ts_loader *handle, size_t epoch, size_t position, size_
     const size_t dropped = loader.engine->options().drop_last ? order->length % batch_size : 0;
     const size_t rows = order->length - dropped;
     const size_t pass = ++loader.control->pass;
-    loader.control->remaining = {std::move(order), pass, 0, rows, at::GradMode::is_enabled()};
+    loader.control->remaining = {
+        std::move(order), pass, 0, rows, loader.reader, at::GradMode::is_enabled(),
+        stream_in(stream)};
     loader.delivery = {};
     loader.prefetching = false;
     loader.start_prefetching();

@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 
+#include "splitmix.h"
 #include "vectorized.h"
 
 namespace torchshim {
@@ -11,14 +12,6 @@ namespace {
 
 constexpr uint64_t kLargestTable = 4096;
 constexpr size_t kLanes = 64;
-
-// SplitMix64, as published by Steele, Lea and Flood.
-uint64_t next_random(uint64_t &state) {
-  uint64_t bits = state += 0x9e3779b97f4a7c15;
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-  return bits ^ (bits >> 31);
-}
 
 // Only its high bits are used.
 [[gnu::always_inline]] inline uint32_t round_hash(uint32_t half, const uint32_t *keys) {
@@ -61,11 +54,7 @@ TS_VECTORIZED void encipher_all(const Permutation::Network &network, int64_t *va
 } // namespace
 
 Permutation::Permutation(uint64_t size, uint64_t seed, uint64_t epoch) : size_(size) {
-  uint64_t state = seed;
-  for (const uint64_t ingredient : {epoch, size}) {
-    state = next_random(state) + ingredient;
-  }
-  state = next_random(state);
+  uint64_t state = epoch_state(size, seed, epoch);
   if (size <= kLargestTable) {
     table_.resize(size);
     std::iota(table_.begin(), table_.end(), 0);

@@ -148,10 +148,11 @@ ts_reply ts_sampler_next(ts_sampler *handle, size_t batch_size) {
   });
 }
 
-ts_reply ts_sampler_slice(ts_sampler *handle, size_t epoch, size_t first, size_t count) {
+ts_reply ts_sampler_slice(ts_sampler *handle, size_t epoch, size_t position, size_t first,
+                          size_t count) {
   return replying([&](Reply &reply) {
     const auto order =
-        locked(handle, [&](SharedSampler &shared) { return shared.order(epoch, 0); });
+        locked(handle, [&](SharedSampler &shared) { return shared.order(epoch, position); });
     std::vector<int64_t> rows(std::min(count, order->length - std::min(first, order->length)));
     if (!rows.empty()) {
       order->fill(first, rows.size(), rows.data());

@@ -58,6 +58,10 @@ def is_from(module: str, class_name: str, value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 
+def overrides(value: object, base: type, *names: str) -> bool:
+    return any(getattr(type(value), name, None) is not getattr(base, name, None) for name in names)
+
+
 def flag(name: str, value: Any) -> bool:
     """Takes True, False, 1 and 0. A string such as "false" would silently count as true."""
     if (isinstance(value, int) or is_from("numpy", "bool_", value)) and value in (0, 1):

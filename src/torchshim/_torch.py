@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 from typing import Any
 
 from torchshim._checks import is_from, wrong_type
@@ -42,6 +43,23 @@ def pinned(batch: Any) -> Any:
     from torch.utils.data._utils.pin_memory import pin_memory
 
     return pin_memory(batch)
+
+
+def collates_tensors_as_usual() -> bool:
+    """Whether `default_collate` stacks tensors, which a program can change for the process."""
+    import torch
+    from torch.utils.data._utils import collate
+
+    return collate.default_collate_fn_map.get(torch.Tensor) is collate.collate_tensor_fn
+
+
+def gpu_stream_in_use() -> tuple[int, int, int] | None:
+    """This thread's CUDA stream as c10 packs it, or None if asking would start CUDA."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return None
+    stream = torch.cuda.current_stream()
+    return stream.stream_id, stream.device_index, stream.device_type
 
 
 def uncompiled(model: Any) -> Any:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import warnings
 from typing import Any
 
@@ -11,33 +9,11 @@ from torchshim._checks import flag
 from torchshim.data.loader import DistributedRandomTensorDataLoader
 from torchshim.data.options import DataLoaderOptions
 from torchshim.data.python_dataset import Collate, require_dataset
+from torchshim.data.ranks import GivenRanks
 from torchshim.data.samplers import ElasticSampler
-
-
-def _from_environment(name: str, default: int) -> int:
-    text = os.environ.get(name, "").strip()
-    if text and not text.isdecimal():
-        raise ValueError(f"the environment variable {name} must be a whole number, not {text!r}")
-    return int(text) if text else default
-
-
-def _job_layout(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    running = (
-        distributed
-        if distributed and distributed.is_available() and distributed.is_initialized()
-        else None
-    )
-    if num_replicas is None:
-        num_replicas = running.get_world_size() if running else _from_environment("WORLD_SIZE", 1)
-    if rank is not None or num_replicas == 1:
-        return num_replicas, 0 if rank is None else rank
-    if running:
-        return num_replicas, running.get_rank()
-    if not os.environ.get("RANK", "").strip():
-        message = "no rank was given, and there is neither a process group nor RANK: using rank 0"
-        warnings.warn(message, stacklevel=3)
-    return num_replicas, _from_environment("RANK", 0)
+from torchshim.data.sources import Reading
+from torchshim.data.tensor_dataset import TensorDataset, is_table
+from torchshim.data.transforms import Transform, checked_transform
 
 
 def _can_pin() -> bool:
@@ -62,17 +38,34 @@ def make_data_loader(
     collate_fn: Collate | None = None,
     num_replicas: int | None = None,
     rank: int | None = None,
+    weights: Any = None,
+    transform: Transform | None = None,
 ) -> DistributedRandomTensorDataLoader:
-    """A loader over an `ElasticSampler`.
+    """A loader over an `ElasticSampler`, for a dataset or a table.
 
-    The rank comes from `torch.distributed` if that is running, or else from RANK and WORLD_SIZE.
-    `with_mask` adds a last bool column that is false on padding rows.
+    The rank comes from `torch.distributed` as soon as that is running, and until then from RANK
+    and WORLD_SIZE. `with_mask` adds a last bool column that is false on padding rows. With
+    `weights`, one for each row, an epoch is `len(dataset)` draws with replacement. `transform` is
+    applied to each batch as it is handed out.
+
+    Workers are threads, not processes as in torch's DataLoader. They all use the one dataset
+    object, so they share its open files and random generators, and it must be thread-safe.
     """
+    if is_table(dataset):
+        dataset = TensorDataset.from_table(dataset)
     require_dataset(dataset)
-    layout = _job_layout(num_replicas, rank)
-    sampler = ElasticSampler(len(dataset), *layout, seed=seed, shuffle=shuffle, remainder=remainder)
+    given = GivenRanks(num_replicas, rank)
+    sampler = ElasticSampler(
+        len(dataset),
+        *(given.in_process_group() or given.in_environment()),
+        seed=seed,
+        shuffle=shuffle,
+        remainder=remainder,
+        weights=weights,
+    )
     options = DataLoaderOptions(batch_size, workers, drop_last=drop_last)
-    extras = flag("with_mask", with_mask), flag("pin_memory", pin_memory) and _can_pin()
+    pins = flag("pin_memory", pin_memory) and _can_pin()
+    reading = Reading(collate_fn, flag("with_mask", with_mask), pins)
     loader = object.__new__(DistributedRandomTensorDataLoader)
-    loader._set_up(dataset, sampler, options, collate_fn, *extras)
+    loader._set_up(dataset, sampler, options, reading, checked_transform(transform), given)
     return loader

@@ -2,49 +2,49 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
-from torchshim._checks import instance
+from torchshim._checks import instance, overrides
 from torchshim._frames import user_stacklevel
 from torchshim._native import _ffi
-from torchshim._native.handle import Handle
-from torchshim._native.library import check, lib, take
+from torchshim._native.library import check, lib, take, take_typed
+from torchshim._native.request import Request
+from torchshim._torch import gpu_stream_in_use
 from torchshim.data.options import DataLoaderOptions
-from torchshim.data.passes import Pass
+from torchshim.data.passes import Pass, TransformedPass
+from torchshim.data.pickling import Rebuildable
+from torchshim.data.places import Place, Resume
 from torchshim.data.position import Position
-from torchshim.data.python_dataset import Collate, PythonDataset
+from torchshim.data.python_dataset import Collate
+from torchshim.data.ranks import GivenRanks
 from torchshim.data.samplers import Sampler
 from torchshim.data.shutdown import stop_workers_at_exit
+from torchshim.data.sources import Reading, Source, source_for
 from torchshim.data.tensor_dataset import TensorDataset
+from torchshim.data.transforms import Transform
 from torchshim.errors import ClosedError
-from torchshim.tensor import Tensor, Wrapper, as_tensor
 
 
-class _Parts(NamedTuple):
-    dataset: TensorDataset | PythonDataset
+@dataclasses.dataclass
+class _Parts:
+    """What a loader's aliases share."""
+
+    source: Source
+    reading: Reading
+    transform: Transform | None
     position: Position
-    wrappers: list[Wrapper]  # one for each column, or one for all
 
 
-def _overrides(instance: object, base: type, *names: str) -> bool:
-    return any(
-        getattr(type(instance), name, None) is not getattr(base, name, None) for name in names
-    )
-
-
-def _rewrapped(batch: tuple[Tensor, ...], wrappers: list[Wrapper]) -> tuple[Any, ...]:
-    columns = zip(batch, wrappers, strict=True)
-    return tuple(take(lib.ts_tensor_get(column._ptr), wrap) for column, wrap in columns)
-
-
-class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
+class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
     """Batches of one rank's rows. Each complete pass moves on to the next epoch.
 
     `dataset` is a `TensorDataset`, or any object with `__len__` and `__getitem__`, whose examples
-    go through `collate_fn` or torch's `default_collate`.
+    go through `collate_fn` or torch's `default_collate`. Workers are threads, which share
+    the dataset's open files and random generators.
     """
 
     _ptr: _ffi.ts_loader
@@ -57,46 +57,34 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
         options: DataLoaderOptions | None = None,
         collate_fn: Collate | None = None,
     ) -> None:
-        self._set_up(
-            dataset, sampler, DataLoaderOptions() if options is None else options, collate_fn
-        )
+        options = DataLoaderOptions() if options is None else options
+        self._set_up(dataset, sampler, options, Reading(collate_fn))
 
     def _set_up(
         self,
         dataset: Any,
         sampler: Sampler,
         options: DataLoaderOptions,
-        collate_fn: Collate | None,
-        with_mask: bool = False,
-        pin_memory: bool = False,
+        reading: Reading,
+        transform: Transform | None = None,
+        given_ranks: GivenRanks | None = None,
     ) -> None:
         sampler = Sampler.cast(instance("sampler", sampler, Sampler))
-        if _overrides(sampler, Sampler, "__iter__", "__len__", "next"):
+        if overrides(sampler, Sampler, "__iter__", "__len__", "next"):
             raise TypeError(
                 f"the loader reads its sampler in C++, and would ignore the order that "
                 f"{type(sampler).__name__} defines: reorder the dataset instead"
             )
         resolved = instance("options", options, DataLoaderOptions)._resolved()
-        source: TensorDataset | PythonDataset
-        if isinstance(dataset, TensorDataset) and not _overrides(
-            dataset, TensorDataset, "__len__", "__getitem__", "__getitems__"
-        ):
-            if collate_fn is not None:
-                raise ValueError("a TensorDataset does its own batching, so it takes no collate_fn")
-            source = TensorDataset.cast(dataset)
-            wrappers = dataset._wrappers + [dataset._mask_wrapper()] * with_mask
-        else:
-            source = PythonDataset(dataset, collate_fn, with_mask, pin_memory)
-            wrappers = [as_tensor]
-        if len(source) != sampler.size:
+        source = source_for(dataset, reading, resolved.workers > 0)
+        if len(dataset) != sampler.size:
             raise ValueError(
-                f"the sampler covers {sampler.size} rows, but the dataset has {len(source)}"
+                f"the sampler covers {sampler.size} rows, but the dataset has {len(dataset)}"
             )
-        self._own(
-            lib.ts_loader_new(source._ptr, sampler._ptr, resolved._ptr, with_mask, pin_memory)
-        )
-        wrappers = wrappers[:1] if len(set(wrappers)) == 1 else wrappers
-        self._open_parts = _Parts(source, Position(sampler, resolved), wrappers)
+        extras = reading.with_mask, reading.pin_memory
+        self._own(lib.ts_loader_new(source.native._ptr, sampler._ptr, resolved._ptr, *extras))
+        position = Position(sampler, resolved, given_ranks)
+        self._open_parts = _Parts(source, reading, transform, position)
         if resolved.workers:
             stop_workers_at_exit()
         if resolved.drop_last and len(self) == 0 < len(sampler):
@@ -123,15 +111,24 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
 
     @property
     def sampler(self) -> Sampler:
+        self._parts.position.follow_process_group()
         return Sampler.cast(self._parts.position.sampler)
 
     @property
     def dataset(self) -> Any:
-        source = self._parts.dataset
-        return source.dataset if isinstance(source, PythonDataset) else TensorDataset.cast(source)
+        dataset, native, *_ = self._parts.source
+        return TensorDataset.cast(dataset) if dataset is native else dataset
+
+    @property
+    def batch_sampler(self) -> NoReturn:
+        """Raises AttributeError. Accelerate asks for it in order to rebuild a loader."""
+        raise AttributeError(
+            "this loader has no batch_sampler: it shards and resumes by itself, so a framework "
+            "cannot rebuild it. Give the framework a torchshim.DataLoader"
+        )
 
     def set_epoch(self, epoch: int) -> None:
-        """Names the next pass. Naming the epoch of a loaded state keeps its position."""
+        """Names the next pass that is asked for a batch. It keeps a loaded state's place."""
         self._parts.position.sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -158,32 +155,58 @@ class DistributedRandomTensorDataLoader(Handle, struct="ts_loader"):
     def __len__(self) -> int:
         """Batches in a whole epoch, also after a state was loaded."""
         position = self._parts.position
+        position.follow_process_group()
         return position.batches_in(len(position.sampler))
 
     def __iter__(self) -> Iterator[Any]:
         """Starts a pass, which ends any earlier one. A pass that was left early starts again."""
-        dataset, position, _ = self._parts
-        with position.lock:
-            start = position.next_start()
-            number, batches = take(lib.ts_loader_begin(self._ptr, *start, len(dataset)))
-            progress = position.begin(start, batches, id(self))
-        return Pass(
-            progress,
-            functools.partial(self._fetch, number),
-            position.finish,
-            position.reopen,
-            position.options.timeout,
-        )
+        position, transform = self._parts.position, self._parts.transform
+        progress = position.begin(self._launch, id(self))
+        settle = functools.partial(position.settle, launch=self._launch)
+        arguments = progress, self._fetch, settle, position, position.options.timeout
+        return Pass(*arguments) if transform is None else TransformedPass(transform, *arguments)
+
+    def _launch(self, start: Place) -> tuple[int, int]:
+        parts = self._parts
+        has_workers = parts.position.options.workers > 0
+        if not parts.source.is_current():
+            source = source_for(parts.source.dataset, parts.reading, has_workers)
+            check(lib.ts_loader_set_dataset(self._ptr, source.native._ptr))
+            parts.source = source
+        stream = Request(gpu_stream_in_use() if has_workers else None)
+        return take_typed(lib.ts_loader_begin(self._ptr, *start, len(parts.source.dataset), stream))
 
     def _fetch(self, number: int, received: int, interrupted: bool) -> tuple[int, list[Any]] | None:
-        wrappers = self._parts.wrappers
-        wrap = wrappers[0] if len(wrappers) == 1 else as_tensor
+        source = self._parts.source
         fetched: tuple[int, list[Any]] | None = take(
-            lib.ts_loader_next(self._ptr, number, received, interrupted), wrap
+            lib.ts_loader_next(self._ptr, number, received, interrupted), source.wrap
         )
-        if fetched is None or len(wrappers) == 1:
+        if fetched is None or source.build is None:
             return fetched
-        return fetched[0], [_rewrapped(batch, wrappers) for batch in fetched[1]]
+        return fetched[0], list(map(source.build, fetched[1]))
+
+    def _settings(self) -> dict[str, Any]:
+        parts, position = self._parts, self._parts.position
+        return {
+            "dataset": parts.source.dataset,
+            "sampler": position.sampler,
+            "options": position.options,
+            "reading": tuple(parts.reading),
+            "transform": parts.transform,
+            "given_ranks": position.given_ranks and tuple(position.given_ranks),
+            "resume": tuple(position.resume),
+        }
+
+    def _rebuild(self, settings: dict[str, Any]) -> None:
+        self._set_up(
+            settings["dataset"],
+            settings["sampler"],
+            settings["options"],
+            Reading(*settings["reading"]),
+            settings["transform"],
+            settings["given_ranks"] and GivenRanks(*settings["given_ranks"]),
+        )
+        self._parts.position.resume = Resume(*settings["resume"])
 
     def _summary(self) -> str:
         return f"{len(self)} batches of {self.options.batch_size}, {self.sampler._summary()}"

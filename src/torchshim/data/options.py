@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from torchshim._checks import flag, integer, require_real
 from torchshim._native import _ffi
-from torchshim._native.handle import Handle
 from torchshim._native.library import check, constants, lib
+from torchshim.data.pickling import Rebuildable
 
 MAX_WORKERS = 1024
 MAX_JOBS = 65_536
@@ -28,11 +29,11 @@ def _milliseconds(seconds: float) -> int:
     return max(1, math.ceil(round(seconds * 1000, 6)))
 
 
-class DataLoaderOptions(Handle, struct="ts_options"):
+class DataLoaderOptions(Rebuildable, struct="ts_options"):
     """How a loader batches and prefetches. A loader copies them when it is made."""
 
     _ptr: _ffi.ts_options
-    _read_only = False
+    _read_only: bool = False
 
     def __init__(
         self,
@@ -125,6 +126,12 @@ class DataLoaderOptions(Handle, struct="ts_options"):
     @drop_last.setter
     def drop_last(self, on: bool) -> None:
         self._set(constants.TS_DROP_LAST, flag("drop_last", on))
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _NAMES}
+
+    def _rebuild(self, settings: dict[str, Any]) -> None:
+        DataLoaderOptions.__init__(self, **settings)
 
     def _summary(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in _NAMES)

@@ -3,48 +3,93 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from torchshim._checks import integer, wrong_type
+from torchshim._frames import user_stacklevel
 from torchshim.data.options import DataLoaderOptions
-from torchshim.data.passes import Progress
-from torchshim.data.samplers import MAX_EPOCH, Sampler
+from torchshim.data.passes import Plan, Progress
+from torchshim.data.places import Place, Resume, resume_from, state_at
+from torchshim.data.ranks import GivenRanks
+from torchshim.data.samplers import ElasticSampler, Sampler
 
-STATE_VERSION = 1
-
-
-class Place(NamedTuple):
-    epoch: int
-    position: int  # rows of the epoch that all ranks together have had
+Launch = Callable[[Place], tuple[int, int]]
+"""Starts the native pass, and returns its number and how many batches it has."""
 
 
 class Position:
     """The sampler holds the epoch. This adds how far into it the loader is."""
 
-    def __init__(self, sampler: Sampler, options: DataLoaderOptions) -> None:
+    def __init__(
+        self, sampler: Sampler, options: DataLoaderOptions, given_ranks: GivenRanks | None
+    ) -> None:
         self.sampler = sampler
         self.options = options
+        self.given_ranks = given_ranks
         self.lock = threading.RLock()
         self.begun_by: int | None = None
-        self._resume = Place(0, 0)
+        self.resume = Resume()
         self._progress: Progress | None = None
+        self._batches_repeated = 0
+
+    def follow_process_group(self) -> None:
+        """A launcher or trainer may start the group only after the loader was made."""
+        ranks = self.given_ranks and self.given_ranks.in_process_group()
+        if ranks and isinstance(self.sampler, ElasticSampler):
+            self.sampler._set_ranks(*ranks)
 
     def next_start(self) -> Place:
-        epoch = self.sampler.epoch
-        return self._resume if self._resume.epoch == epoch else Place(epoch, 0)
+        return self.resume.start(self.sampler.epoch, self.sampler.size)
 
     def end_pass(self) -> None:
         if self._progress is not None:
             self._progress.end()
 
-    def begin(self, start: Place, batches: int, wrapper_id: int) -> Progress:
-        self.end_pass()
-        self.begun_by = wrapper_id
-        # Kept until the pass is through, so that a rank that only peeks stays in step.
-        self._resume = start
-        self._progress = Progress(*start, batches, self.sampler._epoch_changes())
-        return self._progress
+    def _plan(self, launch: Launch) -> Plan:
+        start = self.next_start()
+        return Plan(*start, self.sampler._ranks, *launch(start))
+
+    def begin(self, launch: Launch, wrapper_id: int) -> Progress:
+        with self.lock:
+            self.follow_process_group()
+            if loaded := self.sampler._take_loaded_place():
+                self.resume = loaded
+            plan = self._plan(launch)
+            self.end_pass()
+            self._warn_of_repeats()
+            self.begun_by = wrapper_id
+            self._progress = Progress(plan, self.sampler._epoch_changes())
+            self.sampler._report_place_of(self.place)
+            return self._progress
+
+    def settle(self, progress: Progress, launch: Launch) -> None:
+        """Until its first batch is asked for, a pass follows `set_epoch`, as torch's does."""
+        with self.lock:
+            if progress is self._progress and not (progress.settled or progress.cut_short):
+                self.follow_process_group()
+                changes, plan = self.sampler._epoch_changes(), progress.plan
+                if (*self.next_start(), self.sampler._ranks) != plan[:3]:
+                    progress.plan = plan = self._plan(launch)
+                progress.epoch_changes = changes
+                # Kept until the pass is through, so that a rank that only peeks stays in step.
+                self.resume = Resume(plan.epoch, plan.start)
+            progress.settled = True
+
+    def _warn_of_repeats(self) -> None:
+        """One peek is common. Taking the same few batches over and over is a mistake."""
+        left = self._progress
+        if left is None or left.finished or left.epoch_changes != self.sampler._epoch_changes():
+            self._batches_repeated = 0
+            return
+        self._batches_repeated += left.handed
+        if left.handed and self._batches_repeated > 1 and self.sampler._shuffle:
+            warnings.warn(
+                f"the previous pass was left before its end, so this one repeats the same batches "
+                f"of epoch {left.plan.epoch}. To take a part of each epoch, call "
+                f"loader.set_epoch(epoch) before each pass",
+                stacklevel=user_stacklevel(),
+            )
 
     def finish(self, progress: Progress) -> None:
         with self.lock:
@@ -52,18 +97,18 @@ class Position:
                 # A set_epoch during the pass has named the next one already.
                 moves_epoch = self.sampler._epoch_changes() == progress.epoch_changes
                 progress.finished, progress.moved_epoch = True, moves_epoch
-                self._resume = Place(progress.epoch, 0)
+                self.resume = Resume(progress.plan.epoch)
                 if moves_epoch:
-                    self.sampler.set_epoch(progress.epoch + 1)
+                    self.sampler.set_epoch(progress.plan.epoch + 1)
                 progress.epoch_changes = self.sampler._epoch_changes()
 
     def reopen(self, progress: Progress) -> None:
         """Undoes as much of `finish` as has happened, for a last batch that Ctrl-C held back."""
         with self.lock:
             if progress is self._progress and progress.finished:
-                self._resume = Place(progress.epoch, progress.start)
+                self.resume = Resume(progress.plan.epoch, progress.plan.start)
                 if progress.moved_epoch:
-                    self.sampler.set_epoch(progress.epoch)
+                    self.sampler.set_epoch(progress.plan.epoch)
                 # One short of the count, it still shows that the user called set_epoch.
                 progress.epoch_changes = self.sampler._epoch_changes() - (not progress.moved_epoch)
                 progress.finished = False
@@ -73,58 +118,40 @@ class Position:
         return batches + (rest > 0 and not self.options.drop_last)
 
     def _is_under_way(self, progress: Progress) -> bool:
+        plan = progress.plan
         if not progress.finished:
-            return progress.iterating or progress.epoch == self.sampler.epoch
+            return progress.settled and (progress.iterating or plan.epoch == self.sampler.epoch)
         # With uneven ranks, this one's last batch need not be the last of all.
-        longest = -((progress.start - self.sampler.size) // self.sampler.num_replicas)
-        others_go_on = self.sampler._uneven and self.batches_in(longest) > progress.batches
+        longest = -((plan.start - self.sampler.size) // plan.ranks[0])
+        others_go_on = self.sampler._uneven and self.batches_in(longest) > plan.batches
         untouched = (
             not progress.exhausted and progress.epoch_changes == self.sampler._epoch_changes()
         )
         return others_go_on and untouched
 
-    def _place(self) -> Place:
-        progress = self._progress
-        if progress is None or not self._is_under_way(progress):
-            return self.next_start()
-        if progress.handed and self.options.workers and not self.options.enforce_ordering:
-            raise ValueError(
-                "with enforce_ordering=False, the batches so far are not a prefix of the epoch, so "
-                "no state can resume it exactly: save between epochs, or enforce ordering"
-            )
-        rows = progress.handed * self.options.batch_size * self.sampler.num_replicas
-        return Place(progress.epoch, min(progress.start + rows, self.sampler.size))
+    def place(self) -> Place:
+        with self.lock:
+            progress = self._progress
+            if progress is None or not self._is_under_way(progress):
+                return self.next_start()
+            if progress.handed and self.options.workers and not self.options.enforce_ordering:
+                raise ValueError(
+                    "with enforce_ordering=False, the batches so far are not a prefix of the "
+                    "epoch, so no state can resume it exactly: save between epochs, or enforce "
+                    "ordering"
+                )
+            plan = progress.plan
+            rows = progress.handed * self.options.batch_size * plan.ranks[0]
+            return Place(plan.epoch, min(plan.start + rows, self.sampler.size))
 
     def state_dict(self) -> dict[str, Any]:
-        with self.lock:
-            return {
-                "version": STATE_VERSION,
-                **self.sampler._order_key(),
-                **self._place()._asdict(),
-            }
+        return state_at(self.place(), self.sampler._order_key())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping):
-            raise wrong_type("the state", "a dict from state_dict()", state)
-        if "version" not in state:
-            raise ValueError("this is not a loader's state: it has no 'version'")
-        if integer("the state's version", state["version"], 1) > STATE_VERSION:
-            raise ValueError(
-                f"the state has version {state['version']}: upgrade torchshim to load it"
-            )
-        for key, ours in {**self.sampler._order_key(), "epoch": None, "position": None}.items():
-            if key not in state:
-                raise ValueError(f"the state is incomplete: it has no {key!r}")
-            if ours is not None and state[key] != ours:
-                advice = (
-                    "; only ElasticSampler resumes on other ranks" if key == "num_replicas" else ""
-                )
-                raise ValueError(
-                    f"the state is for {key}={state[key]!r}, but this loader has {ours!r}{advice}"
-                )
-        epoch = integer("the state's epoch", state["epoch"], 0, MAX_EPOCH)
-        position = integer("the state's position", state["position"], 0, self.sampler.size)
+        resume = resume_from(state, self.sampler._order_key(), self.sampler.size)
         with self.lock:
             self.end_pass()
-            self._progress, self._resume = None, Place(epoch, position)
-            self.sampler.set_epoch(epoch)
+            self.sampler._take_loaded_place()
+            self._progress, self.resume = None, resume
+            self.sampler.set_epoch(resume.epoch)
+            self.sampler._report_place_of(self.place)

@@ -79,9 +79,6 @@ class PythonDataset(Handle, struct="ts_dataset"):
 
         self._own(lib.ts_dataset_from_host(Request(Opaque(fetch_if_alive))))
 
-    def __len__(self) -> int:
-        return len(self.dataset)
-
     def _fetch(self, rows: list[int], unpadded: int) -> Any:
         dataset = self.dataset
         _fetching_threads.append(thread := threading.get_ident())

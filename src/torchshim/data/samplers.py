@@ -2,30 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import ClassVar
+import dataclasses
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchshim._checks import INT64_MAX, flag, instance, integer
+from torchshim._checks import flag, instance, integer
 from torchshim._native import _ffi
-from torchshim._native.handle import Handle
-from torchshim._native.library import check, constants, lib, take, take_typed
+from torchshim._native.library import check, constants, ffi, lib, take, take_typed
+from torchshim._workarounds.frameworks import framework_sharding_again
+from torchshim.data.pickling import Rebuildable
+from torchshim.data.places import MAX_EPOCH, Place, Resume, resume_from, state_at
+
+if TYPE_CHECKING:
+    from torchshim._arrays import Array
 
 MAX_REPLICAS = 2**24
-MAX_EPOCH = INT64_MAX - 1
 _MAX_LIST_LENGTH = 2**28
 _ITERATION_BLOCK = 4096
 _REMAINDERS = {"pad": constants.TS_PAD, "drop": constants.TS_DROP, "uneven": constants.TS_UNEVEN}
 
 
-class Sampler(Handle):
+class _Cursor:
+    """How far one iteration over a sampler has come."""
+
+    def __init__(self, start: Place, replicas: int, size: int, epoch_changes: int) -> None:
+        self.start, self.epoch_changes = start, epoch_changes
+        self._replicas, self._size = replicas, size
+        self.fetched = 0
+        self.block: Iterator[int] = iter(())
+        self.exhausted = False
+
+    @property
+    def place(self) -> Place:
+        taken = self.fetched - operator.length_hint(self.block)
+        position = self.start.position + taken * self._replicas
+        if self.exhausted or (taken and position >= self._size):
+            return Place(self.start.epoch + 1, 0)
+        return Place(self.start.epoch, position)
+
+
+@dataclasses.dataclass
+class _Shared:
+    """What changes in a sampler, for all its aliases."""
+
+    ranks: tuple[int, int]  # how many, and this one
+    resume: Resume = dataclasses.field(default_factory=Resume)
+    reader: _Cursor | weakref.WeakMethod[Callable[[], Place]] | None = None  # the latest one
+
+
+def _checked_ranks(num_replicas: int, rank: int) -> tuple[int, int]:
+    num_replicas = integer("num_replicas", num_replicas, 1, MAX_REPLICAS)
+    return num_replicas, integer("rank", rank, 0, num_replicas - 1)
+
+
+class Sampler(Rebuildable):
     """What both samplers share. Iterating gives this rank's rows for the current epoch."""
 
     _ptr: _ffi.ts_sampler
 
     _max_size: ClassVar[int]
-    _num_replicas: int
-    _rank: int
-    _uneven = False
+    _shared: _Shared
+    _shuffle: bool = True
+    _uneven: bool = False
 
     def _create(
         self,
@@ -33,12 +74,16 @@ class Sampler(Handle):
         size: int,
         num_replicas: int,
         rank: int,
-        *settings: int,
+        *settings: object,
     ) -> None:
-        num_replicas = integer("num_replicas", num_replicas, 1, MAX_REPLICAS)
-        rank = integer("rank", rank, 0, num_replicas - 1)
-        self._own(create(integer("size", size, 0, self._max_size), num_replicas, rank, *settings))
-        self._num_replicas, self._rank = num_replicas, rank
+        ranks = _checked_ranks(num_replicas, rank)
+        self._own(create(integer("size", size, 0, self._max_size), *ranks, *settings))
+        self._shared = _Shared(ranks)
+
+    @property
+    def _ranks(self) -> tuple[int, int]:
+        self._require_open()
+        return self._shared.ranks
 
     def _epoch_changes(self) -> int:
         return check(lib.ts_sampler_epoch_changes(self._ptr))
@@ -50,13 +95,11 @@ class Sampler(Handle):
 
     @property
     def num_replicas(self) -> int:
-        self._require_open()
-        return self._num_replicas
+        return self._ranks[0]
 
     @property
     def rank(self) -> int:
-        self._require_open()
-        return self._rank
+        return self._ranks[1]
 
     @property
     def index(self) -> int:
@@ -87,11 +130,92 @@ class Sampler(Handle):
         return check(lib.ts_sampler_length(self._ptr))
 
     def __iter__(self) -> Iterator[int]:
-        return self._rows(self.epoch, len(self))
+        if self.num_replicas > 1 and (advice := framework_sharding_again()):
+            raise ValueError(
+                f"this {type(self).__name__} gives one rank's rows already, and sharing those out "
+                f"again would lose the others. Make it for one rank, or {advice}"
+            )
+        start = self._next_start()
+        cursor = _Cursor(start, self.num_replicas, self.size, self._epoch_changes())
+        self._shared.reader = cursor
+        return self._rows(cursor)
 
-    def _rows(self, epoch: int, length: int) -> Iterator[int]:
-        for first in range(0, length, _ITERATION_BLOCK):
-            yield from take(lib.ts_sampler_slice(self._ptr, epoch, first, _ITERATION_BLOCK))
+    def _rows(self, cursor: _Cursor) -> Iterator[int]:
+        for first in itertools.count(0, _ITERATION_BLOCK):
+            rows = take(lib.ts_sampler_slice(self._ptr, *cursor.start, first, _ITERATION_BLOCK))
+            cursor.fetched, cursor.block = first + len(rows), iter(rows)
+            yield from cursor.block
+            if len(rows) < _ITERATION_BLOCK:
+                cursor.exhausted = True
+                return
+
+    def _next_start(self) -> Place:
+        """A loaded place holds until an iteration has gone from it to the end."""
+        reader = self._shared.reader
+        if isinstance(reader, _Cursor) and reader.place.epoch > reader.start.epoch:
+            self._shared.resume = Resume()
+        return self._shared.resume.start(self.epoch, self.size)
+
+    def _take_loaded_place(self) -> Resume | None:
+        """For a native loader, which then keeps the place itself."""
+        self._next_start()
+        resume, self._shared.resume = self._shared.resume, Resume()
+        return resume if resume.is_loaded else None
+
+    def _report_place_of(self, place: Callable[[], Place]) -> None:
+        self._shared.reader = weakref.WeakMethod(place)
+
+    def _place(self) -> Place:
+        reader = self._shared.reader
+        if isinstance(reader, _Cursor):
+            if reader.epoch_changes == self._epoch_changes():
+                return reader.place
+        elif reader is not None and (place := reader()):
+            return place()
+        return self._next_start()
+
+    def _resume_at(self, resume: Resume) -> None:
+        Sampler.set_epoch(self, resume.epoch)
+        self._shared.resume, self._shared.reader = resume, None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the rows that the latest iteration has given, as a loader's state.
+
+        It assumes that every rank has had as many. `next` has a cursor of its own, which is not
+        counted.
+        """
+        return state_at(self._place(), self._order_key())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iteration finish the epoch of any rank's state.
+
+        Raises ValueError if the state is for another order of rows.
+        """
+        self._resume_at(resume_from(state, self._order_key(), self.size))
+
+    def _settings(self) -> dict[str, Any]:
+        self._next_start()
+        return {
+            "layout": (self.size, *self._ranks),
+            "arguments": self._arguments(),
+            "epoch": self.epoch,
+            "taken": self.index - self.rank * Sampler.__len__(self),
+            "resume": tuple(self._shared.resume),
+        }
+
+    def _rebuild(self, settings: dict[str, Any]) -> None:
+        self._initialize(*settings["layout"], **settings["arguments"])
+        Sampler.set_epoch(self, settings["epoch"])
+        for first in range(0, settings["taken"], _ITERATION_BLOCK):
+            Sampler.next(self, min(settings["taken"] - first, _ITERATION_BLOCK))
+        self._shared.resume = Resume(*settings["resume"])
+
+    def _arguments(self) -> dict[str, Any]:
+        """What the constructor takes after the size and the ranks."""
+        raise NotImplementedError
+
+    def _initialize(self, *layout: int, **arguments: Any) -> None:
+        raise NotImplementedError
 
     def _order_key(self) -> dict[str, object]:
         """All that a position in an epoch depends on, as a loader's state stores it."""
@@ -109,6 +233,7 @@ class DistributedRandomSampler(Sampler, struct="ts_sampler"):
     """
 
     _max_size = 2**31
+    _allow_duplicates: bool
 
     def __init__(
         self, size: int, num_replicas: int = 1, rank: int = 0, allow_duplicates: bool = True
@@ -119,6 +244,12 @@ class DistributedRandomSampler(Sampler, struct="ts_sampler"):
 
     def _summary(self) -> str:
         return f"{super()._summary()}, allow_duplicates={self._allow_duplicates}"
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"allow_duplicates": self._allow_duplicates}
+
+    def _initialize(self, *layout: int, **arguments: Any) -> None:
+        DistributedRandomSampler.__init__(self, *layout, **arguments)  # type: ignore[arg-type]
 
     def _order_key(self) -> dict[str, object]:
         return {
@@ -134,9 +265,15 @@ class ElasticSampler(Sampler, struct="ts_sampler"):
 
     When the rows do not divide evenly, `remainder` says whether to "pad" by repeating the first
     rows of the order, "drop" its last rows, or leave the ranks "uneven".
+
+    With `weights`, one for each row, the order is `size` draws with replacement.
     """
 
     _max_size = 2**60
+    _seed: int
+    _remainder: str
+    _weights: Array | None = None
+    _weights_digest: str | None = None
 
     def __init__(
         self,
@@ -147,23 +284,47 @@ class ElasticSampler(Sampler, struct="ts_sampler"):
         seed: int = 0,
         shuffle: bool = True,
         remainder: str = "pad",
+        weights: Any = None,
     ) -> None:
         seed, shuffle = integer("seed", seed, 0, 2**64 - 1), flag("shuffle", shuffle)
         if instance("remainder", remainder, str) not in _REMAINDERS:
             raise ValueError(f"remainder must be 'pad', 'drop' or 'uneven', not {remainder!r}")
-        settings = seed, shuffle, _REMAINDERS[remainder]
+        if weights is not None:
+            from torchshim.data.weights import checked_weights, digest_of
+
+            if not shuffle:
+                raise ValueError("weights draw rows at random, so they need shuffle=True")
+            weights = checked_weights(weights, integer("size", size))
+        address = ffi.NULL if weights is None else ffi.from_buffer(weights)
+        settings = seed, shuffle, _REMAINDERS[remainder], address
         self._create(lib.ts_sampler_new_elastic, size, num_replicas, rank, *settings)
         self._seed, self._shuffle, self._remainder = seed, shuffle, remainder
         self._uneven = remainder == "uneven"
+        if weights is not None:
+            self._weights, self._weights_digest = weights, digest_of(weights)
+
+    def _set_ranks(self, num_replicas: int, rank: int) -> None:
+        if (ranks := _checked_ranks(num_replicas, rank)) != self._ranks:
+            check(lib.ts_sampler_set_ranks(self._ptr, *ranks))
+            self._shared.ranks = ranks
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "seed": self._seed,
+            "shuffle": self._shuffle,
+            "remainder": self._remainder,
+            "weights": self._weights,
+        }
+
+    def _initialize(self, *layout: int, **arguments: Any) -> None:
+        ElasticSampler.__init__(self, *layout, **arguments)
 
     def _summary(self) -> str:
         order = f"seed {self._seed}" if self._shuffle else "not shuffled"
         return f"{super()._summary()}, {order}, remainder={self._remainder!r}"
 
     def _order_key(self) -> dict[str, object]:
-        return {
-            "sampler": "ElasticSampler",
-            "size": self.size,
-            "seed": self._seed,
-            "shuffle": self._shuffle,
-        }
+        key = {"size": self.size, "seed": self._seed, "shuffle": self._shuffle}
+        if self._weights is None:
+            return {"sampler": "ElasticSampler", **key}
+        return {"sampler": "ElasticSampler with weights", **key, "weights": self._weights_digest}

@@ -23,7 +23,7 @@ from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
 from torchshim.data.loader import DistributedRandomTensorDataLoader
-from torchshim.data.passes import Pass
+from torchshim.data.passes import Pass, TransformedPass
 from torchshim.ddp.recording.timeline import OTHER, Phase, Timeline, Track
 
 _COLLECTIVES = (
@@ -264,6 +264,7 @@ def _install() -> None:
         (dataloader._BaseDataLoaderIter, "__next__"),
         (DistributedRandomTensorDataLoader, "__iter__"),
         (Pass, "__next__"),
+        (TransformedPass, "__next__"),
     ]
     # gloo blocks in `wait`. NCCL does not, but puts the collective on the stream in the call.
     waiting = [

@@ -1,0 +1,49 @@
+"""Telling when Accelerate or Lightning is the caller.
+
+Neither has a hook for a loader of another class. Accelerate copies a loader's attributes into
+torch's own DataLoader, and Lightning resumes a loader without saying which epoch comes next.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+_NEARBY_FRAMES = 6
+_SHARDERS = {
+    "BatchSamplerShard": "do not pass its loader to Accelerate",
+    "_DatasetSamplerWrapper": "tell Lightning use_distributed_sampler=False",
+}
+
+
+def _nearby_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_NEARBY_FRAMES):
+        if frame is not None:
+            yield frame
+            frame = frame.f_back
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_read_by_accelerate() -> bool:
+    """Whether Accelerate's loader module called the function that asks this."""
+    return _module_of(sys._getframe(2)) == "accelerate.data_loader"
+
+
+def is_resumed_by_lightning() -> bool:
+    return any(_module_of(f).endswith(".utilities.combined_loader") for f in _nearby_frames())
+
+
+def framework_sharding_again() -> str | None:
+    """If a framework is reading a sampler in order to shard it, how to keep it from that."""
+    for frame in _nearby_frames():
+        if _module_of(frame).startswith(("accelerate.", "lightning", "pytorch_lightning.")):
+            reader = frame.f_locals.get("self")
+            is_sharding = getattr(reader, "num_processes", None) != 1
+            if is_sharding and (advice := _SHARDERS.get(type(reader).__name__)):
+                return advice
+    return None

@@ -1,0 +1,75 @@
+"""How the bound loader reads a dataset: in C++ where it can, and else through Python."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torchshim._checks import overrides
+from torchshim._native.library import lib, take
+from torchshim._torch import torch_wrapper
+from torchshim.data.columns import NativeColumns
+from torchshim.data.python_dataset import Collate, PythonDataset
+from torchshim.data.tensor_dataset import TensorDataset
+from torchshim.tensor import Tensor, Wrapper, as_tensor
+
+Build = Callable[[Sequence[Any]], Any]
+
+
+class Reading(NamedTuple):
+    collate_fn: Collate | None = None
+    with_mask: bool = False
+    pin_memory: bool = False
+
+
+class Source(NamedTuple):
+    dataset: Any
+    native: TensorDataset | NativeColumns | PythonDataset
+    wrap: Wrapper = as_tensor
+    build: Build | None = None  # makes a batch of what the shim gives
+    is_current: Callable[[], bool] = lambda: True
+
+
+def _with_mask(build: Build, tensors: Sequence[Any]) -> Any:
+    batch, mask = build(tensors[:-1]), tensors[-1]
+    return (*batch, mask) if isinstance(batch, (tuple, list)) else (batch, mask)
+
+
+def _of_columns(dataset: TensorDataset, with_mask: bool) -> Source:
+    wrappers, names = dataset._wrappers(with_mask), dataset._names
+    build: Build | None = None
+    if names is not None:
+        build = lambda parts: dict(zip(names, parts, strict=True))  # noqa: E731
+        build = functools.partial(_with_mask, build) if with_mask else build
+    if len(set(wrappers)) == 1:
+        return Source(dataset, dataset, wrappers[0], build)
+
+    def build_mixed(tensors: Sequence[Tensor]) -> Any:
+        pairs = zip(tensors, wrappers, strict=True)
+        parts = tuple(take(lib.ts_tensor_get(tensor._ptr), wrap) for tensor, wrap in pairs)
+        return parts if build is None else build(parts)
+
+    return Source(dataset, dataset, as_tensor, build_mixed)
+
+
+def _is_default(collate_fn: Collate | None) -> bool:
+    stock = getattr(sys.modules.get("torch.utils.data"), "default_collate", None)
+    return collate_fn is None or collate_fn is stock
+
+
+def source_for(dataset: Any, reading: Reading, has_workers: bool) -> Source:
+    readers = "__len__", "__getitem__", "__getitems__"
+    if isinstance(dataset, TensorDataset) and not overrides(dataset, TensorDataset, *readers):
+        if reading.collate_fn is not None:
+            raise ValueError("a TensorDataset does its own batching, so it takes no collate_fn")
+        return _of_columns(TensorDataset.cast(dataset), reading.with_mask)
+    if _is_default(reading.collate_fn):
+        from torchshim.data.nesting import Nest
+
+        if (nest := Nest(dataset)).columns:
+            build = functools.partial(_with_mask, nest.build) if reading.with_mask else nest.build
+            native = nest.to_native(fix_sizes=has_workers)
+            return Source(dataset, native, torch_wrapper(), build, nest.is_current)
+    return Source(dataset, PythonDataset(dataset, *reading))

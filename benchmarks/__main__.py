@@ -10,6 +10,7 @@ NAMES = [
     "tracing",
     "decompile",
     "loader",
+    "dataloader",
     "loader_shapes",
     "loader_jpeg",
     "ddp",

@@ -3,6 +3,8 @@
 Importing it imports no torch, compiles nothing and loads no libtorch.
 """
 
+from typing import TYPE_CHECKING
+
 from torchshim import _moved, compat, ddp
 from torchshim._native.handle import HandleArray, live_handles
 from torchshim.data.factory import make_data_loader
@@ -34,6 +36,22 @@ from torchshim.tracing.trace import trace
 from torchshim.tracing.trace_finding import TraceFinding
 from torchshim.tracing.verify import verify
 
+if TYPE_CHECKING:
+    from torchshim.data.dropin.loader import DataLoader
+else:
+
+    def __getattr__(name: str) -> object:
+        """`DataLoader` is a subclass of torch's, so torch is imported when it is first named."""
+        if name != "DataLoader":
+            raise AttributeError(f"module 'torchshim' has no attribute {name!r}")
+        from torchshim.data.dropin.loader import DataLoader
+
+        return DataLoader
+
+    def __dir__() -> list[str]:
+        return [*globals(), "DataLoader"]
+
+
 _moved.register_old_modules()
 
 __version__ = "0.1.0"
@@ -48,6 +66,7 @@ __all__ = [
     "ClosedError",
     "Code",
     "DDPLoggingData",
+    "DataLoader",
     "DataLoaderOptions",
     "DistributedRandomSampler",
     "DistributedRandomTensorDataLoader",

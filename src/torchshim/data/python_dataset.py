@@ -37,6 +37,11 @@ def require_dataset(dataset: object) -> None:
         raise wrong_type("dataset", "an object with __len__ and __getitem__", dataset)
 
 
+def examples_of(dataset: Any, rows: list[int]) -> Any:
+    fetch_many = getattr(dataset, "__getitems__", None)
+    return fetch_many(rows) if fetch_many else [dataset[row] for row in rows]
+
+
 def _is_columns(batch: Any, examples: Any) -> bool:
     """A list may also hold the examples themselves, as the default collation of strings does."""
     if isinstance(batch, list) and isinstance(examples, list):
@@ -80,11 +85,9 @@ class PythonDataset(Handle, struct="ts_dataset"):
         self._own(lib.ts_dataset_from_host(Request(Opaque(fetch_if_alive))))
 
     def _fetch(self, rows: list[int], unpadded: int) -> Any:
-        dataset = self.dataset
         _fetching_threads.append(thread := threading.get_ident())
         try:
-            fetch_many = getattr(dataset, "__getitems__", None)
-            examples = fetch_many(rows) if fetch_many else [dataset[row] for row in rows]
+            examples = examples_of(self.dataset, rows)
             batch = self._collate(examples)
         except StopIteration as error:
             # As itself, it would end the user's loop in silence.

@@ -20,9 +20,7 @@ def _not_numbers(what: object) -> TypeError:
 
 
 def _nulls(count: int) -> ValueError:
-    return ValueError(
-        f"has {count:,} null value{'s' * (count != 1)}: fill them or drop the rows"
-    )
+    return ValueError(f"has {count:,} null value{'s' * (count != 1)}: fill them or drop the rows")
 
 
 def _ragged() -> ValueError:

@@ -22,6 +22,8 @@ from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
+from torchshim.data.dropin.loader import DataLoader
+from torchshim.data.dropin.passes import LoaderPass
 from torchshim.data.loader import DistributedRandomTensorDataLoader
 from torchshim.data.passes import Pass, TransformedPass
 from torchshim.ddp.recording.timeline import OTHER, Phase, Timeline, Track
@@ -263,6 +265,8 @@ def _install() -> None:
         (dataloader.DataLoader, "__iter__"),
         (dataloader._BaseDataLoaderIter, "__next__"),
         (DistributedRandomTensorDataLoader, "__iter__"),
+        (DataLoader, "__iter__"),
+        (LoaderPass, "__next__"),
         (Pass, "__next__"),
         (TransformedPass, "__next__"),
     ]

@@ -1,0 +1,210 @@
+"""Resuming a `DataLoader` by drawing the saved pass's order again, and skipping what was done."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils import data
+
+from torchshim._frames import user_stacklevel
+from torchshim._workarounds.frameworks import is_resumed_by_lightning
+from torchshim.data.dropin.iterators import Batches, index_sampler_of
+from torchshim.data.dropin.order import Order, as_list
+from torchshim.data.dropin.randomness import Randomness
+from torchshim.data.dropin.saved import Saved, check_of, from_state, to_state
+
+Open = Callable[[], Batches]
+
+_SAMPLER_SETTINGS = "batch_size", "drop_last", "num_replicas", "seed", "shuffle", "replacement"
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=user_stacklevel())
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def _is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, data.IterableDataset)
+
+
+def randomness_of(loader: Any) -> Randomness:
+    return Randomness(index_sampler_of(loader), loader.generator, _is_stream(loader))
+
+
+def _settings(loader: Any, randomness: Randomness) -> dict[str, Any]:
+    """What a count of batches means nothing without."""
+    has_rows = hasattr(loader.dataset, "__len__") and not _is_stream(loader)
+    settings = {
+        "rows": len(loader.dataset) if has_rows else None,
+        "samplers": [type(sampler).__name__ for sampler in randomness.samplers],
+    }
+    for sampler in reversed(randomness.samplers):
+        for name in _SAMPLER_SETTINGS:
+            if type(value := getattr(sampler, name, None)) in (int, bool):
+                settings[name] = value
+    return settings
+
+
+def _checks(order: Order) -> list[int | None]:
+    # Torch's samplers are drawn many batches at a time, and their first batch decides the rest.
+    has_latest = order.latest_run is not None and not order.randomness.is_stock
+    latest = check_of(as_list(order.latest_run[-1])) if has_latest else None
+    return [check_of(order.first_batch), latest]
+
+
+def _is_complete(loader: Any, saved: Saved) -> bool:
+    with contextlib.suppress(TypeError):  # a sampler need not have a length
+        return saved.batches >= len(loader)
+    return False
+
+
+class Bookmark:
+    """The place of a loader's latest pass, or one that was loaded for the next."""
+
+    def __init__(self) -> None:
+        self._latest: Order | None = None
+        self._loaded: Saved | None = None
+        self._shared_at_load: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": None}
+
+    def state_dict(self, loader: Any) -> dict[str, Any]:
+        randomness = randomness_of(loader)
+        saved = self._loaded or self._current(loader, randomness)
+        rank = _rank() if randomness.is_random else None
+        return to_state(saved, _settings(loader, randomness), rank)
+
+    def _current(self, loader: Any, randomness: Randomness) -> Saved:
+        order, now, states = self._latest, randomness.snapshot(), randomness.sampler_states()
+        if order is None or order.finished:
+            return Saved(False, 0, 0, randomness.epoch, [now] * 3, [None, None], [states] * 2)
+        return Saved(
+            True,
+            order.handed,
+            order.handed if _is_stream(loader) else order.drawn + order.exhausted,
+            order.epoch,
+            [order.at_opening, order.at_first_draw or now, now],
+            _checks(order),
+            [order.sampler_states, states],
+        )
+
+    def load_state_dict(self, loader: Any, state: Mapping[str, Any]) -> None:
+        randomness, by_lightning = randomness_of(loader), is_resumed_by_lightning()
+        if by_lightning and _is_stream(loader):
+            return  # a stream may resume by itself, and Lightning reads ahead of its checkpoint
+        try:
+            saved = from_state(state, _settings(loader, randomness), _rank())
+        except ValueError as error:
+            if not by_lightning:
+                raise
+            # With torch's loader, Lightning goes on with other ranks or another batch size.
+            _warn(f"{error}, so the epoch starts again from its first batch")
+            return
+        if by_lightning and _is_complete(loader, saved):
+            # Lightning counts batches itself, and goes straight on to the next epoch.
+            saved = saved._replace(under_way=False, batches=0, drawn=0)
+        randomness.restore_own(saved.snapshots[-1])
+        if not saved.drawn:
+            randomness.load_sampler_states(saved.sampler_states[-1])
+        self._loaded, self._latest = saved, None
+        self._shared_at_load = randomness.snapshot().shared[:1]
+
+    def begin(self, loader: Any, order: Order, open_batches: Open) -> Batches | Open:
+        """A loaded state is used at the first batch, as `set_epoch` may come after `iter()`."""
+        saved = self._loaded
+        is_reseeded = order.randomness.snapshot().shared[:1] != self._shared_at_load if saved else 0
+        if saved is None or (is_reseeded and not saved.under_way):
+            return self._start(loader, order, open_batches)
+        return functools.partial(self._resume, loader, order, open_batches, saved, is_reseeded)
+
+    def _start(self, loader: Any, order: Order, open_batches: Open) -> Batches:
+        before = order.randomness.snapshot() if _is_stream(loader) else None
+        batches = open_batches()
+        order.at_opening = before or order.at_opening  # a stream depends on the workers' seeds
+        self._latest, self._loaded = order, None
+        return batches
+
+    def _resume(
+        self, loader: Any, order: Order, open_batches: Open, saved: Saved, is_reseeded: bool
+    ) -> Batches:
+        randomness = order.randomness
+        start = functools.partial(self._start, loader, order, open_batches)
+        epoch = randomness.epoch
+        if epoch is not None and saved.epoch is not None and epoch > saved.epoch:
+            return start()
+        if saved.drawn:
+            with randomness.undoing_draws():
+                if _is_stream(loader):
+                    return _read_again(order, saved, start)
+                _draw_again(loader, order, saved)
+                return start()
+        # No order was drawn yet. It comes from torch's global generator as the state has it,
+        # unless the program has taken charge of that by seeding or restoring it.
+        shared = saved.snapshots[-1].shared
+        borrows = not (is_reseeded or saved.is_borrowed) and shared[:1] != self._shared_at_load
+        with randomness.borrowing(shared) if borrows and shared else contextlib.nullcontext():
+            with randomness.undoing_draws() if saved.under_way else contextlib.nullcontext():
+                batches = start()
+            order.draw_until(1)
+        return batches
+
+
+def _read_again(order: Order, saved: Saved, start: Open) -> Batches:
+    _warn(
+        f"an IterableDataset is resumed by reading its first {saved.batches:,} batches again. "
+        f"Nothing checks that they are the same ones as before"
+    )
+    order.randomness.restore(saved.snapshots[0])
+    batches = start()
+    order.randomness.restore(saved.snapshots[1])
+    for _ in range(saved.batches):
+        next(batches.iterator, None)
+    order.handed = saved.batches
+    return batches
+
+
+def _starts_as_saved(order: Order, saved: Saved) -> bool:
+    order.randomness.restore(saved.snapshots[0])
+    iter(order)
+    order.randomness.restore(saved.snapshots[1])
+    order.draw_until(1)
+    return saved.checks[0] in (None, check_of(order.first_batch))
+
+
+def _draw_again(loader: Any, order: Order, saved: Saved) -> None:
+    """Leaves `order` at the first batch that the user has not had, or warns."""
+    states = saved.sampler_states[0]
+    is_same = _starts_as_saved(order, saved)
+    # Only now, because a sampler's state may still hold the end of the pass before.
+    if states and not is_same:
+        order.randomness.load_sampler_states(states)
+        is_same = _starts_as_saved(order, saved)
+    order.is_open_for_good = True
+    if not is_same:
+        _warn(
+            "the sampler does not give the saved pass's order again, so this pass skips nothing. "
+            "Give the sampler an `epoch`, or state_dict() and load_state_dict()"
+        )
+        return
+    if loader.num_workers and not loader.in_order and not loader.native:
+        _warn("with in_order=False, a resumed pass may miss or repeat the batches in progress")
+    while order.drawn < saved.drawn and not order.exhausted:
+        order.run_from(min(order.drawn, saved.batches))
+        order.draw_until(order.drawn + 1)
+    order.handed = order.taken = saved.batches
+    if saved.is_borrowed:
+        _warn("the state is another rank's, so it resumes exactly only if all were seeded alike")
+    elif saved.checks[1] not in (None, _checks(order)[1]):
+        _warn(
+            "the sampler draws from a generator that other code used during the saved pass, so "
+            "this pass may miss or repeat rows. Give the sampler a generator of its own"
+        )

@@ -1,0 +1,70 @@
+"""Resuming a `DataLoader` over one of our samplers, with the state that the bound loader has."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torchshim._checks import overrides
+from torchshim.data.dropin.bookmark import Open
+from torchshim.data.dropin.iterators import Batches, index_sampler_of
+from torchshim.data.dropin.known_samplers import is_stock_batching
+from torchshim.data.dropin.order import Order
+from torchshim.data.places import Place, state_at
+from torchshim.data.samplers import Sampler
+
+
+def our_sampler_of(loader: Any) -> Sampler | None:
+    batching = index_sampler_of(loader)
+    sampler = batching.sampler if is_stock_batching(batching) else batching
+    is_ours = isinstance(sampler, Sampler) and not overrides(sampler, Sampler, "__iter__")
+    return sampler if is_ours else None
+
+
+class ElasticBookmark:
+    """The sampler knows how far it was read, which is ahead of the user if there are workers."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._latest: tuple[Order, Place, int] | None = None  # with the sampler's epoch changes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": None}
+
+    def _place(self, loader: Any) -> Place:
+        sampler = self._sampler
+        if self._latest is None:
+            return sampler._next_start()
+        order, start, epoch_changes = self._latest
+        has_ended = order.finished or not order.iterating
+        if has_ended and epoch_changes != sampler._epoch_changes():
+            return sampler._next_start()
+        batch_size = getattr(index_sampler_of(loader), "batch_size", 1)
+        position = start.position + order.handed * batch_size * sampler.num_replicas
+        if order.finished or (order.handed and position >= sampler.size):
+            return Place(start.epoch + 1, 0)
+        return Place(start.epoch, position)
+
+    def state_dict(self, loader: Any) -> dict[str, Any]:
+        return state_at(self._place(loader), self._sampler._order_key())
+
+    def load_state_dict(self, loader: Any, state: Mapping[str, Any]) -> None:
+        self._sampler.load_state_dict(state)
+        self._latest = None
+
+    def begin(self, loader: Any, order: Order, open_batches: Open) -> Batches | Open:
+        def note_start() -> None:
+            self._latest = order, self._sampler._next_start(), self._sampler._epoch_changes()
+            order.on_first_draw = lambda: None  # which parts the cycle
+
+        self._latest, order.on_first_draw = None, note_start
+        if not self._sampler._next_start().position:
+            return open_batches()
+        return functools.partial(self._resume, order, open_batches)
+
+    def _resume(self, order: Order, open_batches: Open) -> Batches:
+        if not self._sampler._next_start().position:
+            return open_batches()
+        with order.randomness.undoing_draws():  # the saved pass has drawn its workers' seed
+            return open_batches()

@@ -1,0 +1,149 @@
+"""The order of torch's own samplers as arrays, drawn with the very calls that they make.
+
+Each function yields a chunk wherever the sampler uses its generator, so that a generator which
+other code shares goes through the same states at the same moments.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from torchshim._arrays import Array
+from torchshim.data.nesting import as_rows
+
+_DRAWS_AT_ONCE = 32  # of RandomSampler, with replacement
+_MAX_CHUNK = 2**20
+
+Chunks = Callable[[Any, int], Iterator[Array]]
+
+
+def _array(rows: torch.Tensor) -> Array:
+    return rows.cpu().numpy()
+
+
+def _sequential(sampler: Any, batch_size: int) -> Iterator[Array]:
+    rows = len(sampler.data_source)
+    return (np.arange(i, min(i + _MAX_CHUNK, rows)) for i in range(0, rows, _MAX_CHUNK))
+
+
+def _random(sampler: Any, batch_size: int) -> Iterator[Array]:
+    rows, count, generator = len(sampler.data_source), sampler.num_samples, sampler.generator
+    if is_private := generator is None:
+        generator = torch.Generator()
+        generator.manual_seed(int(torch.empty((), dtype=torch.int64).random_().item()))
+    if sampler.replacement:
+        step, drawn = _MAX_CHUNK if is_private else batch_size, 0
+        for needed in range(step, count + step, step):
+            end = min(needed + -needed % _DRAWS_AT_ONCE, count)
+            yield _array(torch.randint(rows, (end - drawn,), generator=generator))
+            drawn = end
+        return
+    for _ in range(count // rows):
+        yield _array(torch.randperm(rows, generator=generator))
+    # Torch shuffles once more even if it needs no row of that.
+    if count % rows or not is_private:
+        yield _array(torch.randperm(rows, generator=generator))[: count % rows]
+
+
+def _subset(sampler: Any, batch_size: int) -> Iterator[Array]:
+    order = _array(torch.randperm(len(sampler.indices), generator=sampler.generator))
+    rows = as_rows(sampler.indices)
+    if rows is None:  # they go to the dataset as they are
+        yield np.fromiter((sampler.indices[i] for i in order.tolist()), object)
+    else:
+        yield rows[order]
+
+
+def _weighted(sampler: Any, batch_size: int) -> Iterator[Array]:
+    settings = sampler.weights, sampler.num_samples, sampler.replacement
+    yield _array(torch.multinomial(*settings, generator=sampler.generator))
+
+
+def _distributed(sampler: Any, batch_size: int) -> Iterator[Array]:
+    rows, total = len(sampler.dataset), sampler.total_size
+    missing = rows - total if sampler.drop_last else total - rows
+    if not rows or missing < 0 or total != sampler.num_samples * sampler.num_replicas:
+        yield np.array(list(sampler), np.int64)  # for torch's own complaint
+        return
+    if sampler.shuffle:
+        generator = torch.Generator()
+        generator.manual_seed(sampler.seed + sampler.epoch)
+        order = _array(torch.randperm(rows, generator=generator))
+    else:
+        order = np.arange(rows)
+    evened = order[:total] if total <= rows else np.resize(order, total)
+    yield np.ascontiguousarray(evened[sampler.rank :: sampler.num_replicas])
+
+
+_CHUNKS: dict[object, Chunks] = {
+    data.SequentialSampler.__iter__: _sequential,
+    data.RandomSampler.__iter__: _random,
+    data.SubsetRandomSampler.__iter__: _subset,
+    data.WeightedRandomSampler.__iter__: _weighted,
+    data.DistributedSampler.__iter__: _distributed,
+}
+
+
+def _chunks_of(sampler: object) -> Chunks | None:
+    return _CHUNKS.get(getattr(type(sampler), "__iter__", None))
+
+
+def is_stock(sampler: object) -> bool:
+    return _chunks_of(sampler) is not None
+
+
+def needs_no_generator(sampler: object) -> bool:
+    return _chunks_of(sampler) in (_sequential, _distributed)
+
+
+def is_stock_batching(sampler: object) -> bool:
+    return getattr(type(sampler), "__iter__", None) is data.BatchSampler.__iter__
+
+
+@functools.cache
+def _agrees_with_this_torch() -> bool:
+    """A later torch may draw in another way, and its samplers are then read index by index."""
+    generator, rows = torch.Generator(), range(41)
+    samplers = [
+        data.RandomSampler(rows, generator=generator),
+        data.RandomSampler(rows, True, 70, generator),
+        data.SubsetRandomSampler(rows, generator),
+        data.WeightedRandomSampler(rows, 50, generator=generator),
+        data.DistributedSampler(rows, 3, 2, seed=5),  # type: ignore[arg-type]
+    ]
+
+    def outcome(read: Callable[[Any], Iterator[int]]) -> object:
+        generator.manual_seed(0)
+        with torch.device("cpu"):
+            return [list(read(sampler)) for sampler in samplers], generator.get_state().tolist()
+
+    return outcome(iter) == outcome(lambda s: itertools.chain(*_CHUNKS[type(s).__iter__](s, 7)))
+
+
+def _runs(batch_sampler: Any, chunks: Chunks) -> Iterator[Array]:
+    size, rest = batch_sampler.batch_size, np.empty(0, np.int64)
+    for chunk in chunks(batch_sampler.sampler, size):
+        rows = np.concatenate([rest, chunk]) if len(rest) else chunk
+        whole = len(rows) - len(rows) % size
+        if whole:
+            yield rows[:whole].reshape(-1, size)
+        rest = rows[whole:]
+    if len(rest) and not batch_sampler.drop_last:
+        yield rest.reshape(1, -1)
+
+
+def known_runs(batch_sampler: Any) -> Iterator[Array] | None:
+    """Arrays with one batch in each row, or None unless only torch's code decides the order."""
+    if not is_stock_batching(batch_sampler):
+        return None
+    sampler = batch_sampler.sampler
+    if (chunks := _chunks_of(sampler)) is None or not _agrees_with_this_torch():
+        return None
+    return _runs(batch_sampler, chunks)

@@ -1,0 +1,97 @@
+"""The indices of one pass, and how far the pass has come."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torchshim.data.dropin.known_samplers import known_runs
+from torchshim.data.dropin.randomness import Randomness, Snapshot
+from torchshim.data.nesting import as_rows
+
+Run = Any
+"""Consecutive batches: an array with one in each row, or a tuple of one as a sampler gave it."""
+
+
+def _as_run(indices: Any) -> Run:
+    rows = as_rows(indices)
+    return (indices,) if rows is None or not rows.size else rows.reshape(1, -1)
+
+
+def runs_to_gather(batch_sampler: Any) -> Iterator[Run]:
+    return known_runs(batch_sampler) or map(_as_run, batch_sampler)
+
+
+def runs_as_given(index_sampler: Any) -> Iterator[Run]:
+    return zip(index_sampler)
+
+
+class Order:
+    """Draws from the sampler no sooner than it is told to, and notes what a replay will need.
+
+    Torch's iterators take it for their sampler.
+    """
+
+    def __init__(
+        self, sampler: Any, open_runs: Callable[[Any], Iterator[Run]], randomness: Randomness
+    ) -> None:
+        self._sampler, self._open_runs, self.randomness = sampler, open_runs, randomness
+        self.is_open_for_good = False  # torch's workers open their sampler twice
+        self.handed = 0  # batches that the user has had
+        self.finished = False  # the user's loop has ended
+        self.iterating = True
+        self.on_first_draw: Callable[[], None] = lambda: None
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Order:
+        if not self.is_open_for_good:
+            self.at_opening = self.randomness.snapshot()
+            self.sampler_states = self.randomness.sampler_states()
+            self.at_first_draw: Snapshot | None = None
+            self.drawn = self.taken = self._dropped = 0
+            self.exhausted = False
+            self.first_batch = self.latest_run = None
+            self._waiting = collections.deque[Run]()
+            self._runs = self._open_runs(self._sampler)
+            self.epoch = self.randomness.epoch
+        return self
+
+    def draw_until(self, batches: int) -> None:
+        while self.drawn < batches and not self.exhausted:
+            if self.at_first_draw is None:
+                self.at_first_draw = self.randomness.snapshot()
+                self.on_first_draw()
+            if (run := next(self._runs, None)) is None:
+                self.exhausted = True
+            else:
+                if not self.drawn:
+                    self.first_batch = as_list(run[0])
+                self._waiting.append(run)
+                self.drawn += len(run)
+                self.latest_run = run
+            self.epoch = self.randomness.epoch  # some samplers count it themselves
+
+    def run_from(self, batch: int) -> Run:
+        """Batches that were drawn, from this one on. Those before it are forgotten."""
+        waiting = self._waiting
+        while waiting:
+            if (offset := batch - self._dropped) < len(waiting[0]):
+                return waiting[0][offset:]
+            self._dropped += len(waiting.popleft())
+        return ()
+
+    def __next__(self) -> Any:
+        self.draw_until(self.taken + 1)
+        if not (run := self.run_from(self.taken)):
+            raise StopIteration
+        self.taken += 1
+        return run[0]
+
+
+def as_list(indices: Any) -> Any:
+    """Indices in a form that does not depend on how they were drawn."""
+    rows = as_rows(indices)
+    return indices if rows is None else rows.tolist()

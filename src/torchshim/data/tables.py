@@ -44,7 +44,7 @@ def _from_cells(cells: list[Any]) -> Any:
 
 def _from_numpy(array: Any) -> Any:
     if np.ma.is_masked(array):
-        raise _nulls(np.ma.count_masked(array))
+        raise _nulls(int(array.mask.sum()))
     if array.dtype.kind == "O" and array.ndim:
         return _from_cells(array.tolist())
     if array.dtype.kind not in _NUMBERS:

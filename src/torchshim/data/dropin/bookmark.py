@@ -5,20 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils import data
 
 from torchshim._frames import user_stacklevel
 from torchshim._workarounds.frameworks import is_resumed_by_lightning
-from torchshim.data.dropin.iterators import Batches, index_sampler_of
 from torchshim.data.dropin.order import Order, as_list
+from torchshim.data.dropin.passes import LoaderPass, Open
 from torchshim.data.dropin.randomness import Randomness
 from torchshim.data.dropin.saved import Saved, check_of, from_state, to_state
-
-Open = Callable[[], Batches]
+from torchshim.data.dropin.torch_iterators import index_sampler_of, is_stream
 
 _SAMPLER_SETTINGS = "batch_size", "drop_last", "num_replicas", "seed", "shuffle", "replacement"
 
@@ -27,21 +25,20 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=user_stacklevel())
 
 
-def _rank() -> int:
+def _rank_key(randomness: Randomness) -> int | None:
+    """None if the order is the same whatever the generators' states."""
+    if not randomness.is_random:
+        return None
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
-def _is_stream(loader: Any) -> bool:
-    return isinstance(loader.dataset, data.IterableDataset)
-
-
 def randomness_of(loader: Any) -> Randomness:
-    return Randomness(index_sampler_of(loader), loader.generator, _is_stream(loader))
+    return Randomness(index_sampler_of(loader), loader.generator, is_stream(loader))
 
 
 def _settings(loader: Any, randomness: Randomness) -> dict[str, Any]:
     """What a count of batches means nothing without."""
-    has_rows = hasattr(loader.dataset, "__len__") and not _is_stream(loader)
+    has_rows = hasattr(loader.dataset, "__len__") and not is_stream(loader)
     settings = {
         "rows": len(loader.dataset) if has_rows else None,
         "samplers": [type(sampler).__name__ for sampler in randomness.samplers],
@@ -55,8 +52,7 @@ def _settings(loader: Any, randomness: Randomness) -> dict[str, Any]:
 
 def _checks(order: Order) -> list[int | None]:
     # Torch's samplers are drawn many batches at a time, and their first batch decides the rest.
-    has_latest = order.latest_run is not None and not order.randomness.is_stock
-    latest = check_of(as_list(order.latest_run[-1])) if has_latest else None
+    latest = None if order.randomness.is_stock else check_of(as_list(order.latest_batch))
     return [check_of(order.first_batch), latest]
 
 
@@ -80,8 +76,7 @@ class Bookmark:
     def state_dict(self, loader: Any) -> dict[str, Any]:
         randomness = randomness_of(loader)
         saved = self._loaded or self._current(loader, randomness)
-        rank = _rank() if randomness.is_random else None
-        return to_state(saved, _settings(loader, randomness), rank)
+        return to_state(saved, _settings(loader, randomness), _rank_key(randomness))
 
     def _current(self, loader: Any, randomness: Randomness) -> Saved:
         order, now, states = self._latest, randomness.snapshot(), randomness.sampler_states()
@@ -90,7 +85,7 @@ class Bookmark:
         return Saved(
             True,
             order.handed,
-            order.handed if _is_stream(loader) else order.drawn + order.exhausted,
+            order.handed if is_stream(loader) else order.drawn + order.exhausted,
             order.epoch,
             [order.at_opening, order.at_first_draw or now, now],
             _checks(order),
@@ -99,10 +94,10 @@ class Bookmark:
 
     def load_state_dict(self, loader: Any, state: Mapping[str, Any]) -> None:
         randomness, by_lightning = randomness_of(loader), is_resumed_by_lightning()
-        if by_lightning and _is_stream(loader):
+        if by_lightning and is_stream(loader):
             return  # a stream may resume by itself, and Lightning reads ahead of its checkpoint
         try:
-            saved = from_state(state, _settings(loader, randomness), _rank())
+            saved = from_state(state, _settings(loader, randomness), _rank_key(randomness))
         except ValueError as error:
             if not by_lightning:
                 raise
@@ -118,32 +113,34 @@ class Bookmark:
         self._loaded, self._latest = saved, None
         self._shared_at_load = randomness.snapshot().shared[:1]
 
-    def begin(self, loader: Any, order: Order, open_batches: Open) -> Batches | Open:
+    def begin(self, loader: Any, order: Order, open_pass: Open) -> LoaderPass | Open:
         """A loaded state is used at the first batch, as `set_epoch` may come after `iter()`."""
         saved = self._loaded
-        is_reseeded = order.randomness.snapshot().shared[:1] != self._shared_at_load if saved else 0
-        if saved is None or (is_reseeded and not saved.under_way):
-            return self._start(loader, order, open_batches)
-        return functools.partial(self._resume, loader, order, open_batches, saved, is_reseeded)
+        if saved is None:
+            return self._start(loader, order, open_pass)
+        is_reseeded = order.randomness.snapshot().shared[:1] != self._shared_at_load
+        if is_reseeded and not saved.under_way:
+            return self._start(loader, order, open_pass)
+        return functools.partial(self._resume, loader, order, open_pass, saved, is_reseeded)
 
-    def _start(self, loader: Any, order: Order, open_batches: Open) -> Batches:
-        before = order.randomness.snapshot() if _is_stream(loader) else None
-        batches = open_batches()
+    def _start(self, loader: Any, order: Order, open_pass: Open) -> LoaderPass:
+        before = order.randomness.snapshot() if is_stream(loader) else None
+        batches = open_pass()
         order.at_opening = before or order.at_opening  # a stream depends on the workers' seeds
         self._latest, self._loaded = order, None
         return batches
 
     def _resume(
-        self, loader: Any, order: Order, open_batches: Open, saved: Saved, is_reseeded: bool
-    ) -> Batches:
+        self, loader: Any, order: Order, open_pass: Open, saved: Saved, is_reseeded: bool
+    ) -> LoaderPass:
         randomness = order.randomness
-        start = functools.partial(self._start, loader, order, open_batches)
+        start = functools.partial(self._start, loader, order, open_pass)
         epoch = randomness.epoch
         if epoch is not None and saved.epoch is not None and epoch > saved.epoch:
             return start()
         if saved.drawn:
             with randomness.undoing_draws():
-                if _is_stream(loader):
+                if is_stream(loader):
                     return _read_again(order, saved, start)
                 _draw_again(loader, order, saved)
                 return start()
@@ -152,13 +149,17 @@ class Bookmark:
         shared = saved.snapshots[-1].shared
         borrows = not (is_reseeded or saved.is_borrowed) and shared[:1] != self._shared_at_load
         with randomness.borrowing(shared) if borrows and shared else contextlib.nullcontext():
-            with randomness.undoing_draws() if saved.under_way else contextlib.nullcontext():
+            if saved.under_way:
+                with randomness.undoing_draws():
+                    randomness.restore(saved.snapshots[0])
+                    batches = start()
+            else:
                 batches = start()
             order.draw_until(1)
         return batches
 
 
-def _read_again(order: Order, saved: Saved, start: Open) -> Batches:
+def _read_again(order: Order, saved: Saved, start: Open) -> LoaderPass:
     _warn(
         f"an IterableDataset is resumed by reading its first {saved.batches:,} batches again. "
         f"Nothing checks that they are the same ones as before"
@@ -167,8 +168,7 @@ def _read_again(order: Order, saved: Saved, start: Open) -> Batches:
     batches = start()
     order.randomness.restore(saved.snapshots[1])
     for _ in range(saved.batches):
-        next(batches.iterator, None)
-    order.handed = saved.batches
+        next(batches, None)
     return batches
 
 

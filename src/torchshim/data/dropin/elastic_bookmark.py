@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchshim._checks import overrides
-from torchshim.data.dropin.bookmark import Open
-from torchshim.data.dropin.iterators import Batches, index_sampler_of
 from torchshim.data.dropin.known_samplers import is_stock_batching
 from torchshim.data.dropin.order import Order
+from torchshim.data.dropin.passes import LoaderPass, Open
+from torchshim.data.dropin.torch_iterators import index_sampler_of
 from torchshim.data.places import Place, state_at
 from torchshim.data.samplers import Sampler
 
@@ -53,18 +53,18 @@ class ElasticBookmark:
         self._sampler.load_state_dict(state)
         self._latest = None
 
-    def begin(self, loader: Any, order: Order, open_batches: Open) -> Batches | Open:
+    def begin(self, loader: Any, order: Order, open_pass: Open) -> LoaderPass | Open:
         def note_start() -> None:
             self._latest = order, self._sampler._next_start(), self._sampler._epoch_changes()
             order.on_first_draw = lambda: None  # which parts the cycle
 
         self._latest, order.on_first_draw = None, note_start
         if not self._sampler._next_start().position:
-            return open_batches()
-        return functools.partial(self._resume, order, open_batches)
+            return open_pass()
+        return functools.partial(self._resume, order, open_pass)
 
-    def _resume(self, order: Order, open_batches: Open) -> Batches:
+    def _resume(self, order: Order, open_pass: Open) -> LoaderPass:
         if not self._sampler._next_start().position:
-            return open_batches()
+            return open_pass()
         with order.randomness.undoing_draws():  # the saved pass has drawn its workers' seed
-            return open_batches()
+            return open_pass()

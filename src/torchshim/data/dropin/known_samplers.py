@@ -1,4 +1,4 @@
-"""The order of torch's own samplers as arrays, drawn with the very calls that they make.
+"""The order of torch's own samplers as arrays, drawn from the same generators as they draw it.
 
 Each function yields a chunk wherever the sampler uses its generator, so that a generator which
 other code shares goes through the same states at the same moments.
@@ -20,12 +20,27 @@ from torchshim.data.nesting import as_rows
 
 _DRAWS_AT_ONCE = 32  # of RandomSampler, with replacement
 _MAX_CHUNK = 2**20
+# Up to here, randperm takes one 32-bit number for each swap, and is quicker on int32.
+_MAX_NARROW_ROWS = 2**24
 
 Chunks = Callable[[Any, int], Iterator[Array]]
 
 
 def _array(rows: torch.Tensor) -> Array:
     return rows.cpu().numpy()
+
+
+def _shuffled(rows: int, generator: Any) -> Array:
+    dtype = torch.int32 if rows <= _MAX_NARROW_ROWS else torch.int64
+    return _array(torch.randperm(rows, generator=generator, dtype=dtype).long())
+
+
+def _skip_shuffle(rows: int, generator: torch.Generator) -> None:
+    """Moves a generator on as a shuffle would, in a third of the time."""
+    if rows <= _MAX_NARROW_ROWS and generator.device.type == "cpu":
+        torch.empty(rows - 1, dtype=torch.int32).random_(generator=generator)
+    else:
+        _shuffled(rows, generator)
 
 
 def _sequential(sampler: Any, batch_size: int) -> Iterator[Array]:
@@ -46,14 +61,15 @@ def _random(sampler: Any, batch_size: int) -> Iterator[Array]:
             drawn = end
         return
     for _ in range(count // rows):
-        yield _array(torch.randperm(rows, generator=generator))
-    # Torch shuffles once more even if it needs no row of that.
-    if count % rows or not is_private:
-        yield _array(torch.randperm(rows, generator=generator))[: count % rows]
+        yield _shuffled(rows, generator)
+    if count % rows:
+        yield _shuffled(rows, generator)[: count % rows]
+    elif not is_private:  # torch shuffles once more, and uses no row of that
+        _skip_shuffle(rows, generator)
 
 
 def _subset(sampler: Any, batch_size: int) -> Iterator[Array]:
-    order = _array(torch.randperm(len(sampler.indices), generator=sampler.generator))
+    order = _shuffled(len(sampler.indices), sampler.generator)
     rows = as_rows(sampler.indices)
     if rows is None:  # they go to the dataset as they are
         yield np.fromiter((sampler.indices[i] for i in order.tolist()), object)
@@ -75,7 +91,7 @@ def _distributed(sampler: Any, batch_size: int) -> Iterator[Array]:
     if sampler.shuffle:
         generator = torch.Generator()
         generator.manual_seed(sampler.seed + sampler.epoch)
-        order = _array(torch.randperm(rows, generator=generator))
+        order = _shuffled(rows, generator)
     else:
         order = np.arange(rows)
     evened = order[:total] if total <= rows else np.resize(order, total)

@@ -14,10 +14,10 @@ from torchshim.data.dropin import rebuilding
 from torchshim.data.dropin.bookmark import Bookmark, randomness_of
 from torchshim.data.dropin.elastic_bookmark import ElasticBookmark, our_sampler_of
 from torchshim.data.dropin.gathering import Gathering, GatheringCache
-from torchshim.data.dropin.iterators import index_sampler_of, open_batches
 from torchshim.data.dropin.known_samplers import is_stock_batching
 from torchshim.data.dropin.order import Order, runs_as_given, runs_to_gather
-from torchshim.data.dropin.passes import LoaderPass
+from torchshim.data.dropin.passes import LoaderPass, NativePass, Open, TorchPass, WrappedPass
+from torchshim.data.dropin.torch_iterators import has_own_iterator, index_sampler_of
 from torchshim.data.tensor_dataset import TensorDataset, is_frame, is_table
 from torchshim.data.transforms import Transform, checked_transform
 
@@ -61,10 +61,8 @@ class DataLoader(data.DataLoader[T_co]):
         # To a sampler of the user's, a dict may be a dataset with names for indices.
         if is_frame(dataset) or (sampler is batch_sampler is None and is_table(dataset)):
             dataset = TensorDataset.from_table(dataset)
-        if isinstance(collate_fn, rebuilding.Collation) and transform in (
-            None,
-            collate_fn.transform,
-        ):
+        is_ours = isinstance(collate_fn, rebuilding.Collation)
+        if is_ours and transform in (None, collate_fn.transform):
             collate_fn, transform = collate_fn.collate_fn, collate_fn.transform
         super().__init__(
             rebuilding.original_of(dataset),
@@ -98,7 +96,7 @@ class DataLoader(data.DataLoader[T_co]):
             is_default = collate_fn is data.default_collate
         else:  # a BatchSampler as the sampler has each list of indices go to the dataset whole
             is_default = collate_fn is data.default_convert and is_stock_batching(self.sampler)
-        return self._cache.refreshed() if is_default else None
+        return self._cache.refreshed() if is_default and not has_own_iterator(self) else None
 
     @property
     def native(self) -> bool:
@@ -109,8 +107,13 @@ class DataLoader(data.DataLoader[T_co]):
         gathering = self._gathering()
         open_runs = runs_as_given if gathering is None else runs_to_gather
         order = Order(index_sampler_of(self), open_runs, randomness_of(self))
-        start = functools.partial(open_batches, self, order, gathering)
-        return LoaderPass(order, self._bookmark.begin(self, order, start), self.transform)
+        open_pass: Open = functools.partial(TorchPass, self, order)
+        if gathering is not None:
+            open_pass = functools.partial(NativePass, self, order, gathering)
+        begun = self._bookmark.begin(self, order, open_pass)
+        if isinstance(begun, LoaderPass) and self.transform is None:
+            return begun
+        return WrappedPass(order, begun, self.transform)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the batches handed out so far, in values that JSON can hold."""

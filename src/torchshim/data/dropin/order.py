@@ -38,6 +38,7 @@ class Order:
     ) -> None:
         self._sampler, self._open_runs, self.randomness = sampler, open_runs, randomness
         self.is_open_for_good = False  # torch's workers open their sampler twice
+        self._may_count_epochs = randomness.epoch is not None and not randomness.is_stock
         self.handed = 0  # batches that the user has had
         self.finished = False  # the user's loop has ended
         self.iterating = True
@@ -53,26 +54,31 @@ class Order:
             self.at_first_draw: Snapshot | None = None
             self.drawn = self.taken = self._dropped = 0
             self.exhausted = False
-            self.first_batch = self.latest_run = None
+            self.first_batch: Any = None
+            self._latest_run: Run = (None,)
             self._waiting = collections.deque[Run]()
             self._runs = self._open_runs(self._sampler)
             self.epoch = self.randomness.epoch
         return self
 
+    @property
+    def latest_batch(self) -> Any:
+        return self._latest_run[-1]
+
     def draw_until(self, batches: int) -> None:
         while self.drawn < batches and not self.exhausted:
-            if self.at_first_draw is None:
+            if is_first := self.at_first_draw is None:
                 self.at_first_draw = self.randomness.snapshot()
                 self.on_first_draw()
             if (run := next(self._runs, None)) is None:
                 self.exhausted = True
             else:
-                if not self.drawn:
-                    self.first_batch = as_list(run[0])
                 self._waiting.append(run)
-                self.drawn += len(run)
-                self.latest_run = run
-            self.epoch = self.randomness.epoch  # some samplers count it themselves
+                self.drawn, self._latest_run = self.drawn + len(run), run
+                if is_first:
+                    self.first_batch = as_list(run[0])
+            if is_first or self._may_count_epochs:
+                self.epoch = self.randomness.epoch
 
     def run_from(self, batch: int) -> Run:
         """Batches that were drawn, from this one on. Those before it are forgotten."""
@@ -84,6 +90,14 @@ class Order:
         return ()
 
     def __next__(self) -> Any:
+        if self.drawn == self.taken > 0 and not (self.exhausted or self._may_count_epochs):
+            # The usual case, where the general path would show in the time of a small batch.
+            if (run := next(self._runs, None)) is None:
+                self.exhausted = True
+                raise StopIteration
+            self._latest_run = run
+            self.drawn = self.taken = self.taken + 1
+            return run[0]
         self.draw_until(self.taken + 1)
         if not (run := self.run_from(self.taken)):
             raise StopIteration

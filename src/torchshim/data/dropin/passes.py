@@ -1,50 +1,120 @@
-"""One pass over a `DataLoader`."""
+"""One pass over a `DataLoader`. Each kind starts at `order.handed`, and keeps that up to date."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from torchshim.data.dropin.iterators import Batches
+import numpy as np
+
+from torchshim.data.dropin.gathering import Gathering
 from torchshim.data.dropin.order import Order
+from torchshim.data.dropin.torch_iterators import open_iterator, open_without_workers
 from torchshim.data.transforms import Transform, transformed
 
 
 class LoaderPass:
-    """Counts the batches that go out, and transforms them.
-
-    Given a function for `batches`, it calls that only when the first batch is asked for.
-    """
-
-    def __init__(
-        self, order: Order, batches: Batches | Callable[[], Batches], transform: Transform | None
-    ) -> None:
-        self._order, self._batches, self._transform = order, batches, transform
+    def __init__(self, order: Order) -> None:
+        self._order = order
 
     def __iter__(self) -> LoaderPass:
         return self
 
+    def __next__(self) -> Any:
+        raise NotImplementedError
+
     def __len__(self) -> int:
         return len(self._order)
 
+    def __del__(self) -> None:
+        self._order.iterating = False
+
+
+Open = Callable[[], LoaderPass]
+
+
+class NativePass(LoaderPass):
+    """Gathers small batches ahead, as long as nothing writes to the dataset's tensors."""
+
+    def __init__(self, loader: Any, order: Order, gathering: Gathering) -> None:
+        super().__init__(order)
+        self._fetch, self._pin_memory = open_without_workers(loader, order)
+        self._gathering, self._may_gather_ahead = gathering, gathering.may_gather_ahead
+        self._done = order.handed  # batches that were given or failed
+        self._ready: list[Any] = []  # in reverse order
+        self._versions: list[tuple[Any, int]] = []
+        # Torch draws this many batches ahead for its workers, which moves the generators on.
+        self._lead = loader.num_workers * (loader.prefetch_factor or 0)
+        order.draw_until(self._done + self._lead)
+
     def __next__(self) -> Any:
-        if type(self._batches) is not Batches:
-            self._batches = self._batches()  # type: ignore[operator]
-        iterator, counter, counted, uncounted = self._batches
+        for tensor, version in self._versions:
+            if tensor._version != version:
+                self._ready, self._may_gather_ahead = [], False
+        if not self._ready:
+            self._refill()
+        self._order.handed = self._done = self._done + 1
+        return self._ready.pop()
+
+    def _refill(self) -> None:
+        order = self._order
+        order.draw_until(self._done + self._lead + 1)
+        reach = order.drawn - self._done - (0 if order.exhausted else self._lead)
+        run = order.run_from(self._done)[: reach if self._may_gather_ahead else 1]
+        if not len(run):
+            order.finished = True
+            raise StopIteration
+        watched = self._gathering.watched if len(run) > 1 else []
+        self._versions = [(tensor, tensor._version) for tensor in watched]
         try:
-            batch = next(iterator)
-        except StopIteration:
-            self._order.finished = True
+            batches = self._gathering.gather(run, self._pin_memory)
+            if not batches:  # for indices that are negative or wrong, torch's result or error
+                batches = [self._fetch(run[0].tolist() if isinstance(run, np.ndarray) else run[0])]
+        except Exception:
+            self._done += 1  # as in torch, the next call goes on with the next batch
             raise
-        if self._transform is not None:
-            batch = transformed(batch, self._transform)
-        self._order.handed = uncounted + getattr(counted, counter)
+        self._ready = batches[::-1]
+
+
+class TorchPass(LoaderPass):
+    def __init__(self, loader: Any, order: Order) -> None:
+        super().__init__(order)
+        self._skipped = order.handed
+        self._iterator, self._fetch, self._counter = open_iterator(loader, order)
+
+    def __next__(self) -> Any:
+        order = self._order
+        try:
+            batch = self._fetch()
+        except StopIteration:
+            order.finished = True
+            raise
+        if self._counter is None:
+            order.handed = order.taken
+        else:
+            order.handed = self._skipped + getattr(self._iterator, self._counter)
         return batch
 
     def __getattr__(self, name: str) -> Any:
         """Programs reach into torch's iterator, as to shut its workers down."""
-        batches = vars(self).get("_batches")
-        return getattr(batches.iterator if type(batches) is Batches else object(), name)
+        return getattr(vars(self).get("_iterator"), name)
 
-    def __del__(self) -> None:
-        self._order.iterating = False
+
+class WrappedPass(LoaderPass):
+    """Transforms batches. Given a function for its pass, it calls that for the first batch."""
+
+    def __init__(self, order: Order, inner: LoaderPass | Open, transform: Transform | None) -> None:
+        super().__init__(order)
+        self._inner, self._transform = inner, transform
+
+    def __next__(self) -> Any:
+        if not isinstance(self._inner, LoaderPass):
+            self._inner = self._inner()
+        if self._transform is None:
+            return next(self._inner)
+        handed, batch = self._order.handed, next(self._inner)
+        try:
+            return transformed(batch, self._transform)
+        except BaseException:
+            self._order.handed = handed  # a state that is saved now must not skip this batch
+            raise

@@ -13,6 +13,7 @@ from typing import Any
 
 from torchshim.data.dropin.gathering import GatheringCache
 from torchshim.data.dropin.known_samplers import known_runs
+from torchshim.data.dropin.torch_iterators import can_do_without_workers
 from torchshim.data.nesting import as_rows
 from torchshim.data.python_dataset import Collate, examples_of
 from torchshim.data.transforms import Transform, transformed
@@ -49,9 +50,8 @@ class _BatchSampler(_StandIn):
 
     def __iter__(self) -> Iterator[Any]:
         self._cache.refreshed()
-        if (runs := known_runs(self._original)) is None:
-            return iter(self._original)
-        return (batch.tolist() for run in runs for batch in run)
+        runs = known_runs(self._original)
+        return iter(self._original if runs is None else (b.tolist() for run in runs for b in run))
 
 
 class _Examples(collections.UserList[Any]):
@@ -99,11 +99,9 @@ def native_part(parts: dict[str, Any], name: str) -> Any:
         return Collation(parts[name], parts["transform"], gathers=True)
     if name in ("dataset", "batch_sampler"):
         return (_Dataset if name == "dataset" else _BatchSampler)(parts[name], parts["_cache"])
-    # Processes would only slow the gather down, but torch refuses these settings without them.
-    context = parts["_DataLoader__multiprocessing_context"]
-    if parts["persistent_workers"] or parts["timeout"] or context is not None:
+    if not can_do_without_workers(parts):
         return parts[name]
-    return 0 if name == "num_workers" else None
+    return 0 if name == "num_workers" else None  # processes would only slow the gather down
 
 
 def original_of(part: Any) -> Any:

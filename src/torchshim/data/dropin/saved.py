@@ -41,7 +41,6 @@ def _text(value: object) -> str:
 
 
 def to_state(saved: Saved, settings: dict[str, Any], rank: int | None) -> dict[str, Any]:
-    """`rank` is None if the order is the same whatever the generators' states."""
     state = {
         "version": _VERSION,
         "loader": _KIND,
@@ -67,11 +66,12 @@ def _parsed(state: Mapping[str, Any], key: str) -> Any:
     return json.loads(instance(f"the state's {key}", state[key], str))
 
 
-def _read(state: Mapping[str, Any], rank: int) -> Saved:
+def _read(state: Mapping[str, Any], rank: int | None) -> Saved:
     keys = [key for key in state if re.fullmatch(r"rank_\d+", str(key))]
     is_borrowed = bool(keys) and f"rank_{rank}" not in keys
-    generators, checks, samplers = [([], [])] * 3, [None, None], list[Any]()
-    if keys:
+    generators: list[Any] = [([], [])] * 3
+    checks, samplers = [None, None], list[Any]()
+    if rank is not None:
         own = instance("the state's rank", state[keys[0] if is_borrowed else f"rank_{rank}"], dict)
         generators = _parsed(own, "generators")
         checks = checks if is_borrowed else _parsed(own, "checks")
@@ -91,7 +91,7 @@ def _read(state: Mapping[str, Any], rank: int) -> Saved:
     )
 
 
-def from_state(state: Mapping[str, Any], settings: dict[str, Any], rank: int) -> Saved:
+def from_state(state: Mapping[str, Any], settings: dict[str, Any], rank: int | None) -> Saved:
     """Raises ValueError if the state is damaged, or from a loader with other batches."""
     require_state(state, _VERSION)
     if state.get("loader") != _KIND:
@@ -100,12 +100,12 @@ def from_state(state: Mapping[str, Any], settings: dict[str, Any], rank: int) ->
             "make_data_loader fits a DataLoader only if its sampler is an ElasticSampler"
         )
     try:
-        theirs, saved = _parsed(state, "settings"), _read(state, rank)
+        theirs = instance("the state's settings", _parsed(state, "settings"), dict)
+        for key, ours in json.loads(_text(settings)).items():
+            if (other := theirs.get(key)) != ours:
+                raise ValueError(f"the state is for {key}={other!r}, but this loader has {ours!r}")
+        return _read(state, rank)
     except KeyError as error:
         raise ValueError(f"the state is incomplete: it has no {error}") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"the state is damaged: {error}") from None
-    for key, ours in json.loads(_text(settings)).items():
-        if (other := instance("the state's settings", theirs, dict).get(key)) != ours:
-            raise ValueError(f"the state is for {key}={other!r}, but this loader has {ours!r}")
-    return saved

@@ -23,7 +23,7 @@ from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
 from torchshim.data.dropin.loader import DataLoader
-from torchshim.data.dropin.passes import LoaderPass
+from torchshim.data.dropin.passes import NativePass, TorchPass, WrappedPass
 from torchshim.data.loader import DistributedRandomTensorDataLoader
 from torchshim.data.passes import Pass, TransformedPass
 from torchshim.ddp.recording.timeline import OTHER, Phase, Timeline, Track
@@ -266,9 +266,8 @@ def _install() -> None:
         (dataloader._BaseDataLoaderIter, "__next__"),
         (DistributedRandomTensorDataLoader, "__iter__"),
         (DataLoader, "__iter__"),
-        (LoaderPass, "__next__"),
-        (Pass, "__next__"),
-        (TransformedPass, "__next__"),
+        *((each, "__next__") for each in (Pass, TransformedPass)),
+        *((each, "__next__") for each in (NativePass, TorchPass, WrappedPass)),
     ]
     # gloo blocks in `wait`. NCCL does not, but puts the collective on the stream in the call.
     waiting = [

@@ -1,0 +1,285 @@
+"""`torchshim.DataLoader`, with torch's as the oracle."""
+
+import copy
+import inspect
+import itertools
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from loading import SAMPLINGS, PythonRows, loader_of, plain, random_dataset, seed_all, set_epoch
+from support import resident_mib, run_python
+from torch.utils import data
+
+import torchshim as ts
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def run_of(loader, lengths=(None, None)):
+    """The batches of a loop that draws from the generators too, and may leave an epoch early."""
+    generators = [torch.default_generator, getattr(loader.sampler, "generator", None)]
+    events = []
+
+    def draw():
+        events.extend(int(torch.randint(2**40, (), generator=g)) for g in generators)
+
+    for epoch, length in enumerate(lengths):
+        set_epoch(loader, epoch)
+        batches = iter(loader)
+        draw()
+        for batch in itertools.islice(batches, length):
+            events.append(plain(batch))
+            draw()
+        draw()
+    return events, len(loader), torch.get_rng_state().tolist()
+
+
+def assert_same_run(make, lengths=(None, None), native=True):
+    runs = []
+    for cls in (data.DataLoader, ts.DataLoader):
+        seed_all(5)
+        runs.append(run_of(loader := make(cls), lengths))
+    assert runs[0] == runs[1] and loader.native == native
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+@settings(max_examples=12)
+@given(
+    seed=st.integers(0, 10**6),
+    rows=st.integers(1, 70),
+    batch_size=st.sampled_from([None, 1, 2, 5, 8, 32, 100]),
+    drop_last=st.booleans(),
+    lengths=st.lists(st.none() | st.integers(0, 9), min_size=2, max_size=3),
+)
+def test_any_nesting_gives_torchs_run(sampling, seed, rows, batch_size, drop_last, lengths):
+    dataset = random_dataset(seed, rows)
+    is_batched = batch_size is not None or "batch_sampler" in SAMPLINGS[sampling](dataset, rows)
+    assert_same_run(
+        lambda cls: loader_of(cls, dataset, sampling, batch_size, drop_last), lengths, is_batched
+    )
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_a_python_dataset_gives_torchs_run(sampling):
+    assert_same_run(lambda cls: loader_of(cls, PythonRows(21), sampling), (None, 2, None), False)
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("native", [True, False])
+def test_workers_move_the_generators_as_torchs_do(native, persistent):
+    dataset = data.TensorDataset(torch.arange(37)) if native else PythonRows(37)
+    options = dict(num_workers=2, persistent_workers=persistent)
+    for sampling in ("shuffle", "generator", "shared replacement", "lazy", "buckets"):
+        assert_same_run(
+            lambda cls: loader_of(cls, dataset, sampling, **options),  # noqa: B023
+            (None, 7, 0, None),
+            native,
+        )
+
+
+@pytest.mark.parametrize("sampling", ["shuffle", "generator", "distributed", "replacement"])
+def test_many_jobs_of_batches(sampling):
+    dataset = data.random_split(data.TensorDataset(torch.arange(9000)), [0.9, 0.1])[0]
+    assert_same_run(lambda cls: loader_of(cls, dataset, sampling, 7))
+
+
+def test_lists_of_indices_as_the_samples():
+    dataset = data.Subset(data.TensorDataset(torch.randn(30, 2), torch.arange(30)), range(3, 30))
+    assert_same_run(
+        lambda cls: cls(
+            dataset, None, sampler=data.BatchSampler(data.RandomSampler(dataset), 4, False)
+        )
+    )
+
+
+class Doubled(data.TensorDataset):
+    def __getitem__(self, row):
+        return 2 * self.tensors[0][row]
+
+
+class Named(data.TensorDataset):
+    name = "a subclass that reads as its base does"
+
+
+class Stream(data.IterableDataset):
+    def __len__(self):
+        return 9
+
+    def __iter__(self):
+        return iter(torch.randperm(9))
+
+
+def test_what_default_collation_treats_specially_is_left_to_it():
+    x = torch.arange(9)
+    others = [
+        Doubled(x),
+        data.Subset(Doubled(x), [1, 2]),
+        data.TensorDataset(torch.ones(9, requires_grad=True)),
+        data.ConcatDataset([x, x.float()]),
+        data.StackDataset(x, list("abcdefghi")),
+        data.Subset(x, [True, True]),
+        data.Subset(x, torch.tensor([[1], [2]])),
+        data.ConcatDataset([data.StackDataset(a=x, b=-x), data.StackDataset(b=-x, a=x)]),
+        np.array(list("abc")).tolist(),
+    ]
+    for dataset in others:
+        assert_same_run(lambda cls: cls(dataset, 4, True), native=False)  # noqa: B023
+    assert_same_run(lambda cls: cls(Stream(), 4), native=False)
+    assert_same_run(lambda cls: cls(x, 4, collate_fn=sum), native=False)
+    assert_same_run(lambda cls: cls(Named(x), 4, collate_fn=data.default_collate))
+
+
+def test_lazy_columns_of_several_parts():
+    values = torch.randn(20, 2, dtype=torch.complex64).conj()
+    dataset = data.Subset(data.ConcatDataset(values.split([7, 0, 12, 1])), range(19, 1, -1))
+    assert_same_run(lambda cls: cls(dataset, 4, True))
+
+
+def test_no_row_goes_through_python(monkeypatch):
+    whole = data.TensorDataset(torch.arange(50))
+    dataset = data.StackDataset(a=data.ConcatDataset(data.random_split(whole, [20, 30])))
+    monkeypatch.setattr(data.TensorDataset, "__getitem__", None)
+    monkeypatch.setattr(data.RandomSampler, "__len__", None)
+    for loader in (ts.DataLoader(dataset, 8, True), ts.make_data_loader(dataset, 8)):
+        assert sorted(row for batch in loader for row in batch["a"][0].tolist()) == [*range(50)]
+
+
+@pytest.mark.parametrize(
+    "indices", [[0, 99], [0, -99], [0, 1.5], [0, "a"], [], [2**70], [True, False], [[0, 1], [2, 3]]]
+)
+def test_odd_indices_give_torchs_result_or_error(indices):
+    def outcomes(cls):
+        batches = iter(cls(data.TensorDataset(torch.arange(5)), batch_sampler=[[1], indices, [2]]))
+        for _ in range(3):
+            try:
+                yield plain(next(batches))
+            except Exception as error:
+                yield type(error), str(error)
+
+    assert list(outcomes(ts.DataLoader)) == list(outcomes(data.DataLoader))
+
+
+def test_a_wrong_index_fails_only_its_own_batch():
+    batches = iter(ts.DataLoader(torch.arange(5), 2, sampler=data.SequentialSampler(range(8))))
+    assert [next(batches).tolist(), next(batches).tolist()] == [[0, 1], [2, 3]]
+    with pytest.raises(IndexError, match="index 5"):
+        next(batches)
+
+
+def test_changes_to_the_dataset_are_seen_as_torch_sees_them():
+    def seen(cls):
+        seed_all(0)
+        labels = torch.arange(12)
+        inner = data.TensorDataset(labels)
+        subset = data.Subset(inner, list(range(12)))
+        loader = cls(subset, 3, True)
+        changes = [
+            subset.indices.reverse,
+            subset.indices.pop,
+            lambda: labels.set_(labels * 2),
+            lambda: labels.resize_(4000).copy_(torch.arange(4000)),
+            lambda: setattr(inner, "tensors", (labels, -labels)),
+            lambda: setattr(subset, "dataset", Doubled(labels)),
+        ]
+        for change in changes:
+            for batch in loader:
+                yield plain(batch)
+                labels[::2] += 1
+            change()
+        yield from map(plain, loader)
+
+    assert list(seen(ts.DataLoader)) == list(seen(data.DataLoader))
+
+
+def test_it_is_torchs_class():
+    ours, theirs = (
+        inspect.signature(c.__init__).parameters for c in (ts.DataLoader, data.DataLoader)
+    )
+    described = [[(p.name, p.kind, p.default) for p in each.values()] for each in (ours, theirs)]
+    assert described[0][:-1] == described[1]
+    dataset = data.TensorDataset(torch.ones(5))
+    loader = ts.DataLoader[int](dataset, 2)
+    assert isinstance(loader, data.DataLoader) and len(iter(loader)) == 3
+    assert loader.dataset is dataset and loader.collate_fn is data.default_collate
+    assert len(list(zip(loader, loader, strict=True))) == 3
+    with pytest.raises(ValueError, match="mutually exclusive"):
+        ts.DataLoader(dataset, shuffle=True, sampler=[0])
+    with pytest.raises(TypeError, match="transform"):
+        ts.DataLoader(dataset, transform=1)
+
+
+def test_a_subclass_keeps_its_iterator_and_the_profiler_its_marks():
+    class Counting(ts.DataLoader):
+        def _get_iterator(self):
+            opened.append(True)
+            return super()._get_iterator()
+
+    opened = []
+    with torch.profiler.profile() as profile:
+        assert len(list(Counting(torch.ones(4), 2))) == 2
+    assert opened and any("enumerate(DataLoader)" in event.name for event in profile.events())
+
+
+def test_naming_the_class_is_what_imports_torch():
+    run_python("""
+        import sys, torchshim
+        assert "DataLoader" in dir(torchshim) and "torch" not in sys.modules
+        from torchshim import DataLoader
+    """)
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("dataset", [torch.arange(6), list(range(6))], ids=["native", "python"])
+def test_the_transform_runs_once_in_the_loops_process(dataset):
+    loader = ts.DataLoader(dataset, 3, num_workers=1, transform=lambda x: (x.tolist(), os.getpid()))
+    expected = [([0, 1, 2], os.getpid()), ([3, 4, 5], os.getpid())]
+    assert list(loader) == expected
+    for cls in (data.DataLoader, ts.DataLoader):
+        assert list(cls(loader.dataset, 3, collate_fn=loader.collate_fn)) == expected
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(ts.DataLoader(dataset, transform=lambda _: next(iter(()))))
+
+
+def test_pickles_and_copies_go_on_as_the_original():
+    dataset = data.Subset(ts.TensorDataset(np.arange(30)), range(20))
+    loader = loader_of(ts.DataLoader, dataset, "generator", transform=torch.stack)
+    list(loader)
+    copies = [pickle.loads(pickle.dumps(loader)), copy.deepcopy(loader)]
+    expected = plain(list(loader))
+    assert all(other.native and plain(list(other)) == expected for other in copies)
+
+
+def test_kept_batches_are_never_overwritten():
+    values = torch.arange(40_000.0)
+    loader = ts.DataLoader(values, 10)
+    kept = [batch[2:] for batch in loader]
+    for batch in itertools.chain(loader, loader):
+        batch.zero_()
+    assert torch.equal(torch.stack(kept), torch.arange(40_000.0).view(-1, 10)[:, 2:])
+
+
+@pytest.mark.isolated
+@pytest.mark.memory
+@pytest.mark.parametrize("sampling", ["shuffle", "buckets"])
+def test_memory_is_level_over_epochs(sampling):
+    dataset = data.random_split(data.TensorDataset(torch.ones(20_000, 64)), [0.5, 0.5])[0]
+    loader, levels = loader_of(ts.DataLoader, dataset, sampling, 64), []
+    for epochs in (50, 500):
+        for _ in range(epochs):
+            sum(1 for _ in loader)
+        levels.append(resident_mib())
+    assert levels[1] < levels[0] + 10
+
+
+@needs_gpu
+def test_gpu_columns_and_pinning():
+    x = torch.randn(30, 5)
+    assert all(batch.is_pinned() for batch in ts.DataLoader(x, 4, pin_memory=True))
+    dataset = data.ConcatDataset(x.cuda().split(7))
+    assert_same_run(lambda cls: cls(dataset, 4, True))

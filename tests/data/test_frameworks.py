@@ -1,0 +1,147 @@
+"""The loaders under Lightning, Fabric, Accelerate and the Hugging Face Trainer, on two ranks."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from support import ROOT, run_python, torchrun
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """For each rank, what the killed run and the resumed one saw."""
+    folder, script = (
+        tmp_path_factory.mktemp("frameworks"),
+        Path(__file__).with_name("framework_job.py"),
+    )
+    assert "SIGKILL" in (killed := torchrun(2, script, folder, "first", status=1).stderr), killed
+    torchrun(2, script, folder, "second")
+    return [
+        [json.loads((folder / f"{run}-{rank}.json").read_text()) for run in ("first", "second")]
+        for rank in range(2)
+    ]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "lightning {} None",
+        "lightning weighted {}",
+        "fabric {}",
+        "accelerate {}",
+        "accelerate workers {}",
+        "accelerate use_seedable_sampler {}",
+        "accelerate split_batches {}",
+        "trainer {} None",
+    ],
+)
+def test_each_rank_gets_torchs_batches_natively(runs, case):
+    for first, _ in runs:
+        assert first[case.format("ours")] == {**first[case.format("torch")], "native": True}
+        assert "workers" in case or not first[case.format("torch")]["native"]
+
+
+@pytest.mark.parametrize(
+    ("case", "steps"),
+    [("lightning ours", [4, 6, 9]), ("lightning bound", [4, 6, 9]), ("trainer ours", [4, 8])],
+)
+def test_a_killed_run_resumes_exactly(runs, case, steps):
+    for first, second in runs:
+        whole = first[f"{case} None"]["steps"]
+        for step in steps:
+            assert second[f"{case} {step}"] == {"steps": whole[step:], "native": True}
+
+
+@pytest.mark.parametrize("kind", ["shuffle", "distributed", "bound"])
+def test_distributed_checkpoints_hold_each_ranks_state(runs, kind):
+    name = f"checkpoint {kind}"
+    assert all(second[name]["steps"] == first[name]["steps"][2:] for first, second in runs)
+    assert runs[0][0][name] != runs[1][0][name]
+
+
+@pytest.mark.parametrize("framework", ["fabric", "accelerate"])
+def test_the_transform_is_applied_once(runs, framework):
+    for first, _ in runs:
+        negated = [[-row for row in step] for step in first[f"{framework} torch"]["steps"]]
+        assert first[f"{framework} transform"] == {"steps": negated, "native": True}
+
+
+def test_nothing_is_sharded_twice(runs):
+    for name in ("lightning bound None", "accelerate bound"):
+        rows = [row for first, _ in runs for step in first[name]["steps"][:6] for row in step]
+        assert sorted(rows) == list(range(90))
+    for first, _ in runs:
+        assert "DataLoader" in first["fabric bound"]["error"]
+        assert "torchshim.DataLoader" in first["skipping bound"]["error"]
+        twice = [result for name, result in first.items() if name.startswith("twice")]
+        assert len(twice) == 4 and all("would lose the others" in each["error"] for each in twice)
+
+
+def test_the_recipes(tmp_path):
+    page = (ROOT / "docs" / "frameworks.md").read_text()
+    recipes = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert len(recipes) == 6
+    ending = "torch.distributed.barrier()\ntorch.distributed.destroy_process_group()"
+    (tmp_path / "recipes.py").write_text("\n".join([*recipes, ending]))
+    torchrun(2, "recipes.py", cwd=tmp_path)
+
+
+def test_one_process_of_lightning_resumes_at_any_step(tmp_path):
+    """Without a DistributedSampler, nothing tells the loader which epoch Lightning is in."""
+    run_python(
+        """
+        import warnings, lightning, torch, torchshim
+
+        class Training(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.steps = torch.nn.Parameter(torch.ones(())), []
+            def train_dataloader(self):  # the first use of the class, inside Lightning's patches
+                return torchshim.DataLoader(torch.arange(12), size, True, transform=torch.neg)
+            def training_step(self, batch):
+                self.steps.append(batch.tolist())
+                return self.weight
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0)
+
+        def fit(step=None, **limits):
+            saving = lightning.pytorch.callbacks.ModelCheckpoint(
+                str(step), "{step}", every_n_train_steps=1, save_top_k=-1
+            )
+            trainer = lightning.Trainer(accelerator="cpu", callbacks=[saving], logger=False, **limits)
+            trainer.fit(model := Training(), ckpt_path=step and f"None/step={step}.ckpt")
+            return model.steps
+
+        size = 4
+        whole = fit(max_epochs=3)
+        for limits in ({"max_epochs": 3}, {"max_steps": 9}):
+            for step in range(1, 6):
+                steps = whole[:step] + fit(step, **limits)
+                epochs = [sorted(sum(steps[i : i + 3], [])) for i in range(0, len(steps), 3)]
+                assert epochs == [list(range(-11, 1))] * 3, (limits, step, steps)
+        size = 3
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert fit(1, max_epochs=1)
+        assert any("batch_size=4" in str(warning.message) for warning in caught)
+        """,
+        cwd=tmp_path,
+    )
+
+
+def test_one_process_of_accelerate_sees_a_changed_dataset():
+    run_python("""
+        import pickle, accelerate, torch, torchshim
+        from torch.utils import data
+
+        subset = data.Subset(torch.arange(9), [1, 2, 3])
+        loader = accelerate.Accelerator(cpu=True).prepare(torchshim.DataLoader(subset, 2))
+        assert torch.cat(list(loader)).tolist() == loader.dataset.indices == [1, 2, 3]
+        subset.indices = [8, 7, 6, 5]
+        assert torch.cat(list(loader)).tolist() == subset.indices
+        stand_in = pickle.loads(pickle.dumps(loader.dataset))
+        for collate_fn in (None, list, torch.stack):
+            batches = data.DataLoader(stand_in, 2, collate_fn=collate_fn)
+            assert [int(row) for batch in batches for row in batch] == subset.indices
+    """)

@@ -12,7 +12,7 @@ import torchshim as ts
 def plain(batch):
     """A value that is equal for two batches only if their structures, dtypes and bits are."""
     if isinstance(batch, torch.Tensor):
-        raw = batch.detach().resolve_conj().reshape(-1).contiguous().view(torch.uint8).tolist()
+        raw = batch.detach().resolve_conj().numpy().tobytes()
         return type(batch), batch.dtype, tuple(batch.shape), batch.requires_grad, raw
     if isinstance(batch, dict):
         return type(batch), [(key, plain(value)) for key, value in batch.items()]

@@ -144,13 +144,15 @@ def first_run_of(kind, cls):
         "spare",
         lambda: cls(DATASET, 8, sampler=weighted),
     )
-    record(f"fabric {kind}", under_fabric, cls(DATASET, 8, True))
-    record(f"accelerate {kind}", under_accelerate, cls(DATASET, 8, True))
-    record(f"accelerate workers {kind}", under_accelerate, cls(DATASET, 8, True, num_workers=1))
+    record(f"fabric {kind}", under_fabric, cls(DATASET, 8, shuffle=True))
+    record(f"accelerate {kind}", under_accelerate, cls(DATASET, 8, shuffle=True))
+    record(
+        f"accelerate workers {kind}", under_accelerate, cls(DATASET, 8, shuffle=True, num_workers=1)
+    )
     for option in ("use_seedable_sampler", "split_batches"):
         record(
             f"accelerate {option} {kind}",
-            lambda: under_accelerate(cls(DATASET, 8, True), 2, **{option: True}),  # noqa: B023
+            lambda: under_accelerate(cls(DATASET, 8, shuffle=True), 2, **{option: True}),  # noqa: B023
         )
     sharded = cls(DATASET, 8, sampler=ts.ElasticSampler(90, 2, RANK))
     record(f"twice by fabric {kind}", under_fabric, sharded)
@@ -163,7 +165,7 @@ early = ts.make_data_loader(DATASET, 8)
 os.environ.update(RANK=str(RANK), WORLD_SIZE="2")
 dist.init_process_group("gloo")
 
-makers = {kind: lambda cls=cls: cls(DATASET, 8, True) for kind, cls in LOADERS.items()}
+makers = {kind: lambda cls=cls: cls(DATASET, 8, shuffle=True) for kind, cls in LOADERS.items()}
 for kind, make in {**makers, "bound": lambda: early}.items():
     for step in [None] if IS_FIRST else [4, 6, 9]:
         record(f"lightning {kind} {step}", under_lightning, f"lightning-{kind}", make, step)
@@ -171,7 +173,7 @@ if IS_FIRST:
     for kind, cls in LOADERS.items():
         first_run_of(kind, cls)
     for name, run in [("fabric", under_fabric), ("accelerate", under_accelerate)]:
-        record(f"{name} transform", run, ts.DataLoader(DATASET, 8, True, transform=negated))
+        record(f"{name} transform", run, ts.DataLoader(DATASET, 8, shuffle=True, transform=negated))
         record(f"{name} bound", run, ts.make_data_loader(DATASET, 8))
     record("skipping bound", under_accelerate, ts.make_data_loader(DATASET, 8), 2)
 for kind, make in makers.items():

@@ -74,7 +74,7 @@ def test_a_python_dataset_gives_torchs_run(sampling):
 @pytest.mark.parametrize("native", [True, False])
 def test_workers_move_the_generators_as_torchs_do(native, persistent):
     dataset = data.TensorDataset(torch.arange(37)) if native else PythonRows(37)
-    options = dict(num_workers=2, persistent_workers=persistent)
+    options = dict(num_workers=2, persistent_workers=persistent, multiprocessing_context="fork")
     for sampling in ("shuffle", "generator", "shared replacement", "lazy", "buckets"):
         assert_same_run(
             lambda cls: loader_of(cls, dataset, sampling, **options),  # noqa: B023

@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -36,7 +35,8 @@ def train(loader, first_epoch=0, checkpoints=None):
     return events
 
 
-def assert_resumes_everywhere(make, every=1):
+def resumed_runs(make, every=1):
+    """From each checkpoint: the rest of the whole run, and the run that resumes there."""
     seed_all(1)
     checkpoints = []
     whole = train(make(), checkpoints=checkpoints)
@@ -46,7 +46,7 @@ def assert_resumes_everywhere(make, every=1):
         loader.load_state_dict(state)
         assert loader.state_dict() == state
         torch.set_rng_state(generator_state)
-        yield whole[done:], train(loader, epoch), epoch
+        yield whole[done:], train(loader, epoch)
 
 
 @pytest.mark.parametrize("kind", DATASETS)
@@ -54,7 +54,7 @@ def assert_resumes_everywhere(make, every=1):
 @pytest.mark.parametrize("batch_size", [5, 11])
 def test_the_run_goes_on_as_if_never_stopped(kind, sampling, batch_size):
     make = lambda: loader_of(ts.DataLoader, DATASETS[kind], sampling, batch_size)  # noqa: E731
-    for expected, resumed, _ in assert_resumes_everywhere(make):
+    for expected, resumed in resumed_runs(make):
         assert resumed == expected
 
 
@@ -62,8 +62,9 @@ def test_the_run_goes_on_as_if_never_stopped(kind, sampling, batch_size):
 @pytest.mark.parametrize("kind", DATASETS)
 @pytest.mark.parametrize("sampling", ["generator", "elastic"])
 def test_workers_that_read_ahead_lose_nothing(kind, sampling):
-    make = lambda: loader_of(ts.DataLoader, DATASETS[kind], sampling, 3, num_workers=1)  # noqa: E731
-    for expected, resumed, _ in assert_resumes_everywhere(make, every=3):
+    workers = dict(num_workers=1, multiprocessing_context="fork")
+    make = lambda: loader_of(ts.DataLoader, DATASETS[kind], sampling, 3, **workers)  # noqa: E731
+    for expected, resumed in resumed_runs(make, every=3):
         assert resumed == expected
 
 
@@ -209,7 +210,7 @@ def test_a_state_of_other_batches_is_refused_and_changes_nothing():
             loader.load_state_dict(other.state_dict())
     for key, value in itertools.product(state, [None, -1, "x", "[]", "[1, 2, 3]", {}]):
         if key != "epoch":
-            with pytest.raises((ValueError, TypeError)), warnings.catch_warnings():
+            with pytest.raises((ValueError, TypeError)):
                 loader.load_state_dict({**state, key: value})
     for key in state:
         with pytest.raises(ValueError):

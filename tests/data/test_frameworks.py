@@ -109,7 +109,7 @@ def test_one_process_of_lightning_resumes_at_any_step(tmp_path):
             saving = lightning.pytorch.callbacks.ModelCheckpoint(
                 str(step), "{step}", every_n_train_steps=1, save_top_k=-1
             )
-            trainer = lightning.Trainer(accelerator="cpu", callbacks=[saving], logger=False, **limits)
+            trainer = lightning.Trainer(accelerator="cpu", callbacks=[saving], **limits)
             trainer.fit(model := Training(), ckpt_path=step and f"None/step={step}.ckpt")
             return model.steps
 

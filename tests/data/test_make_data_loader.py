@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support import resident_mib
+from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
 import torchshim as ts
@@ -197,3 +198,37 @@ def test_pinned_and_gpu_columns(workers):
     assert all(pinned.is_pinned() and on_gpu.is_cuda for _, pinned, on_gpu in batches)
     python_rows = ts.make_data_loader(list(x), 4, pin_memory=True, workers=workers)
     assert all(batch.is_pinned() for batch in python_rows)
+
+
+@needs_gpu
+@pytest.mark.parametrize("collate_fn", [None, torch.stack], ids=["native", "python"])
+def test_workers_queue_behind_the_callers_stream_on_its_device(collate_fn):
+    torch.cuda.set_device(torch.cuda.device_count() - 1)
+    x = torch.zeros(500, 64, device="cuda")
+    loader = ts.make_data_loader(x, 64, workers=2, collate_fn=collate_fn)
+    list(loader)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(500_000_000)
+        x.fill_(1)
+        assert sum(batch.sum() for batch in loader).item() == x.numel()
+    devices = ts.make_data_loader(
+        [0], 1, workers=1, collate_fn=lambda _: torch.cuda.current_device()
+    )
+    assert list(devices) == [x.device.index]
+
+
+def test_operators_of_a_column_run_on_the_loops_thread():
+    """Which is what puts those of a GPU column on the caller's stream."""
+    threads = set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.index_select.default:
+                threads.add(threading.get_ident())
+            return operator(*args, **kwargs or {})
+
+    loader = ts.make_data_loader(ts.TensorDataset(torch.eye(9).to_sparse()), 2, workers=2)
+    with Watching():
+        assert len(list(loader)) == 5
+    assert threads == {threading.get_ident()}

@@ -34,6 +34,11 @@ def is_read_by_accelerate() -> bool:
     return _module_of(sys._getframe(2)) == "accelerate.data_loader"
 
 
+def collate_fn_of_caller() -> object:
+    """What will collate the examples, if torch's fetcher called the function that asks this."""
+    return getattr(sys._getframe(2).f_locals.get("self"), "collate_fn", None)
+
+
 def is_resumed_by_lightning() -> bool:
     return any(_module_of(f).endswith(".utilities.combined_loader") for f in _nearby_frames())
 

@@ -143,5 +143,5 @@ class DataLoader(data.DataLoader[T_co]):
             if is_read_by_accelerate() and self.batch_sampler is not None and self.native:
                 return rebuilding.native_part(parts, name)
             if name == "collate_fn" and self.transform is not None:
-                return rebuilding.Collation(value, self.transform, gathers=False)
+                return rebuilding.Collation(value, self.transform)
             return value

@@ -14,13 +14,13 @@ Run = Any
 """Consecutive batches: an array with one in each row, or a tuple of one as a sampler gave it."""
 
 
-def _as_run(indices: Any) -> Run:
+def as_run(indices: Any) -> Run:
     rows = as_rows(indices)
     return (indices,) if rows is None or not rows.size else rows.reshape(1, -1)
 
 
 def runs_to_gather(batch_sampler: Any) -> Iterator[Run]:
-    return known_runs(batch_sampler) or map(_as_run, batch_sampler)
+    return known_runs(batch_sampler) or map(as_run, batch_sampler)
 
 
 def runs_as_given(index_sampler: Any) -> Iterator[Run]:

@@ -11,6 +11,7 @@ NAMES = [
     "decompile",
     "loader",
     "dataloader",
+    "frameworks",
     "loader_shapes",
     "loader_jpeg",
     "ddp",

@@ -61,7 +61,7 @@ def record(name, run, *arguments):
     torch.manual_seed(0)
     try:
         results[name] = {"steps": run(*arguments), "native": not python_reads}
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, UserWarning) as error:
         results[name] = {"error": str(error)}
 
 
@@ -132,6 +132,13 @@ def under_checkpoint(name, loader):
     return steps
 
 
+def state_of_original(loader):
+    under_fabric(loader)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return loader.state_dict()
+
+
 def negated(batch):
     return {"rows": -batch["rows"]}
 
@@ -175,6 +182,7 @@ if IS_FIRST:
     for name, run in [("fabric", under_fabric), ("accelerate", under_accelerate)]:
         record(f"{name} transform", run, ts.DataLoader(DATASET, 8, shuffle=True, transform=negated))
         record(f"{name} bound", run, ts.make_data_loader(DATASET, 8))
+    record("fabric original", state_of_original, makers["ours"]())
     record("skipping bound", under_accelerate, ts.make_data_loader(DATASET, 8), 2)
 for kind, make in makers.items():
     for step in [None] if IS_FIRST else [4, 8]:

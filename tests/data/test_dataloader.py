@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import multiprocessing
 import os
 import pickle
 
@@ -224,6 +225,34 @@ def test_a_subclass_keeps_its_iterator_and_the_profiler_its_marks():
     with torch.profiler.profile() as profile:
         assert len(list(Counting(torch.ones(4), 2))) == 2
     assert opened and any("enumerate(DataLoader)" in event.name for event in profile.events())
+
+
+def test_a_subclass_for_torchs_loader_keeps_its_own_attributes():
+    def subclass_of(cls):
+        class Doubling(cls):
+            def __init__(self, dataset):
+                self._cache = []
+                super().__init__(dataset, 2)
+                self.transform = lambda batch: 2 * batch
+
+            def __iter__(self):
+                return map(self.transform, super().__iter__())
+
+        return Doubling
+
+    assert_same_run(lambda cls: subclass_of(cls)(torch.arange(5)))
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("dataset", [torch.arange(6), list(range(6))], ids=["native", "python"])
+def test_what_programs_do_behind_torchs_back(dataset):
+    loader = ts.DataLoader(dataset, 2, num_workers=1, multiprocessing_context="fork")
+    batches = iter(loader)
+    next(batches)
+    batches._shutdown_workers()
+    assert batches._num_yielded == 1 and not multiprocessing.active_children()
+    object.__setattr__(loader, "dataset", -torch.arange(6))
+    assert next(iter(loader)).tolist() == [0, -1]
 
 
 def test_naming_the_class_is_what_imports_torch():

@@ -7,7 +7,16 @@ import pickle
 
 import pytest
 import torch
-from loading import SAMPLINGS, LazySampler, PythonRows, loader_of, plain, seed_all, set_epoch
+from loading import (
+    SAMPLINGS,
+    LazySampler,
+    PythonRows,
+    SavesItself,
+    loader_of,
+    plain,
+    seed_all,
+    set_epoch,
+)
 from torch.utils import data
 
 import torchshim as ts
@@ -216,3 +225,49 @@ def test_a_state_of_other_batches_is_refused_and_changes_nothing():
         with pytest.raises(ValueError):
             loader.load_state_dict({name: v for name, v in state.items() if name != key})
     assert loader.state_dict() == state
+
+
+@pytest.mark.parametrize("sampling", ["shuffle", "elastic"])
+def test_other_passes_over_the_loader_do_not_move_its_place(sampling):
+    make = lambda: loader_of(ts.DataLoader, DATASETS["native"], sampling, 2)  # noqa: E731
+    loader, resumed = make(), make()
+    next(lingering := iter(loader))
+    list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert len(list(resumed)) == len(lingering)
+    batches = iter(loader)
+    for look in (list, lambda loader: next(iter(loader))):
+        next(batches), next(batches), look(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert plain(list(resumed)) == plain(list(batches))
+
+
+def test_a_sampler_without_a_state_yet_is_read_all_the_same():
+    class Late(SavesItself):
+        def state_dict(self):
+            return {"passes": vars(self)["passes"]}
+
+    assert len(list(ts.DataLoader(torch.arange(6), 2, sampler=Late(6)))) == 3
+
+
+def test_a_pass_that_zip_has_dropped_at_its_end_is_over():
+    loader, resumed = (ts.DataLoader(torch.arange(10), 2, True) for _ in range(2))
+    list(zip(range(5), loader, strict=False))
+    resumed.load_state_dict(loader.state_dict())
+    assert len(list(resumed)) == 5
+
+
+def test_an_iterator_that_is_left_lying_stops_counting():
+    loader = ts.DataLoader(torch.arange(10), 2, True)
+    left = iter(loader)
+    next(left), next(left), list(loader), list(loader)
+    assert not loader.state_dict()["under_way"]
+    next(left)
+    assert loader.state_dict()["batches"] == 3
+
+
+@pytest.mark.parametrize("sampling", ["shuffle", "generator", "distributed", "elastic"])
+def test_a_peek_does_not_use_a_loaded_state_up(sampling):
+    resumed, rest = interrupted(lambda: loader_of(ts.DataLoader, torch.arange(40), sampling, 2))
+    next(iter(resumed))
+    assert plain(list(resumed)) == plain(rest) and len(list(resumed)) == len(resumed)

@@ -67,6 +67,10 @@ def test_the_transform_is_applied_once(runs, framework):
         assert first[f"{framework} transform"] == {"steps": negated, "native": True}
 
 
+def test_the_state_of_a_loader_that_fabric_has_copied_warns(runs):
+    assert all("reads a copy" in first["fabric original"]["error"] for first, _ in runs)
+
+
 def test_nothing_is_sharded_twice(runs):
     for name in ("lightning bound None", "accelerate bound"):
         rows = [row for first, _ in runs for step in first[name]["steps"][:6] for row in step]
@@ -120,6 +124,8 @@ def test_one_process_of_lightning_resumes_at_any_step(tmp_path):
                 steps = whole[:step] + fit(step, **limits)
                 epochs = [sorted(sum(steps[i : i + 3], [])) for i in range(0, len(steps), 3)]
                 assert epochs == [list(range(-11, 1))] * 3, (limits, step, steps)
+        fit(max_epochs=1, limit_train_batches=2)
+        assert len(fit("2-v1", max_epochs=3, limit_train_batches=2)) == 4
         size = 3
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -132,14 +138,17 @@ def test_one_process_of_lightning_resumes_at_any_step(tmp_path):
 
 def test_one_process_of_accelerate_sees_a_changed_dataset():
     run_python("""
-        import pickle, accelerate, torch, torchshim
+        import pickle, accelerate, pytest, torch, torchshim
         from torch.utils import data
 
         subset = data.Subset(torch.arange(9), [1, 2, 3])
-        loader = accelerate.Accelerator(cpu=True).prepare(torchshim.DataLoader(subset, 2))
+        loader = accelerate.Accelerator(cpu=True).prepare(ours := torchshim.DataLoader(subset, 2))
+        with pytest.warns(UserWarning, match="Accelerate reads a copy"):
+            ours.state_dict()
         assert torch.cat(list(loader)).tolist() == loader.dataset.indices == [1, 2, 3]
         subset.indices = [8, 7, 6, 5]
         assert torch.cat(list(loader)).tolist() == subset.indices
+        assert isinstance(loader.dataset, data.Subset) and len(loader.dataset + subset) == 8
         stand_in = pickle.loads(pickle.dumps(loader.dataset))
         for collate_fn in (None, list, torch.stack):
             batches = data.DataLoader(stand_in, 2, collate_fn=collate_fn)

@@ -50,8 +50,9 @@ def test_samplers_keep_their_epoch_and_cursor(duplicate):
 
 @duplicating
 @pytest.mark.parametrize("dataset", [torch.arange(30), range(30)], ids=["native", "python"])
-def test_loaders_go_on_with_their_next_pass(duplicate, dataset):
-    options = dict(workers=1, with_mask=True, num_replicas=4, rank=3, transform=list)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_loaders_go_on_with_their_next_pass(duplicate, dataset, workers):
+    options = dict(workers=workers, with_mask=True, num_replicas=4, rank=3, transform=list)
     loader = ts.make_data_loader(dataset, 3, **options)
     list(loader)
     assert plain(list(duplicate(loader))) == plain(list(loader))

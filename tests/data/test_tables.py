@@ -117,9 +117,34 @@ def test_other_faults_of_a_table():
         ts.TensorDataset(GRID, y=GRID)
 
 
+def test_a_table_that_was_taken_for_rows_names_the_way_out():
+    dataset = ts.TensorDataset.from_table(NUMBERS)
+    assert len(list(ts.DataLoader(NUMBERS, sampler=data.DistributedSampler(dataset, 2, 0)))) == 3
+    with pytest.raises(TypeError, match="from_table"):
+        ts.DataLoader(NUMBERS, sampler=data.DistributedSampler(NUMBERS, 2, 0))
+    for make in (ts.DataLoader, ts.make_data_loader):
+        with pytest.raises(TypeError, match="from_table"):
+            make(data.random_split(pd.DataFrame(NUMBERS), [3, 3])[0], 2)
+    with pytest.raises(TypeError, match="column 'x' .*to_numpy"):
+        ts.TensorDataset.from_table({"x": pd.DataFrame(NUMBERS)})
+    with pytest.raises(ValueError, match="column 'id' .*too large"):
+        ts.TensorDataset.from_table({"id": [2**63 + 1, 1]})
+
+
 def test_a_dict_of_examples_is_still_a_dataset():
     assert next(iter(ts.make_data_loader({0: 5, 1: 6}, 2, shuffle=False))).tolist() == [5, 6]
     assert next(iter(ts.DataLoader({"a": 5, "b": 6}, 2, sampler="ba"))).tolist() == [6, 5]
+
+
+def test_a_mapping_that_takes_row_numbers_is_a_dataset_and_an_npz_file_a_table(tmp_path):
+    class Rows(dict):
+        def __getitem__(self, row):
+            return row
+
+    assert next(iter(ts.DataLoader(Rows(a=1, b=2), 2))).tolist() == [0, 1]
+    np.savez(tmp_path / "numbers.npz", **NUMBERS)
+    with np.load(tmp_path / "numbers.npz") as file:
+        assert plain(whole(file)) == plain(whole(NUMBERS))
 
 
 def test_named_columns_keep_their_kinds():

@@ -6,6 +6,7 @@ torch's own DataLoader, and Lightning resumes a loader without saying which epoc
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -29,9 +30,14 @@ def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def is_read_by_accelerate() -> bool:
-    """Whether Accelerate's loader module called the function that asks this."""
-    return _module_of(sys._getframe(2)) == "accelerate.data_loader"
+def rebuilding_framework() -> str | None:
+    """The framework that called the function that asks this, in order to copy a loader."""
+    frame = sys._getframe(2)
+    if _module_of(frame) == "accelerate.data_loader":
+        return "Accelerate"
+    return (
+        "Lightning" if frame.f_code.co_name == "_dataloader_init_kwargs_resolve_sampler" else None
+    )
 
 
 def collate_fn_of_caller() -> object:
@@ -39,8 +45,14 @@ def collate_fn_of_caller() -> object:
     return getattr(sys._getframe(2).f_locals.get("self"), "collate_fn", None)
 
 
-def is_resumed_by_lightning() -> bool:
-    return any(_module_of(f).endswith(".utilities.combined_loader") for f in _nearby_frames())
+def batches_in_lightnings_epoch(loader: object) -> float | None:
+    """How many batches Lightning takes of this loader, if Lightning is loading its state."""
+    for frame in _nearby_frames():
+        if _module_of(frame).endswith(".utilities.combined_loader"):
+            combined = frame.f_locals["self"]
+            limits = zip(combined.flattened, combined.limits or (), strict=False)
+            return next((limit for each, limit in limits if each is loader), math.inf)
+    return None
 
 
 def framework_sharding_again() -> str | None:

@@ -18,7 +18,7 @@ from torch.utils import data
 from torchshim._arrays import Array, torch_dtype_name
 from torchshim._torch import collates_tensors_as_usual
 from torchshim.data.columns import Column, NativeColumns
-from torchshim.data.tensor_dataset import TensorDataset
+from torchshim.data.tensor_dataset import TensorDataset, is_frame
 from torchshim.tensor import Tensor
 
 # A batch with the number of a column in the place of each tensor.
@@ -174,6 +174,11 @@ def _end_to_end(pieces: list[_Flat], cumulative_sizes: Sequence[int]) -> _Flat:
 
 def _flattened(dataset: Any) -> _Flat:
     if (base := stock_class(dataset)) is None:
+        if is_frame(dataset):
+            raise TypeError(
+                f"a {type(dataset).__name__} gives columns, not rows: wrap it in "
+                f"torchshim.TensorDataset.from_table before splitting or joining it"
+            )
         if not _is_plain(dataset):
             raise _NotNative
         return _Flat(0, [Column((dataset,))], len(dataset))

@@ -128,7 +128,8 @@ class DataLoaderOptions(Rebuildable, struct="ts_options"):
         self._set(constants.TS_DROP_LAST, flag("drop_last", on))
 
     def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _NAMES}
+        # A loader without workers has resolved max_jobs to 0, which cannot be set.
+        return {name: getattr(self, name) for name in _NAMES} | {"max_jobs": self.max_jobs or None}
 
     def _rebuild(self, settings: dict[str, Any]) -> None:
         DataLoaderOptions.__init__(self, **settings)

@@ -34,6 +34,8 @@ def _from_cells(cells: list[Any]) -> Any:
     except ValueError:
         nulls = sum(cell is None for cell in cells)
         raise (_nulls(nulls) if nulls else _ragged()) from None
+    if array.dtype.kind == "f" and cells and all(type(cell) is int for cell in cells):
+        raise ValueError("has integers too large for int64: pass an array of the dtype you mean")
     if array.dtype.kind == "O":
         if nulls := sum(cell is None for cell in array.flat):
             raise _nulls(nulls)
@@ -99,7 +101,8 @@ def _as_array(column: Any) -> Any:
         return _from_arrow(column)
     if isinstance(column, (list, tuple, range)):
         return _from_cells(list(column))
-    raise TypeError(f"must be an array or a list, not {type(column).__name__}")
+    advice = ": call its to_numpy()" if hasattr(column, "to_numpy") else ""
+    raise TypeError(f"must be an array or a list, not {type(column).__name__}{advice}")
 
 
 def columns_of(table: Any) -> dict[Hashable, Any]:
@@ -113,7 +116,7 @@ def columns_of(table: Any) -> dict[Hashable, Any]:
             raise ValueError(f"the table has two columns named {name!r}")
         try:
             columns[name] = _as_array(column)
-        except TypeError as error:
+        except (TypeError, RuntimeError) as error:
             raise TypeError(f"column {name!r} {error}") from None
         except ValueError as error:
             raise ValueError(f"column {name!r} {error}") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from torchshim._checks import is_from, sequence_index, wrong_type
+from torchshim._checks import is_from, overrides, sequence_index, wrong_type
 from torchshim._native import _ffi
 from torchshim._torch import is_torch, torch_wrapper
 from torchshim.data.columns import Column, NativeColumns
@@ -21,10 +21,10 @@ def is_frame(value: object) -> bool:
 
 
 def is_table(value: object) -> bool:
-    """A dict with other keys than names may be a dataset, from row numbers to examples."""
-    if isinstance(value, Mapping) and value:
-        return all(isinstance(key, str) for key in value)
-    return is_frame(value)
+    """A mapping that takes row numbers for keys, as a TensorDict does, is a dataset instead."""
+    if isinstance(value, dict) and not overrides(value, dict, "__getitem__", "__len__"):
+        return bool(value) and all(isinstance(key, str) for key in value)
+    return is_frame(value) or is_from("numpy.lib.npyio", "NpzFile", value)
 
 
 def _check_column(label: str, column: Any) -> None:

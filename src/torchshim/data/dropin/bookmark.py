@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from torchshim._frames import user_stacklevel
-from torchshim._workarounds.frameworks import is_resumed_by_lightning
-from torchshim.data.dropin.order import Order, as_list
+from torchshim._workarounds.frameworks import batches_in_lightnings_epoch
+from torchshim.data.dropin.order import Order, Orders, as_list
 from torchshim.data.dropin.passes import LoaderPass, Open
 from torchshim.data.dropin.randomness import Randomness
 from torchshim.data.dropin.saved import Saved, check_of, from_state, to_state
@@ -56,9 +56,9 @@ def _checks(order: Order) -> list[int | None]:
     return [check_of(order.first_batch), latest]
 
 
-def _is_complete(loader: Any, saved: Saved) -> bool:
+def _has_had_all(order: Order) -> bool:
     with contextlib.suppress(TypeError):  # a sampler need not have a length
-        return saved.batches >= len(loader)
+        return order.handed >= len(order)
     return False
 
 
@@ -66,12 +66,17 @@ class Bookmark:
     """The place of a loader's latest pass, or one that was loaded for the next."""
 
     def __init__(self) -> None:
-        self._latest: Order | None = None
+        self._orders = Orders()
+        self._resumed: tuple[Order, Saved] | None = None
         self._loaded: Saved | None = None
         self._shared_at_load: list[Any] = []
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": None}
+    def loaded_state(self, loader: Any) -> dict[str, Any] | None:
+        return None if self._loaded is None else self.state_dict(loader)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded is not None and self._loaded.under_way
 
     def state_dict(self, loader: Any) -> dict[str, Any]:
         randomness = randomness_of(loader)
@@ -79,8 +84,12 @@ class Bookmark:
         return to_state(saved, _settings(loader, randomness), _rank_key(randomness))
 
     def _current(self, loader: Any, randomness: Randomness) -> Saved:
-        order, now, states = self._latest, randomness.snapshot(), randomness.sampler_states()
-        if order is None or order.finished:
+        order = self._orders.current()
+        now, states = randomness.snapshot(), randomness.sampler_states()
+        # A loop over zip() drops its pass after the last batch, without asking for another. Where
+        # there is an epoch, the one that the resumed loop names settles whether the pass is over.
+        is_dropped = order is not None and not order.iterating and order.epoch is None
+        if order is None or order.finished or (is_dropped and _has_had_all(order)):
             return Saved(False, 0, 0, randomness.epoch, [now] * 3, [None, None], [states] * 2)
         return Saved(
             True,
@@ -93,7 +102,8 @@ class Bookmark:
         )
 
     def load_state_dict(self, loader: Any, state: Mapping[str, Any]) -> None:
-        randomness, by_lightning = randomness_of(loader), is_resumed_by_lightning()
+        randomness, limit = randomness_of(loader), batches_in_lightnings_epoch(loader)
+        by_lightning = limit is not None
         if by_lightning and is_stream(loader):
             return  # a stream may resume by itself, and Lightning reads ahead of its checkpoint
         try:
@@ -104,18 +114,18 @@ class Bookmark:
             # With torch's loader, Lightning goes on with other ranks or another batch size.
             _warn(f"{error}, so the epoch starts again from its first batch")
             return
-        if by_lightning and _is_complete(loader, saved):
+        if limit is not None and saved.batches >= limit:
             # Lightning counts batches itself, and goes straight on to the next epoch.
             saved = saved._replace(under_way=False, batches=0, drawn=0)
         randomness.restore_own(saved.snapshots[-1])
         if not saved.drawn:
             randomness.load_sampler_states(saved.sampler_states[-1])
-        self._loaded, self._latest = saved, None
+        self._loaded, self._orders, self._resumed = saved, Orders(), None
         self._shared_at_load = randomness.snapshot().shared[:1]
 
     def begin(self, loader: Any, order: Order, open_pass: Open) -> LoaderPass | Open:
         """A loaded state is used at the first batch, as `set_epoch` may come after `iter()`."""
-        saved = self._loaded
+        saved = self._loaded or self._only_peeked_at()
         if saved is None:
             return self._start(loader, order, open_pass)
         is_reseeded = order.randomness.snapshot().shared[:1] != self._shared_at_load
@@ -123,11 +133,20 @@ class Bookmark:
             return self._start(loader, order, open_pass)
         return functools.partial(self._resume, loader, order, open_pass, saved, is_reseeded)
 
+    def _only_peeked_at(self) -> Saved | None:
+        """A look at one batch between loading a state and the loop does not use the state up."""
+        if self._resumed is None:
+            return None
+        (order, saved), self._resumed = self._resumed, None
+        is_peek = order.handed == saved.batches + 1 and not (order.finished or _has_had_all(order))
+        return saved if is_peek else None
+
     def _start(self, loader: Any, order: Order, open_pass: Open) -> LoaderPass:
         before = order.randomness.snapshot() if is_stream(loader) else None
         batches = open_pass()
         order.at_opening = before or order.at_opening  # a stream depends on the workers' seeds
-        self._latest, self._loaded = order, None
+        self._orders.add(order)
+        self._loaded = None
         return batches
 
     def _resume(
@@ -139,6 +158,7 @@ class Bookmark:
         if epoch is not None and saved.epoch is not None and epoch > saved.epoch:
             return start()
         if saved.drawn:
+            self._resumed = (order, saved) if saved is self._loaded else None
             with randomness.undoing_draws():
                 if is_stream(loader):
                     return _read_again(order, saved, start)
@@ -192,7 +212,8 @@ def _draw_again(loader: Any, order: Order, saved: Saved) -> None:
     if not is_same:
         _warn(
             "the sampler does not give the saved pass's order again, so this pass skips nothing. "
-            "Give the sampler an `epoch`, or state_dict() and load_state_dict()"
+            "Make the loader as it was made then. A sampler of your own may need an `epoch`, or "
+            "state_dict() and load_state_dict()"
         )
         return
     if loader.num_workers and not loader.in_order and not loader.native:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchshim._checks import overrides
 from torchshim.data.dropin.known_samplers import is_stock_batching
-from torchshim.data.dropin.order import Order
+from torchshim.data.dropin.order import Order, Orders
 from torchshim.data.dropin.passes import LoaderPass, Open
 from torchshim.data.dropin.torch_iterators import index_sampler_of
 from torchshim.data.places import Place, state_at
@@ -25,20 +25,21 @@ def our_sampler_of(loader: Any) -> Sampler | None:
 class ElasticBookmark:
     """The sampler knows how far it was read, which is ahead of the user if there are workers."""
 
+    is_loaded = False  # a loaded state goes straight to the sampler
+
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._latest: tuple[Order, Place, int] | None = None  # with the sampler's epoch changes
+        self._orders = Orders()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": None}
+    def loaded_state(self, loader: Any) -> dict[str, Any] | None:
+        return None  # the sampler holds it
 
     def _place(self, loader: Any) -> Place:
-        sampler = self._sampler
-        if self._latest is None:
+        sampler, order = self._sampler, self._orders.current()
+        if order is None or order.start is None:
             return sampler._next_start()
-        order, start, epoch_changes = self._latest
-        has_ended = order.finished or not order.iterating
-        if has_ended and epoch_changes != sampler._epoch_changes():
+        start, epoch_changes = order.start
+        if not order.is_open and epoch_changes != sampler._epoch_changes():
             return sampler._next_start()
         batch_size = getattr(index_sampler_of(loader), "batch_size", 1)
         position = start.position + order.handed * batch_size * sampler.num_replicas
@@ -51,14 +52,11 @@ class ElasticBookmark:
 
     def load_state_dict(self, loader: Any, state: Mapping[str, Any]) -> None:
         self._sampler.load_state_dict(state)
-        self._latest = None
+        self._orders = Orders()
 
     def begin(self, loader: Any, order: Order, open_pass: Open) -> LoaderPass | Open:
-        def note_start() -> None:
-            self._latest = order, self._sampler._next_start(), self._sampler._epoch_changes()
-            order.on_first_draw = lambda: None  # which parts the cycle
-
-        self._latest, order.on_first_draw = None, note_start
+        order.our_sampler = self._sampler
+        self._orders.add(order)
         if not self._sampler._next_start().position:
             return open_pass()
         return functools.partial(self._resume, order, open_pass)

@@ -68,13 +68,13 @@ class GatheringCache:
     """Keeps a dataset's native form, and the batches' memory, from one pass to the next."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         self._gathering: Gathering | None = None
 
     def refreshed(self) -> Gathering | None:
         """None if the dataset cannot be gathered in C++."""
         if self._gathering is None or not self._gathering.nest.is_current():
-            self._gathering = Gathering(Nest(self._dataset))
+            self._gathering = Gathering(Nest(self.dataset))
         return self.latest()
 
     def latest(self) -> Gathering | None:
@@ -83,4 +83,4 @@ class GatheringCache:
         return self._gathering if self._gathering.nest.columns else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_dataset": self._dataset, "_gathering": None}
+        return {"dataset": self.dataset, "_gathering": None}

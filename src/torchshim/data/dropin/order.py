@@ -9,6 +9,8 @@ from typing import Any
 from torchshim.data.dropin.known_samplers import known_runs
 from torchshim.data.dropin.randomness import Randomness, Snapshot
 from torchshim.data.nesting import as_rows
+from torchshim.data.places import Place
+from torchshim.data.samplers import Sampler
 
 Run = Any
 """Consecutive batches: an array with one in each row, or a tuple of one as a sampler gave it."""
@@ -42,7 +44,13 @@ class Order:
         self.handed = 0  # batches that the user has had
         self.finished = False  # the user's loop has ended
         self.iterating = True
-        self.on_first_draw: Callable[[], None] = lambda: None
+        self.at_first_draw: Snapshot | None = None
+        self.start: tuple[Place, int] | None = None  # in one of our samplers, and its epoch changes
+        self.our_sampler: Sampler | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.iterating and not self.finished
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -51,7 +59,7 @@ class Order:
         if not self.is_open_for_good:
             self.at_opening = self.randomness.snapshot()
             self.sampler_states = self.randomness.sampler_states()
-            self.at_first_draw: Snapshot | None = None
+            self.at_first_draw = None
             self.drawn = self.taken = self._dropped = 0
             self.exhausted = False
             self.first_batch: Any = None
@@ -69,7 +77,8 @@ class Order:
         while self.drawn < batches and not self.exhausted:
             if is_first := self.at_first_draw is None:
                 self.at_first_draw = self.randomness.snapshot()
-                self.on_first_draw()
+                if (ours := self.our_sampler) is not None:
+                    self.start = ours._next_start(), ours._epoch_changes()
             if (run := next(self._runs, None)) is None:
                 self.exhausted = True
             else:
@@ -103,6 +112,30 @@ class Order:
             raise StopIteration
         self.taken += 1
         return run[0]
+
+
+class Orders:
+    """A loader's passes. A loop may peek at its own loader, or evaluate on it."""
+
+    def __init__(self) -> None:
+        self._newest: Order | None = None
+        # Open passes, each with the batches that it had given as the newest began, and whether
+        # that looked like a loop at work rather than an iterator that was left lying.
+        self._earlier: list[tuple[Order, int, bool]] = []
+
+    def add(self, order: Order) -> None:
+        earlier = [(o, handed) for o, handed, _ in self._earlier]
+        earlier += [(self._newest, 1)] if self._newest is not None else []
+        self._earlier = [(o, o.handed, o.handed > before) for o, before in earlier if o.is_open]
+        self._newest = order
+
+    def current(self) -> Order | None:
+        """The pass that a state is about."""
+        for order, handed, was_at_work in reversed(self._earlier):
+            is_resting = was_at_work and not (self._newest is not None and self._newest.is_open)
+            if order.is_open and (order.handed > handed or is_resting):
+                return order
+        return self._newest
 
 
 def as_list(indices: Any) -> Any:

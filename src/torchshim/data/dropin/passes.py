@@ -26,6 +26,14 @@ class LoaderPass:
     def __len__(self) -> int:
         return len(self._order)
 
+    # These two are private in torch's iterators, but programs use them.
+    @property
+    def _num_yielded(self) -> int:
+        return self._order.handed
+
+    def _shutdown_workers(self) -> None:
+        """Without workers, there is nothing to do."""
+
     def __del__(self) -> None:
         self._order.iterating = False
 
@@ -95,8 +103,10 @@ class TorchPass(LoaderPass):
             order.handed = self._skipped + getattr(self._iterator, self._counter)
         return batch
 
+    def _shutdown_workers(self) -> None:
+        self._iterator._shutdown_workers()
+
     def __getattr__(self, name: str) -> Any:
-        """Programs reach into torch's iterator, as to shut its workers down."""
         return getattr(vars(self).get("_iterator"), name)
 
 
@@ -118,3 +128,7 @@ class WrappedPass(LoaderPass):
         except BaseException:
             self._order.handed = handed  # a state that is saved now must not skip this batch
             raise
+
+    def _shutdown_workers(self) -> None:
+        if isinstance(self._inner, LoaderPass):
+            self._inner._shutdown_workers()

@@ -29,7 +29,7 @@ def _attributes(value: object) -> dict[str, Any]:
     return getattr(value, "__dict__", {})
 
 
-def _samplers_in(outermost: object) -> list[Any]:
+def samplers_in(outermost: object) -> list[Any]:
     found = [outermost]
     for sampler in found:
         attributes = _attributes(sampler)
@@ -65,6 +65,14 @@ def _set_states(generators: list[Any], states: list[Any]) -> None:
         _set_state(generator, state)
 
 
+def _state_if_any(sampler: Any) -> Any:
+    """Torch never asks a sampler for its state, so one that has none yet must not stop a loop."""
+    try:
+        return copy.deepcopy(sampler.state_dict())
+    except Exception:
+        return None
+
+
 def _epoch_of(sampler: object) -> int | None:
     epoch = getattr(sampler, "epoch", None)
     return int(epoch) if isinstance(epoch, (int, np.integer)) else None
@@ -74,13 +82,13 @@ class Randomness:
     """`is_stream` says that the dataset decides the order itself."""
 
     def __init__(self, index_sampler: Any, generator: Any, is_stream: bool) -> None:
-        self.samplers = _samplers_in(index_sampler)
+        self.samplers = samplers_in(index_sampler)
         innermost = index_sampler.sampler if is_stock_batching(index_sampler) else index_sampler
         self.is_stock = is_stock(innermost) and not is_stream
         self.is_random = is_stream or not needs_no_generator(innermost)
         candidates = [generator, *(v for s in self.samplers for v in _attributes(s).values())]
         own = {id(each): each for each in candidates if type(each) in _GENERATORS}
-        own.pop(id(torch.default_generator), None)
+        self.names_default_generator = own.pop(id(torch.default_generator), None) is not None
         self._own = list(own.values())
         self._shared = [torch.default_generator, *(() if self.is_stock else (random, np.random))]
         self._with_state = [
@@ -135,8 +143,9 @@ class Randomness:
 
     def sampler_states(self) -> list[Any]:
         """Of those samplers that save a state themselves."""
-        return [copy.deepcopy(sampler.state_dict()) for sampler in self._with_state]
+        return list(map(_state_if_any, self._with_state))
 
     def load_sampler_states(self, states: list[Any]) -> None:
         for sampler, state in zip(self._with_state, states, strict=False):
-            sampler.load_state_dict(copy.deepcopy(state))
+            if state is not None:
+                sampler.load_state_dict(copy.deepcopy(state))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import default_collate
 
 from torchshim._workarounds.frameworks import collate_fn_of_caller
+from torchshim.data.dropin.bookmark import randomness_of
 from torchshim.data.dropin.gathering import GatheringCache
 from torchshim.data.dropin.known_samplers import known_runs
 from torchshim.data.dropin.order import as_run
@@ -27,9 +28,16 @@ class _StandIn:
         vars(self).update(_original=original, _cache=cache)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_original" not in vars(self):  # as while it is unpickled
+        if name.startswith("__"):
             raise AttributeError(name)
         return getattr(self._original, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._original)  # for isinstance
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return type(self), (self._original, self._cache)
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._original, name, value)
@@ -41,6 +49,9 @@ class _StandIn:
 class _Dataset(_StandIn):
     def __getitem__(self, index: Any) -> Any:
         return self._original[index]
+
+    def __add__(self, other: Any) -> Any:
+        return self._original + original_of(other)
 
     def __getitems__(self, indices: Any) -> Any:
         """A finished batch for our `Collation`, and the examples for anybody else."""
@@ -76,15 +87,20 @@ class Collation:
         return batch if self.transform is None else transformed(batch, self.transform)
 
 
-def native_part(parts: dict[str, Any], name: str) -> Any:
-    """`parts` are the attributes of a loader that gathers natively with a batch sampler."""
+def native_part(loader: Any, name: str, cache: GatheringCache, transform: Transform | None) -> Any:
+    """For a loader that gathers natively, and has a batch sampler."""
+    part = vars(loader)[name]
     if name == "collate_fn":
-        return Collation(parts[name], parts["transform"])
+        return Collation(part, transform)
     if name in ("dataset", "batch_sampler"):
-        return (_Dataset if name == "dataset" else _BatchSampler)(parts[name], parts["_cache"])
-    if not can_do_without_workers(parts):
-        return parts[name]
-    return 0 if name == "num_workers" else None  # processes would only slow the gather down
+        return (_Dataset if name == "dataset" else _BatchSampler)(part, cache)
+    # Processes would only slow the gather down. But with them torch reads the sampler sooner,
+    # which shows in the loop's random numbers if the two draw from one generator.
+    randomness = randomness_of(loader)
+    is_apart = randomness.is_stock and not randomness.names_default_generator
+    if not (is_apart and can_do_without_workers(loader)):
+        return part
+    return 0 if name == "num_workers" else None
 
 
 def original_of(part: Any) -> Any:

@@ -27,10 +27,9 @@ def has_own_iterator(loader: Any) -> bool:
     return overrides(loader, dataloader.DataLoader, "_get_iterator")
 
 
-def can_do_without_workers(attributes: dict[str, Any]) -> bool:
+def can_do_without_workers(loader: Any) -> bool:
     """Torch refuses these settings of a loader unless it has workers."""
-    has_context = attributes["_DataLoader__multiprocessing_context"] is not None
-    return not (has_context or attributes["persistent_workers"] or attributes["timeout"])
+    return not (loader.multiprocessing_context or loader.persistent_workers or loader.timeout)
 
 
 class _Settings:
@@ -55,6 +54,9 @@ class _NoWorkers(dataloader._BaseDataLoaderIter):
         super().__init__(settings)
         if settings.num_workers:
             self._reset(settings, first_iter=True)
+
+    def _shutdown_workers(self) -> None:
+        """Programs call this on a loader's persistent iterator."""
 
 
 def _opened(loader: Any, order: Order, is_native: bool) -> Any:

@@ -69,6 +69,24 @@ def test_loader_states():
     assert sampler.epoch == 3 and next(iter(libtorch))[0].tolist() == expected
 
 
+def test_states_with_weights_and_of_the_dataloader():
+    states = json.loads((FIXTURES / "format-2-loader" / "states.json").read_text())
+    weighted = ts.make_data_loader(np.arange(10), 99, weights=range(10), seed=7)
+    weighted.load_state_dict(states["weighted"])
+    assert next(iter(weighted)).tolist() == [4, 8, 5, 3, 8, 9, 8]
+    loader = ts.DataLoader(torch.arange(10), 3, shuffle=True)
+    loader.load_state_dict(states["DataLoader"])
+    assert [batch.tolist() for batch in loader] == [[4, 2, 0], [9, 8, 3], [5]]
+
+
+def test_pickled_loaders():
+    stored = unpickled("pickles", "format-2-loader")
+    assert next(iter(stored["bound"]))["x"].tolist() == [4, 6, 8, 1, 2, 7]
+    assert [batch.tolist() for batch in stored["DataLoader"]] == [[4, 2, 0], [9, 8, 3], [5]]
+    sampler = stored["sampler"]
+    assert (sampler.size, sampler.num_replicas, sampler.rank, sampler.epoch) == (10, 2, 1, 3)
+
+
 def unpickled(name, folder="format-1-pickles"):
     return pickle.loads((FIXTURES / folder / f"{name}.pkl").read_bytes())
 

@@ -90,6 +90,15 @@ def test_many_jobs_of_batches(sampling):
     assert_same_run(lambda cls: loader_of(cls, dataset, sampling, 7))
 
 
+@pytest.mark.isolated
+def test_a_torch_that_shuffles_in_another_way_is_followed():
+    shuffle = torch.randperm
+    torch.randperm = lambda n, dtype=None, **k: (
+        shuffle(n, **k) if dtype else shuffle(n, **k).flip(0)
+    )
+    assert_same_run(lambda cls: cls(torch.arange(20), 4, True))
+
+
 def test_lists_of_indices_as_the_samples():
     dataset = data.Subset(data.TensorDataset(torch.randn(30, 2), torch.arange(30)), range(3, 30))
     assert_same_run(

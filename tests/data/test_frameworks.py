@@ -1,11 +1,17 @@
 """The loaders under Lightning, Fabric, Accelerate and the Hugging Face Trainer, on two ranks."""
 
 import json
+import random
 import re
 from pathlib import Path
 
 import pytest
+import torch
+from loading import loader_of, plain, seed_all
 from support import ROOT, run_python, torchrun
+from torch.utils import data
+
+import torchshim as ts
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +140,35 @@ def test_one_process_of_lightning_resumes_at_any_step(tmp_path):
         """,
         cwd=tmp_path,
     )
+
+
+@pytest.mark.isolated
+def test_accelerates_every_way_to_shard_gives_torchs_run():
+    from accelerate import Accelerator, skip_first_batches
+    from accelerate.data_loader import prepare_data_loader
+
+    def run(cls, rows, sampling, drop_last, skipped, **sharding):
+        seed_all(0)
+        values = torch.arange(rows)
+        loader = loader_of(cls, data.StackDataset(x=values), sampling, 6, drop_last)
+        prepared = prepare_data_loader(loader, **sharding)
+        for epoch in (skip_first_batches(prepared, skipped), prepared):
+            for step, batch in enumerate(epoch):
+                yield plain(batch), torch.rand(()).item()
+                values += step == 4
+        yield torch.get_rng_state().tolist()
+
+    Accelerator(cpu=True)
+    rng = random.Random(0)
+    for _ in range(200):
+        samplings = ["shuffle", "generator", "in order", "weighted", "shared replacement", "python"]
+        case = rng.choice([5, 48, 100]), rng.choice(samplings), rng.random() < 0.3, rng.randrange(3)
+        ranks = rng.randint(1, 3)
+        switches = "split_batches", "even_batches", "use_seedable_sampler"
+        sharding = {name: rng.random() < 0.5 for name in switches}
+        sharding.update(num_processes=ranks, process_index=rng.randrange(ranks))
+        ours, theirs = (list(run(c, *case, **sharding)) for c in (ts.DataLoader, data.DataLoader))
+        assert ours == theirs, (case, sharding)
 
 
 def test_one_process_of_accelerate_sees_a_changed_dataset():

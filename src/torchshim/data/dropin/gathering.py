@@ -16,6 +16,7 @@ from torchshim.data.columns import NativeColumns
 from torchshim.data.nesting import Nest
 
 _MAX_WATCHED_TENSORS = 32
+_MAX_BATCHES_AHEAD = 256
 
 
 class Gatherer(Handle, struct="ts_gatherer"):
@@ -40,13 +41,6 @@ class Gathering:
         self.nest = nest
         self._columns: NativeColumns | None = None
         self._gatherers: dict[tuple[int, bool], Gatherer] = {}
-        parts = {id(part): part for column in nest.columns for part in column.parts}.values()
-        tensors = [part for part in parts if isinstance(part, torch.Tensor)]
-        # Batches that were gathered ahead are dropped when one of these is written to.
-        self.may_gather_ahead = len(tensors) <= _MAX_WATCHED_TENSORS and not any(
-            tensor.is_inference() for tensor in tensors
-        )
-        self.watched = tensors if self.may_gather_ahead else []
 
     def gather(self, run: Any, pin_memory: bool) -> list[Any]:
         """At least the first batch of a run, or none if that has other indices than rows'."""
@@ -59,9 +53,37 @@ class Gathering:
             self._columns = self._columns or self.nest.to_native(fix_sizes=False)
             gatherer = self._gatherers[key] = Gatherer(self._columns, *key)
         try:
-            return list(map(self.nest.build, gatherer.gather(run)))
+            return list(map(self.nest.build, gatherer.gather(np.ascontiguousarray(run))))
         except IndexError:
             return self.gather(run[:1], pin_memory) if count > 1 else []
+
+
+class Ahead:
+    """Batches that were gathered before their turn. A write to the dataset's tensors drops them."""
+
+    def __init__(self, gathering: Gathering, pin_memory: bool) -> None:
+        self.gathering, self._pin_memory = gathering, pin_memory
+        parts = {id(part): part for column in gathering.nest.columns for part in column.parts}
+        self._tensors = [part for part in parts.values() if isinstance(part, torch.Tensor)]
+        self._can_watch = len(self._tensors) <= _MAX_WATCHED_TENSORS and not any(
+            tensor.is_inference() for tensor in self._tensors
+        )
+        self._versions: list[tuple[torch.Tensor, int]] = []
+        self._ready: list[Any] = []  # in reverse order
+
+    def take(self) -> Any:
+        """The next batch, or None."""
+        for tensor, version in self._versions:
+            if tensor._version != version:
+                self._ready, self._can_watch = [], False  # the loop will probably write again
+        return self._ready.pop() if self._ready else None
+
+    def start(self, run: Any) -> Any:
+        """The first batch of a run, or None if it has other indices than rows'."""
+        run = run[: _MAX_BATCHES_AHEAD if self._can_watch else 1]
+        self._versions = [(t, t._version) for t in self._tensors] if len(run) > 1 else []
+        self._ready = self.gathering.gather(run, self._pin_memory)[::-1]
+        return self._ready.pop() if self._ready else None
 
 
 class GatheringCache:

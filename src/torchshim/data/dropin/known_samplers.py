@@ -98,6 +98,15 @@ def _distributed(sampler: Any, batch_size: int) -> Iterator[Array]:
     yield np.ascontiguousarray(evened[sampler.rank :: sampler.num_replicas])
 
 
+def _seedable(sampler: Any, batch_size: int) -> Iterator[Array]:
+    """Accelerate's sampler, which the Hugging Face Trainer puts in the place of torch's."""
+    if sampler.generator is None:
+        sampler.generator = torch.Generator(torch.get_default_device())
+    sampler.generator.manual_seed(sampler.initial_seed + sampler.epoch)
+    yield from _random(sampler, batch_size)
+    sampler.set_epoch(sampler.epoch + 1)
+
+
 _CHUNKS: dict[object, Chunks] = {
     data.SequentialSampler.__iter__: _sequential,
     data.RandomSampler.__iter__: _random,
@@ -108,7 +117,10 @@ _CHUNKS: dict[object, Chunks] = {
 
 
 def _chunks_of(sampler: object) -> Chunks | None:
-    return _CHUNKS.get(getattr(type(sampler), "__iter__", None))
+    cls = type(sampler)
+    if (cls.__module__, cls.__name__) == ("accelerate.data_loader", "SeedableRandomSampler"):
+        return _seedable
+    return _CHUNKS.get(getattr(cls, "__iter__", None))
 
 
 def is_stock(sampler: object) -> bool:
@@ -123,24 +135,36 @@ def is_stock_batching(sampler: object) -> bool:
     return getattr(type(sampler), "__iter__", None) is data.BatchSampler.__iter__
 
 
-@functools.cache
-def _agrees_with_this_torch() -> bool:
-    """A later torch may draw in another way, and its samplers are then read index by index."""
-    generator, rows = torch.Generator(), range(41)
-    samplers = [
-        data.RandomSampler(rows, generator=generator),
-        data.RandomSampler(rows, True, 70, generator),
-        data.SubsetRandomSampler(rows, generator),
-        data.WeightedRandomSampler(rows, 50, generator=generator),
-        data.DistributedSampler(rows, 3, 2, seed=5),  # type: ignore[arg-type]
-    ]
+def _gives_the_same(make_samplers: Callable[[torch.Generator], list[Any]]) -> bool:
+    """Compares two epochs of the samplers with ours, and the generator after them."""
 
     def outcome(read: Callable[[Any], Iterator[int]]) -> object:
-        generator.manual_seed(0)
         with torch.device("cpu"):
-            return [list(read(sampler)) for sampler in samplers], generator.get_state().tolist()
+            samplers = make_samplers(generator := torch.Generator().manual_seed(0))
+            return [list(read(each)) for each in 2 * samplers], generator.get_state().tolist()
 
-    return outcome(iter) == outcome(lambda s: itertools.chain(*_CHUNKS[type(s).__iter__](s, 7)))
+    def read_in_chunks(sampler: Any) -> Iterator[int]:
+        chunks = _chunks_of(sampler)
+        return itertools.chain(*chunks(sampler, 7) if chunks else ())
+
+    return outcome(iter) == outcome(read_in_chunks)
+
+
+@functools.cache
+def _is_drawn_as_here(seedable: type | None) -> bool:
+    """A later torch or Accelerate may draw in another way, and is then read index by index."""
+    rows: Any = range(41)
+    if seedable is not None:
+        return _gives_the_same(lambda generator: [seedable(rows, generator=generator)])
+    return _gives_the_same(
+        lambda generator: [
+            data.RandomSampler(rows, generator=generator),
+            data.RandomSampler(rows, True, 70, generator),
+            data.SubsetRandomSampler(rows, generator),
+            data.WeightedRandomSampler(rows, 50, generator=generator),
+            data.DistributedSampler(rows, 3, 2, seed=5),
+        ]
+    )
 
 
 def _runs(batch_sampler: Any, chunks: Chunks) -> Iterator[Array]:
@@ -160,6 +184,8 @@ def known_runs(batch_sampler: Any) -> Iterator[Array] | None:
     if not is_stock_batching(batch_sampler):
         return None
     sampler = batch_sampler.sampler
-    if (chunks := _chunks_of(sampler)) is None or not _agrees_with_this_torch():
+    chunks = _chunks_of(sampler)
+    seedable: type | None = type(sampler) if chunks is _seedable else None
+    if chunks is None or not _is_drawn_as_here(seedable):
         return None
     return _runs(batch_sampler, chunks)

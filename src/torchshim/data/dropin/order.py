@@ -40,7 +40,7 @@ class Order:
     ) -> None:
         self._sampler, self._open_runs, self.randomness = sampler, open_runs, randomness
         self.is_open_for_good = False  # torch's workers open their sampler twice
-        self._may_count_epochs = randomness.epoch is not None and not randomness.is_stock
+        self._may_count_epochs = randomness.epoch is not None and randomness.is_random
         self.handed = 0  # batches that the user has had
         self.finished = False  # the user's loop has ended
         self.iterating = True

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchshim.data.dropin.gathering import Gathering
+from torchshim.data.dropin.gathering import Ahead, Gathering
 from torchshim.data.dropin.order import Order
 from torchshim.data.dropin.torch_iterators import open_iterator, open_without_workers
 from torchshim.data.transforms import Transform, transformed
@@ -42,46 +42,37 @@ Open = Callable[[], LoaderPass]
 
 
 class NativePass(LoaderPass):
-    """Gathers small batches ahead, as long as nothing writes to the dataset's tensors."""
-
     def __init__(self, loader: Any, order: Order, gathering: Gathering) -> None:
         super().__init__(order)
-        self._fetch, self._pin_memory = open_without_workers(loader, order)
-        self._gathering, self._may_gather_ahead = gathering, gathering.may_gather_ahead
+        self._fetch, pin_memory = open_without_workers(loader, order)
+        self._ahead = Ahead(gathering, pin_memory)
         self._done = order.handed  # batches that were given or failed
-        self._ready: list[Any] = []  # in reverse order
-        self._versions: list[tuple[Any, int]] = []
         # Torch draws this many batches ahead for its workers, which moves the generators on.
         self._lead = loader.num_workers * (loader.prefetch_factor or 0)
         order.draw_until(self._done + self._lead)
 
     def __next__(self) -> Any:
-        for tensor, version in self._versions:
-            if tensor._version != version:
-                self._ready, self._may_gather_ahead = [], False
-        if not self._ready:
-            self._refill()
+        if (batch := self._ahead.take()) is None:
+            batch = self._gather()
         self._order.handed = self._done = self._done + 1
-        return self._ready.pop()
+        return batch
 
-    def _refill(self) -> None:
+    def _gather(self) -> Any:
         order = self._order
         order.draw_until(self._done + self._lead + 1)
         reach = order.drawn - self._done - (0 if order.exhausted else self._lead)
-        run = order.run_from(self._done)[: reach if self._may_gather_ahead else 1]
+        run = order.run_from(self._done)[:reach]
         if not len(run):
             order.finished = True
             raise StopIteration
-        watched = self._gathering.watched if len(run) > 1 else []
-        self._versions = [(tensor, tensor._version) for tensor in watched]
         try:
-            batches = self._gathering.gather(run, self._pin_memory)
-            if not batches:  # for indices that are negative or wrong, torch's result or error
-                batches = [self._fetch(run[0].tolist() if isinstance(run, np.ndarray) else run[0])]
+            if (batch := self._ahead.start(run)) is None:
+                # For indices that are negative or wrong, torch's own result or error.
+                return self._fetch(run[0].tolist() if isinstance(run, np.ndarray) else run[0])
         except Exception:
             self._done += 1  # as in torch, the next call goes on with the next batch
             raise
-        self._ready = batches[::-1]
+        return batch
 
 
 class TorchPass(LoaderPass):

@@ -6,14 +6,16 @@ transform travel in those.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
+from torchshim._arrays import Array
 from torchshim._workarounds.frameworks import collate_fn_of_caller
 from torchshim.data.dropin.bookmark import randomness_of
-from torchshim.data.dropin.gathering import GatheringCache
+from torchshim.data.dropin.gathering import Ahead, Gathering, GatheringCache
 from torchshim.data.dropin.known_samplers import known_runs
 from torchshim.data.dropin.order import as_run
 from torchshim.data.dropin.torch_iterators import can_do_without_workers
@@ -57,19 +59,59 @@ class _Dataset(_StandIn):
         """A finished batch for our `Collation`, and the examples for anybody else."""
         collation = collate_fn_of_caller()
         if type(collation) is Collation and collation.collate_fn is default_collate:
+            is_known = type(indices) is _Indices and indices.run.cache is self._cache
+            if is_known and (batch := indices.run.batch(indices)) is not None:
+                return _Gathered(batch)
             gathering, run = self._cache.latest(), as_run(indices)
             if gathering is not None and (batches := gathering.gather(run, pin_memory=False)):
                 return _Gathered(batches[0])
         return examples_of(self._original, indices)
 
 
+class _Indices(list[int]):
+    """A batch's indices, and which batch of which run they are."""
+
+    __slots__ = "number", "run"
+    run: _SharedRun
+    number: int
+
+    def __reduce__(self) -> Any:
+        return list, (self[:],)  # for a worker process
+
+
+class _SharedRun:
+    """Batches of which this rank will be given every n-th, and gathers those ahead."""
+
+    def __init__(self, rows: Array, cache: GatheringCache, gathering: Gathering) -> None:
+        self._rows, self.cache, self._ahead = rows, cache, Ahead(gathering, pin_memory=False)
+        self._latest, self._step = len(rows), 0
+
+    def __iter__(self) -> Iterator[_Indices]:
+        for number, rows in enumerate(self._rows):
+            indices = _Indices(rows.tolist())
+            indices.run, indices.number = self, number
+            yield indices
+
+    def batch(self, indices: _Indices) -> Any:
+        if len(indices) != self._rows.shape[1]:
+            return None  # Accelerate has filled the last batch up
+        number, step = indices.number, indices.number - self._latest
+        batch = self._ahead.take() if step == self._step > 0 else None
+        self._latest, self._step = number, step
+        if batch is None:
+            return self._ahead.start(self._rows[number :: step if step > 0 else len(self._rows)])
+        return batch
+
+
 class _BatchSampler(_StandIn):
     """Only it learns of a new pass, when the dataset may have changed."""
 
     def __iter__(self) -> Iterator[Any]:
-        self._cache.refreshed()
-        runs = known_runs(self._original)
-        return iter(self._original if runs is None else (b.tolist() for run in runs for b in run))
+        gathering, runs = self._cache.refreshed(), known_runs(self._original)
+        if gathering is None or runs is None:
+            return iter(self._original)  # type: ignore[no-any-return]
+        shared = (_SharedRun(run, self._cache, gathering) for run in runs)
+        return itertools.chain.from_iterable(shared)
 
 
 class _Gathered(NamedTuple):

@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 import threading
+import time
 import warnings
 import weakref
 from pathlib import Path
@@ -20,6 +21,7 @@ import torch.distributed as dist
 from ddp.recording.jobs import record, single_rank_model, train
 from support import on_thread, run_cli, run_python
 
+import torchshim
 from torchshim import DDPLoggingData, ddp
 
 
@@ -76,6 +78,19 @@ def test_the_recorder_samples_and_puts_everything_back(tmp_path):
         records[-1].exception == "KeyError: 'lost'"
         and len({(s.run, s.model) for s in records}) == 1
     )
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("slow", ["transform", "collate_fn"])
+@pytest.mark.parametrize("maker", ["DataLoader", "make_data_loader"])
+def test_time_in_our_loaders_is_data(tmp_path, maker, slow):
+    model = single_rank_model()
+    loader = getattr(torchshim, maker)(torch.ones(12), 1, **{slow: lambda _: time.sleep(0.05)})
+    with ddp.Recorder(model, tmp_path):
+        for _ in loader:
+            train(model, 1)
+    (summary,) = ddp.summarize(ddp.read(tmp_path))
+    assert summary.shares["data"] > summary.shares["other"]
 
 
 def process_state():

@@ -11,7 +11,7 @@ from torch.utils import data
 
 import torchshim
 from benchmarks import loader_peers as peers
-from benchmarks.dataloader import TABULAR
+from benchmarks.dataloader import TABULAR, epoch_of
 from benchmarks.timing import interleaved, print_table
 
 
@@ -68,7 +68,11 @@ FRAMEWORKS = {
 def measure(prepare, dataset, batch_size):
     classes = {"torch": data.DataLoader, "ours": torchshim.DataLoader}
     loaders = {k: prepare(cls(dataset, batch_size, shuffle=True)) for k, cls in classes.items()}
-    times = interleaved({k: lambda loader=v: peers.drain(loader) for k, v in loaders.items()}, 5)
+    runs = {}
+    for name, loader in loaders.items():
+        # Accelerate starts an epoch with a broadcast, which would wait for the other rank's last.
+        runs |= {f"before {name}": torch.distributed.barrier, name: epoch_of(loader)}
+    times = interleaved(runs, 5)
     ratio = times["torch"] / times["ours"]
     return f"{times['torch'] * 1000:.0f} / {times['ours'] * 1000:.1f} = **{ratio:.0f}**"
 

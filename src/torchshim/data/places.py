@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torchshim._checks import INT64_MAX, integer, wrong_type
@@ -30,6 +31,25 @@ class Resume(NamedTuple):
         # own counter with it comes back to the finished one.
         is_finished = self.is_loaded and (epoch + 1, 0) == (self.epoch, self.position)
         return Place(epoch, size if is_finished else 0)
+
+
+class Cursor:
+    """How far one iteration over a sampler has come."""
+
+    def __init__(self, start: Place, replicas: int, size: int, epoch_changes: int) -> None:
+        self.start, self.epoch_changes = start, epoch_changes
+        self._replicas, self._size = replicas, size
+        self.fetched = 0
+        self.block: Iterator[int] = iter(())
+        self.exhausted = False
+
+    @property
+    def place(self) -> Place:
+        taken = self.fetched - operator.length_hint(self.block)
+        position = self.start.position + taken * self._replicas
+        if self.exhausted or (taken and position >= self._size):
+            return Place(self.start.epoch + 1, 0)
+        return Place(self.start.epoch, position)
 
 
 def state_at(place: Place, order_key: Mapping[str, object]) -> dict[str, Any]:

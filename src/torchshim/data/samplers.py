@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,7 +13,7 @@ from torchshim._native import _ffi
 from torchshim._native.library import check, constants, ffi, lib, take, take_typed
 from torchshim._workarounds.frameworks import framework_sharding_again
 from torchshim.data.pickling import Rebuildable
-from torchshim.data.places import MAX_EPOCH, Place, Resume, resume_from, state_at
+from torchshim.data.places import MAX_EPOCH, Cursor, Place, Resume, resume_from, state_at
 
 if TYPE_CHECKING:
     from torchshim._arrays import Array
@@ -25,32 +24,13 @@ _ITERATION_BLOCK = 4096
 _REMAINDERS = {"pad": constants.TS_PAD, "drop": constants.TS_DROP, "uneven": constants.TS_UNEVEN}
 
 
-class _Cursor:
-    """How far one iteration over a sampler has come."""
-
-    def __init__(self, start: Place, replicas: int, size: int, epoch_changes: int) -> None:
-        self.start, self.epoch_changes = start, epoch_changes
-        self._replicas, self._size = replicas, size
-        self.fetched = 0
-        self.block: Iterator[int] = iter(())
-        self.exhausted = False
-
-    @property
-    def place(self) -> Place:
-        taken = self.fetched - operator.length_hint(self.block)
-        position = self.start.position + taken * self._replicas
-        if self.exhausted or (taken and position >= self._size):
-            return Place(self.start.epoch + 1, 0)
-        return Place(self.start.epoch, position)
-
-
 @dataclasses.dataclass
 class _Shared:
     """What changes in a sampler, for all its aliases."""
 
     ranks: tuple[int, int]  # how many, and this one
     resume: Resume = dataclasses.field(default_factory=Resume)
-    reader: _Cursor | weakref.WeakMethod[Callable[[], Place]] | None = None  # the latest one
+    reader: Cursor | weakref.WeakMethod[Callable[[], Place]] | None = None  # the latest one
 
 
 def _checked_ranks(num_replicas: int, rank: int) -> tuple[int, int]:
@@ -136,11 +116,11 @@ class Sampler(Rebuildable):
                 f"again would lose the others. Make it for one rank, or {advice}"
             )
         start = self._next_start()
-        cursor = _Cursor(start, self.num_replicas, self.size, self._epoch_changes())
+        cursor = Cursor(start, self.num_replicas, self.size, self._epoch_changes())
         self._shared.reader = cursor
         return self._rows(cursor)
 
-    def _rows(self, cursor: _Cursor) -> Iterator[int]:
+    def _rows(self, cursor: Cursor) -> Iterator[int]:
         for first in itertools.count(0, _ITERATION_BLOCK):
             rows = take(lib.ts_sampler_slice(self._ptr, *cursor.start, first, _ITERATION_BLOCK))
             cursor.fetched, cursor.block = first + len(rows), iter(rows)
@@ -152,7 +132,7 @@ class Sampler(Rebuildable):
     def _next_start(self) -> Place:
         """A loaded place holds until an iteration has gone from it to the end."""
         reader = self._shared.reader
-        if isinstance(reader, _Cursor) and reader.place.epoch > reader.start.epoch:
+        if isinstance(reader, Cursor) and reader.place.epoch > reader.start.epoch:
             self._shared.resume = Resume()
         return self._shared.resume.start(self.epoch, self.size)
 
@@ -167,7 +147,7 @@ class Sampler(Rebuildable):
 
     def _place(self) -> Place:
         reader = self._shared.reader
-        if isinstance(reader, _Cursor):
+        if isinstance(reader, Cursor):
             if reader.epoch_changes == self._epoch_changes():
                 return reader.place
         elif reader is not None and (place := reader()):

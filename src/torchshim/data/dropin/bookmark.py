@@ -1,4 +1,4 @@
-"""Resuming a `DataLoader` by drawing the saved pass's order again, and skipping what was done."""
+"""Where a `DataLoader` stands, and how its next pass begins once a state is loaded."""
 
 from __future__ import annotations
 
@@ -12,17 +12,15 @@ import torch.distributed as dist
 
 from torchshim._frames import user_stacklevel
 from torchshim._workarounds.frameworks import batches_in_lightnings_epoch
-from torchshim.data.dropin.order import Order, Orders, as_list
+from torchshim.data.dropin.order import Order, Orders
 from torchshim.data.dropin.passes import LoaderPass, Open
 from torchshim.data.dropin.randomness import Randomness
-from torchshim.data.dropin.saved import Saved, check_of, from_state, to_state
+from torchshim.data.dropin.replay import checks_of, draw_again, read_again
+from torchshim.data.dropin.saved import Saved, from_state, to_state
 from torchshim.data.dropin.torch_iterators import index_sampler_of, is_stream
 
-_SAMPLER_SETTINGS = "batch_size", "drop_last", "num_replicas", "seed", "shuffle", "replacement"
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=user_stacklevel())
+_BATCHING = "batch_size", "drop_last", "num_replicas"
+_SHUFFLING = "seed", "shuffle", "replacement"  # which a user's sampler may change as it goes
 
 
 def _rank_key(randomness: Randomness) -> int | None:
@@ -44,16 +42,10 @@ def _settings(loader: Any, randomness: Randomness) -> dict[str, Any]:
         "samplers": [type(sampler).__name__ for sampler in randomness.samplers],
     }
     for sampler in reversed(randomness.samplers):
-        for name in _SAMPLER_SETTINGS:
+        for name in _BATCHING + _SHUFFLING if randomness.is_stock else _BATCHING:
             if type(value := getattr(sampler, name, None)) in (int, bool):
                 settings[name] = value
     return settings
-
-
-def _checks(order: Order) -> list[int | None]:
-    # Torch's samplers are drawn many batches at a time, and their first batch decides the rest.
-    latest = None if order.randomness.is_stock else check_of(as_list(order.latest_batch))
-    return [check_of(order.first_batch), latest]
 
 
 def _has_had_all(order: Order) -> bool:
@@ -97,7 +89,7 @@ class Bookmark:
             order.handed if is_stream(loader) else order.drawn + order.exhausted,
             order.epoch,
             [order.at_opening, order.at_first_draw or now, now],
-            _checks(order),
+            checks_of(order),
             [order.sampler_states, states],
         )
 
@@ -112,7 +104,8 @@ class Bookmark:
             if not by_lightning:
                 raise
             # With torch's loader, Lightning goes on with other ranks or another batch size.
-            _warn(f"{error}, so the epoch starts again from its first batch")
+            message = f"{error}, so the epoch starts again from its first batch"
+            warnings.warn(message, stacklevel=user_stacklevel())
             return
         if limit is not None and saved.batches >= limit:
             # Lightning counts batches itself, and goes straight on to the next epoch.
@@ -161,8 +154,8 @@ class Bookmark:
             self._resumed = (order, saved) if saved is self._loaded else None
             with randomness.undoing_draws():
                 if is_stream(loader):
-                    return _read_again(order, saved, start)
-                _draw_again(loader, order, saved)
+                    return read_again(order, saved, start)
+                draw_again(loader, order, saved)
                 return start()
         # No order was drawn yet. It comes from torch's global generator as the state has it,
         # unless the program has taken charge of that by seeding or restoring it.
@@ -177,55 +170,3 @@ class Bookmark:
                 batches = start()
             order.draw_until(1)
         return batches
-
-
-def _read_again(order: Order, saved: Saved, start: Open) -> LoaderPass:
-    _warn(
-        f"an IterableDataset is resumed by reading its first {saved.batches:,} batches again. "
-        f"Nothing checks that they are the same ones as before"
-    )
-    order.randomness.restore(saved.snapshots[0])
-    batches = start()
-    order.randomness.restore(saved.snapshots[1])
-    for _ in range(saved.batches):
-        next(batches, None)
-    return batches
-
-
-def _starts_as_saved(order: Order, saved: Saved) -> bool:
-    order.randomness.restore(saved.snapshots[0])
-    iter(order)
-    order.randomness.restore(saved.snapshots[1])
-    order.draw_until(1)
-    return saved.checks[0] in (None, check_of(order.first_batch))
-
-
-def _draw_again(loader: Any, order: Order, saved: Saved) -> None:
-    """Leaves `order` at the first batch that the user has not had, or warns."""
-    states = saved.sampler_states[0]
-    is_same = _starts_as_saved(order, saved)
-    # Only now, because a sampler's state may still hold the end of the pass before.
-    if states and not is_same:
-        order.randomness.load_sampler_states(states)
-        is_same = _starts_as_saved(order, saved)
-    order.is_open_for_good = True
-    if not is_same:
-        _warn(
-            "the sampler does not give the saved pass's order again, so this pass skips nothing. "
-            "Make the loader as it was made then. A sampler of your own may need an `epoch`, or "
-            "state_dict() and load_state_dict()"
-        )
-        return
-    if loader.num_workers and not loader.in_order and not loader.native:
-        _warn("with in_order=False, a resumed pass may miss or repeat the batches in progress")
-    while order.drawn < saved.drawn and not order.exhausted:
-        order.run_from(min(order.drawn, saved.batches))
-        order.draw_until(order.drawn + 1)
-    order.handed = order.taken = saved.batches
-    if saved.is_borrowed:
-        _warn("the state is another rank's, so it resumes exactly only if all were seeded alike")
-    elif saved.checks[1] not in (None, _checks(order)[1]):
-        _warn(
-            "the sampler draws from a generator that other code used during the saved pass, so "
-            "this pass may miss or repeat rows. Give the sampler a generator of its own"
-        )

@@ -87,7 +87,7 @@ def open_iterator(loader: Any, order: Order) -> Opened:
     is_plain = not overrides(iterator, dataloader._BaseDataLoaderIter, "__next__")
 
     def fetch() -> Any:
-        """Torch marks each batch for its profiler. Not doing so in vain pays for our counting."""
+        # `__next__` only adds a mark for the profiler, which costs more than all our counting.
         return iterator._next_data() if is_plain and not _is_profiling() else next(iterator)
 
     return Opened(iterator, fetch, "_rcvd_idx" if loader.num_workers else None)

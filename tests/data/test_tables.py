@@ -32,7 +32,7 @@ def chunked(table):
     [
         NUMBERS,
         {"a": torch.tensor(NUMBERS["a"]), "b": pa.array(NUMBERS["b"]), "c": NUMBERS["c"].tolist()},
-        {**NUMBERS, "a": ts.Tensor(NUMBERS["a"]), "b": NUMBERS["b"].astype(">i2")},
+        {**NUMBERS, "b": NUMBERS["b"].astype(">i2")},
         pd.DataFrame(NUMBERS, index=list("fedcba")),
         pd.DataFrame(NUMBERS).astype({"a": "Float32", "b": "Int16", "c": "boolean"}),
         pd.DataFrame(NUMBERS).astype({"b": "category", "c": object}),
@@ -47,6 +47,10 @@ def chunked(table):
 )
 def test_every_form_of_a_table_gives_the_same_tensors(table):
     assert plain(whole(table)) == plain({k: torch.tensor(v) for k, v in NUMBERS.items()})
+
+
+def test_our_own_tensors_in_a_table():
+    assert plain(whole({"x": ts.Tensor(GRID)})) == plain({"x": torch.tensor(GRID)})
 
 
 def test_cells_of_several_numbers_become_dimensions():

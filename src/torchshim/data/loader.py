@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from torchshim._checks import instance, overrides
 from torchshim._frames import user_stacklevel
@@ -119,13 +119,15 @@ class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
         dataset, native, *_ = self._parts.source
         return TensorDataset.cast(dataset) if dataset is native else dataset
 
-    @property
-    def batch_sampler(self) -> NoReturn:
-        """Raises AttributeError. Accelerate asks for it in order to rebuild a loader."""
-        raise AttributeError(
-            "this loader has no batch_sampler: it shards and resumes by itself, so a framework "
-            "cannot rebuild it. Give the framework a torchshim.DataLoader"
-        )
+    if not TYPE_CHECKING:  # or a type checker would take any attribute for one that exists
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "batch_sampler":  # which Accelerate asks for in order to rebuild a loader
+                return super().__getattribute__(name)
+            raise AttributeError(
+                "this loader has no batch_sampler: it shards and resumes by itself, so a "
+                "framework cannot rebuild it. Give the framework a torchshim.DataLoader"
+            )
 
     def set_epoch(self, epoch: int) -> None:
         """Names the next pass that is asked for a batch. It keeps a loaded state's place."""

@@ -16,8 +16,10 @@ import torch
 from torch.utils import data
 
 from torchshim._arrays import Array, torch_dtype_name
+from torchshim._checks import overrides
 from torchshim._torch import collates_tensors_as_usual
 from torchshim.data.columns import Column, NativeColumns
+from torchshim.data.python_dataset import ROW_READERS
 from torchshim.data.tensor_dataset import TensorDataset, is_frame
 from torchshim.tensor import Tensor
 
@@ -25,7 +27,6 @@ from torchshim.tensor import Tensor
 Structure = int | list["Structure"] | dict[Hashable, "Structure"]
 
 _CLASSES = TensorDataset, data.TensorDataset, data.Subset, data.ConcatDataset, data.StackDataset
-_READERS = "__len__", "__getitem__", "__getitems__"
 _MAX_SPELLED_OUT_ROWS = 2**28  # a range takes no memory, but its rows as an array do
 
 
@@ -44,8 +45,7 @@ def stock_class(dataset: object) -> type | None:
     base = next((base for base in _CLASSES if isinstance(dataset, base)), None)
     if base is None or isinstance(dataset, data.IterableDataset) or "__getitems__" in vars(dataset):
         return None
-    is_stock = all(getattr(type(dataset), n, None) is getattr(base, n, None) for n in _READERS)
-    return base if is_stock else None
+    return None if overrides(dataset, base, *ROW_READERS) else base
 
 
 def _is_row_number(index: object) -> bool:
@@ -101,7 +101,7 @@ def _children(dataset: Any, base: type | None) -> Sequence[Any]:
         return [c.torch().detach() if isinstance(c, Tensor) else c for c in dataset._columns]
     if base is data.Subset:
         return [dataset.dataset]
-    children = dataset.tensors if base is data.TensorDataset else dataset.datasets if base else ()
+    children = dataset.tensors if base is data.TensorDataset else dataset.datasets
     return list(children.values() if isinstance(children, dict) else children)
 
 

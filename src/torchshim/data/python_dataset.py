@@ -19,6 +19,7 @@ from torchshim._torch import is_torch, pinned
 from torchshim.tensor import is_numpy
 
 Collate = Callable[[list[Any]], Any]
+ROW_READERS = "__len__", "__getitem__", "__getitems__"
 
 
 _fetching_threads: list[int] = []

@@ -154,10 +154,6 @@ class Sampler(Rebuildable):
             return place()
         return self._next_start()
 
-    def _resume_at(self, resume: Resume) -> None:
-        Sampler.set_epoch(self, resume.epoch)
-        self._shared.resume, self._shared.reader = resume, None
-
     def state_dict(self) -> dict[str, Any]:
         """The place after the rows that the latest iteration has given, as a loader's state.
 
@@ -171,7 +167,9 @@ class Sampler(Rebuildable):
 
         Raises ValueError if the state is for another order of rows.
         """
-        self._resume_at(resume_from(state, self._order_key(), self.size))
+        resume = resume_from(state, self._order_key(), self.size)
+        Sampler.set_epoch(self, resume.epoch)
+        self._shared.resume, self._shared.reader = resume, None
 
     def _settings(self) -> dict[str, Any]:
         self._next_start()

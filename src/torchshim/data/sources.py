@@ -11,7 +11,7 @@ from torchshim._checks import overrides
 from torchshim._native.library import lib, take
 from torchshim._torch import torch_wrapper
 from torchshim.data.columns import NativeColumns
-from torchshim.data.python_dataset import Collate, PythonDataset
+from torchshim.data.python_dataset import ROW_READERS, Collate, PythonDataset
 from torchshim.data.tensor_dataset import TensorDataset
 from torchshim.tensor import Tensor, Wrapper, as_tensor
 
@@ -60,8 +60,7 @@ def _is_default(collate_fn: Collate | None) -> bool:
 
 
 def source_for(dataset: Any, reading: Reading, has_workers: bool) -> Source:
-    readers = "__len__", "__getitem__", "__getitems__"
-    if isinstance(dataset, TensorDataset) and not overrides(dataset, TensorDataset, *readers):
+    if isinstance(dataset, TensorDataset) and not overrides(dataset, TensorDataset, *ROW_READERS):
         if reading.collate_fn is not None:
             raise ValueError("a TensorDataset does its own batching, so it takes no collate_fn")
         return _of_columns(TensorDataset.cast(dataset), reading.with_mask)

@@ -62,7 +62,7 @@ class Ahead:
     """Batches that were gathered before their turn. A write to the dataset's tensors drops them."""
 
     def __init__(self, gathering: Gathering, pin_memory: bool) -> None:
-        self.gathering, self._pin_memory = gathering, pin_memory
+        self._gathering, self._pin_memory = gathering, pin_memory
         parts = {id(part): part for column in gathering.nest.columns for part in column.parts}
         self._tensors = [part for part in parts.values() if isinstance(part, torch.Tensor)]
         self._can_watch = len(self._tensors) <= _MAX_WATCHED_TENSORS and not any(
@@ -82,7 +82,7 @@ class Ahead:
         """The first batch of a run, or None if it has other indices than rows'."""
         run = run[: _MAX_BATCHES_AHEAD if self._can_watch else 1]
         self._versions = [(t, t._version) for t in self._tensors] if len(run) > 1 else []
-        self._ready = self.gathering.gather(run, self._pin_memory)[::-1]
+        self._ready = self._gathering.gather(run, self._pin_memory)[::-1]
         return self._ready.pop() if self._ready else None
 
 

@@ -3,6 +3,7 @@
 #include <c10/util/Exception.h>
 #include <cxxabi.h>
 #include <pthread.h>
+#include <torch/csrc/jit/runtime/jit_exception.h>
 #include <unistd.h>
 
 #include <array>
@@ -73,6 +74,8 @@ ts_status describe_exception() {
     return failure(TS_HOST_ERROR, error.what(), error.exception);
   } catch (const std::bad_alloc &) {
     return failure(TS_MEMORY_ERROR, "libtorch ran out of memory", std::string());
+  } catch (const torch::jit::JITException &error) {
+    return failure(TS_RAISED_BY_SCRIPT, brief(error), c10::get_backtrace());
   } catch (const c10::Error &error) {
     return failure(TS_TORCH_ERROR, brief(error), std::string(error.what()));
   } catch (const std::exception &error) {

@@ -27,6 +27,7 @@ typedef enum ts_error {
   TS_KEY_ERROR,
   TS_MEMORY_ERROR,
   TS_BUFFER_ERROR,
+  TS_RAISED_BY_SCRIPT,
   TS_HOST_ERROR // the detail is the host's own exception object
 } ts_error;
 
@@ -186,6 +187,7 @@ ts_status ts_value_set_type(ts_value *value, const char *type, size_t size);
 ts_reply ts_value_node(ts_value *value);
 ts_reply ts_value_uses(ts_value *value);
 ts_reply ts_value_constant(ts_value *value);
+ts_status ts_value_set_constant(ts_value *value, ts_request constant);
 ts_status ts_value_replace_uses(ts_value *value, ts_value *replacement);
 
 // ---- jit/tracer/state.cpp ----
@@ -225,11 +227,18 @@ ts_reply ts_session_input(ts_session *session, const char *name, size_t size, ts
 ts_status ts_session_fixed_input(ts_session *session, const char *name, size_t size,
                                  ts_request value);
 ts_status ts_session_output(ts_session *session, ts_request result);
+ts_status ts_session_enter(ts_session *session, size_t layer, ts_request arguments);
+ts_status ts_session_leave(ts_session *session, size_t call, ts_request result);
 ts_reply ts_session_operator(ts_session *session, const char *kind, size_t size,
                              ts_request arguments);
 ts_status ts_session_splice(ts_session *session, ts_graph *operation, ts_request arguments,
                             ts_request results);
-ts_reply ts_session_finish(ts_session *session, int keep_graph);
+ts_reply ts_session_finish(ts_session *session, const char *method, size_t size, int keep_graph);
+
+// ---- jit/tracer/written_methods.cpp ----
+
+ts_status ts_session_compile(ts_session *session, size_t layer, const char *source, size_t size,
+                             ts_request attributes);
 
 // ---- jit/runtime/plan.cpp ----
 
@@ -251,16 +260,24 @@ ts_reply ts_plan_run(ts_plan *plan, ts_request inputs);
 
 // ---- jit/runtime/object.cpp ----
 
+ts_reply ts_object_at(uintptr_t address);
 ts_reply ts_object_type(ts_object *object);
 ts_reply ts_object_get(ts_object *object, const char *name, size_t size);
 ts_status ts_object_set(ts_object *object, const char *name, size_t size, ts_request value);
 ts_reply ts_object_deepcopy(ts_object *object, ts_request replacements);
+ts_reply ts_object_shallow_copy(ts_object *object);
 ts_status ts_module_train(ts_object *module, int on);
 ts_status ts_module_convert(ts_object *module, ts_request tensors, ts_request device,
                             ts_request dtype, int non_blocking);
 ts_reply ts_class_name(ts_class *type);
 ts_reply ts_class_attributes(ts_class *type);
 ts_reply ts_class_methods(ts_class *type);
+
+// ---- jit/runtime/optimize.cpp ----
+
+ts_reply ts_module_freeze(ts_object *module, ts_request preserved, int optimize_numerics);
+ts_reply ts_module_optimize_for_inference(ts_object *module, ts_request other_methods);
+ts_reply ts_set_fusion_strategy(ts_request strategy);
 
 // ---- jit/runtime/declarations.cpp ----
 
@@ -277,6 +294,8 @@ ts_reply ts_class_functions(ts_class *type);
 ts_new ts_method_find(ts_object *object, const char *name, size_t size, int with_hooks);
 ts_status ts_method_runs_hooks(ts_method *method);
 ts_reply ts_method_signature(ts_method *method);
+ts_reply ts_method_schema(ts_method *method);
+ts_status ts_method_set_constant(ts_method *method, size_t position, ts_request value);
 ts_reply ts_method_defaults(ts_method *method);
 ts_reply ts_method_graph(ts_method *method, int inlined);
 ts_reply ts_method_source(ts_method *method);

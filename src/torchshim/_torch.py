@@ -23,6 +23,22 @@ def is_nn_module(value: object) -> bool:
     return is_from("torch.nn", "Module", value)
 
 
+def is_script_object(value: object) -> bool:
+    """Whether `value` is torch's Python wrapper of a TorchScript object."""
+    return is_from("torch._C", "ScriptObject", value)
+
+
+def script_object_of(script_module: Any) -> Any:
+    """The `torch.ScriptObject` in a `ScriptModule`. Under PYTORCH_JIT=0 there is none."""
+    return getattr(script_module, "_c", None)
+
+
+def script_object_address(script_object: Any) -> int:
+    """The address of its `c10::ivalue::Object`, which torch uses as its hash."""
+    address: int = sys.modules["torch._C"].ScriptObject.__hash__(script_object)
+    return address
+
+
 def tensor_impl(tensor: Any) -> int:
     """The address of a torch tensor's TensorImpl."""
     address: int = tensor._cdata

@@ -16,8 +16,8 @@ from torchshim._files import Path
 from torchshim.jit.module import load as load_module
 from torchshim.jit.warning_listener import warning_category
 from torchshim.tracing.example import Arguments
-from torchshim.tracing.mirror import native_module
-from torchshim.tracing.trace import trace_call
+from torchshim.jit.sharing import native_module
+from torchshim.tracing.trace import TracedModel, model_of
 
 __all__ = ["install", "load", "save", "trace"]
 
@@ -86,7 +86,7 @@ def trace(
     by_keyword = example_inputs is None
     checks = [Arguments.of(*((None, x) if by_keyword else (x, None))) for x in check_inputs or ()]
     checks = (checks or [example.fresh()]) if check_trace else []
-    traced = trace_call(func, example, strict, _force_outplace).to_torch()
+    traced = TracedModel(model_of(func), strict, _force_outplace).trace("forward", func, example).to_torch()
     for arguments in checks:
         if problem := _mismatch(func, traced, arguments, check_tolerance):
             message = f"the trace does not match the original for {arguments.describe()}: {problem}"

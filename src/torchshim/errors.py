@@ -13,6 +13,10 @@ class TorchError(TorchShimError):
     backtrace: str = ""
 
 
+class RaisedByScript(TorchError):
+    """A `raise` or `assert` in TorchScript code. Programs know it as a TorchError."""
+
+
 class ClosedError(TorchShimError):
     """A handle was used after `close()`, or after its native object went away."""
 

@@ -56,6 +56,9 @@ std::string checked_value_name(const std::string &name);
 // The tensor that a node is the constant of, or null.
 const at::Tensor *tensor_constant(const jit::Node *node);
 
+// Gives a constant that is a number, a string or a device another value of its type.
+void set_constant(jit::Node *node, Cell value);
+
 // Visits the nodes of a block and of the blocks inside them.
 void for_each_node(jit::Block *block, c10::function_ref<void(jit::Node *)> visit);
 

@@ -25,6 +25,25 @@ std::string checked_value_name(const std::string &name) {
   return name;
 }
 
+void set_constant(jit::Node *node, Cell cell) {
+  const std::optional<c10::IValue> old =
+      node->kind() == c10::prim::Constant && node->hasAttribute(c10::attr::value)
+          ? jit::toIValue(node->output())
+          : std::nullopt;
+  if (!old ||
+      !(old->isInt() || old->isBool() || old->isDouble() || old->isString() || old->isDevice())) {
+    fail(TS_VALUE_ERROR, "only a constant that is a number, a string or a device can be set");
+  }
+  const c10::IValue value = Converter().convert(cell, old->type(), "constant", "value");
+  if (value.isDouble()) {
+    node->f_(c10::attr::value, value.toDouble());
+  } else if (value.isInt() || value.isBool()) {
+    node->i_(c10::attr::value, value.isInt() ? value.toInt() : value.toBool());
+  } else {
+    node->s_(c10::attr::value, value.isDevice() ? value.toDevice().str() : value.toStringRef());
+  }
+}
+
 const at::Tensor *tensor_constant(const jit::Node *node) {
   const bool holds_tensor = node->kind() == c10::prim::Constant &&
                             node->hasAttribute(c10::attr::value) &&
@@ -308,6 +327,10 @@ ts_reply ts_value_constant(ts_value *handle) {
       write_constant(reply, jit::toIValue(value).value_or(c10::IValue()));
     }
   });
+}
+
+ts_status ts_value_set_constant(ts_value *handle, ts_request constant) {
+  return editing(handle, [&](jit::Value *value) { set_constant(value->node(), constant); });
 }
 
 ts_status ts_value_replace_uses(ts_value *handle, ts_value *other) {

@@ -37,4 +37,7 @@ void bind_result(const c10::IValue &result, jit::Value *value);
 // The value of a module in the current session, which adopts the module if it is new to it.
 jit::Value *session_value_of(const ObjectPtr &module);
 
+// Whether the current session's model holds this module, whose methods a trace can then call.
+bool is_layer_of_traced_model(const ObjectPtr &module);
+
 } // namespace torchshim

@@ -65,6 +65,18 @@ GraphRef method_graph(const ts_method &method, bool inlined) {
   return owned;
 }
 
+// A graph that only calls the method.
+GraphRef calling_graph(const ts_method &method) {
+  const c10::FunctionSchema &schema = method.function.getSchema();
+  auto graph = std::make_shared<jit::Graph>();
+  jit::Node *call = graph->create(c10::prim::CallMethod)->s_(c10::attr::name, schema.name());
+  for (const c10::Argument &parameter : schema.arguments()) {
+    call->addInput(graph->addInput()->setType(parameter.type()));
+  }
+  graph->registerOutput(graph->appendNode(call)->output()->setType(schema.returns().at(0).type()));
+  return own_graph(std::move(graph), {method.owner.unit});
+}
+
 const Effects &effects_of(const ts_method &method) {
   MethodCache &cache = *method.cache;
   std::call_once(cache.analyzed, [&] {
@@ -146,6 +158,31 @@ ts_reply ts_method_signature(ts_method *method) {
   });
 }
 
+ts_reply ts_method_schema(ts_method *method) {
+  return replying([&](Reply &reply) { reply.add(c10::str(deref(method).function.getSchema())); });
+}
+
+// `position` counts the nodes of the method's graph, with those of each block after its node.
+ts_status ts_method_set_constant(ts_method *method, size_t position, ts_request value) {
+  return guarded([&] {
+    StateAccess access(deref(method).owner.lock, Access::Write);
+    Gil gil;
+    std::vector<jit::Node *> nodes;
+    for_each_node(jit::toGraphFunction(method->function).graph()->block(),
+                  [&](jit::Node *node) { nodes.push_back(node); });
+    if (position >= nodes.size()) {
+      fail(TS_INDEX_ERROR, "the graph has only ", nodes.size(), " nodes");
+    }
+    set_constant(nodes[position], value);
+    // Any caller may have inlined the old value.
+    for (jit::Function *function : method->owner.unit->get_functions()) {
+      if (jit::GraphFunction *scripted = jit::tryToGraphFunction(*function)) {
+        scripted->clear_optimized_graphs();
+      }
+    }
+  });
+}
+
 ts_reply ts_method_defaults(ts_method *method) {
   return replying([&](Reply &reply) {
     c10::impl::GenericDict defaults(c10::StringType::get(), c10::AnyType::get());
@@ -197,7 +234,8 @@ ts_reply ts_method_call(ts_method *handle, ts_request arguments, ts_request keyw
         fail(TS_TRACE_ERROR, "a module with forward hooks cannot be traced: call its "
                              "method(\"forward\"), which skips them");
       }
-      return method_graph(method, /*inlined=*/true);
+      return is_layer_of_traced_model(method.owner.object) ? calling_graph(method)
+                                                           : method_graph(method, /*inlined=*/true);
     };
     perform(reply, bind_arguments(method, arguments, keywords), effects, run, callee);
   });

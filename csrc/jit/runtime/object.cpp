@@ -61,6 +61,14 @@ ts_object::ts_object(ObjectRef ref)
 ts_class::ts_class(const c10::ClassTypePtr &type)
     : Handle(Kind::ClassType, type.get()), type(type), unit(type->compilation_unit()) {}
 
+// Shares an object that torch's own bindings hold.
+ts_reply ts_object_at(uintptr_t address) {
+  return replying([&](Reply &reply) {
+    write_value(reply, ObjectPtr::reclaim_copy(reinterpret_cast<c10::ivalue::Object *>(address)),
+                nullptr);
+  });
+}
+
 ts_reply ts_object_type(ts_object *object) {
   return replying(
       [&](Reply &reply) { reply.add(std::make_unique<ts_class>(deref(object).object->type())); });
@@ -109,6 +117,14 @@ ts_reply ts_object_deepcopy(ts_object *handle, ts_request replacements) {
     }
     StateAccess access(deref(handle).lock, Access::Read);
     write_value(reply, deep_copy(handle->object, std::move(copies)), nullptr);
+  });
+}
+
+// The copy has slots of its own, which start with the very same values.
+ts_reply ts_object_shallow_copy(ts_object *handle) {
+  return replying([&](Reply &reply) {
+    StateAccess access(deref(handle).lock, Access::Read);
+    write_value(reply, handle->object->copy(), handle->lock);
   });
 }
 

@@ -34,28 +34,75 @@ bool meets_only_numbers(const jit::Value *flag) {
   });
 }
 
-// The True of `mask.eq(True)` is no number to TorchScript, so a tensor takes its place. An operator
-// that only fills can take a 1.
-void replace_bool_as_number(jit::Value *flag) {
-  jit::Graph &graph = *flag->owningGraph();
-  jit::WithInsertPoint before(flag->node());
-  const bool value = *jit::constant_as<bool>(flag);
+// The executor turns a constant second operand without dimensions into a number, and then finds
+// no operator for a bool. It leaves the first operand alone.
+void keep_flag_from_executor(jit::Value *flag, bool value) {
   for (const auto &[user, offset] : jit::use_list(flag->uses())) {
-    if (!user->kind().is_aten() || user->maybeSchema() != nullptr) {
-      continue;
-    }
     const c10::Symbol kind = user->kind();
-    const bool fills =
-        kind == c10::aten::full || kind == c10::aten::full_like || kind == c10::aten::new_full;
-    user->replaceInput(offset, graph.insertConstant(fills ? c10::IValue(int(value))
-                                                          : at::scalar_tensor(value, at::kBool)));
-    if (user->maybeSchema() == nullptr) {
-      user->replaceInput(offset, flag);
-    } else if (kind == c10::aten::full && user->hasNamedInput("dtype") &&
-               user->namedInput("dtype")->mustBeNone()) {
-      user->replaceInput(*user->schema().argumentIndexWithName("dtype"),
-                         graph.insertConstant(at::kBool));
+    const bool commutes = kind == c10::aten::mul ||
+                          (kind == c10::aten::add && offset == 1 && user->inputs().size() == 3 &&
+                           jit::toIValue(user->input(2)) == 1);
+    if (offset == 1 && commutes) {
+      user->replaceInput(1, user->input(0));
+      user->replaceInput(0, flag);
+    } else if (offset == 1 && (kind == c10::aten::add || kind == c10::aten::div)) {
+      jit::WithInsertPoint before(user);
+      user->replaceInput(1, flag->owningGraph()->insertConstant(int(value)));
     }
+  }
+}
+
+// The overload that the traced code called, if it passed a bool for a number.
+const c10::FunctionSchema *overload_with_bools_as_numbers(const jit::Node *node) {
+  const auto fits = [](const jit::Value *input, const c10::Argument &formal) {
+    return input->type()->isSubtypeOf(*formal.type()) ||
+           (input->type() == c10::BoolType::get() && jit::toIValue(input) &&
+            c10::NumberType::get()->isSubtypeOf(*formal.type()));
+  };
+  for (const auto &candidate : jit::getAllOperatorsFor(node->kind())) {
+    const auto &formals = candidate->schema().arguments();
+    if (std::equal(node->inputs().begin(), node->inputs().end(), formals.begin(), formals.end(),
+                   fits)) {
+      return &candidate->schema();
+    }
+  }
+  return nullptr;
+}
+
+// The True of `mask.eq(True)` is no number to TorchScript. An operand becomes a tensor, which gives
+// the result the same dtype. A factor, or a value to fill with, becomes a 1.
+void replace_bools_as_numbers(jit::Node *user) {
+  const c10::FunctionSchema *called = user->kind().is_aten() && user->maybeSchema() == nullptr
+                                          ? overload_with_bools_as_numbers(user)
+                                          : nullptr;
+  if (called == nullptr) {
+    return;
+  }
+  jit::Graph &graph = *user->owningGraph();
+  jit::WithInsertPoint before(user);
+  const std::vector<jit::Value *> given = user->inputs().vec();
+  for (const bool as_tensors : {true, false}) {
+    for (size_t i = 0; i < given.size(); ++i) {
+      const c10::Argument &formal = called->arguments()[i];
+      if (!given[i]->type()->isSubtypeOf(*formal.type())) {
+        const bool value = *jit::constant_as<bool>(given[i]);
+        const bool is_operand =
+            as_tensors && formal.name() != "alpha" && !formal.name().ends_with("value");
+        user->replaceInput(i, graph.insertConstant(is_operand ? at::scalar_tensor(value, at::kBool)
+                                                              : c10::IValue(int(value))));
+        if (is_operand) {
+          keep_flag_from_executor(user->input(i), value);
+        }
+      }
+    }
+    if (user->maybeSchema() != nullptr) {
+      break;
+    }
+  }
+  if (user->kind() == c10::aten::full && user->maybeSchema() && user->hasNamedInput("dtype") &&
+      user->namedInput("dtype")->mustBeNone()) {
+    user->replaceInput(*user->schema().argumentIndexWithName("dtype"),
+                       graph.insertConstant(at::kBool));
   }
 }
 
@@ -75,7 +122,9 @@ bool edits_in_place(jit::Graph &graph, Activation &activation) {
     activation.edits_in_place =
         std::any_of(graph.nodes().begin(), graph.nodes().end(), [](const jit::Node *node) {
           const c10::FunctionSchema *schema = node->maybeSchema();
-          return schema ? schema->is_mutable() : !node->blocks().empty();
+          return schema ? schema->is_mutable()
+                        : !node->blocks().empty() || node->kind() == c10::prim::CallMethod ||
+                              node->kind() == c10::prim::CallFunction;
         });
   }
   return *activation.edits_in_place;
@@ -125,10 +174,17 @@ void capture_constant(const at::Tensor &constant, Activation &activation) {
 
 void settle_constant(jit::Node *node, Activation &activation) {
   if (const at::Tensor *tensor = tensor_constant(node)) {
+    const bool is_flag =
+        tensor->dim() == 0 && tensor->scalar_type() == at::kBool && !tensor->is_meta();
     settle_tensor(node, *tensor, activation);
+    if (is_flag) {
+      keep_flag_from_executor(node->output(), tensor_constant(node)->item<bool>());
+    }
   } else if (node->hasAttribute(c10::attr::value) &&
              node->output()->type() == c10::BoolType::get()) {
-    replace_bool_as_number(node->output());
+    for (const jit::Use &use : jit::use_list(node->output()->uses())) {
+      replace_bools_as_numbers(use.user);
+    }
   }
 }
 

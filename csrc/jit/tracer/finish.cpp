@@ -1,10 +1,10 @@
-// From a raw trace to a clean graph and a module's forward method.
+// From a raw trace to a clean graph and the methods of a module.
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/passes/fixup_trace_scope_blocks.h>
 #include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/passes/normalize_ops.h>
-#include <torch/csrc/jit/passes/shape_analysis.h>
 
-#include "session.h"
+#include "methods.h"
 #include "workarounds/current_state.h"
 #include "workarounds/integer_division.h"
 #include "workarounds/tracer_frames.h"
@@ -38,53 +38,44 @@ void remove_dead_nodes(jit::Graph &graph) {
   }
 }
 
+// A function belongs to a unit that the trace does not keep alive, unlike the model's methods.
+void inline_functions(const std::vector<jit::Node *> &calls) {
+  for (jit::Node *call : calls) {
+    jit::Function *callee = call->input(0)->type()->expectRef<c10::FunctionType>().function();
+    if (jit::GraphFunction *scripted = jit::tryToGraphFunction(*callee)) {
+      call->removeInput(0);
+      jit::inlineCallTo(call, scripted);
+    }
+  }
+}
+
 void clean_up(const std::shared_ptr<jit::Graph> &graph, Activation &activation) {
   bool forks = false;
+  std::vector<jit::Node *> function_calls;
   for (jit::Node *node : graph->nodes()) {
     require_narrow(node);
     forks |= node->kind() == c10::prim::TracedFork;
     if (node->kind() == c10::prim::Constant) {
       settle_constant(node, activation);
+    } else if (node->kind() == c10::prim::CallFunction && !node->inputs().empty()) {
+      function_calls.push_back(node);
     } else if (node->kind() == c10::prim::GetAttr &&
                is_reserved_name(node->output()->debugNameBase())) {
       node->output()->setDebugName("");
     }
   }
+  inline_functions(function_calls);
   if (forks) {
     std::shared_ptr<jit::Graph> same = graph;
     jit::FixupTraceScopeBlocks(same, nullptr);
+    jit::Inline(*graph);
   }
   remove_dead_nodes(*graph);
-  jit::Inline(*graph);
   jit::NormalizeOps(graph);
 }
 
-bool is_identifier(const std::string &name) {
-  const auto fits = [](unsigned char c) { return c < 128 && (std::isalnum(c) || c == '_'); };
-  return !name.empty() && !std::isdigit(name[0]) && std::all_of(name.begin(), name.end(), fits);
-}
-
-c10::FunctionSchema forward_schema(const jit::Graph &graph, const Session &session) {
-  // Only a trailing run of arguments can have defaults.
-  size_t required = graph.inputs().size();
-  while (session.fixed_inputs.contains(graph.inputs()[required - 1]->debugNameBase())) {
-    --required;
-  }
-  std::vector<c10::Argument> arguments;
-  for (const jit::Value *input : graph.inputs()) {
-    const std::string name = input->hasDebugName() && is_identifier(input->debugNameBase())
-                                 ? input->debugNameBase()
-                                 : c10::str("argument_", arguments.size());
-    std::optional<c10::IValue> fallback;
-    if (arguments.size() >= required) {
-      fallback = session.fixed_inputs.at(name);
-    }
-    arguments.emplace_back(name, input->type(), std::nullopt, std::move(fallback));
-  }
-  return {"forward", "", std::move(arguments), {c10::Argument("", graph.outputs()[0]->type())}};
-}
-
-void define_forward(Session &session, std::shared_ptr<jit::Graph> graph) {
+// Takes the graph, and makes it the body of a method: `self` first, and one result.
+void define_methods(Session &session, const std::string &name, std::shared_ptr<jit::Graph> graph) {
   if (!session.self) {
     graph->insertInput(0, "self")->setType(session.root->type());
   }
@@ -93,30 +84,31 @@ void define_forward(Session &session, std::shared_ptr<jit::Graph> graph) {
     graph->block()->removeAllOutputs();
     graph->registerOutput(tuple);
   }
-  jit::EraseShapeInformation(graph);
-  const c10::ClassTypePtr type = session.root->type();
-  jit::Function *forward =
-      session.unit->create_function(c10::QualifiedName(*type->name(), "forward"), graph);
-  forward->setSchema(forward_schema(*graph, session));
-  type->addMethod(forward);
+  if (std::any_of(graph->nodes().begin(), graph->nodes().end(), is_call_mark)) {
+    graph = outline_calls(session, *graph);
+    remove_dead_nodes(*graph);
+  }
+  define_root_method(session, name, graph);
+}
+
+// Only a graph that Python has seen needs a copy, which takes most of the time.
+GraphRef marked_graph(Session &session, OwnedState &shared) {
+  jit::Graph &live = *shared.owned->graph;
+  session.layer_calls.mark(live);
+  if (!shared.exposed) {
+    return shared.owned;
+  }
+  const auto unmark = c10::make_scope_exit([&] { remove_call_marks(live); });
+  return copy_graph(*shared.owned);
 }
 
 } // namespace
 
-bool is_reserved_name(const std::string &name) {
-  static const std::unordered_set<std::string> names{
-      "torch",          "ops",           "aten",  "attribute", "CONSTANTS", "annotate",
-      "getattr",        "int",           "float", "bool",      "range",     "isinstance",
-      "unchecked_cast", "uninitialized", "print", "fork",      "inf",       "nan"};
-  return names.contains(name);
-}
-
-GraphRef finish_trace(Session &session, bool keep_graph) {
+GraphRef finish_trace(Session &session, const std::string &method, bool keep_graph) {
   OwnedState &shared = *session.activation->state;
   StateGuard guard(shared);
-  // Copies take most of the time, and only a graph that Python has seen needs one and a check.
-  const bool exposed = shared.exposed;
-  const GraphRef shown = exposed ? copy_graph(*shared.owned) : shared.owned;
+  const GraphRef shown = marked_graph(session, shared);
+  const bool exposed = shown != shared.owned;
   Untraced untraced;
   CheckedDivision checked;
   Gil gil;
@@ -131,9 +123,15 @@ GraphRef finish_trace(Session &session, bool keep_graph) {
                std::back_inserter(*session.borrowed_units),
                [&](const auto &unit) { return unit != session.unit; });
   if (!shown->graph->outputs().empty()) {
-    define_forward(session, keep_graph ? shown->graph->copy() : shown->graph);
+    define_methods(session, method, keep_graph ? shown->graph->copy() : shown->graph);
   }
-  return keep_graph ? shown : nullptr;
+  if (!keep_graph) {
+    return nullptr;
+  }
+  remove_call_marks(*shown->graph);
+  jit::Inline(*shown->graph);
+  remove_dead_nodes(*shown->graph);
+  return shown;
 }
 
 } // namespace torchshim

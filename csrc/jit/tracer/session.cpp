@@ -9,12 +9,6 @@
 
 using namespace torchshim;
 
-struct ts_session : Handle {
-  explicit ts_session(std::shared_ptr<Session> shared)
-      : Handle(Kind::TracingSession, shared.get()), session(std::move(shared)) {}
-  const std::shared_ptr<Session> session;
-};
-
 namespace {
 
 using c10::IValue;
@@ -32,12 +26,15 @@ Session &recording(ts_session *handle) {
 TracingState &state_of(const Session &session) { return *session.activation->state->state; }
 
 void borrow(Session &session, const ObjectPtr &module) {
-  session.activation->state->owned->keep({module->type()->compilation_unit()});
+  // A module of torch's own may hold layers from other units, which those layers keep alive.
+  for (const jit::Module &layer : jit::Module(module).modules()) {
+    session.activation->state->owned->keep({layer.type()->compilation_unit()});
+  }
 }
 
 // An entry is (class name, training, parameters, buffers, attributes, children), where a child is
 // the index of an earlier entry or a module that is TorchScript already.
-ObjectPtr mirror_module(Session &session, Cell entry, const std::vector<ObjectPtr> &earlier) {
+ObjectPtr mirror_module(Session &session, Cell entry) {
   const std::vector<Cell> parts = entry.items();
   jit::Module module(c10::QualifiedName(parts[0].text()), session.unit, /*shouldMangle=*/true);
   module.register_attribute("training", c10::BoolType::get(), parts[1].integer() != 0);
@@ -52,12 +49,15 @@ ObjectPtr mirror_module(Session &session, Cell entry, const std::vector<ObjectPt
   }
   for (const auto &[name, child] : parts[5].pairs()) {
     if (child.tag() == TS_INT) {
-      module.register_module(name.text(), earlier.at(child.integer()));
+      module.register_module(name.text(), session.layers.at(child.integer()));
     } else {
       const auto &compiled = dynamic_cast<ts_object &>(child.handle());
       module.register_module(name.text(), compiled.object);
       borrow(session, compiled.object);
       session.locks.push_back(compiled.lock);
+      for (const jit::Module &layer : jit::Module(compiled.object).modules()) {
+        session.compiled.insert(layer._ivalue().get());
+      }
     }
   }
   return module._ivalue();
@@ -70,9 +70,13 @@ void bind_slots(TracingState &state, const ObjectPtr &object, jit::Value *value)
   for (size_t i = 0; i < type->numAttributes(); ++i) {
     const IValue &slot = object->getSlot(i);
     const bool is_tensor = slot.isTensor() && slot.toTensor().defined();
-    if ((is_tensor || slot.isModule()) && !state.hasValue(slot)) {
+    if ((is_tensor || slot.isModule() || slot.isCustomClass()) && !state.hasValue(slot)) {
       jit::Value *attribute = state.graph->insertGetAttr(value, type->getAttributeName(i));
-      is_tensor ? bind_result(slot, attribute) : bind_slots(state, slot.toObject(), attribute);
+      if (slot.isModule()) {
+        bind_slots(state, slot.toObject(), attribute);
+      } else {
+        is_tensor ? bind_result(slot, attribute) : state.setValue(slot, attribute);
+      }
     }
   }
 }
@@ -121,6 +125,34 @@ c10::TypePtr input_type(Cell example) {
              : c10::DictType::create(Converter().infer(example).toGenericDict().keyType(), common);
 }
 
+// Appends `if condition:`, and returns the block to fill.
+jit::Block *block_if(jit::Value *condition) {
+  jit::Graph &graph = *condition->owningGraph();
+  jit::Node *branch = graph.insertNode(graph.create(c10::prim::If, {condition}, 0));
+  branch->addBlock();
+  branch->addBlock();
+  return branch->blocks()[0];
+}
+
+// The traced code may have looped over the dict, or asked whether it has a key.
+void warn_of_extra_keys(jit::Value *dict, const c10::impl::GenericDict &example) {
+  jit::Graph &graph = *dict->owningGraph();
+  std::string keys;
+  for (const auto &entry : example) {
+    keys += c10::str(keys.empty() ? "" : ", ", entry.key().isString()
+                                                   ? c10::str("'", entry.key().toStringRef(), "'")
+                                                   : c10::str(entry.key()));
+  }
+  const std::string message = c10::str("a dict input has extra keys, which the trace ignores: it "
+                                       "was traced with [",
+                                       keys, "] only, so trace again if the others matter");
+  jit::Value *size = graph.insert(c10::aten::len, {dict});
+  jit::WithInsertPoint inside(
+      block_if(graph.insert(c10::aten::gt, {size, static_cast<int64_t>(example.size())})));
+  jit::Node *warning = graph.insert(c10::aten::warn, {message})->node();
+  warning->setSourceRange({std::make_shared<jit::Source>(message), 0, message.size()});
+}
+
 // Binds the tensors of an input, and collects the ones that the caller must use, in order.
 void bind_input(TracingState &state, Cell example, jit::Value *value,
                 std::vector<at::Tensor> &bound) {
@@ -140,6 +172,7 @@ void bind_input(TracingState &state, Cell example, jit::Value *value,
       jit::Value *found = graph.insert(c10::aten::__getitem__, {value, Converter().infer(key)});
       bind_input(state, item, found, bound);
     }
+    warn_of_extra_keys(value, Converter().infer(example).toGenericDict());
   } else {
     jit::Node *unpack =
         graph.insertNode(example.tag() == TS_TUPLE ? graph.createTupleUnpack(value)
@@ -222,20 +255,29 @@ jit::Value *torchshim::session_value_of(const ObjectPtr &module) {
   return state.getValue(module);
 }
 
+bool torchshim::is_layer_of_traced_model(const ObjectPtr &module) {
+  const Activation *activation = current_activation();
+  const auto session = activation ? activation->session.lock() : nullptr;
+  return session && session->compiled.contains(module.get());
+}
+
+// `modules` is a list of entries, or an earlier session whose module gets one more method.
 ts_new ts_session_new(ts_activation *handle, ts_request modules, int has_model) {
   return guarded([&] {
     auto session = std::make_shared<Session>();
     session->activation = deref(handle).activation;
     session->activation->require_recording();
-    const auto traced_unit = freed_under_gil(new TracedUnit);
-    session->unit = {traced_unit, &traced_unit->unit};
-    session->borrowed_units = {traced_unit, &traced_unit->borrowed};
-
-    std::vector<ObjectPtr> mirrored;
-    for (Cell entry : Cell(modules)) {
-      mirrored.push_back(mirror_module(*session, entry, mirrored));
+    if (Cell(modules).tag() == TS_HANDLE) {
+      static_cast<Mirror &>(*session) = *dynamic_cast<ts_session &>(Cell(modules).handle()).session;
+    } else {
+      const auto traced_unit = freed_under_gil(new TracedUnit);
+      session->unit = {traced_unit, &traced_unit->unit};
+      session->borrowed_units = {traced_unit, &traced_unit->borrowed};
+      for (Cell entry : Cell(modules)) {
+        session->layers.push_back(mirror_module(*session, entry));
+      }
+      session->root = session->layers.back();
     }
-    session->root = mirrored.back();
     if (has_model) {
       bind_slots(state_of(*session), session->root, self_value(*session));
     }
@@ -273,9 +315,7 @@ ts_status ts_session_fixed_input(ts_session *handle, const char *text, size_t si
         value.isDouble() && std::isnan(value.toDouble())
             ? graph.insert(c10::aten::__not__, {graph.insert(c10::aten::isnan, {input})})
             : graph.insert(c10::aten::ne, {input, value});
-    jit::Node *guard = graph.insertNode(graph.create(c10::prim::If, {differs}, 0));
-    jit::WithInsertPoint inside(guard->addBlock());
-    guard->addBlock();
+    jit::WithInsertPoint inside(block_if(differs));
     const std::string message =
         c10::str("the trace holds only for ", name, "=", value, ": trace again for another value");
     graph.insertNode(graph.create(
@@ -288,6 +328,26 @@ ts_status ts_session_output(ts_session *handle, ts_request result) {
   return guarded([&] {
     OwnedState &shared = *recording(handle).activation->state;
     shared.state->graph->registerOutput(output_value(shared, result));
+  });
+}
+
+// Returns the number of the call, or zero if the thread is not recording into this session.
+ts_status ts_session_enter(ts_session *handle, size_t layer, ts_request arguments) {
+  return guarded([&]() -> size_t {
+    Session &session = *deref(handle).session;
+    TracingState &state = state_of(session);
+    const bool is_recording = jit::tracer::getTracingState().get() == &state;
+    return is_recording ? session.layer_calls.enter(state, session.layers.at(layer), arguments) + 1
+                        : 0;
+  });
+}
+
+ts_status ts_session_leave(ts_session *handle, size_t call, ts_request result) {
+  return guarded([&] {
+    Session &session = *deref(handle).session;
+    if (TracingState &state = state_of(session); jit::tracer::getTracingState().get() == &state) {
+      session.layer_calls.leave(state, call - 1, result);
+    }
   });
 }
 
@@ -334,13 +394,14 @@ ts_status ts_session_splice(ts_session *handle, ts_graph *operation, ts_request 
 }
 
 // Returns (graph or None, module or None).
-ts_reply ts_session_finish(ts_session *handle, int keep_graph) {
+ts_reply ts_session_finish(ts_session *handle, const char *name, size_t size, int keep_graph) {
   return replying([&](Reply &reply) {
     Session &session = *deref(handle).session;
-    const GraphRef shown = finish_trace(session, keep_graph);
+    const std::string method(name, size);
+    const GraphRef shown = finish_trace(session, method, keep_graph);
     reply.open(TS_TUPLE, 2);
     shown ? reply.add(std::make_unique<ts_graph>(shown)) : reply.none();
-    const bool has_output = session.root->type()->findMethod("forward") != nullptr;
+    const bool has_output = session.root->type()->findMethod(method) != nullptr;
     write_value(reply, has_output ? IValue(session.root) : IValue(), join_locks(session.locks));
   });
 }

@@ -3,18 +3,26 @@
 
 #include <torch/csrc/jit/api/module.h>
 
-#include "state.h"
+#include "layer_calls.h"
 
 namespace torchshim {
 
-struct Session {
-  std::shared_ptr<Activation> activation;
+// The TorchScript modules that stand for a model. Each traced method of it has its own session.
+struct Mirror {
   std::shared_ptr<jit::CompilationUnit> unit;
   // The units of modules that were mirrored or called, which `unit` keeps alive.
   std::shared_ptr<Units> borrowed_units;
   // The lock of the new module, and those of the modules that it has taken in.
   StateLocks locks{std::make_shared<StateLock>()};
   ObjectPtr root;
+  std::vector<ObjectPtr> layers; // children first
+  // The model's layers that were TorchScript already.
+  std::unordered_set<const c10::ivalue::Object *> compiled;
+};
+
+struct Session : Mirror {
+  std::shared_ptr<Activation> activation;
+  LayerCalls layer_calls;
   // The graph's first input, once anything needs the module.
   std::shared_ptr<jit::Wrap<jit::Value>> self;
   std::unordered_map<std::string, c10::IValue> fixed_inputs;
@@ -29,8 +37,14 @@ void capture_constant(const at::Tensor &constant, Activation &activation);
 // Called for each constant once the trace has ended.
 void settle_constant(jit::Node *node, Activation &activation);
 
-// Gives the root module a forward method that runs the trace. With `keep_graph` it returns the
-// trace as it should be shown; without, the method takes the graph and the state must not be used.
-GraphRef finish_trace(Session &session, bool keep_graph);
+// Gives the root module a method that runs the trace. With `keep_graph` it returns the flat trace
+// as it should be shown; without, the method takes the graph and the state must not be used.
+GraphRef finish_trace(Session &session, const std::string &method, bool keep_graph);
 
 } // namespace torchshim
+
+struct ts_session : torchshim::Handle {
+  explicit ts_session(std::shared_ptr<torchshim::Session> shared)
+      : Handle(torchshim::Kind::TracingSession, shared.get()), session(std::move(shared)) {}
+  const std::shared_ptr<torchshim::Session> session;
+};

@@ -14,7 +14,7 @@ from torchshim._frames import user_stacklevel
 from torchshim._native import _bridge, _ffi
 from torchshim._native._bridge import check, take, take_typed
 from torchshim._native._ffi import ffi
-from torchshim.errors import BuildError, ClosedError, TorchError, TraceError
+from torchshim.errors import BuildError, ClosedError, RaisedByScript, TorchError, TraceError
 
 __all__ = ["check", "constants", "ffi", "handle_classes", "is_open", "lib", "take", "take_typed"]
 
@@ -39,6 +39,7 @@ _EXCEPTIONS: dict[int, type[Exception]] = {
     constants.TS_KEY_ERROR: KeyError,
     constants.TS_MEMORY_ERROR: MemoryError,
     constants.TS_BUFFER_ERROR: NoDLPackForm,
+    constants.TS_RAISED_BY_SCRIPT: RaisedByScript,
 }
 
 

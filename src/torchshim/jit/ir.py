@@ -87,9 +87,14 @@ class Value(Handle, struct="ts_value"):
     def constant(self) -> Any:
         """What its `prim::Constant` node holds; for a function or generator, that is a name.
 
-        Raises ValueError if another kind of node produces it.
+        Raises ValueError if another kind of node produces it. A number, a string or a device can
+        be set to another of its type.
         """
         return take(lib.ts_value_constant(self._ptr), as_tensor)
+
+    @constant.setter
+    def constant(self, constant: object) -> None:
+        check(lib.ts_value_set_constant(self._ptr, Values(constant)))
 
     def _summary(self) -> str:
         return f"%{self.debug_name} : {self.type}"

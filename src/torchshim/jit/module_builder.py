@@ -21,10 +21,11 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
     _ptr: _ffi.ts_session
 
     def __init__(
-        self, activation: Activation, modules: list[tuple[Any, ...]], has_model: bool
+        self, activation: Activation, modules: list[tuple[Any, ...]] | ModuleBuilder, has_model: bool
     ) -> None:
         """`modules` describes a tree, children first. Each entry holds a class name, the training
-        flag, and dicts of parameters, buffers, attributes and children.
+        flag, and dicts of parameters, buffers, attributes and children. Given an earlier builder
+        instead, this one adds a method to that one's module.
         """
         self._own(lib.ts_session_new(activation._ptr, Variables(modules), has_model))
 
@@ -40,6 +41,21 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
     def add_output(self, result: object) -> None:
         check(lib.ts_session_output(self._ptr, Variables(result)))
 
+    def enter_layer(self, layer: int, arguments: dict[str, object]) -> int:
+        """Notes that a layer, by its place among the entries, is being called.
+
+        Returns the number for `leave_layer`, or 0 if the thread is not recording.
+        """
+        return check(lib.ts_session_enter(self._ptr, layer, Variables(arguments)))
+
+    def leave_layer(self, call: int, result: object) -> None:
+        check(lib.ts_session_leave(self._ptr, call, Variables(result)))
+
+    def compile_method(self, layer: int, source: str, attributes: dict[str, object]) -> None:
+        """Gives a layer a method in TorchScript text, and the attributes that this reads."""
+        text = utf8("source", source)
+        check(lib.ts_session_compile(self._ptr, layer, *text, Variables(attributes)))
+
     def operation(self, op_name: str, arguments: tuple[object, ...]) -> Graph:
         """A separate graph that applies one operator to inputs of the arguments' types."""
         request = Variables(arguments)
@@ -50,6 +66,6 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
         requests = Variables(arguments), Variables(results)
         check(lib.ts_session_splice(self._ptr, operation._ptr, *requests))
 
-    def finish(self, *, keep_graph: bool) -> tuple[Graph, Module | None]:
+    def finish(self, method: str, *, keep_graph: bool) -> tuple[Graph, Module | None]:
         """The cleaned-up graph, if it is to be kept, and the module, if there was an output."""
-        return take_typed(lib.ts_session_finish(self._ptr, keep_graph))
+        return take_typed(lib.ts_session_finish(self._ptr, *utf8("method", method), keep_graph))

@@ -134,6 +134,19 @@ class Method(Handle, struct="ts_method"):
         """Its TorchScript text, as an archive stores it. Raises TorchError if it calls Python."""
         return take_typed(lib.ts_method_source(self._ptr))
 
+    @property
+    def schema(self) -> str:
+        """Its signature as libtorch prints it, with `self`."""
+        return take_typed(lib.ts_method_schema(self._ptr))
+
+    def set_constant(self, position: int, constant: object) -> None:
+        """Edits the method's own code, as setting `Value.constant` edits a copy of it.
+
+        `position` is the node's index in `graph.all_nodes`. Copies of the module share the code.
+        """
+        index = integer("position", position, 0)
+        check(lib.ts_method_set_constant(self._ptr, index, Values(constant)))
+
     def python_signature(self, *, as_torch: bool = False) -> inspect.Signature:
         """Its parameters without `self`. With `as_torch`, a default tensor is a `torch.Tensor`."""
         parameters, result = take(lib.ts_method_signature(self._ptr))
@@ -267,6 +280,10 @@ class Object(Handle, struct="ts_object"):
         """
         tensors = [Tensor(tensor) for old, new in replace for tensor in (old, new)]
         return take(lib.ts_object_deepcopy(self._ptr, Values(tensors)))
+
+    def shallow_copy(self) -> Any:
+        """An object with slots of its own, which start with the very same tensors and children."""
+        return take(lib.ts_object_shallow_copy(self._ptr))
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
         return self.copy()

@@ -7,18 +7,9 @@ import re
 from typing import Any
 
 from torchshim._checks import MAX_NESTING, is_from
+from torchshim._torch import is_script_object
 from torchshim.jit.module import TRANSIENT_BUFFERS, Module
-
-HeldBuffer = tuple[Any, str, Any]
-"""An `nn.Module`, the name of one of its buffers, and the tensor that this was."""
-
-NATIVE_MODULE = "_torchshim_module"
-"""Where the `nn.Module` from `to_torch()` keeps its Module."""
-
-
-def native_module(model: object) -> Module | None:
-    """The Module that `model` is, or is the torch view of."""
-    return model if isinstance(model, Module) else getattr(model, "__dict__", {}).get(NATIVE_MODULE)
+from torchshim.jit.sharing import native_module, shared_object
 
 
 def _class_name(name: str) -> str:
@@ -37,33 +28,43 @@ def _present(slots: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in slots.items() if value is not None}
 
 
-def mirror(model: Any) -> tuple[list[tuple[Any, ...]], list[HeldBuffer]]:
-    """The entries that `ModuleBuilder` takes, children first, and the buffers among them."""
-    if model is None:
-        return [(_class_name("Traced"), False, {}, {}, {}, {})], []
-    held: list[HeldBuffer] = []
-    entries: list[tuple[Any, ...]] = []
-    positions: dict[int, int] = {}
+class Mirror:
+    """A model's layers, children first and each once, apart from those that are TorchScript."""
 
-    def visit(module: Any, depth: int) -> int | Module:
-        if (native := native_module(module)) is not None:
+    def __init__(self, model: Any) -> None:
+        self.layers: list[Any] = []
+        self.positions: dict[int, int] = {}
+        """Where each layer is in `layers`, by its `id`."""
+        self.entries: list[tuple[Any, ...]] = []
+        """What `ModuleBuilder` takes for each layer."""
+        self.buffers: list[tuple[Any, str, Any]] = []
+        """Each layer, the name of one of its buffers, and the tensor that this was."""
+        if model is None:
+            self.entries.append((_class_name("Traced"), False, {}, {}, {}, {}))
+        else:
+            self._visit(model, 0)
+
+    def _visit(self, layer: Any, depth: int) -> int | Module:
+        if (native := native_module(layer)) is not None:
             return native
         if depth > MAX_NESTING:
             raise ValueError(f"the model is nested over {MAX_NESTING} deep, or contains itself")
-        if id(module) not in positions:
-            children = {
-                n: visit(child, depth + 1) for n, child in _present(module._modules).items()
-            }
-            buffers = _present(module._buffers)
-            held.extend((module, name, tensor) for name, tensor in buffers.items())
-            transient = [name for name in buffers if name in module._non_persistent_buffers_set]
-            attributes = {name: buffers.pop(name) for name in transient}
-            if transient:
-                attributes[TRANSIENT_BUFFERS] = transient
-            positions[id(module)] = len(entries)
-            name, parameters = _class_name(type(module).__name__), _present(module._parameters)
-            entries.append((name, bool(module.training), parameters, buffers, attributes, children))
-        return positions[id(module)]
+        if id(layer) not in self.positions:
+            children = {n: self._visit(c, depth + 1) for n, c in _present(layer._modules).items()}
+            self.positions[id(layer)] = len(self.layers)
+            self.layers.append(layer)
+            self.entries.append((*self._own_slots(layer), children))
+        return self.positions[id(layer)]
 
-    visit(model, 0)
-    return entries, held
+    def _own_slots(self, layer: Any) -> tuple[Any, ...]:
+        buffers = _present(layer._buffers)
+        self.buffers.extend((layer, name, tensor) for name, tensor in buffers.items())
+        transient = [name for name in buffers if name in layer._non_persistent_buffers_set]
+        attributes = {name: buffers.pop(name) for name in transient}
+        if transient:
+            attributes[TRANSIENT_BUFFERS] = transient
+        for name, value in vars(layer).items():
+            if is_script_object(value):  # such as a quantized layer's packed weights
+                attributes[name] = shared_object(value)
+        name, parameters = _class_name(type(layer).__name__), _present(layer._parameters)
+        return name, bool(layer.training), parameters, buffers, attributes

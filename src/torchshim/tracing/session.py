@@ -18,9 +18,11 @@ from torchshim.jit.execution_plan import ExecutionPlan
 from torchshim.jit.ir import Graph
 from torchshim.jit.module import Module
 from torchshim.jit.module_builder import ModuleBuilder
+from torchshim.jit.sharing import native_module
 from torchshim.jit.tracing_state import TracingState
 from torchshim.tensor import Tensor, is_array
-from torchshim.tracing.mirror import HeldBuffer, mirror, native_module
+from torchshim.tracing.layer_calls import LayerCalls
+from torchshim.tracing.mirror import Mirror
 from torchshim.tracing.trace_finding import TraceFinding
 
 T = TypeVar("T")
@@ -40,6 +42,7 @@ class TracingSession:
 
     _quiet = False
     _keeps_graph = True
+    _method = "forward"
 
     def __init__(
         self, model: object = None, strict: bool = True, force_outplace: bool = False
@@ -55,22 +58,33 @@ class TracingSession:
         self._builder: ModuleBuilder | None = None
         self._finished: tuple[Graph, Module | None] | None = None
         self._input_names = {"self"}
-        self._buffers: list[HeldBuffer] = []
+        self._buffers: list[tuple[Any, str, Any]] = []
+        self._layer_calls: LayerCalls | None = None
 
     def __enter__(self) -> TracingSession:
         if self._activation is not None:
             raise TraceError("a session records once and cannot be nested: make a new one")
-        entries, self._buffers = mirror(self._model)
+        mirror = self._mirror()
+        self._buffers = mirror.buffers
         activation = Activation(self._state, quiet=self._quiet)
         try:
             activation.begin()
             self._activation = activation
-            self._builder = ModuleBuilder(activation, entries, self._model is not None)
+            self._builder = self._new_builder(activation, mirror)
+            if len(mirror.layers) > 1:
+                self._layer_calls = LayerCalls(self._builder, mirror.positions)
+                self._layer_calls.start()
             return self
         except BaseException:
             activation.abandon()
             self._abandon()
             raise
+
+    def _mirror(self) -> Mirror:
+        return Mirror(self._model)
+
+    def _new_builder(self, activation: Activation, mirror: Mirror) -> ModuleBuilder:
+        return ModuleBuilder(activation, mirror.entries, self._model is not None)
 
     def _exit(self, kind: object, error: BaseException | None, traceback: object) -> None:
         builder, activation = self._builder, self._activation
@@ -79,13 +93,16 @@ class TracingSession:
         activation.end(error)
         if error is None:
             self._report_replaced_buffers(activation)
-            self._finished = builder.finish(keep_graph=self._keeps_graph)
+            self._finished = builder.finish(self._method, keep_graph=self._keeps_graph)
 
     def _abandon(self) -> None:
         if self._activation is None:
             return
         self._activation.abandon()
         # On another thread it cannot end, and its own thread may still finish it.
+        if self._activation.closed and self._layer_calls is not None:
+            self._layer_calls.stop()
+            self._layer_calls = None
         if self._activation.closed and self._builder is not None:
             self._builder.close()
             self._builder = None
@@ -216,7 +233,7 @@ class TracingSession:
 
     @property
     def graph(self) -> Graph:
-        """The live graph while recording, and the cleaned-up trace afterwards.
+        """The live graph while recording, and the cleaned-up trace afterwards. Both are flat.
 
         Its first input is the module, if there is a model or a module was called.
         """

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchshim._checks import wrong_type
 from torchshim._torch import is_nn_module
 from torchshim.errors import TraceError
+from torchshim.jit.activation import Activation
 from torchshim.jit.module import Module
+from torchshim.jit.module_builder import ModuleBuilder
+from torchshim.jit.sharing import native_module
 from torchshim.tracing.example import Arguments
+from torchshim.tracing.layer_calls import parameter_names
+from torchshim.tracing.mirror import Mirror
 from torchshim.tracing.session import TracingSession
-
-
-class _ModuleOnlySession(TracingSession):
-    """Nobody sees its graph, which the module can therefore take without a copy."""
-
-    _keeps_graph = False
 
 
 def require_traceable(function: object) -> None:
@@ -32,24 +30,13 @@ def model_of(function: object) -> Any:
     return next(filter(is_nn_module, candidates), None)
 
 
-def _parameter_names(function: Any) -> tuple[list[str], list[str]]:
-    """The names that take positional arguments, and all names."""
-    try:
-        signature = inspect.signature(function.forward if is_nn_module(function) else function)
-    except ValueError:  # a built-in
-        return [], []
-    parameters = signature.parameters.values()
-    positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return positional, list(signature.parameters)
-
-
 def _is_plain(value: object) -> bool:
     return value is None or isinstance(value, (bool, int, float, str))
 
 
 def record(session: TracingSession, function: Callable[..., Any], arguments: Arguments) -> Any:
     """Runs the call in a new session, and returns its result."""
-    positional, known = _parameter_names(function)
+    positional, known = parameter_names(function)
     kwargs = arguments.kwargs
 
     def place(name: str) -> tuple[bool, int]:
@@ -73,13 +60,40 @@ def record(session: TracingSession, function: Callable[..., Any], arguments: Arg
     return session._call_recording(run)
 
 
-def trace_call(
-    function: Callable[..., Any], example: Arguments, strict: bool, force_outplace: bool
-) -> Module:
-    session = _ModuleOnlySession(model_of(function), strict, force_outplace)
-    record(session, function, example)
-    session._raise_warning_errors()
-    return session.module
+class TracedModel:
+    """One module for a model, which gains a method with each trace."""
+
+    def __init__(self, model: Any, strict: bool, force_outplace: bool) -> None:
+        self.model = model if native_module(model) is None else None
+        self.mirror = Mirror(self.model)
+        self.builder: ModuleBuilder | None = None
+        """Of the latest trace."""
+        self._options = strict, force_outplace
+
+    def trace(self, method: str, function: Callable[..., Any], example: Arguments) -> Module:
+        session = _MethodSession(self, method, *self._options)
+        record(session, function, example)
+        session._raise_warning_errors()
+        return session.module
+
+
+class _MethodSession(TracingSession):
+    """Nobody sees its graph, which the module can therefore take without a copy."""
+
+    _keeps_graph = False
+
+    def __init__(self, traced: TracedModel, method: str, strict: bool, outplace: bool) -> None:
+        super().__init__(traced.model, strict, outplace)
+        self._traced, self._method = traced, method
+
+    def _mirror(self) -> Mirror:
+        return self._traced.mirror
+
+    def _new_builder(self, activation: Activation, mirror: Mirror) -> ModuleBuilder:
+        modules = self._traced.builder or mirror.entries
+        builder = ModuleBuilder(activation, modules, self._model is not None)
+        self._traced.builder = ModuleBuilder.cast(builder)
+        return builder
 
 
 def trace(
@@ -94,4 +108,5 @@ def trace(
     `example_inputs` is a tuple of positional arguments, or one tensor. A plain argument, such as
     a flag, is fixed: the module raises for another value. Check the result with `verify`.
     """
-    return trace_call(fn_or_model, Arguments.of(example_inputs, example_kwargs), strict, False)
+    example = Arguments.of(example_inputs, example_kwargs)
+    return TracedModel(model_of(fn_or_model), strict, False).trace("forward", fn_or_model, example)

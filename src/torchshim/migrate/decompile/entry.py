@@ -12,16 +12,16 @@ from torchshim._checks import flag, instance, is_from, wrong_type
 from torchshim._files import Path
 from torchshim.jit.module import Module, load
 from torchshim.tracing.example import Arguments
-from torchshim.tracing.mirror import native_module
+from torchshim.jit.sharing import native_module
 
 
 def _module_of(model: Any) -> Module:
-    if (module := native_module(model)) is not None:
-        return module
     if is_from("torch.jit", "ScriptModule", model) or is_from("torch.jit", "ScriptFunction", model):
         saved = io.BytesIO(model.save_to_buffer())
         saved.name = "the archive that torch writes for this module"
         return load(saved)
+    if (module := native_module(model)) is not None:
+        return module
     if is_from("torch.nn", "Module", model):
         raise wrong_type("the model", "a TorchScript module or an archive's path", model)
     return load(model)

@@ -9,7 +9,7 @@ from torchshim._checks import integer, wrong_type
 from torchshim.errors import TraceError
 from torchshim.jit.tracing_state import TracingState
 from torchshim.tracing.example import Arguments
-from torchshim.tracing.mirror import native_module
+from torchshim.jit.sharing import compiled_module
 from torchshim.tracing.trace import require_traceable
 from torchshim.tracing.trace_finding import TraceFinding
 
@@ -33,9 +33,9 @@ def verify(
     """
     from torchshim.tracing.verify.verdict import findings_for
 
-    compiled = native_module(module)
+    compiled = compiled_module(module)
     if compiled is None:
-        raise wrong_type("module", "a Module", module)
+        raise wrong_type("module", "a Module, its torch view or a ScriptModule", module)
     require_traceable(fn_or_model)
     aspects = [vary] if isinstance(vary, str) else list(vary)
     if unknown := [aspect for aspect in aspects if aspect not in _ASPECTS]:

@@ -1,0 +1,60 @@
+// The calls of submodules during a trace. The trace stays flat while it is recorded; each call
+// becomes a method of its submodule when the trace ends.
+#pragma once
+
+#include "state.h"
+
+namespace torchshim {
+
+// An argument or a result: a tensor, a plain value, or tuples, lists and dicts of them.
+struct Form {
+  ts_tag tag = TS_NONE;
+  c10::IValue plain;
+  std::vector<Form> items;
+  std::vector<std::string> keys;
+};
+
+// Some forms, and the value of each tensor in them.
+struct Passed {
+  std::vector<Form> forms;
+  std::vector<std::shared_ptr<jit::Wrap<jit::Value>>> tensors;
+  // The last node of the trace when they were passed.
+  std::shared_ptr<jit::Wrap<jit::Node>> after;
+};
+
+struct LayerCall {
+  ObjectPtr layer;
+  std::vector<std::string> names; // of the arguments
+  Passed arguments, result;
+};
+
+class LayerCalls {
+public:
+  // Returns the number to give to `leave`. A call that is never left stays part of its caller.
+  size_t enter(TracingState &state, ObjectPtr layer, Cell named_arguments);
+  void leave(TracingState &state, size_t number, Cell result);
+
+  // Puts a node at the start and at the end of each call, which reads the tensors passed there.
+  // Unlike pointers, these marks survive copying and cleaning up the graph.
+  void mark(jit::Graph &graph) const;
+
+  const LayerCall &call_of(const jit::Node *mark) const;
+
+private:
+  struct Open {
+    size_t number;
+    // What these tensors stood for before the call; null if the call itself made them known.
+    std::vector<std::pair<at::Tensor, std::shared_ptr<jit::Wrap<jit::Value>>>> bindings;
+  };
+
+  std::vector<LayerCall> calls_;
+  std::vector<Open> open_;
+  // In order of time: a call's number, and whether it ends there.
+  std::vector<std::pair<size_t, bool>> events_;
+};
+
+bool is_call_mark(const jit::Node *node);
+bool ends_call(const jit::Node *mark);
+void remove_call_marks(jit::Graph &graph);
+
+} // namespace torchshim

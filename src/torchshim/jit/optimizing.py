@@ -1,0 +1,41 @@
+"""libtorch's passes over a whole module, and the setting of its fuser."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torchshim._checks import instance, integer, wrong_type
+from torchshim._native.library import lib, take, take_typed
+from torchshim._native.request import Request
+from torchshim.jit.module import Module
+
+_BEHAVIOURS = ("STATIC", "DYNAMIC")
+
+
+def _names(role: str, names: Iterable[str] | None) -> Request:
+    if isinstance(names, str):
+        raise wrong_type(role, "a list of names", names)
+    return Request([instance(f"each of {role}", name, str) for name in names or ()])
+
+
+def frozen(module: Module, preserved: Iterable[str] | None, optimize_numerics: bool) -> Module:
+    """A copy with its submodules inlined, and its attributes as constants."""
+    names = _names("preserved_attrs", preserved)
+    return take_typed(lib.ts_module_freeze(module._ptr, names, bool(optimize_numerics)))
+
+
+def optimized_for_inference(module: Module, other_methods: Iterable[str] | None) -> Module:
+    """A frozen copy, with operators that suit this machine."""
+    names = _names("other_methods", other_methods)
+    return take_typed(lib.ts_module_optimize_for_inference(module._ptr, names))
+
+
+def swap_fusion_strategy(strategy: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+    """Sets it for the whole process, and returns the old one."""
+    stages = []
+    for behaviour, depth in strategy:
+        if behaviour not in _BEHAVIOURS:
+            raise ValueError(f"a fusion is 'STATIC' or 'DYNAMIC', not {behaviour!r}")
+        stages.append((behaviour == "DYNAMIC", integer("a fusion's depth", depth, 0)))
+    old = take(lib.ts_set_fusion_strategy(Request(stages)))
+    return [(_BEHAVIOURS[dynamic], depth) for dynamic, depth in old]

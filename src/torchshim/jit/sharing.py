@@ -1,0 +1,36 @@
+"""The libtorch object behind a torch view, or behind an object of torch's own Python JIT."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+from torchshim._checks import is_from
+from torchshim._native.library import lib, take
+from torchshim._torch import script_object_address, script_object_of
+from torchshim.jit.module import Module, load
+
+NATIVE_MODULE = "_torchshim_module"
+"""Where the `nn.Module` from `to_torch()` keeps its Module."""
+
+
+def shared_object(script_object: Any) -> Any:
+    """A handle of the very object that a `torch.ScriptObject` holds."""
+    return take(lib.ts_object_at(script_object_address(script_object)))
+
+
+def native_module(model: object) -> Module | None:
+    """The Module that `model` is, or that a torch view or a `ScriptModule` stands for."""
+    if isinstance(model, Module):
+        return model
+    if is_from("torch.jit", "ScriptModule", model):
+        inner = script_object_of(model)
+        return None if inner is None else shared_object(inner)
+    return getattr(model, "__dict__", {}).get(NATIVE_MODULE)  # type: ignore[no-any-return]
+
+
+def compiled_module(model: Any) -> Module | None:
+    """As `native_module`, and for a `ScriptFunction` a module whose `forward` is a copy of it."""
+    if is_from("torch.jit", "ScriptFunction", model):
+        return load(io.BytesIO(model.save_to_buffer()))
+    return native_module(model)

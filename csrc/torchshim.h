@@ -237,8 +237,9 @@ ts_reply ts_session_finish(ts_session *session, const char *method, size_t size,
 
 // ---- jit/tracer/written_methods.cpp ----
 
-ts_status ts_session_compile(ts_session *session, size_t layer, const char *source, size_t size,
-                             ts_request attributes);
+ts_status ts_session_attribute(ts_session *session, size_t layer, const char *name, size_t size,
+                               ts_request value);
+ts_status ts_session_compile(ts_session *session, size_t layer, const char *source, size_t size);
 
 // ---- jit/runtime/plan.cpp ----
 

@@ -129,7 +129,7 @@ def python_jit_uses(modules):
     return [
         (module, node.attr)
         for module, text in modules.items()
-        if module != "compat"
+        if part_of(module) != "compat"
         for node in ast.walk(ast.parse(text))
         if isinstance(node, ast.Attribute)
         and (node.attr.startswith("_jit_") or ast.unparse(node) == "torch.jit")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
 import os
 import sys
 from typing import Any
@@ -37,6 +38,29 @@ def script_object_address(script_object: Any) -> int:
     """The address of its `c10::ivalue::Object`, which torch uses as its hash."""
     address: int = sys.modules["torch._C"].ScriptObject.__hash__(script_object)
     return address
+
+
+def is_exported(function: object) -> bool:
+    """Whether a function was marked with `@torch.jit.export`."""
+    modifier = (
+        getattr(function, "_torchscript_modifier", None) if inspect.isfunction(function) else None
+    )
+    return isinstance(modifier, str) and modifier.startswith("export")
+
+
+def script_type(text: str) -> Any:
+    """Torch's object for a type as graphs print it, or the text itself if it names a class."""
+    import torch
+
+    try:
+        return torch._C.parse_schema(f"f({text} x) -> ()").arguments[0].type
+    except RuntimeError:
+        return str(text)
+
+
+def script_error_class() -> type[Exception]:
+    """What torch's Python JIT raises for a `raise` in TorchScript, if this torch has it."""
+    return getattr(sys.modules.get("torch.jit"), "Error", Exception)
 
 
 def tensor_impl(tensor: Any) -> int:

@@ -1,4 +1,4 @@
-// Adds a method in TorchScript text to a traced module, with the compiler that reads archives.
+// Adds methods in TorchScript text to a traced module, before anybody else has that module.
 #include <c10/util/ScopeExit.h>
 
 #include "jit/runtime/ivalue.h"
@@ -8,21 +8,23 @@
 
 using namespace torchshim;
 
-// `attributes` holds the plain values that the method needs of its module, by name.
-ts_status ts_session_compile(ts_session *handle, size_t layer, const char *source, size_t size,
-                             ts_request attributes) {
+ts_status ts_session_attribute(ts_session *handle, size_t layer, const char *text, size_t size,
+                               ts_request cell) {
+  return guarded([&] {
+    jit::Module module(deref(handle).session->layers.at(layer));
+    if (const std::string name(text, size); !module.hasattr(name)) {
+      const c10::IValue value = Converter().infer(cell);
+      module.register_attribute(name, c10::unshapedType(value.type()), value);
+    }
+  });
+}
+
+ts_status ts_session_compile(ts_session *handle, size_t layer, const char *source, size_t size) {
   return guarded([&] {
     Session &session = *deref(handle).session;
-    StateAccess access(join_locks(session.locks), Access::Write);
     Untraced untraced;
     CheckedDivision checked;
     jit::Module module(session.layers.at(layer));
-    for (const auto &[name, cell] : Cell(attributes).pairs()) {
-      if (!module.hasattr(name.text())) {
-        const c10::IValue value = Converter().infer(cell);
-        module.register_attribute(name.text(), c10::unshapedType(value.type()), value);
-      }
-    }
     const c10::ClassTypePtr type = module.type();
     const size_t before = type->methods().size();
     // libtorch adds the method before it compiles it.

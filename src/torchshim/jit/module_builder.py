@@ -21,7 +21,10 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
     _ptr: _ffi.ts_session
 
     def __init__(
-        self, activation: Activation, modules: list[tuple[Any, ...]] | ModuleBuilder, has_model: bool
+        self,
+        activation: Activation,
+        modules: list[tuple[Any, ...]] | ModuleBuilder,
+        has_model: bool,
     ) -> None:
         """`modules` describes a tree, children first. Each entry holds a class name, the training
         flag, and dicts of parameters, buffers, attributes and children. Given an earlier builder
@@ -51,10 +54,13 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
     def leave_layer(self, call: int, result: object) -> None:
         check(lib.ts_session_leave(self._ptr, call, Variables(result)))
 
-    def compile_method(self, layer: int, source: str, attributes: dict[str, object]) -> None:
-        """Gives a layer a method in TorchScript text, and the attributes that this reads."""
-        text = utf8("source", source)
-        check(lib.ts_session_compile(self._ptr, layer, *text, Variables(attributes)))
+    def add_attribute(self, layer: int, name: str, value: object) -> None:
+        """Does nothing if the layer has an attribute of that name."""
+        check(lib.ts_session_attribute(self._ptr, layer, *utf8("name", name), Variables(value)))
+
+    def compile_method(self, layer: int, source: str) -> None:
+        """Gives a layer a method that is written in TorchScript text."""
+        check(lib.ts_session_compile(self._ptr, layer, *utf8("source", source)))
 
     def operation(self, op_name: str, arguments: tuple[object, ...]) -> Graph:
         """A separate graph that applies one operator to inputs of the arguments' types."""

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+import functools
+import io
+import warnings
+from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, Any
 
 import torch
 
 from torchshim._files import Path
-from torchshim.migrate.module_tensors import Tensors, as_leaves, with_tensors, without_tensors
+from torchshim._frames import user_stacklevel
+from torchshim.errors import RaisedByScript
+from torchshim.migrate.view.methods import EagerMethod, Forward, bound_method, script_error
+from torchshim.migrate.view.module_tensors import Tensors, as_leaves, with_tensors, without_tensors
+from torchshim.migrate.view.slots import Children, Slots
 
 if TYPE_CHECKING:
     from torchshim.jit.ir import Graph
@@ -18,6 +25,7 @@ if TYPE_CHECKING:
 _TENSOR_LISTS = ("List[Tensor]", "List[Optional[Tensor]]")
 _NOT_COPIED = {
     "_torchshim_module",
+    "_is_inner",
     "_parameters",
     "_buffers",
     "_non_persistent_buffers_set",
@@ -26,86 +34,52 @@ _NOT_COPIED = {
 }
 
 
-class _Slots(MutableMapping[str, Any]):
-    """Stands in for an `nn.Module`'s dict of parameters or buffers."""
+def _warning_if_inner(register: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(register)
+    def warn_and_register(view: TorchView, /, *args: Any, **kwargs: Any) -> Any:
+        view._warn_if_inner("this hook")
+        return register(view, *args, **kwargs)
 
-    def __init__(self, module: Module, names: Iterable[str], tensor_lists: list[str]) -> None:
-        self._module = module
-        self._names = dict.fromkeys(names)
-        self._tensor_lists = tensor_lists
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._module.read(name, as_torch=True)
-
-    def __setitem__(self, name: str, tensor: Any) -> None:
-        if name not in self._names:
-            raise AttributeError(f"cannot add {name!r}: a TorchScript module's slots are fixed")
-        old = self[name]
-        self._module[name] = tensor
-        # Recurrent layers read their weights from a list beside the parameters.
-        for holder in self._tensor_lists:
-            items = self._module.read(holder, as_torch=True)
-            self._module[holder] = [tensor if item is old else item for item in items]
-
-    def __delitem__(self, name: str) -> None:
-        raise AttributeError(f"cannot remove {name!r}: a TorchScript module's slots are fixed")
-
-    def copy(self) -> dict[str, Any]:
-        return dict(self)
-
-
-class _Children(dict[str, Any]):
-    """Refuses a replacement that the compiled code would never call."""
-
-    def __init__(self, module: Module, children: dict[str, Any]) -> None:
-        super().__init__(children)
-        self._module = module
-
-    def __setitem__(self, name: str, child: Any) -> None:
-        if name not in self or not isinstance(child, TorchView):
-            raise TypeError(f"cannot set {name!r}: a TorchScript module's submodules are fixed")
-        self._module[name] = child._torchshim_module
-        super().__setitem__(name, child)
-
-    def __delitem__(self, name: str) -> None:
-        raise AttributeError(f"cannot remove {name!r}: a TorchScript module's submodules are fixed")
+    return warn_and_register
 
 
 class TorchView(torch.nn.Module):
     """What `Module.to_torch` returns. The module's methods and attributes are its own."""
 
     _torchshim_module: Module
+    _is_inner = False
 
     def __init__(self, module: Module, views: dict[int, TorchView]) -> None:
         super().__init__()
-        attributes = module.type.attributes
-        transient = set(module.non_persistent_buffers)
-        lists = [a.name for a in attributes if a.type in _TENSOR_LISTS]
-        buffers = [a.name for a in attributes if a.is_buffer or a.name in transient]
         children = {name: _view(child, views) for name, child in module.named_children()}
-        self.__dict__.update(
-            _torchshim_module=module,
-            _parameters=_Slots(module, [a.name for a in attributes if a.is_parameter], lists),
-            _buffers=_Slots(module, buffers, lists),
-            _non_persistent_buffers_set=transient,
-            _modules=_Children(module, children),
-            original_name=module.type.name.rpartition(".")[2],
-        )
+        for child in children.values():
+            vars(child)["_is_inner"] = True
+        self._stand_for(module, children)
         for parameter in self._parameters.values():
             # nn.Parameter(tensor) would be another tensor, with gradients of its own.
             if type(parameter) is torch.Tensor:
                 parameter.__class__ = torch.nn.Parameter
+
+    def _stand_for(self, module: Module, children: dict[str, Any]) -> None:
+        attributes = module.type.attributes
+        transient = set(module.non_persistent_buffers)
+        lists = [a.name for a in attributes if a.type in _TENSOR_LISTS]
+        buffers = [a.name for a in attributes if a.is_buffer or a.name in transient]
+        self.__dict__.update(
+            _torchshim_module=module,
+            _parameters=Slots(module, [a.name for a in attributes if a.is_parameter], lists),
+            _buffers=Slots(module, buffers, lists),
+            _non_persistent_buffers_set=transient,
+            _modules=Children(module, children),
+            original_name=module.type.name.rpartition(".")[2],
+        )
+
+    def _replicate_for_data_parallel(self) -> TorchView:
+        """`DataParallel` then sets each tensor and child, which must leave this module alone."""
+        replica = copy.copy(self)
+        replica._stand_for(self._torchshim_module.shallow_copy(), dict(self._modules))
+        vars(replica)["_is_replica"] = True
+        return replica
 
     def _run(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: bool) -> Any:
         if torch.compiler.is_dynamo_compiling():  # which cannot follow a call into the shim
@@ -114,17 +88,15 @@ class TorchView(torch.nn.Module):
             from torchshim.migrate.export.translating import call_while_exporting
 
             return call_while_exporting(self._torchshim_module, name, args, kwargs)
-        return self._torchshim_module.call(name, args, kwargs or None, hooks=hooks, as_torch=True)
+        try:
+            module = self._torchshim_module
+            return module.call(name, args, kwargs or None, hooks=hooks, as_torch=True)
+        except RaisedByScript as error:
+            raise script_error(error) from None
 
+    @Forward
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run("forward", args, kwargs, True)
-
-    def _bound(self, name: str) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return self._run(name, args, kwargs, False)
-
-        call.__name__ = call.__qualname__ = name
-        return call
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -132,10 +104,29 @@ class TorchView(torch.nn.Module):
         except AttributeError:
             module = self.__dict__.get("_torchshim_module")
             if module is not None and name in module.methods:
-                return self._bound(name)
+                return bound_method(self, name)
             if module is not None and name in module:
                 return module.read(name, as_torch=True)
+            if module is not None and name in ("code", "inlined_graph"):
+                return getattr(bound_method(self, "forward"), name)
             raise
+
+    def _warn_if_inner(self, what: str) -> None:
+        if self._is_inner:
+            warnings.warn(
+                f"{what} will run only when Python calls this {self.original_name} itself, not "
+                "when the TorchScript model around it runs: use torchshim.decompile, or "
+                "Module.to_python, to get the model as plain PyTorch",
+                stacklevel=user_stacklevel(),
+            )
+
+    register_forward_hook = _warning_if_inner(torch.nn.Module.register_forward_hook)
+    register_forward_pre_hook = _warning_if_inner(torch.nn.Module.register_forward_pre_hook)
+    register_backward_hook = _warning_if_inner(torch.nn.Module.register_backward_hook)
+    register_full_backward_hook = _warning_if_inner(torch.nn.Module.register_full_backward_hook)
+    register_full_backward_pre_hook = _warning_if_inner(
+        torch.nn.Module.register_full_backward_pre_hook
+    )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "__dict__":  # torch.export makes a stand-in for a layer that is shared
@@ -149,6 +140,8 @@ class TorchView(torch.nn.Module):
         elif name not in self._modules and name in module:
             module[name] = value
         else:
+            if name == "forward":
+                self._warn_if_inner("a new forward")
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
@@ -167,11 +160,22 @@ class TorchView(torch.nn.Module):
 
     @property
     def graph(self) -> Graph:
-        return self._torchshim_module.method("forward").graph
+        graph: Graph = bound_method(self, "forward").graph
+        return graph
 
     def save(self, f: Path | IO[bytes], _extra_files: dict[str, Any] | None = None) -> None:
         """Writes a TorchScript archive."""
         self._torchshim_module.save(f, extra_files=_extra_files)
+        for layer in self.modules():
+            for method in vars(layer).values():
+                if isinstance(method, EagerMethod):
+                    warnings.warn(method.advice, stacklevel=user_stacklevel())
+
+    def save_to_buffer(self, _extra_files: dict[str, Any] | None = None) -> bytes:
+        """The bytes that `save` would write."""
+        archive = io.BytesIO()
+        self.save(archive, _extra_files)
+        return archive.getvalue()
 
     def _get_name(self) -> str:
         return str(self.original_name)

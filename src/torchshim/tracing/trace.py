@@ -76,6 +76,15 @@ class TracedModel:
         session._raise_warning_errors()
         return session.module
 
+    def add_attribute(self, layer: Any, name: str, value: object) -> None:
+        """Unless the layer's module has it already. This and the next need an earlier trace."""
+        assert self.builder is not None
+        self.builder.add_attribute(self.mirror.positions[id(layer)], name, value)
+
+    def compile_method(self, layer: Any, source: str) -> None:
+        assert self.builder is not None
+        self.builder.compile_method(self.mirror.positions[id(layer)], source)
+
 
 class _MethodSession(TracingSession):
     """Nobody sees its graph, which the module can therefore take without a copy."""

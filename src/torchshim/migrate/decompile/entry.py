@@ -11,8 +11,8 @@ from typing import Any
 from torchshim._checks import flag, instance, is_from, wrong_type
 from torchshim._files import Path
 from torchshim.jit.module import Module, load
-from torchshim.tracing.example import Arguments
 from torchshim.jit.sharing import native_module
+from torchshim.tracing.example import Arguments
 
 
 def _module_of(model: Any) -> Module:

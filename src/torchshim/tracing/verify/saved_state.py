@@ -12,8 +12,8 @@ import torch
 
 from torchshim.jit.module import Module
 from torchshim.jit.objects import Object
-from torchshim.tensor import Tensor
 from torchshim.jit.sharing import native_module
+from torchshim.tensor import Tensor
 from torchshim.tracing.randomness import global_torch_generators
 
 

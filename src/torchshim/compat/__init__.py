@@ -1,0 +1,75 @@
+"""The twelve functions that torch 2.16 removed from `torch.jit`, with torch's signatures.
+
+They work on the `nn.Module`s that `Module.to_torch` gives. What torch would compile from Python
+source is handed back to run eagerly.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, Literal
+
+from torchshim.compat.archives import load, save
+from torchshim.compat.eager import fork, interface, script, script_method, wait
+from torchshim.compat.optimizing import freeze, optimize_for_inference, set_fusion_strategy
+from torchshim.compat.tracing import trace, trace_module
+
+__all__ = [
+    "fork",
+    "freeze",
+    "install",
+    "interface",
+    "load",
+    "optimize_for_inference",
+    "save",
+    "script",
+    "script_method",
+    "set_fusion_strategy",
+    "trace",
+    "trace_module",
+    "wait",
+]
+
+# Ours, and the private module of `torch.jit` in which torch 2.16 still has its own.
+_REPLACEMENTS = [
+    (load, "_serialization"),
+    (save, "_serialization"),
+    (trace, "_trace"),
+    (trace_module, "_trace"),
+    (script, "_script"),
+    (script_method, "_script"),
+    (interface, "_script"),
+    (freeze, "_freeze"),
+    (optimize_for_inference, "_freeze"),
+    (fork, "_async"),
+    (wait, "_async"),
+    (set_fusion_strategy, "_fuser"),
+]
+
+
+def _private_copy(home: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(f"torch.jit.{home}"), name, None)
+    except ImportError:
+        return None
+
+
+def install(prefer: Literal["torchshim", "torch"] = "torchshim") -> list[str]:
+    """Adds to `torch.jit` whichever of the twelve it lacks, and returns the names that it set.
+
+    With `prefer="torch"`, each is torch's own private copy if this torch still has one. That also
+    replaces what an earlier plain call added.
+    """
+    if prefer not in ("torchshim", "torch"):
+        raise ValueError(f"prefer is 'torchshim' or 'torch', not {prefer!r}")
+    import torch.jit
+
+    changed = []
+    for ours, home in _REPLACEMENTS:
+        name = ours.__name__
+        chosen = (_private_copy(home, name) if prefer == "torch" else None) or ours
+        present = getattr(torch.jit, name, None)
+        if present in (None, ours) and present is not chosen:
+            setattr(torch.jit, name, chosen)
+            changed.append(name)
+    return changed

@@ -1,0 +1,48 @@
+"""`torch.jit.freeze`, `optimize_for_inference` and `set_fusion_strategy`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchshim._torch import is_nn_module
+from torchshim.compat.eager import has_eager_script_methods
+from torchshim.errors import TorchShimError
+from torchshim.jit.module import Module
+from torchshim.jit.optimizing import frozen, optimized_for_inference, swap_fusion_strategy
+from torchshim.jit.sharing import native_module
+
+
+def _compiled(function: str, mod: Any) -> Module | None:
+    """None for a module that runs eagerly."""
+    if not (isinstance(mod, Module) or is_nn_module(mod)):
+        raise TorchShimError(f"{function} takes a module, not {type(mod).__name__}")
+    return None if has_eager_script_methods(mod) else native_module(mod)
+
+
+def freeze(
+    mod: Any, preserved_attrs: list[str] | None = None, optimize_numerics: bool = True
+) -> Any:
+    """A copy with its submodules inlined and its attributes as constants, apart from those named.
+
+    A module that runs eagerly is returned as it is. Either must be in evaluation mode.
+    """
+    module = _compiled("freeze", mod)
+    if (mod if module is None else module).training:
+        raise TorchShimError("only a module in eval mode can be frozen: call .eval() on it first")
+    return mod if module is None else frozen(module, preserved_attrs, optimize_numerics).to_torch()
+
+
+def optimize_for_inference(mod: Any, other_methods: list[str] | None = None) -> Any:
+    """Puts `mod` in evaluation mode, and returns a frozen copy that is tuned for this machine.
+
+    A module that runs eagerly is returned itself.
+    """
+    module = _compiled("optimize_for_inference", mod)
+    if module is None:
+        return mod.eval()
+    return optimized_for_inference(module.eval(), other_methods).to_torch()
+
+
+def set_fusion_strategy(strategy: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    """Sets how often libtorch's fuser specializes, for the process. Returns the old strategy."""
+    return swap_fusion_strategy(strategy)

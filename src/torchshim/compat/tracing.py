@@ -1,0 +1,129 @@
+"""`torch.jit.trace` and `trace_module`."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torchshim._checks import instance, wrong_type
+from torchshim._frames import user_stacklevel
+from torchshim._torch import is_nn_module
+from torchshim.jit.module import Module
+from torchshim.jit.sharing import native_module
+from torchshim.jit.warning_listener import warning_category
+from torchshim.tracing.example import Arguments
+from torchshim.tracing.trace import TracedModel, model_of
+
+
+class _Job(NamedTuple):
+    """One method to trace, and the inputs to check it on."""
+
+    name: str
+    function: Callable[..., Any]
+    example: Arguments
+    checks: list[Arguments]
+
+
+def _arguments(inputs: Any, by_keyword: bool) -> Arguments:
+    return Arguments.of(None, inputs) if by_keyword else Arguments.of(inputs, None)
+
+
+def _mismatch(original: Any, traced: Any, arguments: Arguments, tolerance: float) -> str | None:
+    import torch
+
+    from torchshim.tracing.compare import difference
+    from torchshim.tracing.randomness import SEEDS_ITSELF, Replay
+
+    replay = Replay(0)
+    # As in torch: with gradients, these runs would leave a graph in every buffer that they update.
+    run_original = torch.no_grad()(functools.partial(arguments.passed_to, original))
+    expected = replay.call(run_original)
+    actual = replay.call(torch.no_grad()(functools.partial(arguments.passed_to, traced)))
+    if problem := difference(expected, actual, tolerance):
+        return problem
+    return SEEDS_ITSELF if replay.seeding_line(run_original) else None
+
+
+def _traced(model: TracedModel, jobs: list[_Job], tolerance: float) -> Any:
+    from torchshim.compat.exported import view_with_exported_methods
+
+    *_, module = [model.trace(job.name, job.function, job.example) for job in jobs]
+    view = view_with_exported_methods(model, module)
+    for job in jobs:
+        for arguments in job.checks:
+            if problem := _mismatch(job.function, getattr(view, job.name), arguments, tolerance):
+                what = "the trace" if job.name == "forward" else f"the trace of {job.name}"
+                message = f"{what} does not match the original for {arguments.describe()}"
+                warnings.warn(f"{message}: {problem}", warning_category(), user_stacklevel())
+    return view
+
+
+def _as_it_is(compiled: Any) -> Any:
+    return compiled.to_torch() if isinstance(compiled, Module) else compiled
+
+
+def trace(
+    func: Callable[..., Any],
+    example_inputs: object = None,
+    optimize: object = None,
+    check_trace: bool = True,
+    check_inputs: Sequence[Any] | None = None,
+    check_tolerance: float = 1e-5,
+    strict: bool = True,
+    _force_outplace: bool = False,
+    _module_class: object = None,
+    _compilation_unit: object = None,
+    example_kwarg_inputs: dict[str, Any] | None = None,
+    _store_inputs: bool = True,
+) -> Any:
+    """Traces a function or `nn.Module`. What is TorchScript already is returned as it is.
+
+    With `check_trace` it runs both on `check_inputs`, or on the example, and warns if they differ.
+    """
+    if native_module(func) is not None:
+        return _as_it_is(func)
+    example = Arguments.of(example_inputs, example_kwarg_inputs)
+    checks = [_arguments(inputs, example_inputs is None) for inputs in check_inputs or ()]
+    job = _Job("forward", func, example, (checks or [example.fresh()]) if check_trace else [])
+    return _traced(TracedModel(model_of(func), strict, _force_outplace), [job], check_tolerance)
+
+
+def trace_module(
+    mod: Any,
+    inputs: Mapping[str, Any],
+    optimize: object = None,
+    check_trace: bool = True,
+    check_inputs: Sequence[Mapping[str, Any]] | None = None,
+    check_tolerance: float = 1e-5,
+    strict: bool = True,
+    _force_outplace: bool = False,
+    _module_class: object = None,
+    _compilation_unit: object = None,
+    example_inputs_is_kwarg: bool = False,
+    _store_inputs: bool = True,
+) -> Any:
+    """Traces several methods of an `nn.Module`. `inputs` has an example for each, by its name."""
+    if not isinstance(inputs, Mapping):
+        raise wrong_type("inputs", "a dict of each method's example", inputs)
+    if (compiled := native_module(mod)) is not None:
+        if missing := [name for name in inputs if name not in compiled.methods]:
+            raise ValueError(f"cannot add {missing[0]!r} to a module that is TorchScript already")
+        return _as_it_is(mod)
+    if not is_nn_module(mod):
+        raise wrong_type("mod", "an nn.Module", mod)
+    if not inputs:
+        raise ValueError("inputs is empty: give an example for at least one method")
+    jobs = []
+    for name, given in inputs.items():
+        function = (
+            mod if instance("a method's name", name, str) == "forward" else getattr(mod, name)
+        )
+        example, *checks = (
+            _arguments(each, example_inputs_is_kwarg and isinstance(each, Mapping))
+            for each in [given, *(check[name] for check in check_inputs or () if name in check)]
+        )
+        checks = (checks or [example.fresh()]) if check_trace else []
+        jobs.append(_Job(name, function, example, checks))
+    return _traced(TracedModel(mod, strict, _force_outplace), jobs, check_tolerance)

@@ -1,8 +1,8 @@
 """Sees each call of an `nn.Module` on a thread that is tracing, with the module's hooks inside it.
 
 Torch's own hooks would change the user's model, reach every thread, and miss keyword arguments.
-But a module's call first looks for `_compiled_call_impl`, which is None on the class. While a thread
-traces, that is a descriptor instead, which still gives None to every other thread.
+But a module's call first looks for `_compiled_call_impl`, which is None on the class. While a
+thread traces, that is a descriptor instead, which still gives None to every other thread.
 """
 
 from __future__ import annotations

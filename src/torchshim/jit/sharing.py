@@ -26,7 +26,7 @@ def native_module(model: object) -> Module | None:
     if is_from("torch.jit", "ScriptModule", model):
         inner = script_object_of(model)
         return None if inner is None else shared_object(inner)
-    return getattr(model, "__dict__", {}).get(NATIVE_MODULE)  # type: ignore[no-any-return]
+    return getattr(model, "__dict__", {}).get(NATIVE_MODULE)
 
 
 def compiled_module(model: Any) -> Module | None:

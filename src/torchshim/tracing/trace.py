@@ -64,7 +64,7 @@ class TracedModel:
     """One module for a model, which gains a method with each trace."""
 
     def __init__(self, model: Any, strict: bool, force_outplace: bool) -> None:
-        self.model = model if native_module(model) is None else None
+        self.model: Any = model if native_module(model) is None else None
         self.mirror = Mirror(self.model)
         self.builder: ModuleBuilder | None = None
         """Of the latest trace."""

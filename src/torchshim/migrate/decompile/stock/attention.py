@@ -144,7 +144,7 @@ def _sample(role: _Role, attention: Any, sizes: tuple[int, int, int], draw: Draw
 
 def _results(
     twins: Twins, method: Function, roles: dict[int, _Role], flags: dict[str, bool], draw: Draw
-) -> tuple[str, ...] | None:
+) -> tuple[str | None, ...] | None:
     """Which of the stock layer's results the method returns, if it is called in this way."""
     attention = getattr(twins.stock, "self_attn", twins.stock)
     is_self = any(
@@ -159,7 +159,9 @@ def _results(
         stock = outcome(lambda: twins.stock(**given))  # noqa: B023
         named = dict(zip(("output", "weights"), _as_tuple(stock), strict=False))
         names = tuple(
-            next((key for key in named if are_close(each, named[key], _TOLERANCE)), "")
+            None
+            if each is None
+            else next((key for key in named if are_close(each, named[key], _TOLERANCE)), "")
             for each in _as_tuple(actual)
         )
         found.add(names)

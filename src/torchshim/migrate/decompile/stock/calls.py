@@ -16,12 +16,13 @@ class StockCall(NamedTuple):
 
     `arguments` holds constants, the method's `Argument`s and tuples of those. `gives` names the
     tensors that `forward` returns, in its nested tuples, and `returned` picks from those names
-    what the method returns. Without `gives`, both return the same.
+    what the method returns, also in nested tuples and with None for nothing. Without `gives`, both
+    return the same.
     """
 
     arguments: tuple[Any, ...]
     gives: tuple[Any, ...] = ()
-    returned: str | tuple[str, ...] = ()
+    returned: Any = ()
 
 
 def passing_on(method: Function) -> StockCall:
@@ -57,15 +58,17 @@ def _rewritten(op: Op, call: StockCall, replacements: Replacements) -> list[Op]:
         for item, part in zip(items, shape, strict=True):
             unpack(item, part)
 
+    def picked(wanted: Any) -> Var:
+        if isinstance(wanted, tuple):
+            return packed([picked(item) for item in wanted])
+        return constant(None) if wanted is None else named[wanted]
+
     inputs = [op.inputs[0], *map(given, call.arguments)]
     result = Var(_type_of(call.gives)) if call.gives else op.outputs[0]
     ops.append(Op(op.kind, inputs, [result], attributes={"name": "forward"}, source=op.source))
     if call.gives:
         unpack(result, call.gives)
-        wanted = call.returned
-        replacements[op.outputs[0]] = (
-            named[wanted] if isinstance(wanted, str) else packed([named[key] for key in wanted])
-        )
+        replacements[op.outputs[0]] = picked(call.returned)
     return ops
 
 

@@ -14,6 +14,7 @@ from torchshim.migrate.decompile.stock.terms import (
     Expression,
     Mismatch,
     Own,
+    Part,
     Term,
     is_literal,
     operands,
@@ -51,17 +52,28 @@ def _given_state(states: list[Any], source: Any, batch_dimension: int) -> tuple[
     """The argument of `forward` that holds the initial state, if there is one."""
     if all(_is_zeros(state, source, batch_dimension) for state in states):
         return ()
+    if isinstance(states[0], Part) and states == [Part(states[0].whole, i) for i in (0, 1)]:
+        return (states[0].whole,)
     require(all(isinstance(state, Argument) for state in states))
     return (tuple(states) if len(states) > 1 else states[0],)
 
 
-def _returned(result: Any, names: list[str]) -> str | tuple[str, ...]:
-    return tuple(names) if isinstance(result, tuple) else names[0]
+def _tensors_of(result: Any) -> list[Any]:
+    if isinstance(result, tuple):
+        return [tensor for item in result for tensor in _tensors_of(item)]
+    return [result]
+
+
+def _returned(result: Any, names: list[str]) -> Any:
+    """The names in the result's nested tuples. It uses them up."""
+    if isinstance(result, tuple):
+        return tuple(_returned(item, names) for item in result)
+    return names.pop(0)
 
 
 def match_recurrent(name: str, instance: Instance, expression: Expression) -> Match:
     result = expression.result
-    results = list(result) if isinstance(result, tuple) else [result]
+    results = _tensors_of(result)
     require(results and not expression.effects)
     require(all(operands(each, *_OPERATORS[name]) for each in results))
     given = results[0].arguments
@@ -90,7 +102,7 @@ def match_recurrent(name: str, instance: Instance, expression: Expression) -> Ma
 def _shape(value: Any) -> Any:
     """A value as nested tuples, whatever was computed in place."""
     if isinstance(value, Term):
-        require(not (value.in_place and isinstance(value.operands[0], (Argument, Own))))
+        require(not (value.in_place and isinstance(value.operands[0], (Argument, Part, Own))))
         name = value.name.removeprefix("unsafe_")
         return name, value.index, *map(_shape, value.operands)
     return [_shape(item) for item in value] if isinstance(value, list) else value
@@ -144,7 +156,7 @@ def match_cell(name: str, instance: Instance, expression: Expression) -> Match:
     )
     kind = settings.get("nonlinearity", name)
     expected = _cell_results(kind, projected, recurrent, _shape(states))
-    results = _shape(list(result) if isinstance(result, tuple) else [result])
+    results = _shape(_tensors_of(result))
     require(results and all(each in expected for each in results))
     call = StockCall((source, *_given_state(states, source, 0)))
     if name == "LSTMCell":

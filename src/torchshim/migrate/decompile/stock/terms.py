@@ -30,6 +30,14 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Part:
+    """One item of an argument that is a tuple."""
+
+    whole: Argument
+    index: int
+
+
+@dataclass(frozen=True)
 class Own:
     """The module's attribute with this dotted name."""
 
@@ -108,6 +116,8 @@ class Expression:
             return [tuple(inputs)]
         if op.kind in _CONVERSIONS and _is_size(inputs[0]):
             return inputs
+        if op.kind == "prim::TupleUnpack" and isinstance(inputs[0], Argument):
+            return [Part(inputs[0], index) for index in range(len(op.outputs))]
         if op.kind == "prim::ListUnpack":
             return [Term("item", {"list": inputs[0]}, index=i) for i in range(len(op.outputs))]
         if op.operator is None:

@@ -15,7 +15,7 @@ SOURCE = ROOT / "src" / "torchshim"
 
 # Each may import from itself and from the rows before it. The longest matching name counts.
 WRAPPER_LAYERS = [
-    {"errors", "_checks", "_frames", "_text", "_trees", "_files"},
+    {"errors", "_checks", "_frames", "_text", "_trees", "_files", "_formats"},
     {"_native", "_dot"},
     {"_torch", "_arrays", "_interrupts", "_threads"},
     {"tensor", "_workarounds"},

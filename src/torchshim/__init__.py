@@ -29,6 +29,7 @@ from torchshim.jit.policies import (
 from torchshim.jit.schema import Schema, SchemaArgument
 from torchshim.jit.source import SourceLocation
 from torchshim.jit.tracing_state import TracingState
+from torchshim.migrate.audit.entry import AuditEntry, audit
 from torchshim.migrate.decompile.entry import decompile
 from torchshim.tensor import Tensor
 from torchshim.tracing.session import TracingSession
@@ -59,6 +60,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Attribute",
     "AttributePolicy",
+    "AuditEntry",
     "Block",
     "BufferPolicy",
     "BuildError",
@@ -97,6 +99,7 @@ __all__ = [
     "TypeInfo",
     "Use",
     "Value",
+    "audit",
     "compat",
     "ddp",
     "decompile",

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from torchshim import __version__
 from torchshim._text import one_line
-from torchshim.cli import ddp, decompile, export, inspect, record, setup
+from torchshim.cli import audit, ddp, decompile, export, inspect, record, setup
 from torchshim.errors import BuildError, TorchShimError
 
 __all__ = ["main"]
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="torchshim", description="Tools for TorchScript files and DDP runs.")
     parser.add_argument("--version", action="version", version=f"torchshim {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (setup, inspect, decompile, export, record, ddp):
+    for module in (setup, audit, inspect, decompile, export, record, ddp):
         module.add_commands(commands)
     options = parser.parse_args(argv)
     try:

@@ -4,17 +4,36 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import io
 import json
+import os
 from typing import Any
 
 from torchshim._text import printable
 from torchshim.cli.examples import add_import_option, import_packages
 from torchshim.jit.module import Module, load
+from torchshim.migrate.audit.torch_zips import baked_devices
 from torchshim.migrate.inventory import Inventory
 
 
+def _main_method(module: Module) -> str:
+    """`forward`, or else the first method that was written by hand."""
+    ranked = sorted(module.methods, key=lambda name: (name != "forward", name.startswith("_")))
+    return ranked[0] if ranked else "forward"
+
+
+def _rereadable(path: str) -> str | io.BytesIO:
+    """A pipe gives its bytes only once."""
+    if os.path.isfile(path):
+        return path
+    with open(path, "rb") as stream:
+        copy = io.BytesIO(stream.read())
+    copy.name = path
+    return copy
+
+
 def _show_method(module: Module, options: argparse.Namespace) -> str:
-    path, _, name = (options.method or "forward").rpartition(".")
+    path, _, name = (options.method or _main_method(module)).rpartition(".")
     owner = module[path] if path in dict(module.named_modules()) and path else module
     method = owner.method(options.method if path and owner is module else name)
     if options.dot:
@@ -40,14 +59,19 @@ def _inspect(options: argparse.Namespace) -> None:
     if options.source and (options.graph or options.code or options.dot):
         raise ValueError("--source takes none of --graph, --code and --dot")
     import_packages(options)
-    module = load(options.model, options.device)
+    module = load(source := _rereadable(options.model), options.device)
     if options.graph or options.code or options.source or options.method:
         print(_show_method(module, options))
         return
-    inventory = Inventory(module)
+    inventory = Inventory(module, baked_devices(source))
     if options.json:
         extra_files = {name: len(data) for name, data in module.extra_files.items()}
-        summary = {"operators": dict(inventory.operators.most_common()), "extra_files": extra_files}
+        summary = {
+            "training": inventory.training,
+            "devices": inventory.devices,
+            "operators": dict(inventory.operators.most_common()),
+            "extra_files": extra_files,
+        }
         print(json.dumps({**dataclasses.asdict(inventory.root), **summary}, indent=2))
     else:
         from torchshim.cli.inventory_views import as_dot, as_text

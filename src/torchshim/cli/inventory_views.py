@@ -68,8 +68,14 @@ def _operator_lines(inventory: Inventory, width: int) -> list[str]:
     return _wrapped([f"{kind} x{n}" for kind, n in inventory.operators.most_common()], width)
 
 
+def _state_lines(inventory: Inventory) -> list[str]:
+    devices = ", ".join(inventory.devices) or "none"
+    return [f"training: {inventory.training}", f"devices baked into the code: {devices}"]
+
+
 def as_text(inventory: Inventory, module: Module) -> str:
     sections = {
+        "State": _state_lines(inventory),
         "Methods": inventory.root.methods,
         "Operators": _operator_lines(inventory, 96),
         "Extra files": [f"{n}  {byte_size(len(data))}" for n, data in module.extra_files.items()],
@@ -94,5 +100,7 @@ def as_dot(inventory: Inventory) -> str:
         return name
 
     draw(inventory.root)
-    summary = label(*inventory.root.methods, "", *_operator_lines(inventory, 100))
+    summary = label(
+        *_state_lines(inventory), *inventory.root.methods, "", *_operator_lines(inventory, 100)
+    )
     return digraph([*statements, f"label={summary};"])

@@ -4,38 +4,33 @@ from __future__ import annotations
 
 import re
 import zipfile
-import zlib
 from typing import IO
 
+from torchshim._formats import kinds
+from torchshim._formats.kinds import FETCH_AGAIN, Kind
+from torchshim._formats.recognising import recognise
+from torchshim._formats.zips import ZIP_ERRORS, is_tensor_data, records_of
 from torchshim._text import one_line, printable
 from torchshim.errors import TorchError
 
-_STATE_DICT = (
-    "is a torch.save file, such as a state dict, and holds no TorchScript code: "
-    "build the model in Python and read the file with torch.load"
-)
-_DAMAGED = "copy or download it again"
-_SIGNATURES = [
-    (rb"\Z", f"is empty: {_DAMAGED}"),
-    (
-        rb"(\xef\xbb\xbf)?version https://git-lfs",
-        "is a Git LFS pointer, not the model: run `git lfs pull` to fetch it",
+_REMEDIES = {
+    Kind.OLD_TORCHSCRIPT: kinds.SAVE_WITH_OLD_TORCH,
+    Kind.FLATBUFFER: kinds.CONVERT_FLATBUFFER,
+    Kind.CHECKPOINT: "build the model in Python and read the file with torch.load",
+    Kind.PACKAGE: f"read it with {kinds.OPEN_PACKAGE}",
+    Kind.PT2: "read it with torch.export.load",
+    Kind.ONNX: "open it with onnxruntime",
+    Kind.SAFETENSORS: (
+        "build the model in Python and read the file with safetensors.torch.load_file"
     ),
-    (
-        rb".{5}\0\0\0\{\s*\"",
-        "is a safetensors file, which holds weights but no code: "
-        "build the model in Python and read the file with safetensors.torch.load_file",
-    ),
-    (
-        rb"P(K(\x03\x04|\x03?\Z)|\Z)",
-        f"is cut off or damaged, as its zip index is missing: {_DAMAGED}",
-    ),
-    (rb"\x80[\x02-\x05]", _STATE_DICT),
-    (rb"\x1f\x8b", "is compressed with gzip: unpack it first"),
-    (rb".{4}PTMF", "is a mobile flatbuffer: save the module again as an ordinary archive"),
-    (rb"(?i)\s*<(!doctype|html)", "is a web page, not the model: download the raw file"),
-    (rb"\x08[\x01-\x10][\x12:]", "looks like an ONNX model: open it with onnxruntime"),
-]
+    Kind.LFS_POINTER: kinds.FETCH_FROM_LFS,
+    **dict.fromkeys([Kind.EMPTY, Kind.CUT_ZIP, Kind.INCOMPLETE, Kind.REZIPPED], FETCH_AGAIN),
+    **dict.fromkeys([Kind.ZIP, Kind.TAR], "unpack it and load the model inside"),
+    **dict.fromkeys([Kind.GZIP, Kind.BZIP2, Kind.XZ], "unpack it first"),
+    Kind.PICKLE: "read it with pickle.load",
+    Kind.WEB_PAGE: "download the raw file",
+    Kind.UNKNOWN: "pass a file from torch.jit.save or Module.save",
+}
 
 
 class BadArchive(TorchError, ValueError):
@@ -43,41 +38,18 @@ class BadArchive(TorchError, ValueError):
         super().__init__(f"{printable(name)} {problem}".rstrip())
 
 
-def _problem_with_contents(archive: zipfile.ZipFile) -> str | None:
-    records = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-    if "constants.pkl" not in records or "data.pkl" not in records:
-        names = archive.namelist()
-        if "archive_format" in records or any("serialized_exported_program" in n for n in names):
-            return (
-                "is a torch.export program (.pt2), not TorchScript: read it with torch.export.load"
-            )
-        if "data.pkl" in records:
-            return _STATE_DICT
-        if "model.json" in records:
-            return "is an archive from before torch 1.3: load it with torch 1.x and save it again"
-        return "is a zip file, but not a TorchScript archive: unpack it and load the model inside"
-    # libtorch skips the checksums, and damaged code or pickles can crash it.
-    for record, entry in records.items():
-        if not record.startswith(("data/", "constants/")) and entry.CRC != 0:
-            archive.read(entry)
-    return None
-
-
 def check_archive(file: IO[bytes], name: str) -> zipfile.ZipFile:
     """Opens a TorchScript archive's zip index, or raises BadArchive."""
-    head = file.read(64)
+    kind, archive = recognise(file)
+    if kind is not Kind.TORCHSCRIPT or archive is None:
+        raise BadArchive(name, f"{kind.value}: {_REMEDIES[kind]}")
+    # libtorch skips the checksums, and damaged code or pickles can crash it.
     try:
-        archive = zipfile.ZipFile(file)
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
-        known = (text for pattern, text in _SIGNATURES if re.match(pattern, head, re.DOTALL))
-        unknown = "is not a TorchScript archive: pass a file from torch.jit.save or Module.save"
-        raise BadArchive(name, next(known, unknown)) from None
-    try:
-        problem = _problem_with_contents(archive)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
-        problem = f"is damaged ({one_line(str(error))}): {_DAMAGED}"
-    if problem:
-        raise BadArchive(name, problem)
+        for record, entry in records_of(archive).items():
+            if not is_tensor_data(record) and entry.CRC != 0:
+                archive.read(entry)
+    except ZIP_ERRORS as error:
+        raise BadArchive(name, f"is damaged ({one_line(str(error))}): {FETCH_AGAIN}") from None
     return archive
 
 
@@ -107,4 +79,4 @@ def explain_load_failure(message: str, device: object) -> str:
     if "maximum supported version" in message:
         return "was saved by a newer torch than this one: upgrade torch"
     cause = one_line(message.split("\n\n")[0])[:300]
-    return f"cannot be loaded by libtorch ({cause}): if it is damaged, {_DAMAGED}"
+    return f"cannot be loaded by libtorch ({cause}): if it is damaged, {FETCH_AGAIN}"

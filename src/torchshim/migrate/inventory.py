@@ -74,7 +74,8 @@ def _read(owner: Object, name: str) -> Any:
 class Inventory:
     """Tied weights are listed under each name, and counted under the first."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, devices: list[str]) -> None:
+        self.training, self.devices = module.training, devices
         self._first_names: dict[tuple[int, int], str] = {}
         self.root = self._walk(module, "")
         self.operators: Counter[str] = Counter()

@@ -1,0 +1,52 @@
+"""The zip files that torch writes, all of whose records lie in one folder."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+import zlib
+
+from torchshim._formats.kinds import Kind
+
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
+"""What `zipfile` raises for a damaged file."""
+
+_PT2_RECORDS = {"archive_format", "serialized_exported_program.json"}
+_TENSOR_DATA = re.compile(
+    r"data/|constants/|tensors/|\.data/\w+\.storage$|serialized_(state_dict|constants|example)"
+)
+
+
+def records_of(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """By their names inside the first entry's folder, which is where libtorch looks."""
+    files = {entry.filename: entry for entry in archive.infolist() if entry.filename[-1:] != "/"}
+    if _PT2_RECORDS & files.keys():  # early .pt2 files have no such folder
+        return files
+    folder = next(iter(archive.namelist()), "").partition("/")[0] + "/"
+    return {name.removeprefix(folder): e for name, e in files.items() if name.startswith(folder)}
+
+
+def is_tensor_data(record: str) -> bool:
+    return _TENSOR_DATA.match(record) is not None
+
+
+def kind_of_zip(archive: zipfile.ZipFile) -> Kind:
+    records = records_of(archive)
+    has_code = any(name.startswith("code/") and name.endswith(".py") for name in records)
+    has_version = "version" in records or ".data/version" in records
+    if _PT2_RECORDS & records.keys():
+        return Kind.PT2
+    if ".data/extern_modules" in records or ("extern_modules" in records and has_version):
+        return Kind.PACKAGE
+    if "data.pkl" in records and "constants.pkl" in records:
+        return Kind.TORCHSCRIPT
+    if {"data.pkl", "constants.pkl"} <= set(archive.namelist()):
+        return Kind.REZIPPED
+    if "model.json" in records and has_version:
+        return Kind.OLD_TORCHSCRIPT
+    if "data.pkl" in records and has_version and not has_code:
+        return Kind.CHECKPOINT
+    has_pickle = "data.pkl" in records or "constants.pkl" in records
+    if ".data/serialization_id" in records or (has_pickle and has_version):
+        return Kind.INCOMPLETE
+    return Kind.ZIP

@@ -1,0 +1,1 @@
+"""Saying what each model file needs, without loading it."""

@@ -1,0 +1,113 @@
+"""Reading TorchScript code as libtorch prints it into an archive."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from torchshim.migrate.audit.contents import Contents, Damaged
+from torchshim.migrate.audit.pickles import Built, Pickled
+
+_STOCK_NAMESPACES = frozenset(
+    """
+    _c10d_functional _c10d_functional_autograd _dtensor _native _nnapi _quantized _test aten
+    backendutils c10d c10d_functional cuda debug_mode_ops debugprims dist_rpc export inductor inductor_prims mkl
+    mkldnn mkldnn_prepacked onednn onnx prim prims profiler profiling quantization quantized
+    rngprims rnn sparse static_runtime symm_mem
+    """.split()  # noqa: SIM905
+)
+
+# Each pattern starts with plain text, which `re` finds several times faster than a choice.
+_STRING = re.compile(r'"[^"\n]*"?')
+_DEVICE = re.compile(r'torch\.device\("([\w:]+)"(?:, (\d+))?[,)]')
+_OPERATOR = re.compile(r"ops\.(?<![\w.]ops\.)(\w+)\.(\w+)")
+_CLASS = re.compile(r"__torch__\.torch\.classes\.(\w+)\.(\w+)")
+_QUANTIZING = re.compile(r"torch\.quantized?_\w{1,40}\(")
+_DROPPING = re.compile(r"dropout_?\(.{0,300}?, 0\.\d+, True\)")
+_UPDATING_STATISTICS = re.compile(r"torch\.batch_norm\(.{0,300}?, True, \d")
+_QUANTIZED_STORAGE = re.compile(r"torch\.QU?Int")
+
+
+def _without_strings(code: str) -> str:
+    return _STRING.sub('""', code.replace("\\\\", "").replace('\\"', ""))
+
+
+def devices_in(code: str) -> set[str]:
+    """The pattern cannot match inside a string literal, where a quote follows a backslash."""
+    return {":".join(filter(None, parts)) for parts in set(_DEVICE.findall(code))}
+
+
+def _note_names(contents: Contents, names: Iterable[tuple[str, str]]) -> None:
+    for namespace, name in names:
+        contents.quantized |= namespace in ("quantized", "_quantized")
+        if namespace not in _STOCK_NAMESPACES:
+            contents.custom_operators.add(f"{namespace}::{name}")
+
+
+def note_code(contents: Contents, sources: list[bytes]) -> None:
+    text = b"\n".join(sources).decode("latin-1")
+    contents.has_code = True
+    contents.devices |= devices_in(text)
+    code = _without_strings(text)
+    _note_names(contents, {*_OPERATOR.findall(code), *_CLASS.findall(code)})
+    contents.quantized |= _QUANTIZING.search(code) is not None
+    if "torch.cuda(" in code:
+        contents.other_devices.add("cuda")
+    if ".training" not in code:
+        contents.traced_in_training = bool(
+            _DROPPING.search(code) or _UPDATING_STATISTICS.search(code)
+        )
+
+
+def note_pickle(contents: Contents, pickled: Pickled) -> None:
+    _note_names(contents, _CLASS.findall(" ".join(pickled.globals)))
+    contents.quantized |= any(map(_QUANTIZED_STORAGE.match, pickled.globals))
+    contents.tensor_devices.update(storage.device for storage in pickled.storages)
+
+
+def class_body(code: str, name: str) -> str:
+    heading = re.search(rf"^class {re.escape(name)}\(Module\):\r?$", code, re.MULTILINE)
+    if heading is None:
+        raise Damaged("the code of its top module is missing")
+    return re.split(r"\n(?=\S)", code[heading.end() :], maxsplit=1)[0]
+
+
+def methods_of(body: str) -> list[str]:
+    """Hooks are printed like methods."""
+    listed = re.findall(r"^  __forward_(?:pre_)?hooks__ = (.*)", body, re.MULTILINE)
+    hooks = set(re.findall(r"\w+", " ".join(listed)))
+    return [name for name in re.findall(r"^  def (\w+)\(", body, re.MULTILINE) if name not in hooks]
+
+
+def _restored_training(body: str, state: object) -> bool | None:
+    """What `__setstate__` sets, if that is a constant or an item of the saved state."""
+    method = body.partition("\n  def __setstate__(")[2].partition("\n  def ")[0]
+    parameters = re.match(r"(\w+): [\w.]+,\s+(\w+):", method)
+    if parameters is None:
+        return None
+    known: dict[str, object] = {"True": True, "False": False, parameters[2]: state}
+    flag = f"{parameters[1]}.training"
+    for indent, targets, source in re.findall(r"^( +)(\w[\w., ]*) = (.*)", method, re.MULTILINE):
+        item = re.fullmatch(r"\((\w+)\)\[(\d{1,6})\]", source)
+        value = known.get(item[1] if item else source)
+        items = dict(enumerate(value)) if isinstance(value, tuple) else {}
+        is_conditional = len(indent) > 4
+        for index, target in enumerate(re.findall(r"[\w.]+", targets)):
+            picked = (
+                items.get(int(item[2])) if item else items.get(index) if "," in targets else value
+            )
+            known[target] = None if is_conditional else picked
+    return training if isinstance(training := known.get(flag), bool) else None
+
+
+def training_of(body: str, state: object) -> bool | None:
+    """None if only running the module's `__setstate__` would tell."""
+    if "\n  training : " not in body:
+        return False  # freezing removes the flag
+    if "\n  def __setstate__(" in body:
+        return _restored_training(body, state)
+    items = state.items if isinstance(state, Built) else []
+    for key, value in zip(items[::2], items[1::2], strict=False):
+        if key == "training":
+            return value if isinstance(value, bool) else None
+    raise Damaged("its top module lacks an attribute")

@@ -8,6 +8,7 @@ NAMES = [
     "calls",
     "startup",
     "tracing",
+    "audit",
     "decompile",
     "loader",
     "dataloader",

@@ -4,11 +4,11 @@ import pickle
 import random
 import resource
 import signal
-import zipfile
 
 import pytest
 import safetensors.torch
 import torch
+from model_files import flatbuffer, package, rezipped, written
 from models import Branching
 from support import archive_of, reloaded, run_cli, scripted, stock
 from torch import nn
@@ -23,16 +23,7 @@ def good_bytes():
 
 
 def edited(old, new):
-    file = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(good_bytes())) as source, zipfile.ZipFile(file, "w") as target:
-        for name in source.namelist():
-            target.writestr(name, source.read(name).replace(old, new))
-    return file.getvalue()
-
-
-def written(save, value, **options):
-    save(value, file := io.BytesIO(), **options)
-    return file.getvalue()
+    return rezipped(good_bytes(), lambda _, data: data.replace(old, new))
 
 
 def cuda_archive():
@@ -46,6 +37,8 @@ BAD_FILES = {
         torch.export.save, torch.export.export(nn.ReLU(), (torch.ones(1),))
     ),
     "safetensors.torch.load_file": lambda: safetensors.torch.save({"w": torch.ones(1)}),
+    "flatbuffer.*jit_module_from_flatbuffer": lambda: flatbuffer(nn.ReLU()),
+    "torch.package.*PackageImporter": lambda: package(nn.ReLU()),
     "git lfs pull": lambda: b"version https://git-lfs.github.com/spec/v1\r\noid sha256:0\r\n",
     "empty.*again": lambda: b"",
     "cut off.*again": lambda: good_bytes()[:-200],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,21 +53,31 @@ class ModuleEntry:
             self.parameters += tensor.elements if tensor.kind == "parameter" else 0
 
 
-def _tensors_in(value: Any, path: str, visiting: frozenset[Object]) -> Iterator[tuple[str, Tensor]]:
-    for subscripts, leaf in leaves(value, path):
-        if isinstance(leaf, Tensor):
-            yield subscripts, leaf
-        elif isinstance(leaf, Object) and leaf not in visiting:
-            for slot in leaf.type.attributes:
-                yield from _tensors_in(
-                    _read(leaf, slot.name), f"{subscripts}.{slot.name}", visiting | {leaf}
-                )
+def _tensors_in(value: Any, path: str, owners: Iterable[Object]) -> Iterator[tuple[str, Tensor]]:
+    """Enters each object once, and none of `owners`, since objects may refer to each other."""
+    entered = set(owners)
+    pending = list(leaves(value, path))[::-1]
+    while pending:
+        name, leaf = pending.pop()
+        if isinstance(leaf, Tensor) and _has_shape(leaf):
+            yield name, leaf
+        elif isinstance(leaf, Object) and leaf not in entered:
+            entered.add(leaf)
+            for slot in reversed(leaf.type.attributes):
+                pending += list(leaves(_read(leaf, slot.name), f"{name}.{slot.name}"))[::-1]
+
+
+def _has_shape(tensor: Tensor) -> bool:
+    try:
+        return isinstance(tensor.shape, tuple)
+    except TypeError:  # a nested tensor
+        return False
 
 
 def _read(owner: Object, name: str) -> Any:
     try:
         return owner[name]
-    except TypeError:  # such as the C++ state of a packed weight
+    except (TypeError, ValueError):  # the C++ state of a packed weight, or a list inside itself
         return ...
 
 
@@ -77,7 +87,7 @@ class Inventory:
     def __init__(self, module: Module, devices: list[str]) -> None:
         self.training, self.devices = module.training, devices
         self._first_names: dict[tuple[int, int], str] = {}
-        self.root = self._walk(module, "")
+        self.root = self._walk(module, "", ())
         self.operators: Counter[str] = Counter()
         constants: dict[tuple[int, int], Tensor] = {}
         for name in module.methods:
@@ -85,7 +95,7 @@ class Inventory:
                 if not _PLUMBING.match(node.kind):
                     self.operators[node.kind] += 1
                 elif node.kind == "prim::Constant":
-                    for _, tensor in _tensors_in(node.attributes, "", frozenset()):
+                    for _, tensor in _tensors_in(node.attributes, "", ()):
                         constants[_memory_of(tensor)] = tensor
         for number, tensor in enumerate(constants.values()):
             self.root.add(self._entry(f"constant {number}", "constant", tensor))
@@ -98,24 +108,26 @@ class Inventory:
             name, kind, shape, tensor.dtype, tensor.device, elements, tensor.nbytes, tied_to
         )
 
-    def _walk(self, module: Module, path: str) -> ModuleEntry:
+    def _walk(self, module: Module, path: str, parents: tuple[Module, ...]) -> ModuleEntry:
+        owners = (*parents, module)
         prefix = f"{path}." if path else ""
         signatures = [module.method(name).signature for name in module.methods]
         entry = ModuleEntry(path, module.type.name, signatures)
         slots = sorted(module.type.attributes, key=lambda a: (not a.is_parameter, a.is_module))
         for slot in slots:
             value = _read(module, slot.name)
-            if isinstance(value, Module):
-                entry.children.append(child := self._walk(value, prefix + slot.name))
+            if isinstance(value, Module) and value not in owners:
+                entry.children.append(child := self._walk(value, prefix + slot.name, owners))
                 entry.parameters += child.parameters
                 entry.bytes += child.bytes
                 continue
             kind = "parameter" if slot.is_parameter else "buffer" if slot.is_buffer else "attribute"
-            tensors = list(_tensors_in(value, prefix + slot.name, frozenset()))
+            tensors = list(_tensors_in(value, prefix + slot.name, owners))
             for name, tensor in tensors:
                 entry.add(self._entry(name, kind, tensor))
             if not tensors and value is not None and slot.name not in _BOOKKEEPING:
-                text = slot.type if value is ... or isinstance(value, Object) else repr(value)
+                opaque = any(x is ... or isinstance(x, (Object, Tensor)) for _, x in leaves(value))
+                text = slot.type if opaque else repr(value)
                 long = len(text) > _MAX_VALUE_LENGTH
                 entry.attributes[slot.name] = text[:_MAX_VALUE_LENGTH] + "..." if long else text
         return entry

@@ -51,7 +51,7 @@ def _for_torchscript(contents: Contents) -> str:
     if fixed := _accelerators(contents.devices | contents.other_devices):
         clauses.append(
             f"it names {_listed(fixed)} itself, which `map_location` does not change, "
-            "so to run it elsewhere use the decompiled code and replace any such device there"
+            "so to run it elsewhere decompile it and replace any such device left in the code"
         )
     if contents.traced_in_training:
         clauses.append(

@@ -8,13 +8,11 @@ from collections.abc import Iterable
 from torchshim.migrate.audit.contents import Contents, Damaged
 from torchshim.migrate.audit.pickles import Built, Pickled
 
-_STOCK_NAMESPACES = frozenset(
-    """
-    _c10d_functional _c10d_functional_autograd _dtensor _native _nnapi _quantized _test aten
-    backendutils c10d c10d_functional cuda debug_mode_ops debugprims dist_rpc export inductor inductor_prims mkl
-    mkldnn mkldnn_prepacked onednn onnx prim prims profiler profiling quantization quantized
-    rngprims rnn sparse static_runtime symm_mem
-    """.split()  # noqa: SIM905
+_STOCK_NAMESPACE = re.compile(
+    r"aten|prim|prims|_?quantized|quantization|sparse|rnn|cuda|mkl|mkldnn(_prepacked)?|onednn"
+    r"|profiler|profiling|c10d|_?c10d_functional(_autograd)?|dist_rpc|symm_mem|_dtensor|onnx"
+    r"|export|inductor(_prims)?|debugprims|debug_mode_ops|rngprims|static_runtime|backendutils"
+    r"|_nnapi|_native|_test"
 )
 
 # Each pattern starts with plain text, which `re` finds several times faster than a choice.
@@ -23,8 +21,8 @@ _DEVICE = re.compile(r'torch\.device\("([\w:]+)"(?:, (\d+))?[,)]')
 _OPERATOR = re.compile(r"ops\.(?<![\w.]ops\.)(\w+)\.(\w+)")
 _CLASS = re.compile(r"__torch__\.torch\.classes\.(\w+)\.(\w+)")
 _QUANTIZING = re.compile(r"torch\.quantized?_\w{1,40}\(")
-_DROPPING = re.compile(r"dropout_?\(.{0,300}?, 0\.\d+, True\)")
-_UPDATING_STATISTICS = re.compile(r"torch\.batch_norm\(.{0,300}?, True, \d")
+_DROPPING = re.compile(r"dropout_?\((?:(?!dropout).){0,300}?, 0\.\d+, True\)")
+_UPDATING_STATISTICS = re.compile(r"batch_norm\((?:(?!batch_norm).){0,300}?, True, \d")
 _QUANTIZED_STORAGE = re.compile(r"torch\.QU?Int")
 
 
@@ -40,7 +38,7 @@ def devices_in(code: str) -> set[str]:
 def _note_names(contents: Contents, names: Iterable[tuple[str, str]]) -> None:
     for namespace, name in names:
         contents.quantized |= namespace in ("quantized", "_quantized")
-        if namespace not in _STOCK_NAMESPACES:
+        if not _STOCK_NAMESPACE.fullmatch(namespace):
             contents.custom_operators.add(f"{namespace}::{name}")
 
 
@@ -79,6 +77,10 @@ def methods_of(body: str) -> list[str]:
     return [name for name in re.findall(r"^  def (\w+)\(", body, re.MULTILINE) if name not in hooks]
 
 
+def _item(value: object, index: int) -> object:
+    return value[index] if isinstance(value, tuple) and index < len(value) else None
+
+
 def _restored_training(body: str, state: object) -> bool | None:
     """What `__setstate__` sets, if that is a constant or an item of the saved state."""
     method = body.partition("\n  def __setstate__(")[2].partition("\n  def ")[0]
@@ -90,13 +92,12 @@ def _restored_training(body: str, state: object) -> bool | None:
     for indent, targets, source in re.findall(r"^( +)(\w[\w., ]*) = (.*)", method, re.MULTILINE):
         item = re.fullmatch(r"\((\w+)\)\[(\d{1,6})\]", source)
         value = known.get(item[1] if item else source)
-        items = dict(enumerate(value)) if isinstance(value, tuple) else {}
+        if item:
+            value = _item(value, int(item[2]))
         is_conditional = len(indent) > 4
         for index, target in enumerate(re.findall(r"[\w.]+", targets)):
-            picked = (
-                items.get(int(item[2])) if item else items.get(index) if "," in targets else value
-            )
-            known[target] = None if is_conditional else picked
+            unpacked = _item(value, index) if "," in targets else value
+            known[target] = None if is_conditional else unpacked
     return training if isinstance(training := known.get(flag), bool) else None
 
 

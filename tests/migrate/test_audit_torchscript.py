@@ -3,15 +3,17 @@
 import io
 import re
 import runpy
+import warnings
 
 import pytest
 import torch
 import zoo
 from model_files import audited, on_cuda, rezipped, torchscript
-from support import archive_of, run_cli, stock
+from support import archive_of, stock
 from torch import Tensor, nn
 
 import torchshim
+from torchshim.cli import main
 
 library = torch.library.Library("audited", "DEF")
 library.define("twice(Tensor x) -> Tensor")
@@ -112,8 +114,8 @@ def test_only_the_top_modules_flag_counts_and_a_computed_one_is_unknown(tmp_path
 
 
 def test_a_lite_archive_and_a_frozen_quantized_one(tmp_path):
-    lite = stock("script")(nn.ReLU())._save_to_buffer_for_lite_interpreter()
-    assert_agrees_with_stock(tmp_path, lite)
+    constants = stock("freeze")(stock("script")(nn.Linear(2, 2).eval()))
+    assert_agrees_with_stock(tmp_path, constants._save_to_buffer_for_lite_interpreter())
     frozen = stock("freeze")(stock("load")(zoo.archive("quantized_dynamic")))
     assert assert_agrees_with_stock(tmp_path, archive_of(frozen).getvalue()).quantized
 
@@ -154,6 +156,8 @@ def test_the_advice_for_a_device_in_the_code_works(tmp_path):
     entry = assert_agrees_with_stock(tmp_path, on_cuda(archive_of(trace).getvalue()))
     assert entry.devices == ["cuda:0"] and "names cuda:0 itself" in entry.advice
     command = re.search(r"`torchshim (decompile .*?)`", entry.advice)[1].split()
-    run_cli(*({"FILE": entry.path, "OUT": tmp_path / "out"}.get(word, word) for word in command))
+    paths = {"FILE": entry.path, "OUT": str(tmp_path / "out")}
+    with warnings.catch_warnings():  # the command sets filters
+        assert main([paths.get(word, word) for word in command]) == 0
     model = runpy.run_path(str(tmp_path / "out" / "model.py"))["load"]()
     assert torch.allclose(model(torch.ones(2, 4)), trace(torch.ones(2, 4)))

@@ -104,7 +104,8 @@ def wait_until(condition):
 
 def stock(name):
     """A function of torch's own Python JIT, from the private module that still has it."""
-    home = {"script": "_script", "trace": "_trace", "freeze": "_freeze"}.get(name, "_serialization")
+    homes = {"script": "_script", "trace": "_trace", "trace_module": "_trace", "freeze": "_freeze"}
+    home = homes.get(name, "_serialization")
     function = getattr(importlib.import_module(f"torch.jit.{home}"), name)
 
     def quietly(*args, **kwargs):

@@ -3,12 +3,9 @@ import copy
 import pytest
 import torch
 from models import Convolutional, Recurrent, Versatile
-from support import run_python, scripted, stock
+from support import scripted
 from torch import nn
 from torch.testing import assert_close
-
-import torchshim as ts
-from torchshim import compat
 
 pytestmark = pytest.mark.isolated
 
@@ -60,37 +57,3 @@ def test_methods_and_attributes_are_live():
     assert view.steps == 11 and not hasattr(view, "nothing")
     with pytest.raises(TypeError, match="submodules are fixed"):
         view.linear = nn.Identity()
-
-
-def test_compat_keeps_torchs_signatures(tmp_path):
-    model, x = Convolutional().eval(), torch.randn(2, 3, 8, 8)
-    traced = compat.trace(model, example_kwarg_inputs={"image": x})
-    assert compat.trace(traced, x) is traced
-    for saved in (traced, stock("script")(model)):
-        compat.save(saved, tmp_path / "m.pt", _extra_files={"a.txt": "hello"})
-        wanted = {"a.txt": "", "absent": ""}
-        assert_close(compat.load(tmp_path / "m.pt", torch.device("cpu"), wanted)(x), model(x))
-        assert wanted == {"a.txt": b"hello", "absent": ""}
-    with pytest.raises(TypeError):
-        compat.save(model, tmp_path / "m.pt")
-    with pytest.warns(torch.jit.TracerWarning) as caught:
-        compat.trace(lambda x: x * len(x), torch.ones(2), check_inputs=[(torch.ones(3),)])
-    assert "does not match" in str(caught[-1].message)
-
-
-def test_install_leaves_what_torch_has():
-    before = {name: getattr(torch.jit, name, None) for name in ("load", "save", "trace")}
-    assert compat.install() == [name for name, function in before.items() if function is None]
-    for name, function in before.items():
-        assert getattr(torch.jit, name) is (function or getattr(ts.compat, name))
-
-
-def test_the_silero_package_runs_unchanged():
-    run_python("""
-        import torch, torchshim.compat
-        torchshim.compat.install()
-        import silero_vad
-        model = silero_vad.load_silero_vad()
-        assert silero_vad.get_speech_timestamps(torch.zeros(16000), model) == []
-        assert silero_vad.VADIterator(model)(torch.zeros(512)) is None
-    """)

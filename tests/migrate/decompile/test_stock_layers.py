@@ -112,6 +112,13 @@ def traced(model, *inputs):
     return torchshim.load(archive_of(stock("trace")(model, inputs, check_trace=False)))
 
 
+def traced_by_us(model, *inputs):
+    return torchshim.trace(model, inputs)
+
+
+either_tracer = pytest.mark.parametrize("traced", [traced, traced_by_us])
+
+
 def recognised(module):
     program = read_program(module)
     recover_structure(program)
@@ -162,8 +169,9 @@ def test_scripted_layer_is_recognised(text):
     assert constructor(scripted(Holder(built(text)))) == text
 
 
+@either_tracer
 @pytest.mark.parametrize("row", LAYERS, ids=lambda row: row[0])
-def test_traced_layer_is_recognised_and_computes_the_same(row):
+def test_traced_layer_is_recognised_and_computes_the_same(row, traced):
     text, *shapes = row
     inputs = [torch.tensor([[1, 2]]) if each == INDICES else torch.randn(each) for each in shapes]
     model = Caller(built(text))
@@ -196,7 +204,8 @@ def attend(layer, memory, padding, query, mask):
         ),
     ],
 )
-def test_traced_calls_get_the_stock_signature(text, call, inputs):
+@either_tracer
+def test_traced_calls_get_the_stock_signature(text, call, inputs, traced):
     model, inputs = Caller(built(text), call), [torch.randn(shape) for shape in inputs]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "LSTM with projections")
@@ -205,7 +214,8 @@ def test_traced_calls_get_the_stock_signature(text, call, inputs):
         assert_same_results(model, module, *inputs)
 
 
-def test_fused_encoder_layer_becomes_one_that_has_gradients():
+@either_tracer
+def test_fused_encoder_layer_becomes_one_that_has_gradients(traced):
     text = "TransformerEncoderLayer(8, 2, dim_feedforward=4, dropout=0.0, batch_first=True)"
     model = Caller(built(text), lambda layer, x, mask: layer(x, src_key_padding_mask=mask)).eval()
     inputs = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, False, True]])
@@ -216,7 +226,8 @@ def test_fused_encoder_layer_becomes_one_that_has_gradients():
     assert_same_results(model, module, *inputs)
 
 
-def test_tied_weight_that_a_trace_passes_around():
+@either_tracer
+def test_tied_weight_that_a_trace_passes_around(traced):
     layers = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
     layers[1].weight = layers[0].weight
     indices = torch.tensor([1, 2])
@@ -229,7 +240,10 @@ def test_tied_weight_that_a_trace_passes_around():
 def test_flat_trace_gets_its_layers_back():
     model = nn.Sequential(nn.Conv1d(3, 4, 3, stride=2), nn.BatchNorm1d(4, eps=0.1)).eval()
     x = torch.randn(2, 3, 7)
-    module = torchshim.trace(model, (x,))
+    with torchshim.TracingSession(model) as session:
+        session.output(model[1].forward(model[0].forward(session.input(x))))
+    module = session.module
+    assert module["0"].methods == []
     found = [spelled(each.layer) for each in recognised(module).root.children.values()]
     assert found == ["Conv1d(3, 4, 3, stride=2)", "BatchNorm1d(4, eps=0.1)"]
     assert_same_results(model, module, x)

@@ -1,4 +1,4 @@
-"""Our tracer records one flat graph. This hands each layer with weights its operator back."""
+"""Hands each layer with weights its operator back, in a trace of ours that is one flat graph."""
 
 from __future__ import annotations
 
@@ -63,4 +63,6 @@ def restore_calls(program: Program) -> None:
         return None
 
     for function in program.functions if bare else ():
-        rewrite(function.body, rule)
+        # Attention reads the weights of its `out_proj`, and is recognised as a whole.
+        if function.owner is None or not stock_name(function.owner):
+            rewrite(function.body, rule)

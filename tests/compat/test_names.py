@@ -1,0 +1,134 @@
+"""`install`, and the functions that leave code to run eagerly."""
+
+import copy
+import importlib
+import inspect
+import io
+import pickle
+
+import pytest
+import torch
+from support import run_python, stock
+from torch import nn
+from torch.testing import assert_close
+
+from torchshim import compat
+
+NAMES = sorted(set(compat.__all__) - {"install"})
+
+
+def torchs(name):
+    homes = ("_script", "_trace", "_serialization", "_freeze", "_async", "_fuser")
+    modules = (importlib.import_module(f"torch.jit.{home}") for home in homes)
+    return next(vars(module)[name] for module in modules if name in vars(module))
+
+
+@pytest.fixture
+def without_names(monkeypatch):
+    for name in NAMES:
+        monkeypatch.setattr(torch.jit, name, None, raising=False)
+        delattr(torch.jit, name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_signatures_are_torchs(name):
+    ours, theirs = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        for function in (getattr(compat, name), torchs(name))
+    )
+    assert len(NAMES) == 12 and ours == theirs
+
+
+def test_install_adds_only_what_is_missing(without_names):
+    torch.jit.load = print
+    assert sorted(compat.install()) == [name for name in NAMES if name != "load"]
+    assert compat.install() == [] and torch.jit.load is print and torch.jit.fork is compat.fork
+    with pytest.raises(ValueError, match="prefer"):
+        compat.install(prefer="ours")
+
+
+def test_preferring_torch_takes_the_copies_that_it_has(without_names, monkeypatch):
+    expected = {name: torchs(name) for name in NAMES} | {"freeze": compat.freeze}
+    monkeypatch.delattr(torch.jit._freeze, "freeze")
+    compat.install()
+    assert len(compat.install(prefer="torch")) == 11 and compat.install() == []
+    assert {name: getattr(torch.jit, name) for name in NAMES} == expected
+
+
+class Net(nn.Linear):
+    pass
+
+
+@pytest.mark.isolated
+def test_what_ran_eagerly_cannot_be_saved(tmp_path):
+    def function(x):
+        return x
+
+    class Old(torch.jit.ScriptModule):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(2, 2)
+
+        @compat.script_method
+        def forward(self, x):
+            return self.linear(x) + 1
+
+    model, old, path = Net(2, 2), Old(), tmp_path / "m.pt"
+    assert compat.script(model) is model and compat.script(function) is function
+    assert compat.script(Net) is compat.interface(Net) is Net
+    assert compat.freeze(model.eval()) is compat.optimize_for_inference(model) is model
+    assert_close(old(torch.ones(2)), old.linear(torch.ones(2)) + 1)
+    for eager in (model, function, old):
+        for save in (eager.save, lambda path: compat.save(eager, path)):  # noqa: B023
+            with pytest.raises(TypeError, match="eagerly.*trace.*prefer='torch'"):
+                save(path)
+    assert not path.exists()
+
+
+def test_script_changes_no_other_model_and_no_pickle():
+    class Saving:
+        def save(self):
+            return "its own"
+
+    class Derived(Net, Saving):
+        pass
+
+    model = Net(2, 2)
+    compat.script(model)
+    assert b"torchshim" not in pickle.dumps(nn.Sequential(compat.script(nn.Tanh())))
+    assert not any(hasattr(each, "save") for each in (Net(2, 2), copy.deepcopy(model), Net))
+    assert compat.script(Derived(2, 2)).save() == "its own"
+
+
+def test_fork_and_wait_eagerly_and_in_a_trace():
+    def function(x):
+        futures = compat.fork(torch.add, x, other=1), compat.fork(lambda: (x.sin(), "text"))
+        return compat.wait(futures[0]) * futures[1].wait()[0]
+
+    x = torch.randn(3)
+    assert isinstance(compat.fork(int), torch.jit.Future)
+    assert_close(function(x), (x + 1) * x.sin())
+    assert_close(
+        stock("load")(io.BytesIO(compat.trace(function, -x).save_to_buffer()))(x), function(x)
+    )
+
+
+def test_the_fusion_strategy_is_libtorchs():
+    old = compat.set_fusion_strategy([("STATIC", 3), ("DYNAMIC", 4)])
+    seen = torch._C._jit_set_fusion_strategy([("STATIC", 1)])
+    # Torch names the old stages in its own way, so only the depths are compared.
+    assert [depth for _, depth in seen] == [3, 4]
+    assert compat.set_fusion_strategy(old) == [("STATIC", 1)]
+    with pytest.raises(ValueError, match="'FAST'"):
+        compat.set_fusion_strategy([("FAST", 1)])
+
+
+def test_the_silero_package_runs_unchanged():
+    run_python("""
+        import torch, torchshim.compat
+        torchshim.compat.install()
+        import silero_vad
+        model = silero_vad.load_silero_vad()
+        assert silero_vad.get_speech_timestamps(torch.zeros(16000), model) == []
+        assert silero_vad.VADIterator(model)(torch.zeros(512)) is None
+    """)

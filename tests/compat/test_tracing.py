@@ -1,0 +1,197 @@
+"""`trace`, `trace_module` and `freeze`, beside torch's own."""
+
+import copy
+import io
+import math
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import Convolutional
+from support import archive_of, kinds, stock
+from torch import nn
+from torch.testing import assert_close
+
+import torchshim as ts
+from torchshim import compat
+
+OFFSET = 0.5
+
+
+def through_torchs_loader(model):
+    file = io.BytesIO()
+    compat.save(model, file)
+    file.seek(0)
+    return stock("load")(file)
+
+
+def test_trace_by_keyword_and_its_check():
+    model, x = Convolutional().eval(), torch.randn(2, 3, 8, 8)
+    traced, script = compat.trace(model, example_kwarg_inputs={"image": x}), stock("script")(model)
+    assert compat.trace(traced, x) is traced and compat.trace(script, x) is script
+    for saved in (traced, script):
+        assert_close(through_torchs_loader(saved)(x), model(x))
+    with pytest.warns(torch.jit.TracerWarning) as caught:
+        compat.trace(lambda x: x * len(x), torch.ones(2), check_inputs=[(torch.ones(3),)])
+    assert "does not match" in str(caught[-1].message) and caught[-1].filename == __file__
+
+
+def doubled(x):
+    return x * 2
+
+
+def test_the_tools_take_what_torch_compiled(tmp_path):
+    model, x = Convolutional().eval(), torch.randn(2, 3, 8, 8)
+    for original in (model, doubled):
+        compiled = stock("script")(original)
+        assert ts.verify(compiled, original, x, vary="values") == []
+        assert ts.verify(compiled, torch.neg, x, vary=())[0].kind == "output_differs"
+        assert_close(through_torchs_loader(compiled)(x), original(x))
+        ts.decompile(compiled, tmp_path / "out", example_inputs=x, overwrite=True)
+
+
+class Normalizing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(2, 2)
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.linear.weight.clamp_(-1, 1)
+        return self.linear(x)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_the_check_runs_without_gradients(mode):
+    model, x = Normalizing(), torch.randn(3, 2)
+    with mode():
+        ours, theirs = compat.trace(model, x), stock("trace")(model, x)
+    with torch.no_grad():
+        assert_close(ours(-x), theirs(-x))
+        assert not ours(x).requires_grad
+
+
+class Coder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = nn.Sequential(nn.Linear(4, 2)), nn.Linear(2, 4)
+
+    def forward(self, x):
+        return self.decode(self.encode(x))
+
+    def encode(self, x):
+        return self.encoder(x).tanh()
+
+    def decode(self, code):
+        return self.decoder(code)
+
+
+def test_trace_module():
+    model, x, code = Coder(), torch.randn(3, 4), torch.randn(3, 2)
+    inputs = {"encode": x, "forward": x, "decode": (code,)}
+    ours, theirs = compat.trace_module(model, inputs), stock("trace_module")(model, inputs)
+    for traced in (ours, through_torchs_loader(ours)):
+        for name, other in [("forward", -x), ("encode", -x), ("decode", -code)]:
+            assert_close(getattr(traced, name)(other), getattr(theirs, name)(other))
+    assert ours.decoder.weight is model.decoder.weight
+    by_name = compat.trace_module(model, {"decode": {"code": code}}, example_inputs_is_kwarg=True)
+    assert_close(by_name.decode(code=-code), model.decode(-code))
+    model.decode = lambda code: code * int(code.size(0))
+    with pytest.warns(torch.jit.TracerWarning) as caught:
+        compat.trace_module(model, {"decode": code}, check_inputs=[{"decode": code[:1]}])
+    assert "trace of decode does not match" in str(caught[-1].message)
+
+
+class Exporting(Coder):
+    def __init__(self):
+        super().__init__()
+        self.labels, self.count = ["a", "b"], 0
+
+    @torch.jit.export
+    def score(self, x: torch.Tensor, sharp: bool = False) -> torch.Tensor:
+        """Branches, and calls a helper and a layer by its index."""
+        code = self.encode(x) + self.encoder[0](x) * OFFSET
+        if sharp or bool(x.sum() > 0):
+            return F.softmax(code / math.sqrt(2.0), dim=-1)
+        return torch.relu(code)
+
+    @torch.jit.export
+    def next_label(self) -> str:
+        self.count += 1
+        return self.labels[self.count % 2]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential])
+def test_exported_methods_are_compiled_and_saved(wrap, monkeypatch):
+    monkeypatch.setitem(globals(), "OFFSET", 0.25)
+    model, x = Exporting(), torch.ones(3, 4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ours = compat.trace(wrap(model), x)
+    for traced in (through_torchs_loader(ours), ours):
+        traced = next(each for each in traced.modules() if each.original_name == "Exporting")
+        eager = copy.deepcopy(model)
+        for args in [(x,), (-x,), (-x, True)]:
+            assert_close(traced.score(*args), eager.score(*args))
+            assert traced.next_label() == eager.next_label()
+
+
+class NeedsPython(Coder):
+    @torch.jit.export
+    def unit(self, x):
+        return F.normalize(self.encode(x))
+
+    @torch.jit.export
+    def unused_layer(self, x):
+        return self.spare(x)
+
+
+def test_an_exported_method_that_cannot_be_compiled_runs_and_says_so():
+    model, x = NeedsPython(), torch.randn(3, 4)
+    model.spare = nn.Linear(4, 1)
+    theirs = stock("trace")(model, x)
+    with pytest.warns(UserWarning, match="cannot be compiled.*trace_module") as caught:
+        ours = compat.trace(model, x)
+    assert len(caught) == 2 and "F.normalize" in str(caught[0].message)
+    assert_close((ours.unit(-x), ours.unused_layer(x)), (theirs.unit(-x), theirs.unused_layer(x)))
+    with pytest.warns(UserWarning, match="no archive will hold it"):
+        assert_close(through_torchs_loader(ours)(x), model(x))
+    whole = compat.trace_module(model, dict.fromkeys(["forward", "unit", "unused_layer"], x))
+    assert_close(through_torchs_loader(whole).unit(-x), model.unit(-x))
+
+
+def test_freeze_gives_torchs_graph():
+    model, x = Convolutional().eval(), torch.randn(2, 3, 8, 8)
+    script = stock("script")(model)
+    theirs = stock("freeze")(stock("load")(archive_of(script)))
+    view = compat.load(archive_of(script))
+    assert kinds(compat.freeze(view).graph) == [
+        node.kind() for node in theirs.graph.nodes() if node.kind() != "prim::Constant"
+    ]
+    for compiled in (view, script, compat.trace(model, x)):
+        frozen = compat.freeze(compiled)
+        assert not list(frozen.parameters()) and list(compiled.parameters())
+        assert_close(through_torchs_loader(frozen)(x), model(x))
+    for training in (view.train(), model.train()):
+        with pytest.raises(RuntimeError, match="eval"):
+            compat.freeze(training)
+
+
+def test_freeze_preserves_what_it_is_told_to():
+    traced = compat.trace(Exporting().eval(), torch.ones(1, 4))
+    frozen = compat.freeze(traced, preserved_attrs=["next_label", "labels"])
+    frozen.labels = ["x", "y"]
+    assert frozen.next_label() == "y" and not hasattr(frozen, "score")
+    with pytest.raises(RuntimeError, match="nothing"):
+        compat.freeze(traced, ["nothing"])
+
+
+def test_optimize_for_inference():
+    model, x = Convolutional().eval(), torch.randn(2, 3, 8, 8)
+    traced = compat.trace(model, x)
+    for given in (traced, compat.freeze(traced)):
+        optimized = compat.optimize_for_inference(given)
+        assert "aten::batch_norm" not in kinds(optimized.graph)
+        for each in (optimized, given, through_torchs_loader(optimized)):
+            assert_close(each(x), model(x))

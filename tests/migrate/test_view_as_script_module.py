@@ -1,0 +1,181 @@
+"""A view beside the `ScriptModule` that torch loads from the same archive."""
+
+import copy
+import io
+import pickle
+import sys
+import warnings
+
+import pytest
+import torch
+from models import Convolutional, Recurrent
+from support import archive_of, stock
+from torch import nn
+from torch.testing import assert_close
+
+import torchshim as ts
+from torchshim import compat
+
+
+class Checked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(2, 2)])
+
+    def forward(self, x, scale: float = 2.0, sizes: list[int] | None = None):
+        if x.dim() != 2:
+            raise ValueError("not a matrix")
+        return self.layers[0](x) * scale
+
+    @torch.jit.export
+    def shifted(self, x):
+        return x + 3
+
+
+def both(compiled):
+    return compat.load(archive_of(compiled)), stock("load")(archive_of(compiled))
+
+
+def outline(graph):
+    def values(each):
+        return [(value.debugName(), str(value.type()).split(".")[-1]) for value in each]
+
+    return [
+        (node.kind(), node.attributeNames(), values(node.inputs()), values(node.outputs()))
+        for node in graph.nodes()
+    ]
+
+
+def test_code_graphs_and_schemas():
+    ours, theirs = both(stock("script")(Checked()))
+    assert ours.code == ours.forward.code == theirs.code
+    assert ours.shifted.code == theirs.shifted.code
+    assert outline(ours.forward.graph) == outline(ours.graph) == outline(theirs.graph)
+    assert [row[0] for row in outline(ours.inlined_graph)] == [
+        row[0] for row in outline(theirs.inlined_graph)
+    ]
+    for kind in ("prim::Constant", "prim::RaiseException", "aten::nothing"):
+        for recurse in (True, False):
+            found, wanted = (m.graph.findAllNodes(kind, recurse) for m in (ours, theirs))
+            assert list(map(repr, found)) == list(map(repr, wanted))
+    constants, wanted = (m.graph.findAllNodes("prim::Constant") for m in (ours, theirs))
+    assert [(n.kindOf("value"), n.output().toIValue()) for n in constants] == [
+        (n.kindOf("value"), n.output().toIValue()) for n in wanted
+    ]
+    assert str(ours.forward.schema) == str(theirs.forward.schema)
+    described, wanted = (
+        [(a.name, a.type, a.has_default_value(), a.default_value) for a in schema.arguments[1:]]
+        + [schema.returns[0].type]
+        for schema in (ours.forward.schema, theirs.forward.schema)
+    )
+    assert described == wanted
+    for module in (ours, theirs):
+        with pytest.raises(RuntimeError):
+            _ = module.layers.graph
+
+
+def test_a_views_graph_is_still_a_graph():
+    graph = ts.trace(torch.neg, torch.ones(1)).to_torch().graph
+    assert isinstance(graph, ts.Graph) and [node.kind for node in graph.nodes] == ["aten::neg"]
+    assert graph.outputs[0].node == graph.nodes[0] and graph.inputs[1].type == "Tensor"
+
+
+def test_an_attribute_named_code_wins():
+    model = nn.Sequential()
+    model.code = nn.Tanh()
+    assert compat.trace(model, torch.ones(1)).code.original_name == "Tanh"
+
+
+def test_a_constant_can_be_edited_in_place_also_after_a_call():
+    class Cast(nn.Module):
+        def forward(self, x):
+            return x.to(torch.float16)
+
+    x = torch.ones(2)
+    holder = compat.trace(lambda: torch.ones([]).float(), [])
+    wanted = list(holder.graph.findNode("aten::to").inputs())[1].node()
+    view = compat.trace(nn.Sequential(Cast()), x)
+    assert view(x).dtype == torch.float16
+    cast = view[0].graph.findNode("aten::to")
+    (dtype,) = (value.node() for value in cast.inputs() if value.toIValue() == 5)
+    dtype.copyAttributes(wanted)
+    assert dtype["value"] == 6 and view(x).dtype == torch.float32
+    assert stock("load")(io.BytesIO(view.save_to_buffer()))(x).dtype == torch.float32
+    with pytest.raises(TypeError, match="int"):
+        dtype.s_("value", "cpu")
+    with pytest.raises(ValueError, match="only a constant"):
+        cast.i_("value", 1)
+
+
+def test_only_a_raise_is_a_torch_jit_error():
+    for module in both(stock("script")(Checked())):
+        with pytest.raises(torch.jit.Error, match="not a matrix"):
+            module(torch.ones(2))
+        with pytest.raises(RuntimeError) as failure:
+            module(torch.ones(2, 3))
+        assert not isinstance(failure.value, torch.jit.Error)
+    with pytest.raises(ts.TorchError) as failure:
+        both(stock("script")(Checked()))[0](torch.ones(2))
+    assert isinstance(pickle.loads(pickle.dumps(failure.value)), torch.jit.Error)
+
+
+def test_extra_files_through_a_buffer():
+    view, _ = both(stock("script")(Checked()))
+    archive = view.save_to_buffer(_extra_files={"a.txt": "hello"})
+    ours, theirs = ({"a.txt": "", "absent": "default"} for _ in range(2))
+    compat.load(io.BytesIO(archive), _extra_files=ours)
+    stock("load")(io.BytesIO(archive), _extra_files=theirs)
+    assert ours == theirs == {"a.txt": b"hello", "absent": b""}
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        "register_forward_hook",
+        "register_forward_pre_hook",
+        "register_full_backward_hook",
+        "register_full_backward_pre_hook",
+    ],
+)
+def test_a_hook_runs_or_warns(register):
+    view, calls = compat.trace(nn.Sequential(nn.Linear(2, 2)), torch.ones(2)), []
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        getattr(view, register)(lambda *_: calls.append("root"))
+    with pytest.warns(UserWarning, match="decompile") as caught:
+        getattr(copy.deepcopy(view)[0], register)(lambda *_: calls.append("inner"))
+    view(torch.ones(2, requires_grad=True)).sum().backward()
+    assert calls == ["root"] and caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (Convolutional, lambda: torch.randn(4, 3, 8, 8)),
+        (Recurrent, lambda: torch.randint(9, (4, 5))),
+    ],
+)
+def test_replicas_for_data_parallel_leave_the_original_alone(make, draw, monkeypatch):
+    """Torch's own `replicate`, with copies on the CPU in the place of those on two GPUs."""
+    replicating = sys.modules["torch.nn.parallel.replicate"]
+    monkeypatch.setattr(replicating, "_get_device_index", lambda device, _: device)
+    monkeypatch.setattr(
+        replicating,
+        "_broadcast_coalesced_reshape",
+        lambda tensors, devices, detach=False: [[t * (1 + d) for t in tensors] for d in devices],
+    )
+    model, x = make().eval(), draw()
+    view, _ = both(stock("script")(model))
+    parameters, results = list(view.parameters()), []
+    for module in (view, model):
+        outputs = [replica(x) for replica in replicating.replicate(module, [0, 1])]
+        sum(outputs).sum().backward()
+        results.append((outputs, module(x), [each.grad for each in module.parameters()]))
+    assert_close(*results)
+    assert list(map(id, view.parameters())) == list(map(id, parameters))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_data_parallel_on_gpus():
+    model, x = Convolutional().eval().cuda(), torch.randn(4, 3, 8, 8, device="cuda")
+    assert_close(nn.DataParallel(both(stock("script")(model))[0])(x), model(x))

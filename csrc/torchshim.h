@@ -277,7 +277,6 @@ ts_reply ts_class_methods(ts_class *type);
 // ---- jit/runtime/optimize.cpp ----
 
 ts_reply ts_module_freeze(ts_object *module, ts_request preserved, int optimize_numerics);
-ts_reply ts_module_optimize_for_inference(ts_object *module, ts_request other_methods);
 ts_reply ts_set_fusion_strategy(ts_request strategy);
 
 // ---- jit/runtime/declarations.cpp ----

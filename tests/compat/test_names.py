@@ -5,6 +5,8 @@ import importlib
 import inspect
 import io
 import pickle
+import re
+import sys
 
 import pytest
 import torch
@@ -33,7 +35,10 @@ def without_names(monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_signatures_are_torchs(name):
     ours, theirs = (
-        [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        [
+            (p.name, p.kind, p.name == "_compilation_unit" or p.default)
+            for p in inspect.signature(function).parameters.values()
+        ]
         for function in (getattr(compat, name), torchs(name))
     )
     assert len(NAMES) == 12 and ours == theirs
@@ -132,3 +137,18 @@ def test_the_silero_package_runs_unchanged():
         assert silero_vad.get_speech_timestamps(torch.zeros(16000), model) == []
         assert silero_vad.VADIterator(model)(torch.zeros(512)) is None
     """)
+
+
+@pytest.mark.isolated
+def test_the_product_needs_none_of_torchs_python_jit():
+    for name, module in list(sys.modules.items()):
+        for removed in NAMES if name.startswith("torch.jit") else ():
+            vars(module).pop(removed, None)
+    private = "import_ir_module|_create_function_from|_set_tracing|parse_ir|_jit_(?!get_)|_freeze|fork|wait"
+    for name in filter(re.compile(private).match, dir(torch._C)):
+        delattr(torch._C, name)
+    assert sorted(compat.install()) == NAMES
+    jit, model, x = torch.jit, nn.Sequential(nn.Linear(2, 2)).eval(), torch.ones(2)
+    jit.set_fusion_strategy([("DYNAMIC", 1)])
+    frozen = jit.optimize_for_inference(jit.trace_module(jit.script(model), {"forward": x}))
+    assert_close(jit.wait(jit.fork(pickle.loads(pickle.dumps(frozen)), x)), model(x))

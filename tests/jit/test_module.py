@@ -1,6 +1,5 @@
 import copy
 import pickle
-import sys
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -194,22 +193,6 @@ def test_an_archive_runs_without_torch():
     probability, imported = run_python(code, silero_path()).stdout.split()
     expected = stock("load")(silero_path())(torch.zeros(512), 16000).item()
     assert float(probability) == pytest.approx(expected) and imported == "False"
-
-
-def test_the_product_needs_none_of_torchs_python_jit():
-    for name in ("load", "save", "trace", "script", "freeze"):
-        for home in ("jit", "jit._serialization", "jit._trace", "jit._script"):
-            vars(sys.modules[f"torch.{home}"]).pop(name, None)
-    for name in (
-        "import_ir_module",
-        "_create_function_from_trace",
-        "_set_tracing_state",
-        "parse_ir",
-    ):
-        delattr(torch._C, name)
-    assert ts.compat.install() == ["load", "save", "trace"] and ts.compat.install() == []
-    model, x = nn.Linear(2, 2), torch.ones(2)
-    assert_close(pickle.loads(pickle.dumps(torch.jit.trace(model, x)))(x), model(x))
 
 
 def test_a_method_equals_only_that_of_the_same_module():

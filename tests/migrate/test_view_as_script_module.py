@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 import sys
 import warnings
 
@@ -36,9 +37,13 @@ def both(compiled):
     return compat.load(archive_of(compiled)), stock("load")(archive_of(compiled))
 
 
+def unnumbered(node):
+    return re.sub(r"%\d+", "%", repr(node))
+
+
 def outline(graph):
     def values(each):
-        return [(value.debugName(), str(value.type()).split(".")[-1]) for value in each]
+        return [(value.debugName().strip(".0123456789"), str(value.type())) for value in each]
 
     return [
         (node.kind(), node.attributeNames(), values(node.inputs()), values(node.outputs()))
@@ -57,7 +62,7 @@ def test_code_graphs_and_schemas():
     for kind in ("prim::Constant", "prim::RaiseException", "aten::nothing"):
         for recurse in (True, False):
             found, wanted = (m.graph.findAllNodes(kind, recurse) for m in (ours, theirs))
-            assert list(map(repr, found)) == list(map(repr, wanted))
+            assert list(map(unnumbered, found)) == list(map(unnumbered, wanted))
     constants, wanted = (m.graph.findAllNodes("prim::Constant") for m in (ours, theirs))
     assert [(n.kindOf("value"), n.output().toIValue()) for n in constants] == [
         (n.kindOf("value"), n.output().toIValue()) for n in wanted

@@ -149,7 +149,7 @@ def writes_a_constant(self, x):
 
 
 def sharing(make):
-    return make(nn.Linear(2, 2), torch.zeros(2))
+    return make(nn.Linear(2, 2))
 
 
 TANGLES = {
@@ -162,15 +162,10 @@ TANGLES = {
         inner=Made(lambda self: self.given * 2),
     ),
     "a sibling is called": lambda: sharing(
-        lambda layer, _: nn.Sequential(layer, Made(lambda self, x: self.all[0](x), all=[layer]))
+        lambda layer: nn.Sequential(layer, Made(lambda self, x: self.all[0](x), all=[layer]))
     ),
     "one layer under two parents": lambda: sharing(
-        lambda layer, _: nn.Sequential(nn.Sequential(layer), nn.Sequential(nn.Tanh(), layer))
-    ),
-    "a constant that another layer writes": lambda: sharing(
-        lambda _, table: nn.Sequential(
-            Made(writes_a_constant, table=table), Made(lambda s, x: x + s.table * 2, table=table)
-        )
+        lambda layer: nn.Sequential(nn.Sequential(layer), nn.Sequential(nn.Tanh(), layer))
     ),
     "recursion": lambda: nn.Sequential(Made(lambda s, x, n=2: s(x * 2, n - 1) + 1 if n else x)),
     "a caught error": lambda: nn.Sequential(Made(catches, inner=Made(fails), last=nn.Tanh())),
@@ -193,6 +188,15 @@ def test_values_that_cross_calls(name):
     assert_faithful(TANGLES[name](), torch.randn(3, 2), torch.randn(4, 2))
 
 
+def test_a_constant_that_another_layer_writes():
+    table = torch.zeros(2)
+    reads = Made(lambda self, x: x + self.table * 2, table=table)
+    model = nn.Sequential(Made(writes_a_constant, table=table), reads)
+    module = ts.trace(model, torch.randn(2))
+    for x in torch.randn(4, 2):
+        assert_close(module(x), model(x))
+
+
 def test_an_argument_that_a_layer_only_converts_is_not_returned():
     model = Made(lambda self, x: self.inner(x) + x, inner=Made(lambda _, x: x.float().sin()))
     module, x = ts.trace(model, torch.randn(3)), torch.randn(3, dtype=torch.float64)
@@ -200,8 +204,8 @@ def test_an_argument_that_a_layer_only_converts_is_not_returned():
     assert_close(module(x), model(x))
 
 
-def test_a_result_from_numpy_is_still_refused_as_an_output():
-    model = nn.Sequential(Made(lambda _, x: torch.from_numpy(x.numpy() * 2)))
+def test_a_result_that_no_operator_made_is_still_refused_as_an_output():
+    model = nn.Sequential(Made(lambda self, _: self.table, table=torch.ones(2)))
     with pytest.raises(ts.TraceError, match="never saw"):
         ts.trace(model, torch.ones(2))
 

@@ -149,8 +149,11 @@ void warn_of_extra_keys(jit::Value *dict, const c10::impl::GenericDict &example)
   jit::Value *size = graph.insert(c10::aten::len, {dict});
   jit::WithInsertPoint inside(
       block_if(graph.insert(c10::aten::gt, {size, static_cast<int64_t>(example.size())})));
-  jit::Node *warning = graph.insert(c10::aten::warn, {message})->node();
-  warning->setSourceRange({std::make_shared<jit::Source>(message), 0, message.size()});
+  jit::Node *warning = graph.insertNode(
+      graph.create(c10::aten::warn, {graph.insertConstant(message), graph.insertConstant(2)}, 0));
+  // The interpreter misreads the arguments of a warning that has no file.
+  warning->setSourceRange(
+      {std::make_shared<jit::Source>(keys, "<traced input>", 1), 0, keys.size()});
 }
 
 // Binds the tensors of an input, and collects the ones that the caller must use, in order.

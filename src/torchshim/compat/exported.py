@@ -160,7 +160,7 @@ class _Compiler:
         for owner, attribute, value in spelling.attributes:
             if id(owner) in self._model.mirror.positions:
                 self._model.add_attribute(owner, attribute, value)
-        self._model.compile_method(layer, ast.unparse(definition))
+        self._model.compile_method(layer, ast.unparse(definition) + "\n")
 
 
 def _exported_names(cls: type) -> list[str]:

@@ -8,7 +8,7 @@ from torchshim._torch import is_nn_module
 from torchshim.compat.eager import has_eager_script_methods
 from torchshim.errors import TorchShimError
 from torchshim.jit.module import Module
-from torchshim.jit.optimizing import frozen, optimized_for_inference, swap_fusion_strategy
+from torchshim.jit.optimizing import frozen, swap_fusion_strategy
 from torchshim.jit.sharing import native_module
 
 
@@ -33,14 +33,13 @@ def freeze(
 
 
 def optimize_for_inference(mod: Any, other_methods: list[str] | None = None) -> Any:
-    """Puts `mod` in evaluation mode, and returns a frozen copy that is tuned for this machine.
+    """Puts `mod` in evaluation mode and freezes it, unless it is frozen already.
 
-    A module that runs eagerly is returned itself.
+    Torch's also moves convolutions to MKLDNN tensors, after which its archive cannot be loaded.
     """
     module = _compiled("optimize_for_inference", mod)
-    if module is None:
-        return mod.eval()
-    return optimized_for_inference(module.eval(), other_methods).to_torch()
+    is_frozen = module is not None and "training" not in module
+    return mod if is_frozen else freeze(mod.eval(), other_methods)
 
 
 def set_fusion_strategy(strategy: list[tuple[str, int]]) -> list[tuple[str, int]]:

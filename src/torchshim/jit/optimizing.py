@@ -1,4 +1,4 @@
-"""libtorch's passes over a whole module, and the setting of its fuser."""
+"""Freezing a module, and the setting of libtorch's fuser."""
 
 from __future__ import annotations
 
@@ -12,22 +12,12 @@ from torchshim.jit.module import Module
 _BEHAVIOURS = ("STATIC", "DYNAMIC")
 
 
-def _names(role: str, names: Iterable[str] | None) -> Request:
-    if isinstance(names, str):
-        raise wrong_type(role, "a list of names", names)
-    return Request([instance(f"each of {role}", name, str) for name in names or ()])
-
-
 def frozen(module: Module, preserved: Iterable[str] | None, optimize_numerics: bool) -> Module:
     """A copy with its submodules inlined, and its attributes as constants."""
-    names = _names("preserved_attrs", preserved)
+    if isinstance(preserved, str):
+        raise wrong_type("what to preserve", "a list of names", preserved)
+    names = Request([instance("each name to preserve", name, str) for name in preserved or ()])
     return take_typed(lib.ts_module_freeze(module._ptr, names, bool(optimize_numerics)))
-
-
-def optimized_for_inference(module: Module, other_methods: Iterable[str] | None) -> Module:
-    """A frozen copy, with operators that suit this machine."""
-    names = _names("other_methods", other_methods)
-    return take_typed(lib.ts_module_optimize_for_inference(module._ptr, names))
 
 
 def swap_fusion_strategy(strategy: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:

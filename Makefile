@@ -9,10 +9,13 @@ NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.c' -o -name '*.cpp')
 VISION := $(if $(filter 2.16.%,$(TORCH)),torchvision==0.29.2)
 EXTENSION_SOURCES := pyproject.toml setup.py build_ffi.py csrc/torchshim.h $(wildcard csrc/bridge/*)
 
-.PHONY: test demo bench soak sanitize lint format
+.PHONY: test packages demo bench soak sanitize lint format
 
 test: $(VENV)/test
 	$(BIN)/pytest $(ARGS)
+
+packages: $(VENV)/test
+	$(BIN)/pytest tests/compat/check_packages.py $(ARGS)
 
 demo: $(VENV)/test
 	$(BIN)/python examples/digits/demo.py

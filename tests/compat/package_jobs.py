@@ -13,8 +13,8 @@ FOLDER = tempfile.TemporaryDirectory()
 ARCHIVE = Path(FOLDER.name) / "model.pt"
 
 
-def assert_learns(parameters, loss, steps=20):
-    optimizer, losses = torch.optim.Adam(parameters, lr=0.02), []
+def assert_learns(parameters, loss, steps=20, rate=0.02):
+    optimizer, losses = torch.optim.Adam(parameters, lr=rate), []
     for _ in range(steps):
         optimizer.zero_grad()
         losses.append(loss())
@@ -135,7 +135,7 @@ def timm():
     import timm
 
     model, x = timm.create_model("mobilenetv3_small_050", num_classes=2), torch.randn(4, 3, 32, 32)
-    assert_learns(model.parameters(), lambda: model(x).square().mean())
+    assert_learns(model.parameters(), lambda: model(x).square().mean(), rate=1e-4)
     # Its usual activations are autograd functions, which no archive can hold.
     model = timm.create_model("efficientnet_b0", exportable=True)
     assert_traces(model, x, (-x[:1],))

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 import torch
-from support import run_python, stock
+from support import stock
 from torch import nn
 from torch.testing import assert_close
 
@@ -126,17 +126,6 @@ def test_the_fusion_strategy_is_libtorchs():
     assert compat.set_fusion_strategy(old) == [("STATIC", 1)]
     with pytest.raises(ValueError, match="'FAST'"):
         compat.set_fusion_strategy([("FAST", 1)])
-
-
-def test_the_silero_package_runs_unchanged():
-    run_python("""
-        import torch, torchshim.compat
-        torchshim.compat.install()
-        import silero_vad
-        model = silero_vad.load_silero_vad()
-        assert silero_vad.get_speech_timestamps(torch.zeros(16000), model) == []
-        assert silero_vad.VADIterator(model)(torch.zeros(512)) is None
-    """)
 
 
 @pytest.mark.isolated

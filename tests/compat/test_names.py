@@ -133,7 +133,7 @@ def test_the_product_needs_none_of_torchs_python_jit():
     for name, module in list(sys.modules.items()):
         for removed in NAMES if name.startswith("torch.jit") else ():
             vars(module).pop(removed, None)
-    private = "import_ir_module|_create_function_from|_set_tracing|parse_ir|_jit_(?!get_)|_freeze|fork|wait"
+    private = "import_ir|_create_function|_set_tracing|parse_ir|_jit_(?!get_)|_freeze|fork|wait"
     for name in filter(re.compile(private).match, dir(torch._C)):
         delattr(torch._C, name)
     assert sorted(compat.install()) == NAMES

@@ -117,8 +117,9 @@ class Exporting(Coder):
         return torch.relu(code)
 
     @torch.jit.export
-    def next_label(self) -> str:
-        self.count += 1
+    def next_label(self, step):
+        # type: (int) -> str
+        self.count += step
         return self.labels[self.count % 2]
 
 
@@ -134,7 +135,7 @@ def test_exported_methods_are_compiled_and_saved(wrap, monkeypatch):
         eager = copy.deepcopy(model)
         for args in [(x,), (-x,), (-x, True)]:
             assert_close(traced.score(*args), eager.score(*args))
-            assert traced.next_label() == eager.next_label()
+            assert traced.next_label(1) == eager.next_label(1)
 
 
 class NeedsPython(Coder):
@@ -161,6 +162,29 @@ def test_an_exported_method_that_cannot_be_compiled_runs_and_says_so():
     assert_close(through_torchs_loader(whole).unit(-x), model.unit(-x))
 
 
+class Scaling(nn.Module):
+    def forward(self, x, factor: float = 1.0):
+        return x * factor
+
+
+class TwoWays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scaling = Scaling()
+
+    def forward(self, x):
+        return self.scaling(x, 3.0)
+
+    @torch.jit.export
+    def plain(self, x):
+        return self.scaling(x)
+
+
+def test_an_exported_method_never_gets_a_layer_that_was_traced_with_other_settings():
+    with pytest.warns(UserWarning, match="no general call of Scaling"):
+        assert compat.trace(TwoWays(), torch.ones(1)).plain(torch.ones(1)) == 1
+
+
 def test_freeze_gives_torchs_graph():
     model, x = Convolutional().eval(), torch.randn(2, 3, 8, 8)
     script = stock("script")(model)
@@ -182,7 +206,7 @@ def test_freeze_preserves_what_it_is_told_to():
     traced = compat.trace(Exporting().eval(), torch.ones(1, 4))
     frozen = compat.freeze(traced, preserved_attrs=["next_label", "labels"])
     frozen.labels = ["x", "y"]
-    assert frozen.next_label() == "y" and not hasattr(frozen, "score")
+    assert frozen.next_label(1) == "y" and not hasattr(frozen, "score")
     with pytest.raises(RuntimeError, match="nothing"):
         compat.freeze(traced, ["nothing"])
 

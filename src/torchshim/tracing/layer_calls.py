@@ -6,12 +6,13 @@ import inspect
 import keyword
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torchshim._torch import is_nn_module, is_torch
 from torchshim._workarounds import module_calls
 from torchshim.jit.module_builder import ModuleBuilder
+from torchshim.tracing.mirror import Mirror
 
 _MAX_DEPTH = 8
 _MAX_ITEMS = 1000
@@ -54,9 +55,9 @@ def _holds_tensors(typed: Any) -> bool:
 class LayerCalls:
     """Watches this thread from `start` until `stop`, or until nothing refers to it."""
 
-    def __init__(self, builder: ModuleBuilder, positions: Mapping[int, int]) -> None:
+    def __init__(self, builder: ModuleBuilder, mirror: Mirror) -> None:
         self._builder = builder
-        self._positions = positions
+        self._mirror = mirror
         self._names: dict[object, tuple[list[str], list[str]]] = {}
         run = weakref.WeakMethod(self._run)
         self._watching = threading.get_ident(), lambda *call: (run() or _run_plainly)(*call)
@@ -87,10 +88,13 @@ class LayerCalls:
     def _run(
         self, layer: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        position = self._positions.get(id(layer))
+        position = self._mirror.positions.get(id(layer))
         if position is None or self._builder.closed:
             return call(*args, **kwargs)
-        number = self._builder.enter_layer(position, self._arguments(layer, args, kwargs))
+        arguments = self._arguments(layer, args, kwargs)
+        if len(arguments) < len(args) + len(kwargs):
+            self._mirror.specialized.add(position)
+        number = self._builder.enter_layer(position, arguments)
         result = call(*args, **kwargs)
         if number and not self._builder.closed:
             self._builder.leave_layer(number, _typed(result, True))

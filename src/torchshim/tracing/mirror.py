@@ -39,6 +39,8 @@ class Mirror:
         """What `ModuleBuilder` takes for each layer."""
         self.buffers: list[tuple[Any, str, Any]] = []
         """Each layer, the name of one of its buffers, and the tensor that this was."""
+        self.specialized: set[int] = set()
+        """The positions of the layers that a trace has called with anything but tensors."""
         if model is None:
             self.entries.append((_class_name("Traced"), False, {}, {}, {}, {}))
         else:

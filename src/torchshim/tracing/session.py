@@ -72,7 +72,7 @@ class TracingSession:
             self._activation = activation
             self._builder = self._new_builder(activation, mirror)
             if len(mirror.layers) > 1:
-                self._layer_calls = LayerCalls(self._builder, mirror.positions)
+                self._layer_calls = LayerCalls(self._builder, mirror)
                 self._layer_calls.start()
             return self
         except BaseException:

@@ -223,9 +223,6 @@ ts_status ts_activation_abandon(ts_activation *activation);
 // ---- jit/tracer/session.cpp ----
 
 ts_new ts_session_new(ts_activation *activation, ts_request modules, int has_model);
-ts_reply ts_session_input(ts_session *session, const char *name, size_t size, ts_request example);
-ts_status ts_session_fixed_input(ts_session *session, const char *name, size_t size,
-                                 ts_request value);
 ts_status ts_session_output(ts_session *session, ts_request result);
 ts_status ts_session_enter(ts_session *session, size_t layer, ts_request arguments);
 ts_status ts_session_leave(ts_session *session, size_t call, ts_request result);
@@ -234,6 +231,12 @@ ts_reply ts_session_operator(ts_session *session, const char *kind, size_t size,
 ts_status ts_session_splice(ts_session *session, ts_graph *operation, ts_request arguments,
                             ts_request results);
 ts_reply ts_session_finish(ts_session *session, const char *method, size_t size, int keep_graph);
+
+// ---- jit/tracer/inputs.cpp ----
+
+ts_reply ts_session_input(ts_session *session, const char *name, size_t size, ts_request example);
+ts_status ts_session_fixed_input(ts_session *session, const char *name, size_t size,
+                                 ts_request value);
 
 // ---- jit/tracer/written_methods.cpp ----
 

@@ -40,6 +40,7 @@ def same_handles_afterwards():
     gc.collect()
     assert torchshim.live_handles() == before
     assert torchshim.TracingState.current() is None
+    gc.freeze()  # and so would those of each library that a test imports
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -30,7 +30,7 @@ def is_script_object(value: object) -> bool:
 
 
 def script_object_of(script_module: Any) -> Any:
-    """The `torch.ScriptObject` in a `ScriptModule`. Under PYTORCH_JIT=0 there is none."""
+    """The `torch.ScriptObject` in a `ScriptModule`, or None if that runs as Python."""
     return getattr(script_module, "_c", None)
 
 
@@ -38,6 +38,11 @@ def script_object_address(script_object: Any) -> int:
     """The address of its `c10::ivalue::Object`, which torch uses as its hash."""
     address: int = sys.modules["torch._C"].ScriptObject.__hash__(script_object)
     return address
+
+
+def keep_class_uncompiled(namespace: dict[str, Any]) -> None:
+    """Stops the `ScriptModule` subclass with this body from compiling each of its instances."""
+    namespace["_disable_script_meta"] = True
 
 
 def is_exported(function: object) -> bool:
@@ -48,6 +53,11 @@ def is_exported(function: object) -> bool:
     return isinstance(modifier, str) and modifier.startswith("export")
 
 
+class _ClassTypeName(str):
+    def kind(self) -> str:
+        return "ClassType"
+
+
 def script_type(text: str) -> Any:
     """Torch's object for a type as graphs print it, or the text itself if it names a class."""
     import torch
@@ -55,7 +65,7 @@ def script_type(text: str) -> Any:
     try:
         return torch._C.parse_schema(f"f({text} x) -> ()").arguments[0].type
     except RuntimeError:
-        return str(text)
+        return _ClassTypeName(text)
 
 
 def script_error_class() -> type[Exception]:

@@ -80,6 +80,7 @@ def test_what_ran_eagerly_cannot_be_saved(tmp_path):
 
     model, old, path = Net(2, 2), Old(), tmp_path / "m.pt"
     assert compat.script(model) is model and compat.script(function) is function
+    assert compat.script(compiled := stock("script")(model)) is compiled
     assert compat.script(Net) is compat.interface(Net) is Net
     assert compat.freeze(model.eval()) is compat.optimize_for_inference(model) is model
     assert_close(old(torch.ones(2)), old.linear(torch.ones(2)) + 1)
@@ -88,6 +89,26 @@ def test_what_ran_eagerly_cannot_be_saved(tmp_path):
             with pytest.raises(TypeError, match="eagerly.*trace.*prefer='torch'"):
                 save(path)
     assert not path.exists()
+    compat.save(compat.trace(copy.deepcopy(old), torch.ones(2)), path)
+    assert_close(stock("load")(path)(-torch.ones(2)), old(-torch.ones(2)))
+
+
+def test_a_trace_warns_of_a_scripted_loop_that_it_unrolled():
+    @compat.script
+    def total(x):
+        result = x[0]
+        for row in range(1, x.size(0)):
+            result = result + x[row]
+        return result
+
+    @compat.script
+    def straight(x):
+        return x + 1
+
+    with pytest.warns(torch.jit.TracerWarning, match="total was passed to script") as caught:
+        compat.trace(lambda x: total(straight(x)), torch.ones(2))
+        compat.trace(straight, torch.ones(2))
+    assert len(caught) == 1
 
 
 def test_script_changes_no_other_model_and_no_pickle():

@@ -185,6 +185,45 @@ def test_an_exported_method_never_gets_a_layer_that_was_traced_with_other_settin
         assert compat.trace(TwoWays(), torch.ones(1)).plain(torch.ones(1)) == 1
 
 
+NEGATIVE = -2
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.dim() == 1 else -x
+
+
+class Tricky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branching, self.gain, self.rate = Branching(), torch.ones(1), 16000
+
+    def forward(self, x):
+        return self.branching(x) * self.gain
+
+    @torch.jit.export
+    def louder(self, x):
+        self.gain = self.gain * NEGATIVE**2
+        return x
+
+    @torch.jit.export
+    def activated(self, x):
+        return F.elu(x, 1.0, False)
+
+    @torch.jit.export
+    def other_branch(self, x):
+        return self.branching(x[None])
+
+
+def test_exported_methods_that_could_be_compiled_wrongly():
+    model, x = Tricky(), -torch.ones(2)
+    with pytest.warns(UserWarning, match="cannot be compiled") as caught:
+        traced, eager = compat.trace(model, x), copy.deepcopy(model)
+    assert len(caught) == 2 and traced.rate == 16000
+    for name in ("louder", "forward", "activated", "other_branch"):
+        assert_close(getattr(traced, name)(x), getattr(eager, name)(x))
+
+
 def test_freeze_gives_torchs_graph():
     model, x = Convolutional().eval(), torch.randn(2, 3, 8, 8)
     script = stock("script")(model)

@@ -100,7 +100,7 @@ def test_arguments_and_results_keep_their_names_and_containers():
     inner = assert_faithful(model, torch.randn(3), torch.randn(4))["inner"]
     a, b, c, d, mask = torch.randn(5, 2)
     assert_close(
-        inner((a, b), [c], named={"a": d}, mask=mask),
+        inner((a, b), items=[c], named={"a": d}, mask=mask),
         model.inner((a, b), 2, [c], named={"a": d}, mask=mask),
     )
 
@@ -110,6 +110,30 @@ def test_a_tensor_passed_twice_is_one_argument():
     minus = assert_faithful(model, torch.randn(3), torch.randn(4))["minus"]
     with pytest.raises(TypeError, match="at most 1"):
         minus(torch.ones(1), torch.zeros(1))
+
+
+def test_an_argument_after_a_skipped_one_is_taken_only_by_name():
+    class Affine(nn.Module):
+        def forward(self, x, bias=0, gain=1):
+            return x * gain + bias
+
+    model, x = Made(lambda self, x: self.affine(x, gain=x + 1), affine=Affine()), torch.randn(2)
+    module = assert_faithful(model, -x, x)
+    assert_close(module["affine"](x, gain=-x), -x * x)
+    assert_close(module.to_python()(x), model(x))
+    with pytest.raises(TypeError, match="at most 1 positional"):
+        module["affine"](x, x)
+
+
+def test_a_size_is_converted_in_the_method_that_uses_it():
+    def outer(self, x):
+        rows = x.size(0)
+        return self.flat(self.tanh(x).view(rows, -1), rows)
+
+    model = Made(outer, tanh=nn.Tanh(), flat=Made(lambda _, x, rows: x.reshape(rows, 1, -1)))
+    module, x = assert_faithful(model, torch.randn(2, 2), torch.randn(3, 4)), torch.randn(6)
+    assert_close(module["tanh"](x), x.tanh())
+    assert module["flat"](x, torch.tensor(3)).shape == (3, 1, 2)
 
 
 def test_only_a_call_that_differs_gets_another_method():

@@ -68,7 +68,8 @@ size_t LayerCalls::enter(TracingState &state, ObjectPtr layer, Cell named_argume
     const bool is_usable = std::all_of(tensors.begin(), tensors.end(), [&](const auto &tensor) {
       return can_stand_in_trace(state, tensor) && seen.insert(tensor.unsafeGetTensorImpl()).second;
     });
-    if (!is_usable) {
+    if (tensors.empty() || !is_usable) {
+      call.positional = std::min(call.positional, call.names.size());
       continue;
     }
     for (at::Tensor &tensor : tensors) {

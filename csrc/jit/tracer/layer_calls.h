@@ -25,6 +25,8 @@ struct Passed {
 struct LayerCall {
   ObjectPtr layer;
   std::vector<std::string> names; // of the arguments
+  // After an argument that the method does not take, a position would mean another parameter.
+  size_t positional = SIZE_MAX;
   Passed arguments, result;
 };
 

@@ -80,7 +80,7 @@ bool is_usable_name(const std::string &name) {
 
 const jit::Function &layer_method(Session &session, const ObjectPtr &layer,
                                   const std::shared_ptr<jit::Graph> &graph,
-                                  const std::vector<std::string> &parameters) {
+                                  const std::vector<std::string> &parameters, size_t positional) {
   jit::EraseShapeInformation(graph);
   const c10::ClassTypePtr type = layer->type();
   const c10::ArrayRef<jit::Function *> earlier = type->methods();
@@ -96,7 +96,8 @@ const jit::Function &layer_method(Session &session, const ObjectPtr &layer,
   }
   std::vector<c10::Argument> arguments;
   for (const jit::Value *input : graph->inputs()) {
-    arguments.emplace_back(parameters[arguments.size()], input->type());
+    arguments.emplace_back(parameters[arguments.size()], input->type(), std::nullopt, std::nullopt,
+                           /*kwarg_only=*/arguments.size() > positional);
   }
   return add_method(session, type, name, graph, std::move(arguments));
 }

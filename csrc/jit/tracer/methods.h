@@ -12,9 +12,10 @@ bool is_usable_name(const std::string &name);
 std::shared_ptr<jit::Graph> outline_calls(Session &session, jit::Graph &flat);
 
 // A method of a submodule that runs `graph`: an equal one, or else forward, forward1 and so on.
+// Its parameters start with `self`; the first `positional` after that may be given by position.
 const jit::Function &layer_method(Session &session, const ObjectPtr &layer,
                                   const std::shared_ptr<jit::Graph> &graph,
-                                  const std::vector<std::string> &parameters);
+                                  const std::vector<std::string> &parameters, size_t positional);
 
 // Gives the root module a method that runs `graph`, with defaults for the fixed inputs.
 void define_root_method(Session &session, const std::string &name,

@@ -72,6 +72,15 @@ bool may_be_written(const jit::Value *value, int depth = 0) {
   });
 }
 
+// The tracer converts a size for `view(n, -1)` where the size is computed, not where it is used.
+bool is_early_conversion(const jit::Node *node) {
+  if (node->kind() != c10::aten::Int || node->sourceRange().file_line_col()) {
+    return false;
+  }
+  const auto *type = node->input()->type()->castRaw<c10::TensorType>();
+  return type && type->dim() == 0;
+}
+
 // A method under construction.
 struct Body {
   explicit Body(ObjectPtr owner) : layer(std::move(owner)) {
@@ -111,7 +120,7 @@ public:
       if (is_call_mark(node)) {
         ends_call(node) ? end_call(node) : begin_call(node);
       } else if (!is_repeatable(node)) {
-        copy_node(node);
+        define(node->outputs(), append_copy(node, bodies_.back())->outputs(), bodies_.back());
       }
     }
     root.graph->registerOutput(copy_of(flat_.outputs()[0], root));
@@ -135,6 +144,9 @@ private:
   void note_uses(jit::Node *node, size_t position) {
     for (const jit::Value *input : node->inputs()) {
       last_use_[input] = position;
+      if (is_early_conversion(input->node())) {
+        last_use_[input->node()->input()] = position;
+      }
     }
     for (jit::Block *block : node->blocks()) {
       note_uses(block->return_node(), position);
@@ -146,6 +158,9 @@ private:
 
   // Whether each method can have its own copy of the node, made where it is first needed.
   bool is_repeatable(jit::Node *node) {
+    if (is_early_conversion(node)) {
+      return true;
+    }
     if (node->kind() == c10::prim::Constant) {
       // With two nodes for one tensor, libtorch would miss that writing one changes the other.
       return tensor_constant(node) == nullptr || !may_be_written(node->output());
@@ -202,8 +217,8 @@ private:
     jit::Value *copy = nullptr;
     if (const auto slot = slot_values_.find(value); slot != slot_values_.end()) {
       copy = read_slot(place_of(slot->second), body);
-    } else if (value->node()->kind() == c10::prim::Constant && is_repeatable(value->node())) {
-      copy = body.graph->appendNode(body.graph->createClone(value->node(), nullptr))->output();
+    } else if (is_repeatable(value->node())) {
+      copy = append_copy(value->node(), body)->output();
     }
     if (copy == nullptr) {
       TORCH_CHECK(body.start != nullptr, "the trace uses a value before it is computed");
@@ -217,11 +232,9 @@ private:
     return c10::fmap(values, [&](jit::Value *value) { return copy_of(value, body); });
   }
 
-  void copy_node(jit::Node *node) {
-    Body &body = bodies_.back();
-    jit::Node *copy = body.graph->appendNode(
+  jit::Node *append_copy(jit::Node *node, Body &body) {
+    return body.graph->appendNode(
         body.graph->createClone(node, [&](jit::Value *input) { return copy_of(input, body); }));
-    define(node->outputs(), copy->outputs(), body);
   }
 
   static void define(c10::ArrayRef<jit::Value *> values, c10::ArrayRef<jit::Value *> copies,
@@ -276,7 +289,8 @@ private:
       std::for_each(inputs.begin(), inputs.end(), [&](jit::Value *one) { node->addInput(one); });
     }
     require_narrow(node);
-    const jit::Function &method = layer_method(session_, body.layer, body.graph, body.names);
+    const jit::Function &method =
+        layer_method(session_, body.layer, body.graph, body.names, call.positional);
     node->s_(c10::attr::name, method.name());
     node->output()->setType(method.getSchema().returns()[0].type());
     Values results;

@@ -48,3 +48,15 @@ struct ts_session : torchshim::Handle {
       : Handle(torchshim::Kind::TracingSession, shared.get()), session(std::move(shared)) {}
   const std::shared_ptr<torchshim::Session> session;
 };
+
+namespace torchshim {
+
+// Raises unless this thread is recording into the session.
+inline Session &recording(ts_session *handle) {
+  deref(handle).session->activation->require_recording();
+  return *handle->session;
+}
+
+inline TracingState &state_of(const Session &session) { return *session.activation->state->state; }
+
+} // namespace torchshim

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import IO, Any
 
 from torchshim._files import Path
-from torchshim.compat.eager import cannot_save, has_eager_script_methods
+from torchshim.compat.eager import cannot_save
 from torchshim.jit.module import load as load_module
 from torchshim.jit.sharing import NATIVE_MODULE, compiled_module
 
@@ -30,7 +30,7 @@ def save(m: Any, f: Path | IO[bytes], _extra_files: dict[str, Any] | None = None
     """
     if NATIVE_MODULE in getattr(m, "__dict__", {}):
         m.save(f, _extra_files)
-    elif (module := compiled_module(m)) is None or has_eager_script_methods(m):
+    elif (module := compiled_module(m)) is None:
         raise cannot_save(m)
     else:
         module.save(f, extra_files=_extra_files)

@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from torchshim._torch import is_nn_module
+from torchshim._torch import is_nn_module, keep_class_uncompiled
+from torchshim.compat.control_flow import note_scripted
 
 T = TypeVar("T")
 
@@ -57,12 +58,6 @@ def _explain_saving(model: Any, name: str) -> None:
     vars(cls)[name].scripted[id(model)] = model
 
 
-def has_eager_script_methods(model: Any) -> bool:
-    """Whether a `ScriptModule`, or a layer of it, has a method that `script_method` left alone."""
-    layers = model.modules() if is_nn_module(model) else ()
-    return any(getattr(type(layer), "save", None) is _refuse_saving for layer in layers)
-
-
 def script(
     obj: T,
     optimize: None = None,
@@ -74,15 +69,18 @@ def script(
     for name in _SAVING if is_nn_module(obj) or inspect.isfunction(obj) else ():
         if not hasattr(obj, name):
             _explain_saving(obj, name)
+    note_scripted(obj)
     return obj
 
 
 def script_method(fn: T) -> T:
-    """Returns `fn` itself, to run eagerly. Saving an instance of its class raises TypeError."""
+    """Returns `fn` itself, and makes its class an ordinary module, as PYTORCH_JIT=0 does."""
     namespace = sys._getframe(1).f_locals
-    # A ScriptModule's own `save` would write an archive without the method, and say nothing.
-    for name in _SAVING if "__qualname__" in namespace else ():
-        namespace.setdefault(name, _refuse_saving)
+    if "__qualname__" in namespace:  # the body of a class
+        keep_class_uncompiled(namespace)
+        for name in _SAVING:
+            namespace.setdefault(name, _refuse_saving)
+    note_scripted(fn)
     return fn
 
 

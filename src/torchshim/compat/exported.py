@@ -6,17 +6,25 @@ as Python instead.
 
 from __future__ import annotations
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from torchshim._frames import user_stacklevel
 from torchshim._text import one_line
-from torchshim._torch import is_exported
+from torchshim._torch import is_exported, is_torch
+from torchshim.compat.control_flow import may_branch
 from torchshim.compat.spelling import Uncompilable, spell_method
 from torchshim.errors import TorchError
 from torchshim.jit.module import Module
 from torchshim.migrate.view.methods import EagerMethod
+from torchshim.tracing.layer_calls import is_script_scalar
 from torchshim.tracing.trace import TracedModel
+
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 
 
 class _Compiler:
@@ -35,7 +43,7 @@ class _Compiler:
             is_specialized = (
                 self._model.mirror.positions[id(layer)] in self._model.mirror.specialized
             )
-            if is_specialized or name not in methods or "forward1" in methods:
+            if is_specialized or name not in methods or "forward1" in methods or may_branch(layer):
                 raise Uncompilable(f"the trace has no general call of {type(layer).__name__}")
         if name in methods:
             return
@@ -56,6 +64,20 @@ def _exported_names(cls: type) -> list[str]:
         name: None for base in cls.__mro__[:-1] for name, f in vars(base).items() if is_exported(f)
     }
     return [name for name in names if name != "forward" and is_exported(getattr(cls, name))]
+
+
+def traced_model(model: Any, strict: bool, force_outplace: bool) -> TracedModel:
+    """As in torch, a layer with exported methods keeps its plain attributes, which they may set."""
+    exported_names: Callable[[type], list[str]] = functools.cache(_exported_names)
+
+    def attributes_of(layer: Any) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in (vars(layer).items() if exported_names(type(layer)) else ())
+            if name not in _MODULE_ATTRIBUTES and (is_torch(value) or is_script_scalar(value))
+        }
+
+    return TracedModel(model, strict, force_outplace, attributes_of)
 
 
 def view_with_exported_methods(model: TracedModel, module: Module) -> Any:

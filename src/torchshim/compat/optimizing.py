@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from torchshim._torch import is_nn_module
-from torchshim.compat.eager import has_eager_script_methods
 from torchshim.errors import TorchShimError
 from torchshim.jit.module import Module
 from torchshim.jit.optimizing import frozen, swap_fusion_strategy
@@ -16,7 +15,7 @@ def _compiled(function: str, mod: Any) -> Module | None:
     """None for a module that runs eagerly."""
     if not (isinstance(mod, Module) or is_nn_module(mod)):
         raise TorchShimError(f"{function} takes a module, not {type(mod).__name__}")
-    return None if has_eager_script_methods(mod) else native_module(mod)
+    return native_module(mod)
 
 
 def freeze(

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torchshim._trees import leaves
 
 _PLAIN = (bool, int, float, str, type(None))
-# Written in Python, but with the arguments of the operator that has their name.
+# Written in Python, but their first two arguments are those of the operator with their name.
 _AS_THEIR_OPERATOR = (
     F.relu,
     F.leaky_relu,
@@ -31,6 +31,10 @@ _UNKNOWN = object()
 
 class Uncompilable(Exception):
     pass
+
+
+def _is_like_its_operator(meaning: object) -> bool:
+    return any(meaning is function for function in _AS_THEIR_OPERATOR)
 
 
 class _Spelling(ast.NodeTransformer):
@@ -68,8 +72,11 @@ class _Spelling(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if isinstance(self._meaning(node.func), torch.nn.Module):
+        callee = self._meaning(node.func)
+        if isinstance(callee, torch.nn.Module):
             node.func = ast.Attribute(node.func, "forward")
+        elif _is_like_its_operator(callee) and len(node.args) > 2:
+            raise Uncompilable(f"only Python knows {ast.unparse(node)}")
         return self.generic_visit(node)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
@@ -105,13 +112,15 @@ def _as_type(annotation: ast.expr) -> ast.expr:
 
 def _spelled(meaning: Any, node: ast.expr) -> ast.expr:
     """A global as libtorch knows it, where `torch.name` is the operator of that name."""
+    if type(meaning) in (int, float) and math.copysign(1, meaning) < 0:
+        return ast.UnaryOp(ast.USub(), ast.Constant(-meaning))  # which gets its parentheses
     if type(meaning) in _PLAIN:
         return ast.Constant(meaning)
     name = getattr(meaning, "__name__", "")
     is_native = inspect.isbuiltin(meaning) and any(
         getattr(home, name, None) is meaning for home in (torch, F, math)
     )
-    if is_native or any(meaning is function for function in _AS_THEIR_OPERATOR):
+    if is_native or _is_like_its_operator(meaning):
         return ast.Attribute(ast.Name("torch"), name)
     raise Uncompilable(f"only Python knows {ast.unparse(node)}")
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from torchshim._checks import instance, wrong_type
 from torchshim._frames import user_stacklevel
 from torchshim._torch import is_nn_module
+from torchshim.compat.control_flow import scripted_with_branches
 from torchshim.jit.module import Module
 from torchshim.jit.sharing import native_module
 from torchshim.jit.warning_listener import warning_category
 from torchshim.tracing.example import Arguments
-from torchshim.tracing.trace import TracedModel, model_of
+from torchshim.tracing.trace import model_of
 
 
 class _Job(NamedTuple):
@@ -46,17 +47,28 @@ def _mismatch(original: Any, traced: Any, arguments: Arguments, tolerance: float
     return SEEDS_ITSELF if replay.seeding_line(run_original) else None
 
 
-def _traced(model: TracedModel, jobs: list[_Job], tolerance: float) -> Any:
-    from torchshim.compat.exported import view_with_exported_methods
+def _warn(message: str) -> None:
+    warnings.warn(message, warning_category(), user_stacklevel())
 
+
+def _traced(original: Any, jobs: list[_Job], tolerance: float, strict: bool, outplace: bool) -> Any:
+    from torchshim.compat.exported import traced_model, view_with_exported_methods
+
+    model = traced_model(original, strict, outplace)
     *_, module = [model.trace(job.name, job.function, job.example) for job in jobs]
     view = view_with_exported_methods(model, module)
     for job in jobs:
+        for function in scripted_with_branches(module.method(job.name)):
+            _warn(
+                f"{function.__qualname__} was passed to script(), which here compiles nothing, so "
+                "the trace keeps only the branches and loop counts of the example: check it with "
+                "torchshim.verify, or use torchshim.compat.install(prefer='torch')"
+            )
         for arguments in job.checks:
             if problem := _mismatch(job.function, getattr(view, job.name), arguments, tolerance):
                 what = "the trace" if job.name == "forward" else f"the trace of {job.name}"
                 message = f"{what} does not match the original for {arguments.describe()}"
-                warnings.warn(f"{message}: {problem}", warning_category(), user_stacklevel())
+                _warn(f"{message}: {problem}")
     return view
 
 
@@ -87,7 +99,7 @@ def trace(
     example = Arguments.of(example_inputs, example_kwarg_inputs)
     checks = [_arguments(inputs, example_inputs is None) for inputs in check_inputs or ()]
     job = _Job("forward", func, example, (checks or [example.fresh()]) if check_trace else [])
-    return _traced(TracedModel(model_of(func), strict, _force_outplace), [job], check_tolerance)
+    return _traced(model_of(func), [job], check_tolerance, strict, _force_outplace)
 
 
 def trace_module(
@@ -126,4 +138,4 @@ def trace_module(
         )
         checks = (checks or [example.fresh()]) if check_trace else []
         jobs.append(_Job(name, function, example, checks))
-    return _traced(TracedModel(mod, strict, _force_outplace), jobs, check_tolerance)
+    return _traced(mod, jobs, check_tolerance, strict, _force_outplace)

@@ -29,7 +29,7 @@ def parameter_names(function: Any) -> tuple[list[str], list[str]]:
     return positional, list(signature.parameters)
 
 
-def _is_plain_result(value: object) -> bool:
+def is_script_scalar(value: object) -> bool:
     return type(value) in (bool, float, str) or (type(value) is int and abs(value) < 2**63)
 
 
@@ -38,7 +38,7 @@ def _typed(value: Any, is_result: bool, depth: int = 0) -> Any:
     if is_torch(value):
         return value
     if not isinstance(value, (tuple, list, dict)) or depth == _MAX_DEPTH or len(value) > _MAX_ITEMS:
-        return value if is_result and _is_plain_result(value) else None
+        return value if is_result and is_script_scalar(value) else None
     items = list(value.values() if isinstance(value, dict) else value)
     if items and all(map(is_torch, items)):
         if isinstance(value, list):
@@ -73,17 +73,17 @@ class LayerCalls:
     def _arguments(
         self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> dict[str, Any]:
-        """Those that hold tensors, by name, in the order of the layer's parameters."""
+        """By name, in the order of the layer's parameters, with None for one that is skipped."""
         kind = id(layer) if "forward" in vars(layer) else type(layer)
         if kind not in self._names:
             self._names[kind] = parameter_names(layer)
         positional, known = self._names[kind]
         numbered = (f"argument_{i + 1}" for i in range(len(positional), len(args)))
         named = dict(zip([*positional, *numbered], args, strict=False))
-        for name in [*filter(kwargs.__contains__, known), *kwargs]:
-            named[f"{name}_" if keyword.iskeyword(name) else name] = kwargs[name]
-        typed = {name: _typed(value, False) for name, value in named.items()}
-        return {name: value for name, value in typed.items() if _holds_tensors(value)}
+        if kwargs:
+            for name in [*positional[len(args) :], *filter(kwargs.__contains__, known), *kwargs]:
+                named[f"{name}_" if keyword.iskeyword(name) else name] = kwargs.get(name)
+        return {name: _typed(value, False) for name, value in named.items()}
 
     def _run(
         self, layer: Any, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -92,7 +92,7 @@ class LayerCalls:
         if position is None or self._builder.closed:
             return call(*args, **kwargs)
         arguments = self._arguments(layer, args, kwargs)
-        if len(arguments) < len(args) + len(kwargs):
+        if sum(map(_holds_tensors, arguments.values())) < len(args) + len(kwargs):
             self._mirror.specialized.add(position)
         number = self._builder.enter_layer(position, arguments)
         result = call(*args, **kwargs)

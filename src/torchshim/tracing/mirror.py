@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import keyword
 import re
+from collections.abc import Callable
 from typing import Any
 
 from torchshim._checks import MAX_NESTING, is_from
 from torchshim._torch import is_script_object
 from torchshim.jit.module import TRANSIENT_BUFFERS, Module
 from torchshim.jit.sharing import native_module, shared_object
+
+AttributesOf = Callable[[Any], dict[str, Any]]
+"""Gives those plain attributes of a layer that its module is to have too."""
 
 
 def _class_name(name: str) -> str:
@@ -31,7 +35,8 @@ def _present(slots: dict[str, Any]) -> dict[str, Any]:
 class Mirror:
     """A model's layers, children first and each once, apart from those that are TorchScript."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, attributes_of: AttributesOf = lambda _: {}) -> None:
+        self._attributes_of = attributes_of
         self.layers: list[Any] = []
         self.positions: dict[int, int] = {}
         """Where each layer is in `layers`, by its `id`."""
@@ -63,6 +68,7 @@ class Mirror:
         self.buffers.extend((layer, name, tensor) for name, tensor in buffers.items())
         transient = [name for name in buffers if name in layer._non_persistent_buffers_set]
         attributes = {name: buffers.pop(name) for name in transient}
+        attributes |= self._attributes_of(layer)
         if transient:
             attributes[TRANSIENT_BUFFERS] = transient
         for name, value in vars(layer).items():

@@ -14,7 +14,7 @@ from torchshim.jit.module_builder import ModuleBuilder
 from torchshim.jit.sharing import native_module
 from torchshim.tracing.example import Arguments
 from torchshim.tracing.layer_calls import parameter_names
-from torchshim.tracing.mirror import Mirror
+from torchshim.tracing.mirror import AttributesOf, Mirror
 from torchshim.tracing.session import TracingSession
 
 
@@ -63,9 +63,15 @@ def record(session: TracingSession, function: Callable[..., Any], arguments: Arg
 class TracedModel:
     """One module for a model, which gains a method with each trace."""
 
-    def __init__(self, model: Any, strict: bool, force_outplace: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        strict: bool,
+        force_outplace: bool,
+        attributes_of: AttributesOf = lambda _: {},
+    ) -> None:
         self.model: Any = model if native_module(model) is None else None
-        self.mirror = Mirror(self.model)
+        self.mirror = Mirror(self.model, attributes_of)
         self.builder: ModuleBuilder | None = None
         """Of the latest trace."""
         self._options = strict, force_outplace

@@ -153,6 +153,9 @@ class NodeView(_WithValues, Node):
     def outputsSize(self) -> int:
         return len(self.outputs)
 
+    def sourceRange(self) -> str:
+        return self.source
+
     def attributeNames(self) -> list[str]:
         return list(self.attributes)
 

@@ -280,6 +280,7 @@ ts_reply ts_class_methods(ts_class *type);
 // ---- jit/runtime/optimize.cpp ----
 
 ts_reply ts_module_freeze(ts_object *module, ts_request preserved, int optimize_numerics);
+ts_reply ts_module_tune(ts_object *frozen);
 ts_reply ts_set_fusion_strategy(ts_request strategy);
 
 // ---- jit/runtime/declarations.cpp ----

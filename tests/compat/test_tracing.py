@@ -256,5 +256,10 @@ def test_optimize_for_inference():
     for given in (traced, compat.freeze(traced)):
         optimized = compat.optimize_for_inference(given)
         assert "aten::batch_norm" not in kinds(optimized.graph)
-        for each in (optimized, given, through_torchs_loader(optimized)):
+        with torch.profiler.profile() as profile:
+            optimized(x)
+        ran = {event.name for event in profile.events()}
+        assert ("aten::to_mkldnn" in ran) == torch.backends.mkldnn.is_available()
+        saved = map(through_torchs_loader, (optimized, compat.trace(nn.Sequential(optimized), x)))
+        for each in (optimized, given, copy.deepcopy(optimized), *saved):
             assert_close(each(x), model(x))

@@ -1,4 +1,4 @@
-// Freezing a module, and the setting of libtorch's fuser.
+// Freezing and tuning a module, and the setting of libtorch's fuser.
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/passes/freeze_module.h>
 #include <torch/csrc/jit/passes/frozen_graph_optimizations.h>
@@ -11,9 +11,12 @@
 
 using namespace torchshim;
 
-ts_reply ts_module_freeze(ts_object *handle, ts_request preserved, int optimize_numerics) {
+namespace {
+
+// Replies with the module that `transform` makes of the handle's.
+ts_reply transformed(ts_object *handle, c10::function_ref<jit::Module(jit::Module)> transform) {
   return replying([&](Reply &reply) {
-    // Freezing adds classes to the module's unit.
+    // The passes add classes to the module's unit.
     StateAccess access(deref(handle).lock, Access::Write);
     require_intact(handle->object, Check::Whole);
     Untraced untraced;
@@ -25,15 +28,35 @@ ts_reply ts_module_freeze(ts_object *handle, ts_request preserved, int optimize_
       for_each_node(method.graph()->block(), require_backed_constants);
       nodes += expanded_size(method.graph()->block());
     }
-    const auto names = c10::fmap(Cell(preserved).items(), [](Cell name) { return name.text(); });
-    with_stack_for(nodes, [&] {
-      module = jit::freeze_module(module, names);
-      for (const jit::Method &method : module.get_methods()) {
-        std::shared_ptr<jit::Graph> graph = method.graph();
-        jit::OptimizeFrozenGraph(graph, optimize_numerics);
-      }
-    });
+    with_stack_for(nodes, [&] { module = transform(module); });
     write_value(reply, module._ivalue(), handle->lock);
+  });
+}
+
+} // namespace
+
+ts_reply ts_module_freeze(ts_object *handle, ts_request preserved, int optimize_numerics) {
+  return transformed(handle, [&](jit::Module module) {
+    const auto names = c10::fmap(Cell(preserved).items(), [](Cell name) { return name.text(); });
+    module = jit::freeze_module(module, names);
+    for (const jit::Method &method : module.get_methods()) {
+      std::shared_ptr<jit::Graph> graph = method.graph();
+      jit::OptimizeFrozenGraph(graph, optimize_numerics);
+    }
+    return module;
+  });
+}
+
+ts_reply ts_module_tune(ts_object *frozen) {
+  return transformed(frozen, [](jit::Module module) {
+    module = module.clone(/*inplace=*/true); // libtorch edits a frozen module in place
+    std::vector<std::string> others;
+    for (const jit::Method &method : module.get_methods()) {
+      if (method.name() != "forward") {
+        others.push_back(method.name());
+      }
+    }
+    return jit::optimize_for_inference(module, others);
   });
 }
 

@@ -7,8 +7,8 @@ from typing import Any
 from torchshim._torch import is_nn_module
 from torchshim.errors import TorchShimError
 from torchshim.jit.module import Module
-from torchshim.jit.optimizing import frozen, swap_fusion_strategy
-from torchshim.jit.sharing import native_module
+from torchshim.jit.optimizing import frozen, swap_fusion_strategy, tuned
+from torchshim.jit.sharing import TUNED_MODULE, native_module
 
 
 def _compiled(function: str, mod: Any) -> Module | None:
@@ -32,13 +32,19 @@ def freeze(
 
 
 def optimize_for_inference(mod: Any, other_methods: list[str] | None = None) -> Any:
-    """Puts `mod` in evaluation mode and freezes it, unless it is frozen already.
+    """Puts `mod` in evaluation mode, and returns it frozen and tuned for this machine.
 
-    Torch's also moves convolutions to MKLDNN tensors, after which its archive cannot be loaded.
+    A module that runs eagerly is returned itself.
     """
     module = _compiled("optimize_for_inference", mod)
-    is_frozen = module is not None and "training" not in module
-    return mod if is_frozen else freeze(mod.eval(), other_methods)
+    if module is None:
+        return mod.eval()
+    if "training" in module:
+        module = frozen(module.eval(), other_methods, True)
+    view: Any = module.to_torch()
+    if not module.type.attributes:  # which the two would each have their own of
+        vars(view)[TUNED_MODULE] = tuned(module)
+    return view
 
 
 def set_fusion_strategy(strategy: list[tuple[str, int]]) -> list[tuple[str, int]]:

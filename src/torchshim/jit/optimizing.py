@@ -1,4 +1,4 @@
-"""Freezing a module, and the setting of libtorch's fuser."""
+"""Freezing and tuning a module, and the setting of libtorch's fuser."""
 
 from __future__ import annotations
 
@@ -18,6 +18,11 @@ def frozen(module: Module, preserved: Iterable[str] | None, optimize_numerics: b
         raise wrong_type("what to preserve", "a list of names", preserved)
     names = Request([instance("each name to preserve", name, str) for name in preserved or ()])
     return take_typed(lib.ts_module_freeze(module._ptr, names, bool(optimize_numerics)))
+
+
+def tuned(module: Module) -> Module:
+    """A copy of a frozen module, with operators for this machine. Its archive would not load."""
+    return take_typed(lib.ts_module_tune(module._ptr))
 
 
 def swap_fusion_strategy(strategy: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:

@@ -14,6 +14,8 @@ import torch
 from torchshim._files import Path
 from torchshim._frames import user_stacklevel
 from torchshim.errors import RaisedByScript
+from torchshim.jit.sharing import TUNED_MODULE
+from torchshim.jit.tracing_state import TracingState
 from torchshim.migrate.view.methods import EagerMethod, Forward, bound_method, script_error
 from torchshim.migrate.view.module_tensors import Tensors, as_leaves, with_tensors, without_tensors
 from torchshim.migrate.view.slots import Children, Slots
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 _TENSOR_LISTS = ("List[Tensor]", "List[Optional[Tensor]]")
 _NOT_COPIED = {
     "_torchshim_module",
+    TUNED_MODULE,
     "_is_inner",
     "_parameters",
     "_buffers",
@@ -88,8 +91,10 @@ class TorchView(torch.nn.Module):
             from torchshim.migrate.export.translating import call_while_exporting
 
             return call_while_exporting(self._torchshim_module, name, args, kwargs)
-        try:
+        module = self.__dict__.get(TUNED_MODULE)
+        if module is None or TracingState.current() is not None:
             module = self._torchshim_module
+        try:
             return module.call(name, args, kwargs or None, hooks=hooks, as_torch=True)
         except RaisedByScript as error:
             raise script_error(error) from None

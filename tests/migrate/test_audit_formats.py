@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import random
+import re
 import zipfile
 
 import pytest
@@ -31,6 +32,8 @@ WEIGHTS = {"weight": torch.ones(40), "steps": torch.ones(3, dtype=torch.int64)}
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
 # The version, the producer, a graph named "g", and one operator set.
 ONNX = b"\x08\x09\x12\x07pytorch" + b":\x03\x12\x01g" + b"B\x02\x10\x14"
+# Torch numbers a class that it has compiled before.
+LINEAR_CODE = r"linear(/___torch_mangle_\d+)?\.py"
 OLD_MODEL = {"mainModule": {"torchscriptArena": {"key": "code/m.py"}}}
 
 
@@ -145,16 +148,19 @@ def test_torchscript_inside_another_file(tmp_path, name):
     assert entry.fails_check and "damaged" in entry.advice
 
 
-def without(suffix):
-    return rezipped(archive(), lambda name, old: None if name.endswith(suffix) else old)
+def with_record(ending, content):
+    def edit(name, old):
+        return content if re.search(f"{ending}$", name) else old
+
+    return rezipped(archive(), edit, zipfile.ZIP_DEFLATED)
 
 
 @pytest.mark.parametrize(
     "make",
     [
         *(
-            functools.partial(without, suffix)
-            for suffix in ("data.pkl", "constants.pkl", "data/1", "linear.py", "/version")
+            functools.partial(with_record, ending, None)
+            for ending in ("data.pkl", "constants.pkl", "data/1", LINEAR_CODE, "/version")
         ),
         lambda: b"\xef\xbb\xbf" + archive(),
         lambda: archive()[:900] + archive()[1000:],
@@ -191,14 +197,8 @@ def test_a_pickle_is_not_run(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-def with_record(suffix, content):
-    return rezipped(
-        archive(), lambda name, old: content if name.endswith(suffix) else old, zipfile.ZIP_DEFLATED
-    )
-
-
 PAST_LIMITS = {
-    "32 MiB of code": lambda: with_record("linear.py", bytes(33 << 20)),
+    "32 MiB of code": lambda: with_record(LINEAR_CODE, bytes(33 << 20)),
     "256 MiB to unpack": lambda: gzip.compress(archive()) + gzip.compress(bytes(1 << 20)) * 300,
     "4,000,000 pickle instructions": lambda: with_record("data.pkl", b"N" * 4_000_001),
     "50,000 members": lambda: zipped(dict.fromkeys(map(str, range(50_001)), b"")),

@@ -31,6 +31,10 @@ def pytest_collection_finish():
     gc.freeze()  # torch's own objects would make every collection slow
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or extension modules report their frozen objects as leaks at exit
+
+
 @pytest.fixture(autouse=True)
 def same_handles_afterwards():
     torch.manual_seed(0)

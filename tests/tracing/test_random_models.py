@@ -37,10 +37,10 @@ class Layer(nn.Module):
             draw.choice(made)
             if made and draw.random() < 0.3
             else Layer(draw, depth - 1, made, board, table)
-            for _ in range(draw.randrange(3) if depth else 0)
+            for _ in range(draw.randint(1, 3) if depth else 0)
         )
         self.strangers = draw.sample(made, min(len(made), draw.randrange(2)))
-        choices = STEPS + 2 * [*self.parts] + self.strangers
+        choices = STEPS + 5 * [*self.parts] + self.strangers
         self.plan = [(draw.choice(choices), draw.random(), draw.random()) for _ in range(4)]
         self.pick = draw.random()
         made.append(self)

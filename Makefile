@@ -1,6 +1,7 @@
 # Every target sets up its own virtual environment, one for each torch version.
 TORCH ?= 2.13.0
 PYTHON ?= python3
+JOBS ?= 2
 CALLS ?= 1000000
 VENV ?= .venv-$(notdir $(PYTHON))-torch$(TORCH)
 BIN := $(VENV)/bin
@@ -11,8 +12,13 @@ EXTENSION_SOURCES := pyproject.toml setup.py build_ffi.py csrc/torchshim.h $(wil
 
 .PHONY: test packages demo bench soak sanitize lint format
 
+# pip leaves the bytecode to Python, which compiles only the modules that are imported.
+unexport PYTHONDONTWRITEBYTECODE
+
+# tests/conftest.py forms the groups and orders them. OpenMP's idle threads would spin on a core
+# that another process needs.
 test: $(VENV)/test
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 packages: $(VENV)/test
 	$(BIN)/pytest tests/compat/check_packages.py $(ARGS)
@@ -53,6 +59,6 @@ $(BIN)/python:
 
 # Each of these marks an extra from pyproject.toml as installed.
 $(VENV)/test $(VENV)/lint $(VENV)/bench: $(EXTENSION_SOURCES) | $(BIN)/python
-	$(BIN)/pip install --quiet torch==$(TORCH) $(VISION) --editable '.[$(notdir $@)]'
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) $(VISION) --editable '.[$(notdir $@)]'
 	$(BIN)/torchshim build
 	touch $@

@@ -16,6 +16,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from warm import warm_python
 
 import torchshim
 
@@ -57,23 +58,24 @@ def run(*command, status=0, env=None, cwd=None):
     return result
 
 
-def run_python(code, *arguments, flags=(), **options):
-    return run(sys.executable, *flags, "-c", textwrap.dedent(code), *arguments, **options)
+def run_python(code, *arguments, python=sys.executable, flags=(), **options):
+    return run(python, *flags, "-c", textwrap.dedent(code), *arguments, **options)
 
 
-def run_cli(*arguments, **options):
-    return run(sys.executable, "-m", "torchshim", *arguments, **options)
+def run_cli(*arguments, python=sys.executable, **options):
+    return run(python, "-m", "torchshim", *arguments, **options)
 
 
-def torchrun(ranks, *arguments, env=None, **options):
-    launcher = (sys.executable, "-m", "torch.distributed.run", "--standalone")
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1, **(env or {})}
+def torchrun(ranks, *arguments, python=None, env=None, **options):
+    python = python or warm_python()
+    launcher = (python, "-m", "torch.distributed.run", "--standalone")
+    usual = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1, "PYTHON_EXEC": python}
     return run(
         *launcher,
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={ranks}",
         *arguments,
-        env=loopback,
+        env={**usual, **(env or {})},
         **options,
     )
 

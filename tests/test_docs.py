@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 from support import ROOT, run_cli, run_python
+from warm import warm_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -17,10 +18,11 @@ def blocks(page, language):
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_examples(page, tmp_path):
-    run_python("\n".join(blocks(page, "python")), cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"})
+    place = dict(python=warm_python(), cwd=tmp_path)
+    run_python("\n".join(blocks(page, "python")), env={"GLOO_SOCKET_IFNAME": "lo"}, **place)
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
-        assert program == "torchshim" and run_cli(*arguments, cwd=tmp_path).stdout
+        assert program == "torchshim" and run_cli(*arguments, **place).stdout
 
 
 def test_links_lead_somewhere():

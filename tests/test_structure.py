@@ -1,6 +1,7 @@
 """The rules in docs/architecture.md, and the manual's claim to be complete."""
 
 import ast
+import functools
 import graphlib
 import inspect
 import re
@@ -45,6 +46,16 @@ def sources():
     return {name.removesuffix(".__init__"): path.read_text() for name, path in paths.items()}
 
 
+@functools.cache
+def nodes_of(text):
+    return list(ast.walk(ast.parse(text)))
+
+
+@functools.cache
+def imports_of(text):
+    return list(imported_names(ast.parse(text)))
+
+
 def part_of(module):
     return max((part for part in DEPTH if f"{module}.".startswith(f"{part}.")), key=len)
 
@@ -68,7 +79,7 @@ def imported_names(node, function=None):
 def imports(modules):
     """Each (importer, imported module) of ours, apart from the doors."""
     for importer, text in modules.items():
-        for name, function in imported_names(ast.parse(text)):
+        for name, function in imports_of(text):
             package, *path = name.split(".")
             prefixes = (".".join(path[:n]) for n in range(len(path), 0, -1))
             target = next((prefix for prefix in prefixes if prefix in modules), "__init__")
@@ -116,7 +127,7 @@ def private_reaches(modules):
     for module in filter(is_tool, modules):
         found += [
             (module, node.attr)
-            for node in ast.walk(ast.parse(modules[module]))
+            for node in nodes_of(modules[module])
             if isinstance(node, ast.Attribute)
             and node.attr in names
             and ast.unparse(node.value) not in ("self", "os")
@@ -130,7 +141,7 @@ def python_jit_uses(modules):
         (module, node.attr)
         for module, text in modules.items()
         if part_of(module) != "compat"
-        for node in ast.walk(ast.parse(text))
+        for node in nodes_of(text)
         if isinstance(node, ast.Attribute)
         and (node.attr.startswith("_jit_") or ast.unparse(node) == "torch.jit")
     ]

@@ -1,8 +1,10 @@
 """Compiles each C and C++ file alone, with warnings as errors. Users' builds never do that."""
 
+import os
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 
 from torchshim._native.cache import SOURCE_ROOT, UNITS, common_flags, include_flags
 from torchshim._native.torch_install import find_torch
@@ -17,6 +19,7 @@ commands += [
     for unit in UNITS
     for source in unit.sources
 ]
-failed = [command[-1] for command in commands if subprocess.run(command).returncode]
+with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4)) as pool:  # each takes over 1 GB
+    failed = list(filter(None, pool.map(subprocess.call, commands)))
 print(f"{len(commands) - len(failed)} of {len(commands)} native files compile without warnings")
 sys.exit(bool(failed))

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from ddp.recording.jobs import JOB, LOOPBACK
 from support import FIXTURES, run_cli
+from warm import warm_python
 
 from torchshim import ddp
 
@@ -111,12 +112,12 @@ def test_lightning_as_its_own_launcher(record, tmp_path):
 
 
 def test_a_module_that_spawns(record, tmp_path):
-    record("-m", "train", "optimizer", "spawn", script=SPAWNER)
+    record("-m", "train", "optimizer", "spawn", script=SPAWNER, python=warm_python())
     assert outcome(tmp_path) == ("finished", 1, [("straggler", [1], "optimizer")])
 
 
 def test_the_exception_of_a_forked_rank(record, tmp_path):
-    record("train.py", "raise", "fork", script=SPAWNER, status=1)
+    record("train.py", "raise", "fork", script=SPAWNER, status=1, python=warm_python())
     assert outcome(tmp_path) == ("stopped", 1, [("stopped", [1], None), ("error", [1], None)])
 
 
@@ -144,7 +145,7 @@ def test_a_script_may_have_a_recorder_of_its_own(record, tmp_path):
                 model(torch.ones(2)).sum().backward()
         exit(3)
     """
-    record("--", "python", "train.py", script=script, status=3)
+    record("--", warm_python(), "train.py", script=script, status=3)
     assert [snapshot.iteration for snapshot in ddp.read(tmp_path / "own")] == [0, 3, 6]
     *samples, last = ddp.read(tmp_path / "run")
     assert [s.iteration for s in samples] == list(range(8)) and last.exception == "SystemExit: 3"
@@ -167,7 +168,7 @@ def test_how_a_launched_process_ends(record, tmp_path, ending, status, words):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         {ending}
     """
-    record("--", "python", "train.py", script=script, status=status)
+    record("--", warm_python(), "train.py", script=script, status=status)
     report = run_cli("ddp", tmp_path / "run").stdout
     assert words in report and ("SystemExit" in report) == bool(status)
 
@@ -189,7 +190,7 @@ def test_a_subgroups_ranks_are_given_as_global_ranks_too(record, tmp_path):
 
         mp.start_processes(worker, (), 3, start_method="fork")
     """
-    record("train.py", script=script)
+    record("train.py", script=script, python=warm_python())
     records = ddp.read(tmp_path / "run")
     (finding,), (summary,) = ddp.diagnose(records), ddp.summarize(records)
     assert (finding.ranks, finding.evidence["global_ranks"]) == ([1], [2])

@@ -1,11 +1,11 @@
 """The jobs of `make packages` whose packages are small enough to be among the test extras."""
 
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from support import run
+from warm import warm_python
 
 JOBS = Path(__file__).with_name("package_jobs.py")
 
@@ -13,4 +13,4 @@ JOBS = Path(__file__).with_name("package_jobs.py")
 @pytest.mark.skipif(hasattr(torch.jit, "script"), reason="this torch has its own functions")
 @pytest.mark.parametrize("job", ["silero_vad", "gpytorch", "pyro"])
 def test_package(job):
-    run(sys.executable, JOBS, job)
+    run(warm_python(), JOBS, job)

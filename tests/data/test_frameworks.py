@@ -10,8 +10,13 @@ import torch
 from loading import loader_of, plain, seed_all
 from support import ROOT, run_python, torchrun
 from torch.utils import data
+from warm import warm_python
 
 import torchshim as ts
+
+
+def warm_frameworks():
+    return warm_python("accelerate", "lightning", "transformers.trainer")
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +26,9 @@ def runs(tmp_path_factory):
         tmp_path_factory.mktemp("frameworks"),
         Path(__file__).with_name("framework_job.py"),
     )
-    assert "SIGKILL" in (killed := torchrun(2, script, folder, "first", status=1).stderr), killed
-    torchrun(2, script, folder, "second")
+    killed = torchrun(2, script, folder, "first", status=1, python=warm_frameworks()).stderr
+    assert "SIGKILL" in killed, killed
+    torchrun(2, script, folder, "second", python=warm_frameworks())
     return [
         [json.loads((folder / f"{run}-{rank}.json").read_text()) for run in ("first", "second")]
         for rank in range(2)
@@ -94,7 +100,7 @@ def test_the_recipes(tmp_path):
     assert len(recipes) == 6
     ending = "torch.distributed.barrier()\ntorch.distributed.destroy_process_group()"
     (tmp_path / "recipes.py").write_text("\n".join([*recipes, ending]))
-    torchrun(2, "recipes.py", cwd=tmp_path)
+    torchrun(2, "recipes.py", cwd=tmp_path, python=warm_frameworks())
 
 
 def test_one_process_of_lightning_resumes_at_any_step(tmp_path):
@@ -139,6 +145,7 @@ def test_one_process_of_lightning_resumes_at_any_step(tmp_path):
         assert any("batch_size=4" in str(warning.message) for warning in caught)
         """,
         cwd=tmp_path,
+        python=warm_frameworks(),
     )
 
 
@@ -172,7 +179,8 @@ def test_accelerates_every_way_to_shard_gives_torchs_run():
 
 
 def test_one_process_of_accelerate_sees_a_changed_dataset():
-    run_python("""
+    run_python(
+        """
         import pickle, accelerate, pytest, torch, torchshim
         from torch.utils import data
 
@@ -188,4 +196,6 @@ def test_one_process_of_accelerate_sees_a_changed_dataset():
         for collate_fn in (None, list, torch.stack):
             batches = data.DataLoader(stand_in, 2, collate_fn=collate_fn)
             assert [int(row) for batch in batches for row in batch] == subset.indices
-    """)
+    """,
+        python=warm_frameworks(),
+    )

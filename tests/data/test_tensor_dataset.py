@@ -32,6 +32,12 @@ def test_each_column_keeps_its_kind_and_leaves_autograd():
         assert not as_torch.requires_grad
 
 
+def random_bytes(rows, width):
+    """Drawn eight at a time, which is much faster."""
+    words = np.random.PCG64(0).random_raw(rows * width // 8 + 1)
+    return torch.from_numpy(words.view(np.uint8)[: rows * width].reshape(rows, width))
+
+
 @pytest.mark.parametrize("workers", [0, 1, 2])
 def test_every_row_width(workers):
     torch.set_num_threads(3)  # more than the workers, so the waiting loop helps them
@@ -46,7 +52,7 @@ def test_every_row_width(workers):
 @pytest.mark.parametrize("workers", [1, 3])
 def test_workers_and_an_unsteady_loop_share_the_jobs(workers, ordered):
     torch.set_num_threads(os.cpu_count() + 1)  # no spare core, so a quick loop takes the jobs
-    x, pace = torch.randint(256, (400, 100_000), dtype=torch.uint8), random.Random(0)
+    x, pace = random_bytes(400, 100_000), random.Random(0)
     options = ts.DataLoaderOptions(8, workers, enforce_ordering=ordered)
     dataset = ts.TensorDataset(torch.arange(len(x)), x)
     loader = ts.DistributedRandomTensorDataLoader(dataset, ts.ElasticSampler(len(x)), options)
@@ -58,7 +64,8 @@ def test_workers_and_an_unsteady_loop_share_the_jobs(workers, ordered):
             if pace.random() < 0.1:
                 time.sleep(pace.uniform(0, 0.004))
         rows, values = map(torch.cat, zip(*kept, strict=True))
-        assert sorted(rows.tolist()) == list(range(len(x))) and torch.equal(values, x[rows])
+        assert sorted(rows.tolist()) == list(range(len(x)))
+        assert np.array_equal(values, x.numpy()[rows.numpy()])
 
 
 @pytest.mark.parametrize("width", [512, 513, 575, 1001, 4099, 65536, 65537, 150_531, 7_000_001])
@@ -66,11 +73,11 @@ def test_workers_and_an_unsteady_loop_share_the_jobs(workers, ordered):
 @pytest.mark.parametrize("batch_bytes", [100_000, 9_000_000, 26_000_000])
 def test_wide_rows_in_large_batches(width, batch_bytes):
     batch_size = batch_bytes // width + 3
-    x = torch.randint(256, (2 * batch_size + 1, width), dtype=torch.uint8)
+    x = random_bytes(2 * batch_size + 1, width)
     batches = list(batches_of(x, batch_size=batch_size))
     assert sum(len(rows) for rows, _ in batches) == len(x)
     for rows, batch in batches:
-        assert torch.equal(batch, x[rows])
+        assert np.array_equal(batch, x.numpy()[rows])
 
 
 def test_rows_are_views_and_bad_columns_are_refused():

@@ -9,6 +9,7 @@ import torch
 from models import Convolutional
 from support import run_cli, run_python, scripted
 from torch import Tensor, nn
+from warm import warm_python
 
 from torchshim.cli import main
 
@@ -75,7 +76,7 @@ def test_it_writes_files_that_need_no_torchshim(tmp_path, export):
         assert [step({"x": torch.ones(2)})[1].tolist() for _ in range(2)] == [[3, 3], [4, 4]]
         assert files == {"labels.txt": "cat", "blob.base64": "AP8="}
     """
-    run_python(code, cwd=tmp_path)
+    run_python(code, cwd=tmp_path, python=warm_python())
 
 
 def test_a_refusal_is_all_that_it_prints(tmp_path):

@@ -1,7 +1,10 @@
 """Memory stays level, and input past a limit is refused before it takes any."""
 
+import ctypes
+import gc
 import io
 import resource
+import sys
 
 import numpy as np
 import pytest
@@ -16,6 +19,20 @@ pytestmark = [pytest.mark.isolated, pytest.mark.memory]
 RELU = "graph(%x : Tensor):\n  %y : Tensor = aten::relu(%x)\n  return (%y)"
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def allocated():
+    """Bytes that malloc has handed out, and blocks that Python has."""
+    gc.collect()
+    sys._clear_type_cache()  # it keeps up to 4,096 names that were looked up
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocInfo
+    *_, mapped, _, _, in_arenas, _, _ = mallinfo().counts
+    return np.array([mapped + in_arenas, sys.getallocatedblocks()])
+
+
 def assert_level(cycle, count):
     for _ in range(count // 10):
         cycle()
@@ -23,6 +40,18 @@ def assert_level(cycle, count):
     for _ in range(count):
         cycle()
     assert ts.live_handles() == handles and resident_mib() < memory + 4
+
+
+def assert_nothing_is_kept(cycle, count):
+    """A leak takes a block of Python's or 32 bytes of malloc's in each cycle. Caches fill up."""
+    assert_level(cycle, count // 4)
+    for _ in range(4):
+        before = allocated()
+        assert_level(cycle, count)
+        size, blocks = (allocated() - before) / count
+        if size < 16 and blocks < 0.5:
+            return
+    raise AssertionError(f"each cycle keeps {size} bytes and {blocks} blocks")
 
 
 def cycles():
@@ -77,7 +106,15 @@ def cycles():
     ],
 )
 def test_create_and_drop(name):
-    assert_level(cycles()[name], 2000 if name in ("trace", "load") else 100_000)
+    assert_nothing_is_kept(cycles()[name], 1000 if name in ("trace", "load") else 4000)
+
+
+def test_the_smallest_leaks_are_caught():
+    kept, malloc = [None] * 10_000, ctypes.CDLL(None).malloc
+    places = iter(range(len(kept)))
+    for leak in (lambda: malloc(1), lambda: kept.__setitem__(next(places), object())):
+        with pytest.raises(AssertionError, match="each cycle keeps"):
+            assert_nothing_is_kept(leak, 1000)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

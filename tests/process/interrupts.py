@@ -10,10 +10,10 @@ import torchshim
 PACKAGE = os.path.dirname(torchshim.__file__)
 
 
-def _run_watched(action, on_line):
+def _run_watched(action, on_line, files=PACKAGE):
     def watch(frame, event, argument):
         code = frame.f_code
-        if not code.co_filename.startswith(PACKAGE):
+        if not code.co_filename.startswith(files):
             return None
         if event in ("call", "line"):
             on_line((code.co_filename, frame.f_lineno, event))
@@ -59,7 +59,7 @@ class _Interruption:
             self.struck = report.exc_type is not KeyboardInterrupt
 
         with mock.patch.object(sys, "unraisablehook", on_unraisable):
-            _run_watched(action, on_line)
+            _run_watched(action, on_line, files=self.place[0])
 
     def must_escape(self, action):
         """Runs an action that does not catch it, so it must come out."""

@@ -10,13 +10,14 @@ import pytest
 from ddp.recording import faulty_job
 from ddp.recording.jobs import JOB, LOOPBACK, record
 from support import TIMEOUT, line_of, wait_until
+from warm import warm_python
 
 from torchshim import ddp
 from torchshim.ddp.recording.signal_stacks import SignalStacks
 
 # Forked ranks start in a fraction of the time, and nothing ends the survivors.
 FORKER = """
-import os, sys, torch._dynamo, torch.distributed as dist
+import os, sys, torch.distributed as dist
 sys.path.insert(0, os.path.dirname(sys.argv[1]))
 import faulty_job
 
@@ -39,12 +40,12 @@ def start(tmp_path):
 
     def started(fault, hang_after="1"):
         command = [sys.executable, "-m", "torchshim", "record", "--out", tmp_path / "run"]
-        program = [sys.executable, "-c", FORKER, JOB, tmp_path / "store", fault]
+        program = [warm_python(), "-c", FORKER, JOB, tmp_path / "store", fault]
         jobs.append(
             subprocess.Popen(
                 [*command, "--hang-after", hang_after, "--", *program],
                 env=os.environ | LOOPBACK,
-                start_new_session=True,
+                preexec_fn=os.setpgrp,  # a warm Python cannot join another session
             )
         )
         return jobs[-1]

@@ -13,6 +13,7 @@ import zoo
 from decompiling import assert_same_calls, decompiled, imported, source_of
 from support import archive_of, run_cli, stock
 from torch import nn
+from warm import warm_python
 
 import torchshim as ts
 
@@ -182,13 +183,14 @@ def test_the_command_names_a_missing_operator_and_imports_its_package(tmp_path):
     (tmp_path / "m.pt").write_bytes(archive.getvalue())
     failed = run_cli("decompile", "m.pt", "out", cwd=tmp_path, status=2).stderr
     assert "shapes::twice" in failed and "--import shapes" in failed and failed.count("\n") == 1
-    done = run_cli("decompile", "m.pt", "out", "--import", "shapes", "--input", "2x4", cwd=tmp_path)
+    place = dict(python=warm_python(), cwd=tmp_path)
+    done = run_cli("decompile", "m.pt", "out", "--import", "shapes", "--input", "2x4", **place)
     assert "matches the original for float32[2, 4]" in done.stdout
     source = (tmp_path / "out" / "model.py").read_text()
     assert "import shapes" in source and "torch.ops.shapes.twice(" in source
     assert (
         "--force"
-        in run_cli("decompile", "m.pt", "out", "--import=shapes", cwd=tmp_path, status=2).stderr
+        in run_cli("decompile", "m.pt", "out", "--import=shapes", **place, status=2).stderr
     )
 
 

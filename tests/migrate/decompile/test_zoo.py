@@ -7,6 +7,7 @@ import pytest
 import zoo
 from decompiling import assert_same_calls, imported
 from support import run, run_python
+from warm import warm_python
 
 import torchshim as ts
 
@@ -41,7 +42,7 @@ def test_they_load_without_torchshim_or_torchscript(folders):
             print(file)
         assert torch.equal(state, torch.get_rng_state())
     """
-    assert run_python(code, folders).stdout.count("\n") == len(zoo.ZOO)
+    assert run_python(code, folders, python=warm_python()).stdout.count("\n") == len(zoo.ZOO)
 
 
 def test_torch_ops_appears_only_for_packed_weights(folders):

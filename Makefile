@@ -3,14 +3,18 @@ TORCH ?= 2.13.0
 PYTHON ?= python3
 JOBS ?= 2
 CALLS ?= 1000000
-VENV ?= .venv-$(notdir $(PYTHON))-torch$(TORCH)
+venv_for = .venv-$(notdir $(PYTHON))-torch$(1)
+VENV ?= $(call venv_for,$(firstword $(TORCH)))
 BIN := $(VENV)/bin
+CONDA ?= $(notdir $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))) micromamba))
+CONDA_TORCH ?= 2.14.1
+CONDA_ENV := $(CURDIR)/.venv-conda-torch$(CONDA_TORCH)
 NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.c' -o -name '*.cpp')
 # torchvision does not load beside the CPU build of torch that the other tests use.
 VISION := $(if $(filter 2.16.%,$(TORCH)),torchvision==0.29.2)
 EXTENSION_SOURCES := pyproject.toml setup.py build_ffi.py csrc/torchshim.h $(wildcard csrc/bridge/*)
 
-.PHONY: test packages demo bench soak sanitize lint format
+.PHONY: test packages demo conda-demo wheel bench soak sanitize lint format
 
 # pip leaves the bytecode to Python, which compiles only the modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
@@ -23,10 +27,25 @@ test: $(VENV)/test
 packages: $(VENV)/test
 	$(BIN)/pytest tests/compat/check_packages.py $(ARGS)
 
-demo: $(VENV)/test
-	$(BIN)/python examples/digits/demo.py
+demo: $(VENV)/demo
+	$(BIN)/torchshim build
+	$(BIN)/python examples/digits/demo.py $(ARGS)
+
+# Once with conda's compiler and once with the system's. Each has its own cache.
+conda-demo: $(CONDA_ENV)/demo
+	set -e; for compiler in $(CONDA_ENV)/bin/c++ /usr/bin/c++; do \
+	  export CXX=$$compiler TORCHSHIM_CACHE_DIR=$(CONDA_ENV)/shims$$compiler; \
+	  $(CONDA_ENV)/bin/torchshim build; \
+	  $(CONDA_ENV)/bin/torchshim info; \
+	  $(CONDA_ENV)/bin/python examples/digits/demo.py; \
+	done
+
+wheel:
+	set -e; for version in $(TORCH); do $(MAKE) -s $(call venv_for,$$version)/wheel TORCH=$$version; done
+	$(BIN)/python tools/build_wheel.py $(foreach version,$(TORCH),$(call venv_for,$(version))/bin/python)
 
 bench: $(VENV)/bench
+	$(BIN)/torchshim build
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/test
@@ -58,7 +77,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # Each of these marks an extra from pyproject.toml as installed.
-$(VENV)/test $(VENV)/lint $(VENV)/bench: $(EXTENSION_SOURCES) | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) $(VISION) --editable '.[$(notdir $@)]'
-	$(BIN)/torchshim build
+$(addprefix $(VENV)/,test lint bench demo wheel): $(EXTENSION_SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) $(if $(filter %/test,$@),$(VISION)) --editable '.[$(notdir $@)]'
+	touch $@
+
+$(CONDA_ENV)/bin/python:
+	$(CONDA) create --yes --quiet --prefix $(CONDA_ENV) --override-channels --channel conda-forge \
+	  'pytorch=$(CONDA_TORCH)=cpu*' cxx-compiler pip scikit-learn
+
+$(CONDA_ENV)/demo: $(EXTENSION_SOURCES) | $(CONDA_ENV)/bin/python
+	PATH="$(CONDA_ENV)/bin:$$PATH" python -m pip install --quiet --editable .
 	touch $@

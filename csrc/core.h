@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "torchshim.h"
+#include "workarounds/old_libstdcxx.h"
 
 namespace torchshim {
 

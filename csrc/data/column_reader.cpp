@@ -1,9 +1,7 @@
 // Gathers columns into batches, without Python.
-#include <ATen/Parallel.h>
 #include <ATen/core/functional.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
-#include <omp.h>
 
 #include <numeric>
 
@@ -12,6 +10,7 @@
 #include "job_board.h"
 #include "pieces.h"
 #include "workarounds/current_state.h"
+#include "workarounds/torch_threads.h"
 
 namespace torchshim {
 namespace {
@@ -129,7 +128,7 @@ private:
   void gather(Gathering &job, size_t max_threads) const {
     const size_t threads =
         std::clamp<size_t>(job.span.count * row_bytes_ / kMinBytesPerThread, 1, max_threads);
-    at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t) {
+    on_torch_threads(threads, [&](size_t thread) {
       job.pieces.take(thread, threads,
                       [&](size_t first, size_t count) { gather_piece(job, first, count); });
     });
@@ -214,7 +213,7 @@ private:
   size_t batches_per_job_;
   std::vector<std::shared_ptr<BufferPool>> pools_; // one for each column, then the mask's
   const size_t lanes_ = usable_threads();          // as the loop sees them, not a worker
-  const size_t cores_ = omp_get_num_procs();
+  const size_t cores_ = usable_cores();
   mutable JobBoard<Gathering> board_;
 };
 

@@ -5,7 +5,7 @@
 
 #include <thread>
 
-#include "workarounds/worker_threads.h"
+#include "workarounds/torch_threads.h"
 
 namespace torchshim {
 namespace {

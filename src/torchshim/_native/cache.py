@@ -13,6 +13,7 @@ from typing import NamedTuple
 from torchshim._native.torch_install import TorchInstall
 
 SOURCE_ROOT = Path(str(importlib.import_module("torchshim._csrc").__file__)).parent
+PREBUILT = Path(__file__).with_name("prebuilt")
 
 
 class Unit(NamedTuple):
@@ -30,7 +31,7 @@ class Unit(NamedTuple):
 # The jit unit only passes work on to libtorch, so compile time matters more than its speed.
 UNITS = (
     Unit("jit", ("jit/*/*.cpp", "workarounds/*.cpp"), ("-O1",)),
-    Unit("core", ("*.cpp", "data/*.cpp"), ("-O2", "-fopenmp")),
+    Unit("core", ("*.cpp", "data/*.cpp"), ("-O2",)),
 )
 
 
@@ -53,15 +54,19 @@ def common_flags(torch: TorchInstall) -> list[str]:
     ]
 
 
-def cache_key(torch: TorchInstall) -> str:
-    """Leaves out the compiler and torch's path, so a cache can move to a machine without either."""
-    facts = (torch.version, torch.revision, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))
+def shim_key(torch: TorchInstall) -> str:
+    """Leaves out the compiler and torch's path, so a shim can move to a machine without either."""
+    facts = (torch.version, torch.revision, torch.fingerprint(), platform.machine())
     digest = hashlib.sha256(repr((facts, UNITS, common_flags(torch), extra_flags())).encode())
     for suffix in ("h", "cpp", "map"):
         for path in sorted(SOURCE_ROOT.rglob(f"*.{suffix}")):
             if path.parent.name != "bridge":
                 digest.update(path.read_bytes())
     return f"torch-{torch.version}-{digest.hexdigest()[:16]}"
+
+
+def version_in(key: str) -> str:
+    return key.removeprefix("torch-").rpartition("-")[0]
 
 
 def cache_folder() -> Path:
@@ -73,14 +78,26 @@ def cache_folder() -> Path:
 
 
 def library_path(key: str) -> Path:
-    return cache_folder() / key / "libtorchshim.so"
+    """Machines with different systems may share a cache, so each C library gets its own entry."""
+    return cache_folder() / f"{key}-{''.join(platform.libc_ver())}" / "libtorchshim.so"
 
 
-def is_built(key: str) -> bool:
-    """Whether the cached library is whole and carries this key. dlopen crashes on a cut-off one."""
+def prebuilt_path(key: str) -> Path:
+    return PREBUILT / f"{key}.so"
+
+
+def seal(library: Path, key: str) -> None:
+    with library.open("ab") as file:
+        file.write(key.encode())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def is_whole(library: Path, key: str) -> bool:
+    """Whether the library still ends in its seal. dlopen crashes on a cut-off one."""
     try:
-        with library_path(key).open("rb") as library:
-            library.seek(-len(key), os.SEEK_END)
-            return library.read() == key.encode()
+        with library.open("rb") as file:
+            file.seek(-len(key), os.SEEK_END)
+            return file.read() == key.encode()
     except OSError:
         return False

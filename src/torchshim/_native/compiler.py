@@ -15,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from torchshim._native import cache
-from torchshim._native.torch_install import NEWEST_TESTED_TORCH, TorchInstall
+from torchshim._native.torch_install import LINKED_LIBRARIES, TorchInstall
 from torchshim.errors import BuildError
 
 _PROGRESS_SECONDS = 10
@@ -36,21 +36,12 @@ def _report(message: str) -> None:
 
 def _failure(command: list[str], output: str, torch: TorchInstall, log: Path) -> BuildError:
     log.write_text(f"{shlex.join(command)}\n{output}", encoding="utf-8")
-    if torch.release > NEWEST_TESTED_TORCH:
-        tested = ".".join(map(str, NEWEST_TESTED_TORCH))
-        advice = (
-            f"This torch is newer than {tested}, the newest that this torchshim was tested with, "
-            f"and its C++ API may have changed: upgrade torchshim, or install torch {tested}."
-        )
-    else:
-        advice = (
-            "It needs a C++20 compiler with OpenMP, such as g++ 11 or later, and 3 GB of memory."
-        )
+    needs = "It needs a C++20 compiler, such as g++ 11 or clang 16, and 3 GB of memory."
     lines = output.splitlines()
     first_error = next((i for i, line in enumerate(lines) if "error" in line), 0)
     shown = "\n".join(lines[first_error : first_error + _SHOWN_OUTPUT_LINES])
     return BuildError(
-        f"compiling the shim for torch {torch.version} failed. {advice} "
+        f"compiling the shim for torch {torch.version} failed. {torch.advice_if_too_new or needs} "
         f"The whole output is in {log}.\n{shown}"
     )
 
@@ -93,11 +84,11 @@ def _compile_command(unit: cache.Unit, torch: TorchInstall, output: Path) -> lis
 
 
 def _link_command(objects: list[Path], torch: TorchInstall, output: Path) -> list[str]:
+    """What libtorch itself links, such as its OpenMP runtime, is left to the dynamic loader."""
     return [
-        *("-shared", "-fopenmp", *cache.extra_flags(), *map(str, objects), "-o", str(output)),
-        *(f"-L{torch.root / 'lib'}", "-ltorch_cpu", "-lc10"),
+        *("-shared", *cache.extra_flags(), *map(str, objects), "-o", str(output)),
+        *(f"-L{torch.root / 'lib'}", *(f"-l{name}" for name in LINKED_LIBRARIES)),
         f"-Wl,--version-script={cache.SOURCE_ROOT / 'exports.map'}",
-        "-Wl,--no-undefined",
         # libtorch keeps pointers to our hooks, so the library must never be unloaded.
         "-Wl,-z,nodelete",
     ]
@@ -121,25 +112,24 @@ def _compile(compiler: list[str], torch: TorchInstall, key: str) -> None:
             _run_together(commands[first : first + cores], torch, log, started)
         linked = Path(folder, library.name)
         _run_together([compiler + _link_command(objects, torch, linked)], torch, log, started)
-        with linked.open("ab") as file:
-            file.write(key.encode())
-            file.flush()
-            os.fsync(file.fileno())
+        cache.seal(linked, key)
         linked.replace(library)
     _report(f"built {library} in {time.monotonic() - started:.0f} s")
 
 
-def build(torch: TorchInstall, key: str) -> None:
+def build(torch: TorchInstall, key: str, why_not_prebuilt: str) -> None:
     """Makes sure that the cache holds the library. Raises BuildError, which says what to do."""
     compiler = find_compiler()
     if compiler is None:
         wanted = f" (CXX is {os.environ['CXX']!r})" if os.environ.get("CXX") else ""
         raise BuildError(
             f"no C++ compiler found{wanted}: install g++ (`apt install g++`, `dnf install "
-            "gcc-c++`), or point TORCHSHIM_CACHE_DIR to a cache made by `torchshim build`."
+            "gcc-c++`, `conda install cxx-compiler`), or a wheel with a prebuilt shim for your "
+            "torch, or point TORCHSHIM_CACHE_DIR to a cache made by `torchshim build`. "
+            f"{why_not_prebuilt}".strip()
         )
-    if not (torch.root / "include" / "torch").is_dir():
-        raise BuildError(f"{torch.root} has no C++ headers: reinstall it with `pip install torch`.")
+    if why_not_prebuilt:
+        _report(why_not_prebuilt)
     folder = cache.library_path(key).parent
     # The kernel drops this lock when its process dies, so a killed build blocks nobody.
     lock = FileLock(folder / "build.lock")
@@ -151,7 +141,7 @@ def build(torch: TorchInstall, key: str) -> None:
             _report("waiting for another process to build the shim")
             lock.acquire()
         try:
-            if not cache.is_built(key):
+            if not cache.is_whole(cache.library_path(key), key):
                 _compile(compiler, torch, key)
         finally:
             lock.release()

@@ -78,27 +78,24 @@ def _warn(message: str) -> None:
 
 def ensure_built() -> str:
     """Returns the path of the shim for the installed torch, compiling it if need be."""
-    from torchshim._native import cache
+    from torchshim._native.choosing import find_or_build
     from torchshim._native.torch_install import find_torch
 
-    torch = find_torch()
-    key = cache.cache_key(torch)
-    if not cache.is_built(key):
-        from torchshim._native.compiler import build
-
-        build(torch, key)
-    return str(cache.library_path(key))
+    return str(find_or_build(find_torch()))
 
 
 def _open_shim() -> None:
+    from torchshim._native.choosing import explain_load_failure, find_or_build
     from torchshim._native.torch_install import find_torch
 
-    path = ensure_built()
-    find_torch().load_libraries()
+    torch = find_torch()
+    path = find_or_build(torch)
+    torch.load_libraries()
     if problem := _ffi.lib.open_shim(os.fsencode(path)):
+        cause = explain_load_failure(os.fsdecode(ffi.string(problem)), torch)
         raise BuildError(
-            f"cannot open the shim: {os.fsdecode(ffi.string(problem))}. "
-            f"Delete {os.path.dirname(path)} and run `torchshim build`."
+            f"cannot open the shim: {cause} To compile it again, delete {path} and run "
+            "`torchshim build`."
         )
     host = _bridge.configure(_raise_failure, _adopt_handle, _named_tuple)
     hook = [constants.TS_HOST_OBJECT, id(_warn), 0]

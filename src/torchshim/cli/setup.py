@@ -10,8 +10,9 @@ from typing import Any
 
 from torchshim import __version__
 from torchshim._native import cache
+from torchshim._native.choosing import find_shim
 from torchshim._native.library import ensure_built
-from torchshim._native.torch_install import find_torch
+from torchshim._native.torch_install import TorchInstall, find_torch
 from torchshim.errors import BuildError
 
 
@@ -29,6 +30,16 @@ def _describe_compiler() -> str:
     return f"{shlex.join(compiler)} ({version.splitlines()[0] if version else 'unknown version'})"
 
 
+def _describe_shim(torch: TorchInstall) -> str:
+    try:
+        shim, why_not_prebuilt = find_shim(torch, cache.shim_key(torch))
+    except BuildError as error:
+        return f"not built ({error})"
+    if shim is None:
+        return f"not built (run `torchshim build`) {why_not_prebuilt}".strip()
+    return f"{'prebuilt' if shim.parent == cache.PREBUILT else 'built'} ({shim})"
+
+
 def _info(options: argparse.Namespace) -> None:
     rows = {"torchshim": __version__, "python": platform.python_version()}
     shim = "not built"
@@ -38,11 +49,7 @@ def _info(options: argparse.Namespace) -> None:
         rows["torch"] = str(error)
     else:
         rows["torch"] = f"{torch.version} ({torch.root})"
-        key = cache.cache_key(torch)
-        built = cache.is_built(key)
-        shim = (
-            f"built ({cache.library_path(key)})" if built else "not built (run `torchshim build`)"
-        )
+        shim = _describe_shim(torch)
     rows.update(compiler=_describe_compiler(), cache=str(cache.cache_folder()), shim=shim)
     for name, value in rows.items():
         print(f"{name + ':':<11}{value}")

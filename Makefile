@@ -33,12 +33,11 @@ demo: $(VENV)/demo
 
 # Once with conda's compiler and once with the system's. Each has its own cache.
 conda-demo: $(CONDA_ENV)/demo
-	set -e; for compiler in $(CONDA_ENV)/bin/c++ /usr/bin/c++; do \
-	  export CXX=$$compiler TORCHSHIM_CACHE_DIR=$(CONDA_ENV)/shims$$compiler; \
-	  $(CONDA_ENV)/bin/torchshim build; \
-	  $(CONDA_ENV)/bin/torchshim info; \
-	  $(CONDA_ENV)/bin/python examples/digits/demo.py; \
-	done
+	$(call demo_in_conda,$(CONDA_ENV)/bin/c++,conda)
+	$(call demo_in_conda,/usr/bin/c++,system)
+
+demo_in_conda = export CXX=$(1) TORCHSHIM_CACHE_DIR=$(CONDA_ENV)/shim-of-$(2) PATH="$(CONDA_ENV)/bin:$$PATH"; \
+	torchshim build && torchshim info && python examples/digits/demo.py
 
 wheel:
 	set -e; for version in $(TORCH); do $(MAKE) -s $(call venv_for,$$version)/wheel TORCH=$$version; done

@@ -18,11 +18,13 @@ NAMES = [
     "ddp",
     "ddp_report",
     "build",
+    "compilers",
 ]
 
-for name in sys.argv[1:] or NAMES:
-    if name not in NAMES:
-        sys.exit(f"no benchmark {name!r}: choose from {', '.join(NAMES)}")
-    benchmark = importlib.import_module(f"benchmarks.{name}")
-    print(f"## {name}\n\n{benchmark.__doc__}\n", flush=True)
-    benchmark.main()
+if __name__ == "__main__":
+    for name in sys.argv[1:] or NAMES:
+        if name not in NAMES:
+            sys.exit(f"no benchmark {name!r}: choose from {', '.join(NAMES)}")
+        benchmark = importlib.import_module(f"benchmarks.{name}")
+        print(f"## {name}\n\n{benchmark.__doc__}\n", flush=True)
+        benchmark.main()

@@ -50,7 +50,7 @@ def unpacked_plain_wheel(work):
     return files
 
 
-def add_shim(python, files, work):
+def compile_shim(python, files, work):
     """Compiles the wheel's own sources, and reuses nothing that another compiler has made."""
     env = {
         **os.environ,
@@ -59,7 +59,10 @@ def add_shim(python, files, work):
         "TORCHSHIM_CACHE_DIR": str(work / "cache"),
         "TORCHSHIM_CXXFLAGS": "",
     }
-    key, built, libtorch = run(python, "-c", ASK_FOR_SHIM, env=env).splitlines()[-3:]
+    return run(python, "-c", ASK_FOR_SHIM, env=env).splitlines()[-3:]
+
+
+def add_shim(files, key, built, libtorch):
     shim = files / cache.prebuilt_path(key).relative_to(cache.PREBUILT.parents[2])
     shim.parent.mkdir(exist_ok=True)
     run("strip", "-o", shim, built)
@@ -88,8 +91,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         files = unpacked_plain_wheel(work)
-        for python in options.pythons:
-            add_shim(python, files, work)
+        for shim in [compile_shim(python, files, work) for python in options.pythons]:
+            add_shim(files, *shim)
         print(pack(files, work, options.out))
 
 

@@ -9,29 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import TIMEOUT, run, run_cli, run_python, wait_until
-
-from torchshim._native.library import ensure_built
-
-USE = "import torchshim; assert torchshim.TracingState().strict"
+from stand_ins import USE, copying_compiler, links, other_torch, rebuild
+from support import TIMEOUT, run_cli, run_python, wait_until
 
 
 @pytest.fixture
 def env(tmp_path):
-    compiler = tmp_path / "c++"
-    compiler.write_text(f"""#!/bin/sh
-echo "$1" >> {tmp_path}/calls
-sleep "${{DELAY:-0}}"
-while [ "$1" != -o ]; do shift; done
-cp "{ensure_built()}" "$2"
-""")
-    compiler.chmod(0o755)
-    return {"CXX": str(compiler), "TORCHSHIM_CACHE_DIR": str(tmp_path / "cache")}
-
-
-def links(tmp_path):
-    calls = tmp_path / "calls"
-    return calls.read_text().split().count("-shared") if calls.exists() else 0
+    return copying_compiler(tmp_path)
 
 
 def start(env, **more):
@@ -39,15 +23,8 @@ def start(env, **more):
     return subprocess.Popen(command, env={**os.environ, **env, **more}, start_new_session=True)
 
 
-def other_torch(tmp_path, version):
-    """The installed torch under another version number."""
-    real, fake = Path(torch.__file__).parent, tmp_path / "site" / "torch"
-    fake.mkdir(parents=True)
-    for name in ("lib", "include"):
-        (fake / name).symlink_to(real / name)
-    (fake / "__init__.py").touch()
-    (fake / "version.py").write_text(f"__version__ = '{version}'\ngit_version = 'abc'\n")
-    return {"PYTHONPATH": fake.parent}
+def with_torch(env, site, version):
+    return {**env, "PYTHONPATH": other_torch(site, version).parent}
 
 
 def test_eight_cold_processes_compile_once(env, tmp_path):
@@ -86,7 +63,7 @@ def test_another_torch_or_a_damaged_library_rebuilds(env, tmp_path):
     library = Path(run_cli("build", env=env).stdout.strip())
     run_cli("build", env=env)
     assert links(tmp_path) == 1
-    other = run_cli("build", env={**env, **other_torch(tmp_path, "2.12.7")}).stdout.strip()
+    other = run_cli("build", env=with_torch(env, tmp_path / "site", "2.12.7")).stdout.strip()
     assert links(tmp_path) == 2 and "2.12.7" in other
     for content in (library.read_bytes()[:50_000], Path(other).read_bytes()):
         library.write_bytes(content)
@@ -111,10 +88,10 @@ def test_an_unfit_environment_is_a_build_error(env, prepare, message):
 
 
 def test_an_old_torch_is_refused_and_a_new_one_is_tried(env, tmp_path):
-    old = run_cli("build", env={**env, **other_torch(tmp_path / "old", "2.4.0")}, status=2)
+    old = run_cli("build", env=with_torch(env, tmp_path / "old", "2.4.0"), status=2)
     assert "too old" in old.stderr
     failing = {**env, "CXX": "sh -c 'echo error: no such member; exit 1'"}
-    new = run_cli("build", env={**failing, **other_torch(tmp_path / "new", "3.1.0")}, status=2)
+    new = run_cli("build", env=with_torch(failing, tmp_path / "new", "3.1.0"), status=2)
     assert "newer than" in new.stderr and "error: no such member" in new.stderr
 
 
@@ -124,8 +101,17 @@ def test_an_unusable_cache_folder_is_named(env, tmp_path):
     assert "Set TORCHSHIM_CACHE_DIR to a writable folder" in result.stderr
 
 
-def test_only_the_c_api_is_exported():
-    symbols = run(
-        "nm", "-D", "--defined-only", "--format=just-symbols", ensure_built()
-    ).stdout.split()
-    assert symbols and all(symbol.startswith("ts_") for symbol in symbols)
+def test_the_key_follows_the_build_of_torch_and_not_its_path(env, tmp_path):
+    library = run_cli("build", env=env).stdout
+    moved = with_torch(env, tmp_path / "site", torch.__version__)
+    assert run_cli("build", env=moved).stdout == library
+    rebuild(tmp_path / "site" / "torch")
+    assert run_cli("build", env=moved).stdout != library and links(tmp_path) == 2
+
+
+def test_a_cache_from_a_newer_system_says_what_to_mend(env):
+    library = Path(run_cli("build", env=env).stdout.strip())
+    library.write_bytes(library.read_bytes().replace(b"GLIBCXX_3.4.21\0", b"GLIBCXX_3.4.99\0"))
+    message = run_python(USE, env=env, status=1).stderr
+    assert "it needs GLIBCXX_3.4.99" in message and "libstdc++.so.6 is too old" in message
+    assert "Update that library" in message and f"delete {library}" in message

@@ -1,15 +1,29 @@
+import json
 import re
-import sys
 
-from support import ROOT, run
+from support import ROOT, run, run_python
+from warm import warm_python
+
+DEMO = ROOT / "examples" / "digits"
 
 
-def test_the_demo_runs_end_to_end():
-    output = run(sys.executable, ROOT / "examples/digits/demo.py").stdout
-    for rank in (0, 1):
-        assert re.search(rf"rank {rank} strs_map: .*'backend_name': 'gloo'", output)
-        assert re.search(rf"rank {rank} ints_map: .*'rank': {rank}, .*'world_size': 2", output)
-    assert re.search(r"straggler\s+Rank 1 takes [\d.]+ ms longer to get its input", output)
-    assert re.search(r"features\.0 +__torch__\.Conv2d", output)
-    eager, plan = re.findall(r"(?:eager torch|ExecutionPlan) +([\d.]+)%", output)
-    assert eager == plan and float(plan) > 93
+def test_the_demo_runs_end_to_end(tmp_path):
+    python, timeline = warm_python(), tmp_path / "trace.json"
+    output = run(python, DEMO / "demo.py", "--trace", timeline, env={"PYTHON_EXEC": python}).stdout
+    assert re.search(r"^Rank 1 takes [\d.]+ ms longer to get its input", output, re.MULTILINE)
+    assert re.search(r"Classifier: 2 of 2 ranks, \d+ timed steps, finished", output)
+    assert json.loads(timeline.read_text())["traceEvents"]
+    assert "verify found no fault" in output
+    assert "nn.Conv2d(1, 16, 3, padding=1)" in output and "def forward(self, pixels" in output
+    trained, decompiled = re.findall(r"(?:trained|decompiled) +([\d.]+)% correct", output)
+    assert trained == decompiled and float(trained) > 93
+    assert output.endswith("Their scores agree on every digit.\n")
+
+
+def test_the_demo_fails_if_the_models_disagree():
+    code = """
+        from demo import Classifier, compare, digits
+        compare(Classifier(), Classifier(), *digits()[1].tensors)
+    """
+    result = run_python(code, python=warm_python(), cwd=DEMO, status=1)
+    assert result.stderr == "The decompiled model's scores differ from the trained one's.\n"

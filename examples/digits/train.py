@@ -1,48 +1,43 @@
-"""One rank of the training job: torchrun --nproc-per-node 2 train.py FOLDER"""
+"""An ordinary DDP script, but for one import: torchrun --nproc-per-node 2 train.py WEIGHTS"""
 
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from model import Classifier, digits
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
 
-import torchshim
+from torchshim import DataLoader  # in place of torch.utils.data's
 
-EPOCHS = 8
-SLOW_RANK = 1
+EPOCHS = 5
+SLOW_RANK, SLOW_FROM_EPOCH = 1, 2
 
 
-def main(folder):
+def main(weights):
     dist.init_process_group("gloo")
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
     torch.manual_seed(0)
-    images, _, labels, _ = digits()
-    loader = torchshim.make_data_loader(torchshim.TensorDataset(images, labels), batch_size=32)
+    dataset, _ = digits()
+    sampler = DistributedSampler(dataset)
+    loader = DataLoader(dataset, batch_size=32, sampler=sampler)
     model = DistributedDataParallel(Classifier())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    with torchshim.ddp.Recorder(model, folder / "run"):
-        for epoch in range(EPOCHS):
-            for x, y in loader:
-                if rank == SLOW_RANK and epoch >= EPOCHS // 4:
-                    time.sleep(0.04)  # as if its storage had become slow
-                optimizer.zero_grad()
-                torch.nn.functional.cross_entropy(model(x), y).backward()
-                optimizer.step()
+    for epoch in range(EPOCHS):
+        sampler.set_epoch(epoch)
+        for images, labels in loader:
+            if rank == SLOW_RANK and epoch >= SLOW_FROM_EPOCH:
+                time.sleep(0.04)  # as if its storage had become slow
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(images), labels).backward()
+            optimizer.step()
 
-    data = torchshim.DDPLoggingData.from_torch(model)
-    for turn in range(world_size):
-        if turn == rank:
-            print(f"rank {rank} strs_map: {data.strs_map}")
-            print(f"rank {rank} ints_map: {data.ints_map}\n", flush=True)
-        dist.barrier()
     if rank == 0:
-        torch.save(model.module.state_dict(), folder / "weights.pt")
+        torch.save(model.module.state_dict(), weights)
     dist.destroy_process_group()
     time.sleep(0.3)  # torch aborts if gloo's threads are still freeing tensors when Python exits
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1])

@@ -1,10 +1,13 @@
 import itertools
 import json
+import shutil
 
 import pytest
 from support import DDP_RUNS, FIXTURES
 
 from torchshim import DDPLoggingData, ddp
+from torchshim.ddp.reading.history import History
+from torchshim.ddp.reading.stack_dumps import read_stack_dump
 
 MAPS, LOG = (
     DDP_RUNS / "slow_forward" / "rank1.jsonl",
@@ -51,6 +54,8 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path, source):
         "\n" + text.replace("\n", "\n\n"),
         text + cut,
         text.rstrip(),
+        text.replace("\n", "\t\n"),
+        text.replace("\n", "\xa0\n"),
     ):
         assert read_as(tmp_path, source.name, variant) == expected
         assert ddp.summarize(ddp.read(tmp_path)) == ddp.summarize(expected)
@@ -60,6 +65,85 @@ def test_a_recording_that_another_json_writer_has_saved(tmp_path):
     lines = (json.dumps(json.loads(line)) for line in RECORDED.read_text().splitlines())
     found, expected = read_as(tmp_path, RECORDED.name, "\n".join(lines)), ddp.read(RECORDED)
     assert found == expected and ddp.summarize(found) == ddp.summarize(expected)
+
+
+@pytest.mark.parametrize("name", ["rank0.JSONL", "rank0.json", "host0.ndjson", "host0.jsonl"])
+def test_a_recording_is_found_in_a_folder_under_another_name(tmp_path, name):
+    shutil.copy(RECORDED.with_stem("rank1"), tmp_path)
+    shutil.copy(LOG, tmp_path)
+    records = map(json.loads, RECORDED.read_text().splitlines())
+    (tmp_path / name).write_text("".join(json.dumps(r, sort_keys=True) + "\n" for r in records))
+    assert ddp.read(tmp_path) == ddp.read(RECORDED.parent)
+
+
+@pytest.mark.parametrize("source", [RECORDED, FIXTURES / "format-1" / "run" / "rank1.jsonl"])
+@pytest.mark.parametrize("name", ["earlier.jsonl", "snapshot.jsonl"])
+@pytest.mark.parametrize("lines", [5, None])
+def test_a_copy_of_a_recording_changes_nothing(tmp_path, source, name, lines):
+    run = shutil.copytree(source.parent, tmp_path / "run")
+    (run / name).write_text("".join(source.read_text().splitlines(keepends=True)[:lines]))
+    found, expected = ddp.read(run), ddp.read(source.parent)
+    assert len(found) == len(expected) and ddp.summarize(found) == ddp.summarize(expected)
+
+
+def test_copies_of_a_recording_that_went_on_differently_are_both_read(tmp_path):
+    for name, later in [("a", "format-2-recorder/hung"), ("b", "format-1/run")]:
+        text = RECORDED.read_text() + (FIXTURES / later / "rank0.jsonl").read_text()
+        (tmp_path / f"{name}.jsonl").write_text(text)
+    assert len({snapshot.run for snapshot in ddp.read(tmp_path)}) == 3
+
+
+@pytest.mark.parametrize("source", [MAPS, LOG])
+def test_a_copy_of_a_dump_or_log_is_refused(tmp_path, source):
+    run = shutil.copytree(source.parent, tmp_path / "run")
+    joined = "".join(path.read_text() for path in sorted(run.iterdir(), reverse=True))
+    (run / f"all{source.suffix}").write_text(joined)
+    with pytest.raises(ValueError, match=r"rank0\.\w+ repeats the records of rank 0 in .*/all\."):
+        ddp.read(run)
+
+
+def test_hidden_folders_are_read_only_when_named(tmp_path):
+    run = shutil.copytree(MAPS.parent, tmp_path / ".runs" / "run")
+    shutil.copytree(MAPS.parent, run / ".ipynb_checkpoints")
+    (run / ".vscode").mkdir()
+    (run / ".vscode" / "settings.json").write_text("// not JSON\n{}")
+    assert ddp.read(run) == ddp.read(tmp_path / ".runs") == ddp.read(MAPS.parent)
+
+
+@pytest.mark.parametrize(
+    "content, found",
+    [
+        ("```json\n{}\n```", "'```json'"),
+        ("{\n'rank': 0}", "\"'rank': 0}\""),
+        ("{}\n".encode("utf-16"), r"'\ufffd\ufffd{\x00}"),
+        ('{\n"rank": 0', "the end of the line"),
+    ],
+)
+def test_broken_json_is_quoted(tmp_path, content, found):
+    with pytest.raises(ValueError, match="must be plain JSON in UTF-8") as caught:
+        read_as(tmp_path, "a.json", content)
+    assert f" at {found}" in str(caught.value)
+
+
+@pytest.mark.parametrize("line", ["new_setting: ", "new_setting:"])
+def test_a_setting_without_a_value(tmp_path, line):
+    text = LOG.read_text().replace("dtypes:", f"{line}\ndtypes:")
+    assert read_as(tmp_path, LOG.name, text)[0].extra == {"new_setting": ""}
+
+
+def test_a_log_with_a_terminals_codes(tmp_path):
+    text = "".join(f"\x1b[?25l{line}\x1b[0K\n" for line in LOG.read_text().splitlines())
+    assert read_as(tmp_path, LOG.name, text) == ddp.read(LOG)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", " \n", "\n\n"])
+def test_how_a_stack_dump_was_saved_changes_nothing(tmp_path, line_end):
+    (source,) = (FIXTURES / "format-2-recorder" / "hung").glob("*.stacks")
+    (saved := tmp_path / source.name).write_text(line_end.join(source.read_text().splitlines()))
+    read_stack_dump(saved, history := History(0))
+    functions = [frame.function for frame in history.signal_stack]
+    assert functions == ["pause", "go_wrong", "train", "main", "<module>"]
+    assert history.was_signalled and not history.was_frozen
 
 
 def test_a_recording_without_its_first_line_is_refused(tmp_path):

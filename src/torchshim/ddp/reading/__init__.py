@@ -2,47 +2,20 @@
 
 from __future__ import annotations
 
-import errno
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from torchshim._text import printable
 from torchshim.ddp.reading.checks import Damage, Unrelated
+from torchshim.ddp.reading.files import JSON_SUFFIXES, files_to_read
 from torchshim.ddp.reading.history import Skimmed
 from torchshim.ddp.reading.log_reader import read_log
 from torchshim.ddp.snapshot import Snapshot
 
 PathLike = str | os.PathLike[str]
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_LOG_SUFFIXES = (".log", ".txt", ".out", ".err")
 _PROGRESS_STEP = 1 << 20
-
-
-def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
-
-
-def _files_in(folder: Path) -> list[Path]:
-    """A recorder's files alone if there are any, since logs beside them tell of the same job."""
-    found = [
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in _JSON_SUFFIXES + _LOG_SUFFIXES
-        and path.is_file()
-        and path.name[0] != "."
-    ]
-    recorded = [path for path in found if path.suffix == ".jsonl" and _is_from_recorder(path)]
-    # A rank that was killed at once leaves a file with the recorder's name, but no whole line.
-    named_so = [path for path in found if re.fullmatch(r"rank\d+\.jsonl", path.name)]
-    return _in_natural_order({*recorded, *named_so} if recorded else found)
-
-
-def _is_from_recorder(path: Path) -> bool:
-    with path.open("rb") as file:
-        return re.search(rb'\{"version": ?\d+, ?"run"', file.read(64)) is not None
 
 
 def _lines(path: Path, advance: Callable[[int], None]) -> Iterator[str]:
@@ -51,6 +24,26 @@ def _lines(path: Path, advance: Callable[[int], None]) -> Iterator[str]:
         while lines := file.readlines(_PROGRESS_STEP):
             advance(sum(map(len, lines)))
             yield from lines
+
+
+def _refusing_repeats(
+    records: Iterable[Snapshot | Skimmed], file: Path, first_timings: dict[frozenset[object], Path]
+) -> Iterator[Snapshot | Skimmed]:
+    """Dumps and logs do not name their run, so a second copy of one would read as a restart."""
+    timed_ranks = set()
+    for record in records:
+        if (
+            isinstance(record, Snapshot)
+            and record.run is None
+            and record.rank not in timed_ranks
+            and record.avg_forward_time
+        ):
+            timed_ranks.add(record.rank)
+            other = first_timings.setdefault(frozenset(record.to_dict().items()), file)
+            if other != file:
+                problem = f"{file} repeats the records of rank {record.rank} in {other}"
+                raise ValueError(printable(f"{problem}: leave one of the two out"))
+        yield record
 
 
 class NoRecords(ValueError):
@@ -71,13 +64,8 @@ def records_in(
     if not paths or "" in paths:
         raise ValueError("name at least one file or folder to read; an empty name is neither")
     given = [Path(path) for path in paths]
-    files: dict[Path, Path] = {}
-    for path in given:
-        if not path.exists():
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-        for file in _files_in(path) if path.is_dir() else [path]:
-            files.setdefault(file.resolve(), file)
-    done, total = 0, sum(file.stat().st_size for file in files.values())
+    files = files_to_read(given)
+    done, total = 0, sum(file.stat().st_size for file in files)
 
     def advance(size: int) -> None:
         nonlocal done
@@ -85,13 +73,14 @@ def records_in(
         progress(done, total)
 
     found_any, unrecorded = False, []
-    for file in files.values():
+    first_timings: dict[frozenset[object], Path] = {}
+    for file in files:
         suffix, lines = file.suffix.lower(), _lines(file, advance)
         reader = JsonReader(file.parent, thinned)
-        is_json = suffix in _JSON_SUFFIXES
+        is_json = suffix in JSON_SUFFIXES
         records = reader.read(lines, one_per_line=suffix != ".json") if is_json else read_log(lines)
         try:
-            for record in records:
+            for record in _refusing_repeats(records, file, first_timings):
                 found_any = True
                 yield record
         except Damage as damage:
@@ -105,8 +94,8 @@ def records_in(
         raise NoRecords(
             f"{printable(missing)}. Expected recorder files, UTF-8 .json or .jsonl dumps of the "
             "logging maps, or the output of a job run with TORCH_DISTRIBUTED_DEBUG=INFO and "
-            "TORCH_CPP_LOG_LEVEL=INFO. A job has no records while it is before or in DDP's "
-            "constructor, even if it is stuck there"
+            "TORCH_CPP_LOG_LEVEL=INFO, none of them compressed. A job has no records while it is "
+            "before or in DDP's constructor, even if it is stuck there"
         )
 
 

@@ -22,6 +22,7 @@ from torchshim.ddp.reading.repeats import Repeats
 from torchshim.ddp.recording.record_format import AFTER_CUT, FORMAT_VERSION
 from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot, context_of, set_context
 
+_QUOTED_CHARACTERS = 20
 _SKIM_FROM_LINES = (40, 41, 42, 43)  # when the first steps' changes are over, for up to four models
 
 
@@ -46,7 +47,12 @@ def _parse(text: str, first_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise Damage(first_line + error.lineno - 1, f"broken JSON: {error.msg}") from None
+        found = text[error.pos : error.pos + _QUOTED_CHARACTERS].partition("\n")[0]
+        where = ascii(found) if found else "the end of the line"
+        problem = f"broken JSON: {error.msg.removesuffix(' at')} at {where}"
+        raise Damage(
+            first_line + error.lineno - 1, f"{problem}; it must be plain JSON in UTF-8"
+        ) from None
     except (ValueError, RecursionError):
         raise Damage(
             first_line, "broken JSON: a number is too long, or nested too deeply"

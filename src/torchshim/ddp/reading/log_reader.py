@@ -28,14 +28,14 @@ _HEADER = re.compile(
 )
 _UNUSED = re.compile(r"\[Rank (\d{1,9})\] Parameter: (\S+) did not get gradient")
 _REBUILT = re.compile(r"\[rank(\d{1,9})\]:.*\] (\d{1,9}) buckets rebuilt")
-_AVERAGE = re.compile(f"({'|'.join(map(re.escape, _AVERAGES))}): *(.*?) *$")
-_SETTING = re.compile(rf"\b({'|'.join(KEY_TYPES)}|nccl_\w+):(?: (.*?))? *$")
-_OTHER_SETTING = re.compile(r"\b([a-z]\w*): (\S*) *$")
+_AVERAGE = re.compile(f"({'|'.join(map(re.escape, _AVERAGES))}): *(.*?)$")
+_SETTING = re.compile(rf"\b({'|'.join(KEY_TYPES)}|nccl_\w+):(?: (.*?))?$")
+_OTHER_SETTING = re.compile(r"\b([a-z]\w*):(?: (\S*))?$")
 _LOG_STAMP = re.compile(r"(?:\[rank\d+\]:)?\[?I\d{4} ")
 _NOT_THE_STREAM = re.compile(r"(?:[\d/-]{8,10}[T ])?\d\d?:\d\d:\d\d[.,]?\d*|\s")
 # Without its line break a line may be cut off, unless it reads as the end of a message.
-_LAST_LINE = re.compile(rf"(?:overlap time: *\d+|{_LAST_SETTING}: (?:OFF|INFO|DETAIL)) *$")
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_LAST_LINE = re.compile(rf"(?:overlap time: *\d+|{_LAST_SETTING}: (?:OFF|INFO|DETAIL))$")
+_TERMINAL_CODE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 
 
 @dataclass
@@ -107,7 +107,7 @@ class _Parser:
                 self.unfinished.remove(message)
 
     def feed(self, raw: str, line: int) -> None:
-        text = _COLOUR.sub("", raw).rstrip("\n")
+        text = _TERMINAL_CODE.sub("", raw).rstrip()
         if "[Rank " in text and (header := _HEADER.search(text)):
             self.start(header, text, line)
         elif "[Rank " in text and (unused := _UNUSED.search(text)):

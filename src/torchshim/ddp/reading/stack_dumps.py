@@ -9,8 +9,8 @@ from torchshim.ddp.reading.history import History
 from torchshim.ddp.recording.stacks import Frame
 
 _MAX_BYTES = 1 << 22
-_THREAD = re.compile(r"^(Current thread|Thread) 0x.*\n((?:  .*\n)*)", re.MULTILINE)
-_FRAME = re.compile(r'File "(.*)", line (\d{1,9}) in (.*)')
+_THREAD = re.compile(r"^(Current thread|Thread) 0x.*((?:\n(?!\S).*)*)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d{1,9}) in (.*\S)')
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 
 

@@ -221,6 +221,8 @@ def test_a_state_of_other_batches_is_refused_and_changes_nothing():
         if key != "epoch":
             with pytest.raises((ValueError, TypeError)):
                 loader.load_state_dict({**state, key: value})
+    with pytest.raises(ValueError, match="its 'epochs' is not JSON"):
+        loader.load_state_dict({**state, "epochs": "x"})
     for key in state:
         with pytest.raises(ValueError):
             loader.load_state_dict({name: v for name, v in state.items() if name != key})

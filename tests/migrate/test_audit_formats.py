@@ -102,7 +102,8 @@ def test_other_files_need_nothing(tmp_path, name):
 def test_stand_ins_for_a_model(tmp_path):
     pointer = audited(tmp_path, LFS_POINTER)
     assert pointer.format == "lfs_pointer" and "git lfs pull" in pointer.advice
-    assert "web page" in audited(tmp_path, b"<!DOCTYPE html>", "m.pt").advice
+    for name in ("m.pt", "M.PT"):
+        assert "web page" in audited(tmp_path, b"<!DOCTYPE html>", name).advice
     assert audited(tmp_path, b"<!DOCTYPE html>", "index.html").advice == ""
     assert audited(tmp_path, b"", "__init__.py").format == "other"
 

@@ -11,7 +11,7 @@ import os
 from typing import Any
 
 from torchshim._text import printable
-from torchshim.migrate.audit.entry import MODEL_SUFFIXES, AuditEntry, audit
+from torchshim.migrate.audit.entry import AuditEntry, audit, is_named_like_a_model
 
 _MOST_OTHERS = 20
 _TRAINING = {True: "True", False: "False", None: "unknown"}
@@ -51,7 +51,7 @@ def _as_text(entries: list[AuditEntry]) -> str:
             lines += _lines(entry)
         else:
             rest.append(entry.path)
-    rest.sort(key=lambda path: not path.endswith(MODEL_SUFFIXES))
+    rest.sort(key=lambda path: not is_named_like_a_model(path))
     lines += [f"{path}: other" for path in rest[:_MOST_OTHERS]]
     if len(rest) > _MOST_OTHERS:
         lines.append(f"and {len(rest) - _MOST_OTHERS:,} more that are no models; --json lists them")

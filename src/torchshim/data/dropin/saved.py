@@ -63,7 +63,10 @@ def to_state(saved: Saved, settings: dict[str, Any], rank: int | None) -> dict[s
 
 
 def _parsed(state: Mapping[str, Any], key: str) -> Any:
-    return json.loads(instance(f"the state's {key}", state[key], str))
+    try:
+        return json.loads(instance(f"the state's {key}", state[key], str))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the state is damaged: its {key!r} is not JSON ({error})") from None
 
 
 def _read(state: Mapping[str, Any], rank: int | None) -> Saved:
@@ -107,5 +110,3 @@ def from_state(state: Mapping[str, Any], settings: dict[str, Any], rank: int | N
         return _read(state, rank)
     except KeyError as error:
         raise ValueError(f"the state is incomplete: it has no {error}") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"the state is damaged: {error}") from None

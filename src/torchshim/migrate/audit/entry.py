@@ -15,7 +15,7 @@ from torchshim.migrate.audit.examining import examine
 from torchshim.migrate.audit.limits import Budget
 from torchshim.migrate.audit.walking import File, Skipped, unreadable, walk
 
-MODEL_SUFFIXES = (".bin", ".ckpt", ".jit", ".onnx", ".pt", ".pt2", ".pth", ".ptl", ".safetensors")
+_MODEL_SUFFIXES = (".bin", ".ckpt", ".jit", ".onnx", ".pt", ".pt2", ".pth", ".ptl", ".safetensors")
 """They never decide the format, only whether a file that is no model is worth a look."""
 
 _FORMATS = {
@@ -58,7 +58,7 @@ def _skipped_entry(skipped: Skipped) -> AuditEntry:
 def _entry(path: str, contents: Contents) -> AuditEntry:
     if contents.kind is Kind.EMPTY and _EMPTY_ON_PURPOSE.search(path):
         return AuditEntry(path, "other")
-    if contents.kind is Kind.WEB_PAGE and path.endswith(MODEL_SUFFIXES):
+    if contents.kind is Kind.WEB_PAGE and is_named_like_a_model(path):
         return AuditEntry(path, "other", advice=f"It {Kind.WEB_PAGE.value}: download the raw file.")
     is_refused = contents.limit and (contents.is_torchscript or contents.kind is Kind.UNKNOWN)
     if contents.damage or is_refused:
@@ -75,6 +75,10 @@ def _entry(path: str, contents: Contents) -> AuditEntry:
         advice_for(contents),
         fails_check=contents.is_torchscript or inside or bool(contents.limit),
     )
+
+
+def is_named_like_a_model(path: str) -> bool:
+    return path.lower().endswith(_MODEL_SUFFIXES)
 
 
 def _contents(file: File) -> Contents:

@@ -9,12 +9,7 @@ import warnings
 from typing import Any
 
 from torchshim._text import printable
-from torchshim.cli.examples import (
-    add_example_options,
-    add_import_option,
-    example_of,
-    import_packages,
-)
+from torchshim.cli import examples
 from torchshim.errors import TorchError
 from torchshim.jit.module import load
 from torchshim.migrate.decompile.entry import decompile
@@ -25,9 +20,9 @@ def _decompile(options: argparse.Namespace) -> None:
 
     require_free(pathlib.Path(options.out), options.force, options.model)
     warnings.simplefilter("ignore")
-    import_packages(options)
+    examples.import_packages(options)
     module = load(options.model, options.device)
-    example = example_of(options, options.device)
+    example = examples.example_of(options, options.device)
     try:
         notes = decompile(
             module,
@@ -37,10 +32,8 @@ def _decompile(options: argparse.Namespace) -> None:
             imports=options.imports,
         )
     except (TorchError, TypeError) as error:
-        cause = str(error).strip().splitlines()[-1]
-        if example is not None and not isinstance(error, ValueError):
-            cause = f"rejects these inputs: {cause}; it is {module.method('forward').signature}"
-        raise ValueError(f"{options.model}: {cause}") from None
+        called = None if example is None else "forward"
+        raise examples.failure(options, error, module, called) from None
     written = os.path.join(options.out, "model.py")
     if example is None:
         print(
@@ -54,12 +47,8 @@ def _decompile(options: argparse.Namespace) -> None:
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("decompile", help="turn a TorchScript archive into plain PyTorch")
-    parser.add_argument(
-        "model", metavar="MODEL", help="an archive that you trust: loading runs its code"
-    )
+    examples.add_model_options(parser)
     parser.add_argument("out", metavar="OUT", help="the folder for model.py and weights.pt")
-    add_example_options(parser)
-    add_import_option(parser)
+    examples.add_example_options(parser)
     parser.add_argument("--force", action="store_true", help="replace the model that is in OUT")
-    parser.add_argument("--device", help="load every tensor onto this device, such as cpu")
     parser.set_defaults(run=_decompile)

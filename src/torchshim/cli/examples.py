@@ -1,4 +1,4 @@
-"""The options that several commands share: example arguments, and packages to import first."""
+"""The options that several commands share: an archive to load, and example arguments."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import sys
 import warnings
 from typing import Any
 
+from torchshim.jit.module import Module
 from torchshim.tracing.example import Arguments
 
 _MAX_ELEMENTS = 2**31
@@ -92,7 +93,21 @@ def example_of(
     return Arguments(args, {}) if args else None
 
 
-def add_import_option(parser: argparse.ArgumentParser) -> None:
+def failure(
+    options: argparse.Namespace, error: Exception, module: Module, called: str | None
+) -> ValueError:
+    """Blames the example that the method `called` was given, unless the error is a refusal."""
+    cause = str(error).strip().splitlines()[-1]
+    if called is not None and not isinstance(error, ValueError):
+        cause = f"rejects these inputs: {cause}; it is {module.method(called).signature}"
+    return ValueError(f"{options.model}: {cause}")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="an archive that you trust: loading runs its code"
+    )
+    parser.add_argument("--device", help="load every tensor onto this device, such as cpu")
     parser.add_argument(
         "--import",
         dest="imports",

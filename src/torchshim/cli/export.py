@@ -53,11 +53,7 @@ def _converted(module: Module, options: argparse.Namespace, stated: Arguments) -
                 module.call(options.method, example.fresh().args, hooks=True)
         return checked_export(module, options.method, example, dynamic, also_check=[stated])
     except (TorchError, TypeError) as error:
-        cause = str(error).splitlines()[-1]
-        if not isinstance(error, ValueError):
-            signature = module.method(options.method).signature
-            cause = f"rejects these inputs: {cause}; it is {signature}"
-        raise ValueError(f"{options.model}: {cause}") from None
+        raise examples.failure(options, error, module, options.method) from None
 
 
 def _as_text(extra_files: dict[str, bytes], notes: list[str]) -> dict[str, str]:
@@ -109,9 +105,7 @@ def _export(options: argparse.Namespace) -> None:
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("export", help="convert a TorchScript archive to a .pt2 file")
-    parser.add_argument(
-        "model", metavar="MODEL", help="an archive that you trust: loading runs its code"
-    )
+    examples.add_model_options(parser)
     parser.add_argument("out", metavar="OUT", help="the .pt2 file to write")
     examples.add_example_options(parser)
     parser.add_argument(
@@ -128,6 +122,4 @@ def add_commands(commands: Any) -> None:
         "--dynamic-batch", action="store_true", help="let each first dimension vary"
     )
     parser.add_argument("--eval", action="store_true", help="switch to evaluation mode first")
-    parser.add_argument("--device", help="load every tensor onto this device, such as cpu")
-    examples.add_import_option(parser)
     parser.set_defaults(run=_export)

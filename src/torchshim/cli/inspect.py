@@ -10,7 +10,7 @@ import os
 from typing import Any
 
 from torchshim._text import printable
-from torchshim.cli.examples import add_import_option, import_packages
+from torchshim.cli.examples import add_model_options, import_packages
 from torchshim.jit.module import Module, load
 from torchshim.migrate.audit.torch_zips import baked_devices
 from torchshim.migrate.inventory import Inventory
@@ -81,15 +81,11 @@ def _inspect(options: argparse.Namespace) -> None:
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("inspect", help="show what a TorchScript archive holds")
-    parser.add_argument(
-        "model", metavar="MODEL", help="an archive that you trust: loading runs its code"
-    )
+    add_model_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--graph", action="store_true", help="print a method's graph instead")
     parser.add_argument("--code", action="store_true", help="print a method's bytecode instead")
     parser.add_argument("--source", action="store_true", help="print a method's text instead")
     parser.add_argument("--dot", action="store_true", help="print the tree or graph for Graphviz")
     parser.add_argument("--method", metavar="NAME", help="such as forward, or encoder.forward")
-    parser.add_argument("--device", help="load every tensor onto this device, such as cpu")
-    add_import_option(parser)
     parser.set_defaults(run=_inspect)

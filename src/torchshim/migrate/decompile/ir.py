@@ -298,6 +298,11 @@ class Program:
         return [each.methods[name] for each in classes if name in each.methods]
 
 
+def aten(names: str) -> frozenset[str]:
+    """The kinds of the operators with these names, which spaces separate."""
+    return frozenset(f"aten::{name}" for name in names.split())
+
+
 def constant(value: Any, type: Type = ANY) -> Var:
     known = {bool: BOOL, int: INT, float: FLOAT, str: STRING, None.__class__: NONE}
     return Var(known.get(value.__class__, type), constant=value)

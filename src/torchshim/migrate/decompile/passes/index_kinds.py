@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import torch
 
-from torchshim.migrate.decompile.ir import Var
+from torchshim.migrate.decompile.ir import Var, aten
 
-
-def _kinds(names: str) -> frozenset[str]:
-    return frozenset(f"aten::{name}" for name in names.split())
-
-
-_GIVE_MASKS = _kinds(
+_GIVE_MASKS = aten(
     "eq ne lt le gt ge isnan isinf isfinite isin any all "
     "logical_and logical_or logical_not logical_xor"
 )
-_GIVE_POSITIONS = _kinds("arange randperm nonzero argmax argmin argsort multinomial bucketize")
-_GIVE_POSITIONS_SECOND = _kinds("topk sort max min")
-_GIVE_DIMENSIONS = _kinds(
+_GIVE_POSITIONS = aten("arange randperm nonzero argmax argmin argsort multinomial bucketize")
+_GIVE_POSITIONS_SECOND = aten("topk sort max min")
+_GIVE_DIMENSIONS = aten(
     "arange randperm nonzero multinomial slice unsqueeze flatten cat stack repeat_interleave "
     "masked_select"
 )
-_KEEP_THE_KIND = _kinds("clone contiguous detach bitwise_not")
-_KEEP_THE_DTYPE = _KEEP_THE_KIND | _kinds(
+_KEEP_THE_KIND = aten("clone contiguous detach bitwise_not")
+_KEEP_THE_DTYPE = _KEEP_THE_KIND | aten(
     "slice select unsqueeze squeeze view reshape flatten expand"
 )
-_KEEP_DIMENSIONS = _KEEP_THE_KIND | _kinds(
+_KEEP_DIMENSIONS = _KEEP_THE_KIND | aten(
     "to add sub mul remainder floor_divide div clamp argsort sort topk"
 )
 

@@ -13,25 +13,20 @@ from typing import Any, NamedTuple
 import torch
 
 from torchshim.migrate.decompile.effects import tags_of
-from torchshim.migrate.decompile.ir import Function, Op, Program, Var, constant
+from torchshim.migrate.decompile.ir import Function, Op, Program, Var, aten, constant
 from torchshim.migrate.decompile.passes.call_sites import outermost_traces, private_callees
 from torchshim.migrate.decompile.passes.weighted_inputs import weighted_inputs
 from torchshim.migrate.decompile.reading import new_op
 from torchshim.migrate.decompile.scaffolding import DTYPES, from_code
 
-
-def _kinds(names: str) -> frozenset[str]:
-    return frozenset(f"aten::{name}" for name in names.split())
-
-
-_TAKE_A_NUMBER = _kinds("add sub rsub mul div floor_divide remainder pow eq ne lt le gt ge")
-_COMMUTE = _kinds("add mul")
-_GIVE_BOOLS = _kinds(
+_TAKE_A_NUMBER = aten("add sub rsub mul div floor_divide remainder pow eq ne lt le gt ge")
+_COMMUTE = aten("add mul")
+_GIVE_BOOLS = aten(
     "eq ne lt le gt ge isnan isinf isfinite isposinf isneginf signbit "
     "logical_and logical_or logical_not logical_xor"
 )
-_ALWAYS_FLOATING = _kinds("sqrt rsqrt exp log sin cos tanh sigmoid reciprocal softmax log_softmax")
-_KEEP_THE_RANK = _kinds(
+_ALWAYS_FLOATING = aten("sqrt rsqrt exp log sin cos tanh sigmoid reciprocal softmax log_softmax")
+_KEEP_THE_RANK = aten(
     "contiguous clone detach dropout feature_dropout slice narrow transpose t permute cat "
     "softmax log_softmax cumsum flip roll pad gather index_select masked_fill where tril triu "
     "split chunk split_with_sizes repeat expand expand_as zeros_like ones_like bmm baddbmm addmm "
@@ -39,11 +34,11 @@ _KEEP_THE_RANK = _kinds(
 )
 # Their results are floating, and have at least this many dimensions.
 _LAYERS = {
-    **dict.fromkeys(_kinds("linear embedding layer_norm rms_norm"), 1),
-    **dict.fromkeys(_kinds("batch_norm group_norm instance_norm scaled_dot_product_attention"), 2),
+    **dict.fromkeys(aten("linear embedding layer_norm rms_norm"), 1),
+    **dict.fromkeys(aten("batch_norm group_norm instance_norm scaled_dot_product_attention"), 2),
 }
 _SPATIAL = ("conv", "pool", "upsample", "grid_sampler")
-_REDUCE = _kinds("sum mean amax amin var std norm linalg_vector_norm logsumexp")
+_REDUCE = aten("sum mean amax amin var std norm linalg_vector_norm logsumexp")
 
 
 class _Known(NamedTuple):
@@ -78,13 +73,13 @@ def _shape_rule(op: Op, tensors: list[_Known]) -> _Known:
         is_floating = joined.is_floating or floats or is_quotient or kind in _ALWAYS_FLOATING
         rank = max(joined.rank, "dim" in arguments, _length(arguments.get("dims")))
         return _Known(rank, is_floating and kind not in _GIVE_BOOLS)
-    if kind in _kinds("view reshape zeros ones full empty new_zeros new_ones"):
+    if kind in aten("view reshape zeros ones full empty new_zeros new_ones"):
         return _Known(_length(arguments.get("size") or arguments.get("shape")), first.is_floating)
-    if kind in _kinds("unsqueeze stack"):
+    if kind in aten("unsqueeze stack"):
         return first._replace(rank=first.rank + 1)
-    if kind in _kinds("flatten unflatten arange"):
+    if kind in aten("flatten unflatten arange"):
         return first._replace(rank=1)
-    if kind in _kinds("select unbind") or (kind == "aten::squeeze" and "dim" in arguments):
+    if kind in aten("select unbind") or (kind == "aten::squeeze" and "dim" in arguments):
         return first._replace(rank=max(0, first.rank - max(1, _length(arguments["dim"]))))
     if kind == "aten::matmul":
         return joined._replace(rank=max(0, joined.rank - 1))
@@ -92,7 +87,7 @@ def _shape_rule(op: Op, tensors: list[_Known]) -> _Known:
         dims = _length(arguments.get("dim"))
         kept = max(first.rank, dims)
         rank = kept if arguments["keepdim"].equals(True) else kept - (dims or kept)
-        return _Known(rank, first.is_floating or kind not in _kinds("sum amax amin"))
+        return _Known(rank, first.is_floating or kind not in aten("sum amax amin"))
     if kind == "aten::type_as" or (kind == "aten::to" and "other" in arguments):
         return first._replace(is_floating=tensors[1].is_floating)
     return first if kind == "aten::to" else _Known()

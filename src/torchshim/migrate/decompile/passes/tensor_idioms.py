@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 from torchshim.migrate.decompile.editing import users
-from torchshim.migrate.decompile.ir import FLOAT, INT, Block, Function, Op, Program, Var, expression
+from torchshim.migrate.decompile.ir import (
+    FLOAT,
+    INT,
+    Block,
+    Function,
+    Op,
+    Program,
+    Var,
+    aten,
+    expression,
+)
 from torchshim.migrate.decompile.operators.tensors import MAY_BE_TUPLE
 from torchshim.migrate.decompile.passes.aliasing import makes_new_tensors
 
 Readers = dict[Var, list[Op | Block]]
 
-_REDUCTIONS = {f"aten::{name}" for name in ("sum", "mean", "amax", "amin", "std", "var", "norm")}
+_REDUCTIONS = aten("sum mean amax amin std var norm")
 _UNIQUE = {
     "aten::_unique2": "unique",
     "aten::unique_dim": "unique",

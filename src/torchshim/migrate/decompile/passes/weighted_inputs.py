@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile.ir import Function, Op, Var
+from torchshim.migrate.decompile.ir import Function, Op, Var, aten
 
 _WEIGHTED = {"aten::_convolution", "aten::linear", *(f"aten::conv{rank}d" for rank in (1, 2, 3))}
 _PROMOTING = {
     "prim::ListConstruct",
-    *(f"aten::{name}" for name in ("add", "sub", "rsub", "mul", "div", "neg", "clamp", "relu")),
-    *(f"aten::{name}" for name in ("cat", "stack", "pad", "log", "abs", "sqrt", "tanh")),
+    *aten("add sub rsub mul div neg clamp relu cat stack pad log abs sqrt tanh"),
 }
 
 

@@ -1,21 +1,16 @@
 """The data and the network. The digits are scikit-learn's copy of the UCI optical digits set."""
 
-import importlib.util
-from pathlib import Path
-
-import numpy as np
 import torch
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
 
 def digits():
     """The training set, and every fourth digit as the held-out set."""
-    # Importing scikit-learn would cost each process more time than its training does.
-    package = Path(importlib.util.find_spec("sklearn").origin).parent
-    rows = torch.from_numpy(np.loadtxt(package / "datasets/data/digits.csv.gz", delimiter=","))
-    images, labels = rows[:, :-1].float() / 16, rows[:, -1].long()
-    is_held_out = torch.arange(len(rows)) % 4 == 0
+    pixels, labels = map(torch.from_numpy, load_digits(return_X_y=True))
+    images = pixels.float() / 16
+    is_held_out = torch.arange(len(labels)) % 4 == 0
     return [TensorDataset(images[part], labels[part]) for part in (~is_held_out, is_held_out)]
 
 

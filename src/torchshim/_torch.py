@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import inspect
-import os
 import sys
 from typing import Any
 
@@ -84,8 +83,9 @@ def torch_wrapper() -> int:
     """The address of the function that gives a native tensor its one `torch.Tensor`."""
     import torch
 
-    path = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_python.so")
-    return ctypes.cast(getattr(ctypes.CDLL(path), _WRAP_SYMBOL), ctypes.c_void_p).value or 0
+    # The search goes on in the libraries that this one links, wherever they are installed.
+    extension = ctypes.CDLL(torch._C.__file__)
+    return ctypes.cast(getattr(extension, _WRAP_SYMBOL), ctypes.c_void_p).value or 0
 
 
 def pinned(batch: Any) -> Any:

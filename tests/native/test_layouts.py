@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from stand_ins import TORCH, USE, compiler_words, copying_compiler, other_torch
 from support import run_cli, run_python
+from warm import warm_python
 
 from torchshim._native.torch_install import find_torch
 
@@ -101,3 +102,13 @@ def test_a_torch_that_does_not_load_is_named(env, tmp_path):
     assert "`import torch` fails: libcudnn.so.9" in run_python(USE, env=env, status=1).stderr
     (package / "lib" / "libc10.so").unlink()
     assert "torch is not whole" in run_cli("build", env=env, status=2).stderr
+
+
+def test_tensors_pass_when_torchs_python_files_are_elsewhere():
+    code = """
+        import torch, torchshim
+        torch.__file__ = "/checkout/torch/__init__.py"
+        x = torch.ones(2)
+        assert torch.equal(torchshim.trace(torch.neg, x)(x), -x)
+    """
+    run_python(code, python=warm_python())

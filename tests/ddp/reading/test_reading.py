@@ -94,12 +94,25 @@ def test_copies_of_a_recording_that_went_on_differently_are_both_read(tmp_path):
 
 
 @pytest.mark.parametrize("source", [MAPS, LOG])
-def test_a_copy_of_a_dump_or_log_is_refused(tmp_path, source):
+@pytest.mark.parametrize("name", ["all", "together"])
+@pytest.mark.parametrize("share", [1, 0.7])
+def test_a_copy_of_a_dump_or_log_changes_nothing(tmp_path, source, name, share):
     run = shutil.copytree(source.parent, tmp_path / "run")
-    joined = "".join(path.read_text() for path in sorted(run.iterdir(), reverse=True))
-    (run / f"all{source.suffix}").write_text(joined)
-    with pytest.raises(ValueError, match=r"rank0\.\w+ repeats the records of rank 0 in .*/all\."):
-        ddp.read(run)
+    files = [path.read_text().splitlines(keepends=True) for path in sorted(run.iterdir())]
+    joined = "".join(line for lines in files for line in lines)
+    (run / f"{name}{source.suffix}").write_text(joined[: int(len(joined) * share)])
+    found, expected = ddp.read(run), ddp.read(source.parent)
+    assert len(found) == len(expected) and ddp.summarize(found) == ddp.summarize(expected)
+
+
+def test_equal_dumps_and_restarts_are_no_copies(tmp_path):
+    setup, *timed = ddp.read(LOG)
+    files = [[setup, *timed[:2]], [setup, *timed[2:4]], [setup], [timed[5]], [timed[5]]]
+    for number, snapshots in enumerate(files):
+        lines = (json.dumps(snapshot.to_dict()) + "\n" for snapshot in snapshots)
+        (tmp_path / f"{number}.jsonl").write_text("".join(lines))
+    found = [snapshot.to_dict() for snapshot in ddp.read(tmp_path)]
+    assert found == [snapshot.to_dict() for snapshots in files for snapshot in snapshots]
 
 
 def test_hidden_folders_are_read_only_when_named(tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torchshim._text import printable
 from torchshim.ddp.reading.checks import Damage, Unrelated
+from torchshim.ddp.reading.copies import Copies
 from torchshim.ddp.reading.files import JSON_SUFFIXES, files_to_read
 from torchshim.ddp.reading.history import Skimmed
 from torchshim.ddp.reading.log_reader import read_log
@@ -24,26 +25,6 @@ def _lines(path: Path, advance: Callable[[int], None]) -> Iterator[str]:
         while lines := file.readlines(_PROGRESS_STEP):
             advance(sum(map(len, lines)))
             yield from lines
-
-
-def _refusing_repeats(
-    records: Iterable[Snapshot | Skimmed], file: Path, first_timings: dict[frozenset[object], Path]
-) -> Iterator[Snapshot | Skimmed]:
-    """Dumps and logs do not name their run, so a second copy of one would read as a restart."""
-    timed_ranks = set()
-    for record in records:
-        if (
-            isinstance(record, Snapshot)
-            and record.run is None
-            and record.rank not in timed_ranks
-            and record.avg_forward_time
-        ):
-            timed_ranks.add(record.rank)
-            other = first_timings.setdefault(frozenset(record.to_dict().items()), file)
-            if other != file:
-                problem = f"{file} repeats the records of rank {record.rank} in {other}"
-                raise ValueError(printable(f"{problem}: leave one of the two out"))
-        yield record
 
 
 class NoRecords(ValueError):
@@ -72,15 +53,14 @@ def records_in(
         done += size
         progress(done, total)
 
-    found_any, unrecorded = False, []
-    first_timings: dict[frozenset[object], Path] = {}
+    found_any, unrecorded, copies = False, [], Copies()
     for file in files:
         suffix, lines = file.suffix.lower(), _lines(file, advance)
         reader = JsonReader(file.parent, thinned)
         is_json = suffix in JSON_SUFFIXES
         records = reader.read(lines, one_per_line=suffix != ".json") if is_json else read_log(lines)
         try:
-            for record in _refusing_repeats(records, file, first_timings):
+            for record in copies.left_out_of(records):
                 found_any = True
                 yield record
         except Damage as damage:

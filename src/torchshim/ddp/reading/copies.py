@@ -1,0 +1,49 @@
+"""Dumps and logs do not name their run, so a second copy of one would read as a restart."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from torchshim.ddp.reading.history import Skimmed
+from torchshim.ddp.snapshot import Snapshot
+
+
+@dataclass
+class _Sequence:
+    """One rank's records in one file."""
+
+    digest: int = 0  # of all so far
+    undecided: list[Snapshot] = field(default_factory=list)
+    is_copy: bool = False
+
+
+class Copies:
+    """Leaves out a rank's records for as long as they repeat those of an earlier file."""
+
+    def __init__(self) -> None:
+        self._digests: set[int] = set()
+
+    def left_out_of(self, file: Iterable[Snapshot | Skimmed]) -> Iterator[Snapshot | Skimmed]:
+        sequences: dict[int | None, _Sequence] = collections.defaultdict(_Sequence)
+        for record in file:
+            if isinstance(record, Snapshot) and record.run is None:
+                yield from self._news(sequences[record.rank], record)
+            else:
+                yield record
+        for sequence in sequences.values():
+            yield from sequence.undecided
+
+    def _news(self, sequence: _Sequence, record: Snapshot) -> Iterator[Snapshot]:
+        sequence.digest = hash((sequence.digest, frozenset(record.to_dict().items())))
+        if sequence.digest not in self._digests:
+            self._digests.add(sequence.digest)
+            yield from (*sequence.undecided, record)
+            sequence.undecided.clear()
+        # A real restart repeats the settings, and the next dump of a run may repeat the timings.
+        elif sequence.is_copy or (sequence.undecided and record.avg_forward_time):
+            sequence.is_copy = True
+            sequence.undecided.clear()
+        else:
+            sequence.undecided.append(record)

@@ -33,13 +33,17 @@ def links(folder):
 
 
 def other_torch(site, version=None):
-    """The installed libtorch in a package with no Python code. Returns the package's folder."""
+    """The installed libtorch in a package that only loads it. Returns the package's folder."""
     package = site / "torch"
     (package / "lib").mkdir(parents=True)
     for library in (TORCH / "lib").iterdir():
         (package / "lib" / library.name).symlink_to(library)
     (package / "include").symlink_to(TORCH / "include")
-    (package / "__init__.py").touch()
+    (package / "__init__.py").write_text(f"""
+import ctypes
+ctypes.CDLL("{TORCH}/lib/libtorch_global_deps.so", ctypes.RTLD_GLOBAL)
+ctypes.CDLL("{TORCH}/lib/libtorch.so")
+""")
     text = (TORCH / "version.py").read_text()
     (package / "version.py").write_text(
         text.replace(torch.__version__, version or torch.__version__)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from stand_ins import TORCH, USE, compiler_words, copying_compiler, other_torch
+from stand_ins import USE, compiler_words, copying_compiler, other_torch
 from support import run_cli, run_python
 from warm import warm_python
 
@@ -82,17 +82,11 @@ def test_a_plain_torch_is_not_imported():
 @pytest.mark.parametrize("reason", ["rocm", "missing library"])
 def test_torch_is_imported_where_it_must_load_its_own_libraries(env, tmp_path, reason):
     package = other_torch(tmp_path / "site")
-    (package / "__init__.py").write_text(f"""
-import ctypes
-print("imported")
-ctypes.CDLL("{TORCH}/lib/libtorch_global_deps.so", ctypes.RTLD_GLOBAL)
-ctypes.CDLL("{TORCH}/lib/libtorch.so")
-""")
     if reason == "rocm":
         (package / "_rocm_init.py").touch()
     else:
         (package / "lib" / "libtorch_global_deps.so").unlink()
-    assert run_python(USE, env=env).stdout == "imported\n"
+    run_python(f"{USE}; import sys; assert 'torch' in sys.modules", env=env)
 
 
 def test_a_torch_that_does_not_load_is_named(env, tmp_path):

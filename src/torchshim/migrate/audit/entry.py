@@ -31,7 +31,7 @@ _FORMATS = {
 }
 # An empty file has no content to go by, and these are no failed downloads.
 _EMPTY_ON_PURPOSE = re.compile(
-    r"\.(pyi?|lock|log|keep|gitkeep|gitignore)$|(^|/)(py\.typed$|_SUCCESS$|REQUESTED$|\.no_exist/)"
+    r"\.(pyi?|lock|log|md|rst|txt|keep|gitkeep|gitignore)$|(^|/)(py\.typed$|_SUCCESS$|REQUESTED$|\.no_exist/)"
 )
 
 

@@ -239,3 +239,10 @@ def test_random_damage_never_raises_or_changes_what_an_archive_needs(tmp_path):
     for _ in range(200):  # with checksums that fit
         data = rezipped(archive(), lambda n, old: mutated(old) if "data.pkl" in n else old)
         assert audited(tmp_path, data).format in ("torchscript", "damaged")
+
+
+def test_an_empty_file_is_damaged_unless_such_files_are_often_empty(tmp_path):
+    for name in ("model.pt", "weights", "__init__.py", "requirements.txt", "NOTES.md"):
+        (tmp_path / name).touch()
+    damaged = [entry.path for entry in torchshim.audit(tmp_path) if entry.format == "damaged"]
+    assert damaged == [str(tmp_path / "model.pt"), str(tmp_path / "weights")]

@@ -25,9 +25,16 @@ private:
   std::shared_ptr<torch::jit::tracer::TracingState> other_;
 };
 
-// Keeps the shim's own operators out of the user's trace.
-struct Untraced {
-  CurrentState state{nullptr};
+// Keeps the shim's own operators out of the user's trace. The key goes off with the state, or
+// libtorch's tracing kernel for operators outside aten would call itself for ever.
+class Untraced {
+public:
+  Untraced() { c10::impl::tls_set_dispatch_key_included(c10::DispatchKey::Tracer, false); }
+  ~Untraced() { c10::impl::tls_set_dispatch_key_included(c10::DispatchKey::Tracer, had_key_); }
+
+private:
+  const bool had_key_ = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+  CurrentState state_{nullptr};
 };
 
 } // namespace torchshim

@@ -110,6 +110,29 @@ def test_a_constant_can_be_edited_in_place_also_after_a_call():
         dtype.s_("value", "cpu")
     with pytest.raises(ValueError, match="only a constant"):
         cast.i_("value", 1)
+    with pytest.raises(TypeError, match="must be a node"):
+        dtype.copyAttributes(view)
+
+
+@pytest.mark.isolated
+def test_a_constant_can_be_edited_after_freezing():
+    view, x = compat.trace(nn.Sequential(nn.Softmax(0)).eval(), torch.ones(1, 2)), torch.ones(1, 2)
+    frozen = compat.freeze(view)
+    for edited, layer in ((view, view[0]), (frozen, frozen)):
+        assert edited(x).tolist() == [[1, 1]]
+        layer.graph.findNode("aten::softmax").inputsAt(1).node().i_("value", 1)
+        assert edited(x).tolist() == [[0.5, 0.5]]
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("freeze", [compat.freeze, compat.optimize_for_inference])
+def test_a_frozen_module_can_fail_inside_a_method_that_was_inlined(freeze):
+    frozen = freeze(stock("script")(nn.Conv1d(2, 2, 1).eval()))  # its work is in _conv_forward
+    reusing_memory = [b"\xff" * size for size in range(2000) for _ in range(20)]
+    with pytest.raises(ts.TorchError, match="conv1d"):
+        frozen(torch.ones(len(reusing_memory)))
+    with pytest.raises(ts.TorchError, match="conv1d"):
+        compat.load(io.BytesIO(frozen.save_to_buffer()))(torch.ones(2))
 
 
 def test_only_a_raise_is_a_torch_jit_error():

@@ -174,9 +174,9 @@ ts_status ts_method_set_constant(ts_method *method, size_t position, ts_request 
       fail(TS_INDEX_ERROR, "the graph has only ", nodes.size(), " nodes");
     }
     set_constant(nodes[position], value);
-    // Any caller may have inlined the old value.
+    // Any caller may have inlined the old value. Freezing leaves null for each method it removes.
     for (jit::Function *function : method->owner.unit->get_functions()) {
-      if (jit::GraphFunction *scripted = jit::tryToGraphFunction(*function)) {
+      if (auto *scripted = function ? jit::tryToGraphFunction(*function) : nullptr) {
         scripted->clear_optimized_graphs();
       }
     }

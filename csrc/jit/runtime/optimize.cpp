@@ -3,6 +3,8 @@
 #include <torch/csrc/jit/passes/freeze_module.h>
 #include <torch/csrc/jit/passes/frozen_graph_optimizations.h>
 
+#include <unordered_set>
+
 #include "ivalue.h"
 #include "jit/ir/ir.h"
 #include "workarounds/current_state.h"
@@ -12,6 +14,46 @@
 using namespace torchshim;
 
 namespace {
+
+using Functions = std::unordered_set<const jit::Function *>;
+
+jit::InlinedCallStackPtr redirected(const jit::InlinedCallStackPtr &stack, const Functions &alive,
+                                    jit::Function &stand_in) {
+  std::string name = stack->function_name();
+  auto copy = c10::make_intrusive<jit::InlinedCallStack>(
+      alive.contains(stack->function()) ? stack->function() : &stand_in, stack->source_range(),
+      stack->module_instance(), name);
+  if (const auto callee = stack->callee()) {
+    copy->setCallee(redirected(*callee, alive, stand_in));
+  }
+  return copy;
+}
+
+void redirect_call_stacks(jit::Graph &graph, const Functions &alive, jit::Function &stand_in) {
+  for_each_node(graph.block(), [&](jit::Node *node) {
+    if (const auto stack = node->callstack()) {
+      node->setCallStack(redirected(*stack, alive, stand_in));
+    }
+    if (node->hasAttribute(c10::attr::Subgraph)) {
+      redirect_call_stacks(*node->g(c10::attr::Subgraph), alive, stand_in);
+    }
+  });
+}
+
+// Freezing frees the methods that it has inlined. Their nodes still point at them, and the
+// interpreter follows those pointers to describe an error.
+void forget_removed_methods(const jit::Module &root) {
+  const std::vector<jit::Function *> listed = root._ivalue()->compilation_unit()->get_functions();
+  const Functions alive(listed.begin(), listed.end());
+  for (const jit::Module &module : root.modules()) {
+    for (jit::Function *method : module.type()->methods()) {
+      if (jit::GraphFunction *scripted = jit::tryToGraphFunction(*method)) {
+        redirect_call_stacks(*scripted->graph(), alive, *method);
+        scripted->clear_optimized_graphs();
+      }
+    }
+  }
+}
 
 // Replies with the module that `transform` makes of the handle's.
 ts_reply transformed(ts_object *handle, c10::function_ref<jit::Module(jit::Module)> transform) {
@@ -29,6 +71,7 @@ ts_reply transformed(ts_object *handle, c10::function_ref<jit::Module(jit::Modul
       nodes += expanded_size(method.graph()->block());
     }
     with_stack_for(nodes, [&] { module = transform(module); });
+    forget_removed_methods(module);
     write_value(reply, module._ivalue(), handle->lock);
   });
 }

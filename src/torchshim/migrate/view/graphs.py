@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from torchshim._checks import wrong_type
 from torchshim._torch import script_type
 from torchshim.jit.ir import Block, Graph, Node, Use, Value
 from torchshim.jit.objects import Method
@@ -191,6 +192,8 @@ class NodeView(_WithValues, Node):
 
     def copyAttributes(self, source: Any) -> NodeView:
         """`source` may be a node of torch's own."""
+        if not hasattr(source, "attributeNames"):
+            raise wrong_type("source", "a node of a torch view or of torch", source)
         for name in source.attributeNames():
             self._set(name, getattr(source, source.kindOf(name))(name))
         return self

@@ -36,15 +36,17 @@ StashNames collect_stash_names() {
   return names;
 }
 
+bool is_conversion(const jit::Node *node) {
+  const c10::Symbol kind = node->kind();
+  return kind == c10::aten::Int || kind == c10::aten::Float || kind == c10::aten::ScalarImplicit;
+}
+
 // Every stashed argument leaves a conversion in the graph. Its operator would have used that, but
 // so may anybody who can edit the graph.
 bool may_have_stashed(jit::Graph &graph, bool exposed) {
   bool found = false;
   for_each_node(graph.block(), [&](jit::Node *node) {
-    const c10::Symbol kind = node->kind();
-    found = found ||
-            ((exposed || !node->hasUses()) && (kind == c10::aten::Int || kind == c10::aten::Float ||
-                                               kind == c10::aten::ScalarImplicit));
+    found = found || ((exposed || !node->hasUses()) && is_conversion(node));
   });
   return found;
 }
@@ -73,6 +75,14 @@ void drain_argument_stash(const OwnedState &shared) {
   }
   scratch->removeAllInputs();
   scratch->destroy();
+}
+
+void release_from_argument_stash(const jit::Node *node) {
+  const Activation *activation = current_activation();
+  if (activation && is_conversion(node) &&
+      activation->state->state->graph.get() == node->owningGraph()) {
+    drain_argument_stash(*activation->state);
+  }
 }
 
 } // namespace torchshim

@@ -10,4 +10,7 @@ namespace torchshim {
 // Empties this thread's stash, which points into the state's graph.
 void drain_argument_stash(const OwnedState &shared);
 
+// Empties it if it may point at an output of `node`, which is about to get another type.
+void release_from_argument_stash(const jit::Node *node);
+
 } // namespace torchshim

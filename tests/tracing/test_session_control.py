@@ -210,7 +210,7 @@ def test_after_a_failure_the_thread_traces_again(name):
     ).shape == (4, 1)
 
 
-@pytest.mark.parametrize("edit", ["use", "destroy", "destroy while paused"])
+@pytest.mark.parametrize("edit", ["use", "destroy", "destroy while paused", "retype"])
 def test_editing_what_a_failed_call_left_behind(edit):
     with ts.TracingSession() as session:
         x = session.input(torch.ones(2, 3))
@@ -219,6 +219,9 @@ def test_editing_what_a_failed_call_left_behind(edit):
         (left,) = (node for node in session.graph.nodes if node.kind == "aten::Int")
         if edit == "use":
             session.graph.register_output(left.outputs[0])
+        elif edit == "retype":
+            left.outputs[0].type = "str"
+            session.output(x.view(-1))
         else:
             with session.paused() if "paused" in edit else contextlib.nullcontext():
                 left.destroy()

@@ -5,6 +5,7 @@
 #include "ir.h"
 #include "jit/runtime/ivalue.h"
 #include "jit/tracer/state.h"
+#include "workarounds/argument_stash.h"
 #include "workarounds/current_state.h"
 
 namespace torchshim {
@@ -296,6 +297,7 @@ ts_status ts_value_set_type(ts_value *handle, const char *text, size_t size) {
     if (is_trusted_type(type) || is_trusted_type(value->type())) {
       fail(TS_TYPE_ERROR, "a value cannot change to or from a class or function type");
     }
+    release_from_argument_stash(value->node());
     value->setType(type);
   });
 }

@@ -52,6 +52,12 @@ def test_valid_goes_by_the_declared_type():
     assert not ts.ModulePolicy.valid(module.type, slot("training"), module)
 
 
+def test_a_plain_object_has_only_attributes():
+    box = scripted(Versatile()).method("pack")(torch.ones(1))
+    picked = [policy for policy in POLICIES if policy.valid(box.type, 0, box["content"])]
+    assert picked == [ts.AttributePolicy]
+
+
 def test_a_submodule_that_is_none_is_not_listed():
     model = torch.nn.Linear(1, 1)
     model.add_module("absent", None)

@@ -70,6 +70,9 @@ ts_status ts_policy_valid(ts_slots slots, ts_class *type, size_t slot, ts_reques
   return guarded([&] {
     require_slot(*deref(type).type, slot, 0);
     const c10::IValue value = Converter().infer(request);
+    if ((slots == TS_PARAMETERS || slots == TS_BUFFERS) && !type->type->is_module()) {
+      return false; // only a module has them, and libtorch asserts that it is asked about one
+    }
     return with_policy(slots, [&]<typename Policy>(Policy, Kind) {
       return Policy::valid(type->type, slot, value);
     });

@@ -229,6 +229,36 @@ def test_a_state_of_other_batches_is_refused_and_changes_nothing():
     assert loader.state_dict() == state
 
 
+@pytest.mark.isolated
+def test_a_stream_that_is_shorter_than_the_saved_place_just_ends():
+    loader = ts.DataLoader(Stream(), 8)
+    next(iter(loader))
+    loader.load_state_dict({**loader.state_dict(), "batches": 2**62, "drawn": 2**62})
+    with pytest.warns(UserWarning, match="IterableDataset"):
+        assert list(loader) == []
+
+
+@pytest.mark.parametrize("moment", range(3))
+def test_damaged_epochs_and_generators_are_refused_and_change_nothing(moment):
+    loader = ts.DataLoader(torch.arange(4), 2, sampler=(3, 1, 2, 0), generator=torch.Generator())
+    next(batches := iter(loader))
+    state = loader.state_dict()
+    own = state["rank_0"]
+
+    def edited(text, item):
+        items = json.loads(text)
+        items[moment] = item
+        return json.dumps(items)
+
+    damaged = [{"epochs": edited(state["epochs"], item)} for item in (7, ["a"], [None, 7])]
+    for item in ([["00"], []], [[], ["00"]], [[], [7]], [None, []]):
+        damaged.append({"rank_0": {**own, "generators": edited(own["generators"], item)}})
+    for damage in damaged:
+        with pytest.raises(ValueError, match="the state"):
+            loader.load_state_dict(state | damage)
+    assert loader.state_dict() == state and next(batches).tolist() == [2, 0]
+
+
 @pytest.mark.parametrize("sampling", ["shuffle", "elastic"])
 def test_other_passes_over_the_loader_do_not_move_its_place(sampling):
     make = lambda: loader_of(ts.DataLoader, DATASETS["native"], sampling, 2)  # noqa: E731

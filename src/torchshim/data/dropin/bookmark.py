@@ -100,6 +100,8 @@ class Bookmark:
             return  # a stream may resume by itself, and Lightning reads ahead of its checkpoint
         try:
             saved = from_state(state, _settings(loader, randomness), _rank_key(randomness))
+            for snapshot in saved.snapshots:
+                randomness.require_restorable(snapshot)
         except ValueError as error:
             if not by_lightning:
                 raise

@@ -65,6 +65,15 @@ def _set_states(generators: list[Any], states: list[Any]) -> None:
         _set_state(generator, state)
 
 
+def _spare(generator: Any) -> Any:
+    """A generator of the same kind, to try a state on."""
+    if isinstance(generator, torch.Generator):
+        return torch.Generator(generator.device)
+    if generator is np.random:
+        return np.random.RandomState(copy.deepcopy(np.random.get_bit_generator()))
+    return random.Random() if generator is random else copy.deepcopy(generator)
+
+
 def _state_if_any(sampler: Any) -> Any:
     """Torch never asks a sampler for its state, so one that has none yet must not stop a loop."""
     try:
@@ -108,6 +117,21 @@ class Randomness:
             list(map(_state_of, self._own)),
             list(map(_state_of, self._shared)),
         )
+
+    def require_restorable(self, snapshot: Snapshot) -> None:
+        """Raises ValueError now for what would otherwise fail halfway, or in the next pass."""
+        if not all(isinstance(part, list) for part in snapshot):
+            raise ValueError("the state is damaged: its epochs and generators must be lists")
+        for sampler, epoch in zip(self.samplers, snapshot.epochs, strict=False):
+            can_have_one = any(hasattr(sampler, n) for n in ("set_epoch", "epoch", "__dict__"))
+            if epoch is not None and not (type(epoch) is int and can_have_one):
+                name = type(sampler).__name__
+                raise ValueError(f"the state is damaged: {epoch!r} cannot be the epoch of a {name}")
+        try:
+            _set_states(list(map(_spare, self._own)), snapshot.own)
+            _set_states(list(map(_spare, self._shared)), snapshot.shared)
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"the state does not fit this loader's generators: {error}") from None
 
     def restore_own(self, snapshot: Snapshot) -> None:
         for sampler, epoch in zip(self.samplers, snapshot.epochs, strict=False):

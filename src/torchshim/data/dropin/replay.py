@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from typing import Any
 
@@ -29,8 +30,8 @@ def read_again(order: Order, saved: Saved, start: Open) -> LoaderPass:
     order.randomness.restore(saved.snapshots[0])
     batches = start()
     order.randomness.restore(saved.snapshots[1])
-    for _ in range(saved.batches):
-        next(batches, None)
+    for _ in itertools.islice(batches, saved.batches):
+        pass
     return batches
 
 

@@ -70,3 +70,15 @@ def test_our_dataset_and_sampler_with_torchs_spawned_workers():
         )
         assert [row for batch in loader for row in batch["x"].tolist()] == list(sampler)
     """)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+@pytest.mark.parametrize(
+    ("make", "error"), [(ts.make_data_loader, TypeError), (ts.DataLoader, NotImplementedError)]
+)
+def test_a_pass_refuses_to_be_copied_and_goes_on(make, error, duplicate):
+    batches = iter(make(torch.arange(6), 2))
+    next(batches)
+    with pytest.raises(error, match="state_dict"):
+        duplicate(batches)
+    assert len(list(batches)) == 2

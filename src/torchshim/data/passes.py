@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from torchshim.data.transforms import Transform, transformed
 from torchshim.errors import ClosedError, TorchError
@@ -156,6 +156,10 @@ class Pass:
             if fetched is not None:
                 progress.store(*fetched)
             return fetched is not None
+
+    def __reduce__(self) -> NoReturn:
+        # A copy would end this pass when it is dropped.
+        raise TypeError("a pass cannot be copied or pickled: save the loader's state_dict()")
 
     def __del__(self) -> None:
         self._progress.end()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -33,6 +33,12 @@ class LoaderPass:
 
     def _shutdown_workers(self) -> None:
         """Without workers, there is nothing to do."""
+
+    def __reduce__(self) -> NoReturn:
+        # The class of error is torch's.
+        raise NotImplementedError(
+            "a pass cannot be copied or pickled: save the loader's state_dict()"
+        )
 
     def __del__(self) -> None:
         self._order.iterating = False

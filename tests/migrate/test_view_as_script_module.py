@@ -135,6 +135,16 @@ def test_a_frozen_module_can_fail_inside_a_method_that_was_inlined(freeze):
         compat.load(io.BytesIO(frozen.save_to_buffer()))(torch.ones(2))
 
 
+@pytest.mark.isolated
+@pytest.mark.parametrize(
+    ("name", "zero"), [("groups", 0), ("stride", (0, 0)), ("dilation", (0, 0))]
+)
+def test_an_impossible_convolution_is_not_tuned(name, zero):
+    setattr(layer := nn.Conv2d(2, 2, 1), name, zero)
+    with pytest.raises(ValueError, match=f"{name} of aten::conv2d must be positive"):
+        compat.optimize_for_inference(stock("script")(layer))
+
+
 def test_only_a_raise_is_a_torch_jit_error():
     for module in both(stock("script")(Checked())):
         with pytest.raises(torch.jit.Error, match="not a matrix"):

@@ -1,8 +1,10 @@
 // Freezing and tuning a module, and the setting of libtorch's fuser.
 #include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/passes/freeze_module.h>
 #include <torch/csrc/jit/passes/frozen_graph_optimizations.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "ivalue.h"
@@ -55,6 +57,33 @@ void forget_removed_methods(const jit::Module &root) {
   }
 }
 
+// Whether it is a constant number below one, or a list that has one.
+bool has_non_positive(const jit::Value *value) {
+  if (value->node()->kind() == c10::prim::ListConstruct) {
+    return std::ranges::any_of(value->node()->inputs(), has_non_positive);
+  }
+  const c10::IValue constant = jit::toIValue(value).value_or(c10::IValue());
+  if (constant.isIntList()) {
+    return std::ranges::any_of(constant.toIntVector(), [](int64_t item) { return item < 1; });
+  }
+  return constant.isInt() && constant.toInt() < 1;
+}
+
+// Tuning hands these to oneDNN, which divides by them, without the checks that a call has.
+void require_sound_convolution(jit::Node *node) {
+  const c10::Symbol kind = node->kind();
+  const bool convolves =
+      kind == c10::aten::conv2d || kind == c10::aten::conv3d || kind == c10::aten::_convolution;
+  if (!convolves || !node->maybeSchema()) {
+    return;
+  }
+  for (const char *name : {"stride", "dilation", "groups"}) {
+    if (has_non_positive(node->namedInput(name))) {
+      fail(TS_VALUE_ERROR, "the ", name, " of ", kind.toQualString(), " must be positive");
+    }
+  }
+}
+
 // Replies with the module that `transform` makes of the handle's.
 ts_reply transformed(ts_object *handle, c10::function_ref<jit::Module(jit::Module)> transform) {
   return replying([&](Reply &reply) {
@@ -95,6 +124,7 @@ ts_reply ts_module_tune(ts_object *frozen) {
     module = module.clone(/*inplace=*/true); // libtorch edits a frozen module in place
     std::vector<std::string> others;
     for (const jit::Method &method : module.get_methods()) {
+      for_each_node(method.graph()->block(), require_sound_convolution);
       if (method.name() != "forward") {
         others.push_back(method.name());
       }

@@ -145,6 +145,14 @@ def test_an_impossible_convolution_is_not_tuned(name, zero):
         compat.optimize_for_inference(stock("script")(layer))
 
 
+@pytest.mark.isolated
+@pytest.mark.parametrize(("name", "other"), [("bias", "weight"), ("weight", "bias")])
+def test_a_convolution_with_one_tensor_in_both_roles_is_not_tuned(name, other):
+    setattr(layer := nn.Conv2d(2, 2, 1), name, getattr(layer, other))
+    with pytest.raises(ValueError, match="wrong rank"):
+        compat.optimize_for_inference(stock("script")(layer))
+
+
 def test_only_a_raise_is_a_torch_jit_error():
     for module in both(stock("script")(Checked())):
         with pytest.raises(torch.jit.Error, match="not a matrix"):

@@ -69,7 +69,7 @@ bool has_non_positive(const jit::Value *value) {
   return constant.isInt() && constant.toInt() < 1;
 }
 
-// Tuning hands these to oneDNN, which divides by them, without the checks that a call has.
+// Tuning hands the constants to oneDNN without the checks that a call has.
 void require_sound_convolution(jit::Node *node) {
   const c10::Symbol kind = node->kind();
   const bool convolves =
@@ -81,6 +81,11 @@ void require_sound_convolution(jit::Node *node) {
     if (has_non_positive(node->namedInput(name))) {
       fail(TS_VALUE_ERROR, "the ", name, " of ", kind.toQualString(), " must be positive");
     }
+  }
+  const at::Tensor *weight = tensor_constant(node->namedInput("weight")->node());
+  const at::Tensor *bias = tensor_constant(node->namedInput("bias")->node());
+  if ((weight && weight->dim() < 3) || (bias && bias->defined() && bias->dim() != 1)) {
+    fail(TS_VALUE_ERROR, "the weight or bias of ", kind.toQualString(), " has the wrong rank");
   }
 }
 

@@ -129,7 +129,8 @@ class Caller:
     def is_proper(self, error):
         if isinstance(error, self.allowed):
             return "INTERNAL ASSERT FAILED" not in str(error)
-        return is_foreign(error)
+        # Inside a trace, torch's tracer may object to any operator that a tool runs.
+        return is_foreign(error) or (type(error) is RuntimeError and bool(self.blocks))
 
     def call(self, function, /, *args, **kwargs):
         """The result, or None after a proper error."""

@@ -72,7 +72,7 @@ def eagerly(c):
 
 
 def train(c, view):
-    view(torch.ones(2)).sum().backward()
+    torch.sum(view(torch.ones(2))).backward()
     view.zero_grad()
 
 

@@ -45,6 +45,8 @@ def is_foreign(error):
     module = frame.f_globals["__name__"]
     if isinstance(error, AttributeError):  # a model was given something other than a tensor
         return module.startswith("torch.nn.") or module.endswith(("specimens", "models"))
+    if "Boolean value of Tensor" in str(error):  # one was passed for a flag
+        return True
     return isinstance(error, RuntimeError) and not module.startswith("torchshim")
 
 

@@ -69,6 +69,14 @@ def weights(c, size):
     return [np.arange(size) + 1.0, torch.ones(size), [0] * size, [1e308] * size, [1, -1]]
 
 
+def grow(tensor):
+    shape = tensor.shape
+    try:
+        tensor.resize_(len(tensor), 64)
+    except RuntimeError:  # torch refuses for fixed memory only after it has set the new shape
+        tensor.resize_(shape)
+
+
 def change(c, dataset):
     if isinstance(dataset, data.Subset):
         dataset.indices = c.choose(list(dataset.indices)[::-1], dataset.indices[1:], [99], [])
@@ -78,7 +86,7 @@ def change(c, dataset):
             lambda: setattr(dataset, "tensors", (first.clone(), second)),
             lambda: setattr(dataset, "tensors", (first[1:], second)),
             lambda: first.add_(1),
-            lambda: second.resize_(len(second), 64).zero_(),
+            lambda: grow(second),
             lambda: second.set_(torch.ones(1)),
         )
     elif isinstance(dataset, Rows):

@@ -153,6 +153,22 @@ def test_a_convolution_with_one_tensor_in_both_roles_is_not_tuned(name, other):
         compat.optimize_for_inference(stock("script")(layer))
 
 
+@pytest.mark.isolated
+@pytest.mark.parametrize("number", [-1, 200])
+def test_a_dtype_cannot_become_a_number_that_names_none(number):
+    view = compat.trace(lambda x: x.to(torch.float16), torch.ones(2))
+    dtype = view.graph.findNode("aten::to").inputsAt(1)
+    with pytest.raises(ValueError, match="not a dtype"):
+        dtype.node().i_("value", number)
+    assert view(torch.ones(2)).dtype == torch.float16
+    text = f"""graph(%x : Tensor):
+      %dtype : int = prim::Constant[value={number}]()
+      %y : Tensor = aten::sum(%x, %dtype)
+      return (%y)"""
+    with pytest.raises(ValueError, match="not a dtype"):
+        ts.ExecutionPlan(ts.Graph.parse(text))
+
+
 def test_only_a_raise_is_a_torch_jit_error():
     for module in both(stock("script")(Checked())):
         with pytest.raises(torch.jit.Error, match="not a matrix"):

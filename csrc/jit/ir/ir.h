@@ -62,6 +62,9 @@ void set_constant(jit::Node *node, Cell value);
 // Visits the nodes of a block and of the blocks inside them.
 void for_each_node(jit::Block *block, c10::function_ref<void(jit::Node *)> visit);
 
+// Raises ValueError if that input of `user` is a dtype, and `constant` is a number that names none.
+void require_known_dtype(const jit::Node *user, size_t input, const c10::IValue &constant);
+
 // Writes (file, line, text) of the user's source, or None.
 void write_source(Reply &reply, const jit::Node *node);
 

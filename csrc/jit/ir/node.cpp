@@ -36,6 +36,9 @@ void set_constant(jit::Node *node, Cell cell) {
     fail(TS_VALUE_ERROR, "only a constant that is a number, a string or a device can be set");
   }
   const c10::IValue value = Converter().convert(cell, old->type(), "constant", "value");
+  for (const jit::Use &use : node->output()->uses()) {
+    require_known_dtype(use.user, use.offset, value);
+  }
   if (value.isDouble()) {
     node->f_(c10::attr::value, value.toDouble());
   } else if (value.isInt() || value.isBool()) {

@@ -202,6 +202,13 @@ void check_operator(const jit::Node *node) {
   if (schema.returns().size() != node->outputs().size()) {
     require(false, node, c10::str(schema.returns().size(), " output(s), as in ", schema).c_str());
   }
+  for (size_t i = 0; i < node->inputs().size(); ++i) {
+    const jit::Node *source = node->input(i)->node();
+    if (source->kind() == prim::Constant && source->hasAttribute(c10::attr::value) &&
+        source->kindOf(c10::attr::value) == jit::AttributeKind::i) {
+      require_known_dtype(node, i, source->i(c10::attr::value));
+    }
+  }
 }
 
 } // namespace
@@ -210,6 +217,17 @@ void require_narrow(const jit::Node *node) {
   if (std::max(node->inputs().size(), node->outputs().size()) > UINT16_MAX) {
     fail(TS_VALUE_ERROR, "a node may have at most 65,535 inputs or outputs, but a ",
          node->kind().toQualString(), " has more: index or stack a tensor instead of using a list");
+  }
+}
+
+// libtorch indexes its table of dtypes unchecked.
+void require_known_dtype(const jit::Node *user, size_t input, const c10::IValue &constant) {
+  const c10::FunctionSchema *schema = user->kind().is_aten() ? user->maybeSchema() : nullptr;
+  if (schema && constant.isInt() && input < schema->arguments().size() &&
+      schema->arguments()[input].name().ends_with("dtype") &&
+      (constant.toInt() < 0 || constant.toInt() >= int64_t(c10::ScalarType::Undefined))) {
+    fail(TS_VALUE_ERROR, constant.toInt(), " is not a dtype, which ", user->kind().toQualString(),
+         " needs here");
   }
 }
 

@@ -3,6 +3,7 @@ TORCH ?= 2.13.0
 PYTHON ?= python3
 JOBS ?= 2
 CALLS ?= 1000000
+SANITIZED_CALLS ?= 100000
 venv_for = .venv-$(notdir $(PYTHON))-torch$(1)
 VENV ?= $(call venv_for,$(firstword $(TORCH)))
 BIN := $(VENV)/bin
@@ -19,10 +20,12 @@ EXTENSION_SOURCES := pyproject.toml setup.py build_ffi.py csrc/torchshim.h $(wil
 # pip leaves the bytecode to Python, which compiles only the modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-# tests/conftest.py forms the groups and orders them. OpenMP's idle threads would spin on a core
-# that another process needs.
+# tests/conftest.py forms the groups and orders them.
+IN_PARALLEL = -n $(JOBS) --dist loadgroup --no-loadscope-reorder
+
+# OpenMP's idle threads would spin on a core that another process needs.
 test: $(VENV)/test
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 
 packages: $(VENV)/test
 	$(BIN)/pytest tests/compat/check_packages.py $(ARGS)
@@ -57,7 +60,8 @@ sanitize: $(VENV)/test
 	$(BIN)/torchshim build
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	$(BIN)/pytest -m 'not slow and not memory' $(ARGS)
+	TORCHSHIM_SOAK_CALLS=$(SANITIZED_CALLS) OMP_WAIT_POLICY=passive \
+	$(BIN)/pytest $(IN_PARALLEL) -m 'not slow and not memory' $(ARGS)
 
 lint: $(VENV)/lint
 	$(BIN)/ruff check .

@@ -51,7 +51,7 @@ bench: $(VENV)/bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/test
-	TORCHSHIM_SOAK_CALLS=$(CALLS) $(BIN)/pytest -s -o faulthandler_timeout=3600 -k 'test_soak or test_fuzzed' tests/misuse
+	TORCHSHIM_SOAK_CALLS=$(CALLS) $(BIN)/pytest -s -p no:logging -o faulthandler_timeout=3600 -k 'test_soak or test_fuzzed' tests/misuse
 
 # Python is not instrumented, so the sanitizer's runtime must be loaded first, and the C++ runtime
 # with it. Leaks are left to the tests that count handles and memory.

@@ -131,6 +131,8 @@ class Caller:
     def is_proper(self, error):
         if isinstance(error, self.allowed):
             return "INTERNAL ASSERT FAILED" not in str(error)
+        if isinstance(error, NotImplementedError) and "a pass cannot be copied" in str(error):
+            return True  # torch's class of error; any object may have been given a pass to hold
         # Inside a trace, torch's tracer may object to any operator that a tool runs.
         return is_foreign(error) or (type(error) is RuntimeError and bool(self.blocks))
 

@@ -8,6 +8,14 @@
 
 #include "jit/ir/ir.h"
 
+// AddressSanitizer must know which stack is in use, or it misreads what an exception has unwound.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/common_interface_defs.h>
+#define TS_TELL_SANITIZER(call) __sanitizer_##call
+#else
+#define TS_TELL_SANITIZER(call)
+#endif
+
 namespace torchshim {
 namespace {
 
@@ -25,11 +33,15 @@ thread_local StackTask *starting_task = nullptr;
 
 void run_starting_task() {
   StackTask &task = *starting_task;
+  [[maybe_unused]] const void *caller_stack;
+  [[maybe_unused]] size_t caller_bytes;
+  TS_TELL_SANITIZER(finish_switch_fiber(nullptr, &caller_stack, &caller_bytes));
   try {
     task.body();
   } catch (...) {
     task.error = std::current_exception();
   }
+  TS_TELL_SANITIZER(start_switch_fiber(nullptr, caller_stack, caller_bytes));
 }
 
 } // namespace
@@ -71,7 +83,10 @@ void with_stack_for(size_t nodes, c10::function_ref<void()> body) {
   callee.uc_link = &caller;
   makecontext(&callee, run_starting_task, 0);
   starting_task = &task;
+  [[maybe_unused]] void *sanitizer_frames;
+  TS_TELL_SANITIZER(start_switch_fiber(&sanitizer_frames, stack, bytes));
   swapcontext(&caller, &callee);
+  TS_TELL_SANITIZER(finish_switch_fiber(sanitizer_frames, nullptr, nullptr));
   starting_task = nullptr;
   if (task.error) {
     std::rethrow_exception(task.error);

@@ -1,6 +1,7 @@
 """The cache and its lock. A stand-in compiler that copies the real library keeps these quick."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -113,5 +114,5 @@ def test_a_cache_from_a_newer_system_says_what_to_mend(env):
     library = Path(run_cli("build", env=env).stdout.strip())
     library.write_bytes(library.read_bytes().replace(b"GLIBCXX_3.4.21\0", b"GLIBCXX_3.4.99\0"))
     message = run_python(USE, env=env, status=1).stderr
-    assert "it needs GLIBCXX_3.4.99" in message and "libstdc++.so.6 is too old" in message
+    assert re.search(r"it needs GLIBCXX_3.4.99, and /\S+/libstdc\+\+\S+ is too old", message)
     assert "Update that library" in message and f"delete {library}" in message

@@ -201,3 +201,19 @@ def test_a_methods_source_is_torchs_own(tmp_path):
     assert (
         run_cli("inspect", tmp_path / "m.pt", "--source", "--method", "encode").stdout == expected
     )
+
+
+def test_nothing_is_decompiled_inside_a_trace(tmp_path):
+    x = torch.ones(1, 2)
+    module = ts.trace(nn.Sequential(nn.Linear(2, 2)), x)
+    attempts = (
+        module.to_python,
+        lambda: ts.decompile(module, tmp_path),
+        lambda: module.export(x),
+    )
+    with ts.TracingSession() as session:
+        for attempt in attempts:
+            with pytest.raises(ts.TraceError, match="inside a trace"):
+                attempt()
+        session.output(session.input(x).neg())
+    assert [node.kind for node in session.graph.nodes] == ["aten::neg"]

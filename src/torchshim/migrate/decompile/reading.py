@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from torchshim.errors import TraceError
 from torchshim.jit import declarations
 from torchshim.jit import ir as libtorch
 from torchshim.jit.module import TRANSIENT_BUFFERS, Module
 from torchshim.jit.objects import ClassType, Object
 from torchshim.jit.source import SourceLocation
+from torchshim.jit.tracing_state import TracingState
 from torchshim.migrate.decompile.ir import (
     ANY,
     UNDEFINED,
@@ -269,6 +271,10 @@ def new_op(kind: str, inputs: list[Var], result: Var, like: Op) -> Op:
 
 
 def read_program(module: Module) -> Program:
+    if TracingState.current() is not None:  # it would record the operators that are tried out
+        raise TraceError(
+            "a model cannot be decompiled or exported inside a trace: finish that first"
+        )
     reader = _Reader()
     root = reader.instance(module)
     classes, functions = list(reader.classes.values()), list(reader.functions.values())

@@ -79,6 +79,21 @@ def test_the_main_jobs_need_no_compiler_and_no_home(site):
     assert not list((site.parent / "home").iterdir())
 
 
+def test_a_user_without_a_home(site):
+    code = """
+        import os, pwd
+        from torchshim.cli import main
+
+        del os.environ["HOME"]
+        pwd.getpwuid = {}.__getitem__
+        main(["info"])
+        raise SystemExit(main(["build"]))
+    """
+    assert run_from(site, code, NO_COMPILER).stdout.endswith(f"\n{prebuilt_in(site)}\n")
+    prebuilt_in(site).unlink()
+    assert "TORCHSHIM_CACHE_DIR" in run_from(site, code, NO_COMPILER, status=2).stderr
+
+
 def another_version(site):
     other_torch(site, "2.12.7")
     return f"prebuilt shims only for torch {torch.__version__}, and your torch is 2.12.7."

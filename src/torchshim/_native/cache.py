@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchshim._native.torch_install import TorchInstall
+from torchshim.errors import BuildError
 
 SOURCE_ROOT = Path(str(importlib.import_module("torchshim._csrc").__file__)).parent
 PREBUILT = Path(__file__).with_name("prebuilt")
@@ -74,7 +75,12 @@ def cache_folder() -> Path:
         return Path(chosen).expanduser().absolute()
     from platformdirs import user_cache_path
 
-    return user_cache_path("torchshim")
+    try:
+        return user_cache_path("torchshim")
+    except RuntimeError:
+        raise BuildError(
+            "there is no home folder for the cache: set TORCHSHIM_CACHE_DIR."
+        ) from None
 
 
 def library_path(key: str) -> Path:

@@ -1,4 +1,4 @@
-"""Which shim a process gets: one from the cache, one from the wheel, or a new one."""
+"""Which shim a process gets: one from the wheel, one from the cache, or a new one."""
 
 from __future__ import annotations
 
@@ -44,11 +44,9 @@ def _other_prebuilt(torch: TorchInstall) -> str:
     )
 
 
-def find_shim(torch: TorchInstall, key: str) -> Search:
-    """Compiles nothing. A prebuilt shim counts only if this system can load it."""
-    prebuilt, cached = cache.prebuilt_path(key), cache.library_path(key)
-    if cache.is_whole(cached, key):
-        return Search(cached)
+def _find_prebuilt(torch: TorchInstall, key: str) -> Search:
+    """One counts only if this system can load it."""
+    prebuilt = cache.prebuilt_path(key)
     if not prebuilt.exists():
         return Search(None, _other_prebuilt(torch))
     if not cache.is_whole(prebuilt, key):
@@ -60,6 +58,14 @@ def find_shim(torch: TorchInstall, key: str) -> Search:
         cause = explain_load_failure(str(error), torch)
         return Search(None, f"The prebuilt shim does not load: {cause}")
     return Search(prebuilt)
+
+
+def find_shim(torch: TorchInstall, key: str) -> Search:
+    """Compiles nothing. The cache comes second, because a container may have no home for it."""
+    search = _find_prebuilt(torch, key)
+    if search.shim is None and cache.is_whole(cached := cache.library_path(key), key):
+        return Search(cached)
+    return search
 
 
 def find_or_build(torch: TorchInstall) -> Path:

@@ -30,6 +30,13 @@ def _describe_compiler() -> str:
     return f"{shlex.join(compiler)} ({version.splitlines()[0] if version else 'unknown version'})"
 
 
+def _describe_cache() -> str:
+    try:
+        return str(cache.cache_folder())
+    except BuildError as error:
+        return str(error)
+
+
 def _describe_shim(torch: TorchInstall) -> str:
     try:
         shim, why_not_prebuilt = find_shim(torch, cache.shim_key(torch))
@@ -50,7 +57,7 @@ def _info(options: argparse.Namespace) -> None:
     else:
         rows["torch"] = f"{torch.version} ({torch.root})"
         shim = _describe_shim(torch)
-    rows.update(compiler=_describe_compiler(), cache=str(cache.cache_folder()), shim=shim)
+    rows.update(compiler=_describe_compiler(), cache=_describe_cache(), shim=shim)
     for name, value in rows.items():
         print(f"{name + ':':<11}{value}")
 

@@ -55,4 +55,4 @@ def main():
             rows.append([name, f"{gcc:.1f}", f"{clang:.1f}", f"{clang / gcc:.2f}"])
         for one in processes:
             one.shutdown()
-    print_table(["Workload", "g++", "clang", "Ratio"], rows)
+    print_table(["Workload", "g++", "clang", "clang / g++"], rows)

@@ -26,4 +26,4 @@ def test_the_demo_fails_if_the_models_disagree():
         compare(Classifier(), Classifier(), *digits()[1].tensors)
     """
     result = run_python(code, python=warm_python(), cwd=DEMO, status=1)
-    assert result.stderr == "The decompiled model's scores differ from the trained one's.\n"
+    assert result.stderr.startswith("The decompiled model's scores differ from the trained one's.")

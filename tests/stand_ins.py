@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from torchshim._native.library import ensure_built
+from torchshim._native.torch_install import find_torch
 
 TORCH = Path(torch.__file__).parent
 USE = "import torchshim; assert torchshim.TracingState().strict"
@@ -38,7 +39,7 @@ def other_torch(site, version=None):
     (package / "lib").mkdir(parents=True)
     for library in (TORCH / "lib").iterdir():
         (package / "lib" / library.name).symlink_to(library)
-    (package / "include").symlink_to(TORCH / "include")
+    (package / "include").symlink_to(find_torch().include_folders()[0])
     (package / "__init__.py").write_text(f"""
 import ctypes
 ctypes.CDLL("{TORCH}/lib/libtorch_global_deps.so", ctypes.RTLD_GLOBAL)

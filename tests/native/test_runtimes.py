@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from stand_ins import TORCH
 from support import run, run_python
 
@@ -14,6 +15,7 @@ def test_only_the_c_api_is_exported():
     assert symbols and all(symbol.startswith("ts_") for symbol in symbols)
 
 
+@pytest.mark.skipif(not (TORCH / "include/torch").exists(), reason="conda has its own libstdc++")
 def test_it_needs_no_newer_cxx_library_than_torch():
     def newest(family, library):
         numbers = re.findall(rf"{family}_([\d.]+)", run("objdump", "-p", library).stdout)

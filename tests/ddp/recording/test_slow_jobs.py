@@ -78,7 +78,8 @@ def test_a_stall_has_its_period(folder, fault, period):
 )
 def test_injected_time_shows_in_its_share(folder, fault, share, least_ms):
     summary = ddp.summarize(of(folder, fault))[0]
-    assert summary.shares[share] * summary.step_ms["mean"] >= least_ms
+    # A little of an all-reduce's delay passes while the backward pass is still running.
+    assert summary.shares[share] * summary.step_ms["mean"] >= 0.95 * least_ms
     assert summary.shares["other"] < 0.2
 
 

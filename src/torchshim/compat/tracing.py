@@ -34,17 +34,17 @@ def _arguments(inputs: Any, by_keyword: bool) -> Arguments:
 def _mismatch(original: Any, traced: Any, arguments: Arguments, tolerance: float) -> str | None:
     import torch
 
-    from torchshim.tracing.compare import difference
+    from torchshim.tracing.comparison import Comparison
     from torchshim.tracing.randomness import SEEDS_ITSELF, Replay
 
-    replay = Replay(0)
     # As in torch: with gradients, these runs would leave a graph in every buffer that they update.
-    run_original = torch.no_grad()(functools.partial(arguments.passed_to, original))
-    expected = replay.call(run_original)
-    actual = replay.call(torch.no_grad()(functools.partial(arguments.passed_to, traced)))
-    if problem := difference(expected, actual, tolerance):
-        return problem
-    return SEEDS_ITSELF if replay.seeding_line(run_original) else None
+    original, traced = (torch.no_grad()(functools.partial(each)) for each in (original, traced))
+    replay = Replay(0)
+    if mismatch := Comparison(original, [arguments], replay).mismatch(traced, tolerance):
+        if mismatch.error:
+            raise mismatch.error
+        return mismatch.problem
+    return SEEDS_ITSELF if replay.seeding_line(lambda: arguments.passed_to(original)) else None
 
 
 def _warn(message: str) -> None:

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from torchshim._trees import map_leaves
 from torchshim.errors import TorchError
 from torchshim.jit.module import Module
 from torchshim.migrate.export.refusal import refusal
 from torchshim.migrate.export.state import restored_afterwards
-from torchshim.tracing.compare import difference
+from torchshim.tracing.comparison import Comparison
 from torchshim.tracing.example import Arguments
-from torchshim.tracing.randomness import Replay
 
 # State that is carried over wrongly may take a few calls to show.
 _CALLS_ON_THE_EXAMPLE = 3
@@ -48,20 +46,6 @@ def _at_other_sizes(program: torch.export.ExportedProgram, example: Arguments) -
     return [example.fresh().map_arrays(resized)]
 
 
-def _outcome(function: Callable[..., Any], arguments: Arguments) -> Any:
-    """A copy of the result, which may be state that the next call changes."""
-    with torch.no_grad():
-        result = Replay(0).call(lambda: arguments.passed_to(function))
-        return map_leaves(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, result)
-
-
-def _problem(runnable: torch.nn.Module, arguments: Arguments, expected: Any) -> str | None:
-    try:
-        return difference(expected, _outcome(runnable, arguments))
-    except Exception as error:
-        return f"it raises {type(error).__name__}: {str(error)[:300]}"
-
-
 class Check:
     """Runs a copy of the module at once, and raises its own error if it rejects an example."""
 
@@ -70,20 +54,21 @@ class Check:
     ) -> None:
         self._module, self._method, self._example = copy.deepcopy(module), method, example
         planned = [*[example] * _CALLS_ON_THE_EXAMPLE, *others]
-        self._calls = [(arguments, _outcome(self._original, arguments)) for arguments in planned]
+        with torch.no_grad():
+            self._comparisons = [Comparison(self._original, planned)]
 
     def _original(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._module.call(self._method, args, kwargs or None, hooks=True, as_torch=True)
 
+    @torch.no_grad()
     def require_match(self, program: torch.export.ExportedProgram, hint: str) -> None:
         """Leaves the program's state as it was. `hint` follows the report of a difference."""
         for arguments in _at_other_sizes(program, self._example):
             with contextlib.suppress(TorchError):  # a size that the original rejects proves nothing
-                self._calls.append((arguments, _outcome(self._original, arguments)))
+                self._comparisons.append(Comparison(self._original, [arguments]))
         runnable = program.module()
         held = [*program.state_dict.values(), *program.constants.values(), *runnable.buffers()]
         with restored_afterwards(held):
-            for arguments, expected in self._calls:
-                if problem := _problem(runnable, arguments, expected):
-                    given = arguments.describe()
-                    raise refusal(f"the exported program is wrong for {given}: {problem}{hint}")
+            for comparison in self._comparisons:
+                if mismatch := comparison.mismatch(runnable):
+                    raise refusal(f"the exported program is wrong {mismatch}{hint}")

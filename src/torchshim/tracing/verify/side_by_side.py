@@ -5,15 +5,12 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torchshim._interrupts import call_then_clean_up
 from torchshim._text import one_line
-from torchshim._trees import map_leaves
-from torchshim.errors import TorchError
 from torchshim.jit.module import Module
-from torchshim.tensor import Tensor, is_array
-from torchshim.tracing.compare import difference
+from torchshim.tracing.comparison import Comparison, Mismatch
 from torchshim.tracing.example import Arguments
 from torchshim.tracing.randomness import SEEDS_ITSELF, Replay
 from torchshim.tracing.session import TracingSession
@@ -37,48 +34,28 @@ class _Retracing(TracingSession):
     _quiet = True
 
 
-class _Outcome(NamedTuple):
-    """The last call's result, and its inputs as it left them."""
-
-    result: Any
-    inputs: list[Any]
-
-
-class _Mismatch(NamedTuple):
-    kind: str
-    problem: str
-    file: str | None = None
-    line: int | None = None
-
-
-_OTHER_INPUT_CHANGES = "the original changes its inputs in another way than the trace"
-_ONLY_GRAPHS_DIFFER = _Mismatch("graph_differs", "the outputs agree, but the operators differ")
-_NOT_REPEATABLE = _Mismatch(
+_ONLY_GRAPHS_DIFFER = TraceFinding("graph_differs", "the outputs agree, but the operators differ")
+_NOT_REPEATABLE = TraceFinding(
     "unchecked",
     "the trace gives another result each time, so it cannot be compared: it may draw random "
     "numbers on a GPU while other threads run, or from a generator of its own",
 )
 
 
-def _failure(error: Exception) -> _Mismatch:
+def _failure(error: Exception) -> TraceFinding:
     last_line = str(error).rpartition("\n")[2]
     problem = f"the trace raises: {last_line[:_MAX_ERROR_LENGTH]}"
     if place := re.search(r"^(.+)\((\d+)\): \S+$", str(error), re.MULTILINE):
-        return _Mismatch("trace_fails", problem, place[1], int(place[2]))
-    return _Mismatch("trace_fails", problem)
+        return TraceFinding("trace_fails", problem, place[1], int(place[2]))
+    return TraceFinding("trace_fails", problem)
 
 
-def _finding(trial: Trial, mismatch: _Mismatch, divergence: Divergence | None) -> TraceFinding:
+def _finding(trial: Trial, symptom: TraceFinding, divergence: Divergence | None) -> TraceFinding:
     """Where the graphs part is a better place to name than where the trace failed."""
-    place = divergence or mismatch
+    place = divergence or symptom
     cause = f"; {divergence.cause}" if divergence else ""
-    message = f"with {trial.description} ({trial.arguments.describe()}), {mismatch.problem}{cause}"
-    return TraceFinding(mismatch.kind, one_line(message), place.file, place.line)
-
-
-def _snapshot(result: Any) -> Any:
-    """A result may be a view of state that is about to be restored."""
-    return map_leaves(lambda x: Tensor(x).torch().detach().clone() if is_array(x) else x, result)
+    message = f"with {trial.description} ({trial.arguments.describe()}), {symptom.message}{cause}"
+    return TraceFinding(symptom.kind, one_line(message), place.file, place.line)
 
 
 def parts_of(module: Module, original: Callable[..., Any]) -> Parts:
@@ -109,16 +86,10 @@ class SideBySide:
         return self._plan(*bound.arguments.values())
 
     def _without_effects(self, action: Callable[[], T]) -> T:
-        return call_then_clean_up(self._state.restore, lambda: self._replay.call(action))
+        return call_then_clean_up(self._state.restore, action)
 
-    def _run(self, function: Callable[..., Any], arguments: Arguments, calls: int) -> _Outcome:
-        def call() -> _Outcome:
-            for _ in range(calls):
-                inputs = arguments.fresh()
-                result = _snapshot(function(*inputs.args, **inputs.kwargs))
-            return _Outcome(result, inputs.arrays())
-
-        return self._without_effects(call)
+    def _run(self, model: Callable[..., Any], calls: list[Arguments]) -> Comparison:
+        return self._without_effects(lambda: Comparison(model, calls, self._replay))
 
     def _retrace(self, arguments: Arguments) -> Recording | None:
         def retrace() -> Recording:
@@ -128,7 +99,7 @@ class SideBySide:
             return Recording(session, raw)
 
         try:
-            return self._without_effects(retrace)
+            return self._without_effects(lambda: self._replay.call(retrace))
         except Exception:  # then there is no line to name, but the outputs still tell
             return None
 
@@ -138,48 +109,43 @@ class SideBySide:
         resized = arguments.describe() != self._example.describe()
         return traced.divergence(retraced, resized=resized) if traced and retraced else None
 
-    def _mismatch(self, trial: Trial, expected: _Outcome, calls: int) -> _Mismatch | None:
-        """Runs the trace, and says how it differs from the original's outcome."""
-        try:
-            actual = self._run(self._traced, trial.arguments, calls)
-            problem = difference(expected.result, actual.result)
-            if problem and difference(actual, self._run(self._traced, trial.arguments, calls)):
-                return _NOT_REPEATABLE
-        except (TorchError, TypeError) as error:
-            return _failure(error)
-        if problem:
-            return _Mismatch("output_differs", problem)
-        if difference(expected.inputs, actual.inputs):
-            return _Mismatch("output_differs", _OTHER_INPUT_CHANGES)
-        return None
+    def _symptom(self, mismatch: Mismatch) -> TraceFinding:
+        if mismatch.error:
+            return _failure(mismatch.error)
+        with_itself = self._run(self._traced, [mismatch.arguments] * (mismatch.call + 1))
+        if self._without_effects(lambda: with_itself.mismatch(self._traced)):
+            return _NOT_REPEATABLE
+        return TraceFinding("output_differs", mismatch.problem)
 
-    def _compare(
-        self, trial: Trial, expected: _Outcome, calls: int = 1, *, compare_graphs: bool = False
-    ) -> None:
-        mismatch = self._mismatch(trial, expected, calls)
-        divergence = self._divergence(trial.arguments) if mismatch or compare_graphs else None
+    def _compare(self, trials: list[Trial], expected: Comparison, *, graphs: bool = False) -> None:
+        """`trials` has one for each of the comparison's calls."""
+        mismatch = self._without_effects(lambda: expected.mismatch(self._traced))
+        trial = trials[mismatch.call if mismatch else 0]
+        divergence = self._divergence(trial.arguments) if mismatch or graphs else None
         if mismatch or divergence:
-            self._report(_finding(trial, mismatch or _ONLY_GRAPHS_DIFFER, divergence))
+            symptom = self._symptom(mismatch) if mismatch else _ONLY_GRAPHS_DIFFER
+            self._report(_finding(trial, symptom, divergence))
 
     def _check_example(self) -> None:
-        for calls, description in ((1, "the example"), (2, "the example a second time")):
-            expected = self._run(self._original, self._example, calls)
-            self.coverage.note_result(expected.result)
-            self._compare(Trial(description, self._example), expected, calls)
+        trials = [Trial(f"the example{n}", self._example) for n in ("", " a second time")]
+        comparison = self._run(self._original, [trial.arguments for trial in trials])
+        for outcome in comparison.expected:
+            self.coverage.note_result(outcome.result)
+        self._compare(trials, comparison)
         run_original = functools.partial(self._example.passed_to, self._original)
-        place = call_then_clean_up(self._state.restore, self._replay.seeding_line, run_original)
+        place = self._without_effects(lambda: self._replay.seeding_line(run_original))
         if place is not None:
             self._report(TraceFinding("output_differs", SEEDS_ITSELF, *place))
 
     def _check_other_inputs(self, aspect: str, trial: Trial) -> None:
         try:
-            expected = self._run(self._original, trial.arguments, 1)
+            comparison = self._run(self._original, [trial.arguments])
         except Exception as error:
             self.coverage.note_rejected(aspect, error)
             return
-        self.coverage.note_accepted(aspect, trial.arguments, expected.result)
+        self.coverage.note_accepted(aspect, trial.arguments, comparison.expected[0].result)
         # Other sizes and dtypes may rightly take another path to the same result.
-        self._compare(trial, expected, compare_graphs=aspect == "values")
+        self._compare([trial], comparison, graphs=aspect == "values")
 
     def _report(self, finding: TraceFinding) -> None:
         """Keeps one finding for each line, and prefers proof to suspicion."""

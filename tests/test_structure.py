@@ -17,7 +17,7 @@ SOURCE = ROOT / "src" / "torchshim"
 # Each may import from itself and from the rows before it. The longest matching name counts.
 WRAPPER_LAYERS = [
     {"errors", "_checks", "_frames", "_text", "_trees", "_files", "_formats"},
-    {"_native", "_dot"},
+    {"_native", "_dot", "_memory"},
     {"_torch", "_arrays", "_interrupts", "_threads"},
     {"tensor", "_workarounds"},
     {"jit", "data", "ddp.logging_data"},

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from torchshim import __version__
+from torchshim._memory import reporting_out_of_memory
 from torchshim._text import one_line
 from torchshim.cli import audit, ddp, decompile, export, inspect, record, setup
 from torchshim.errors import BuildError, TorchShimError
@@ -40,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_commands(commands)
     options = parser.parse_args(argv)
     try:
-        status: int | None = options.run(options)
+        with reporting_out_of_memory("running the command"):
+            status: int | None = options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python must not flush to it again.

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from torchshim._checks import instance, wrong_type
 from torchshim._files import Path, replacing
+from torchshim._memory import is_out_of_memory, reporting_out_of_memory
 from torchshim._native.library import check, lib, take
 from torchshim._native.request import Opaque, Request
 from torchshim.errors import TorchError
@@ -54,10 +55,16 @@ def load(path_or_file: Path | IO[bytes], device: object = None) -> Any:
     target = Request(device_name(device))
     is_path = _is_path(path_or_file, "read")
     name = str(path_or_file if is_path else getattr(path_or_file, "name", "the file object"))
-    with _opened(path_or_file) as (file, source), check_archive(file, name) as archive:
+    with (
+        reporting_out_of_memory(f"loading {name}"),
+        _opened(path_or_file) as (file, source),
+        check_archive(file, name) as archive,
+    ):
         try:
             module = take(lib.ts_archive_load(Request(source), target))
         except TorchError as error:
+            if is_out_of_memory(error):
+                raise
             explained = BadArchive(name, explain_load_failure(str(error), device))
             explained.backtrace = error.backtrace
             raise explained from None

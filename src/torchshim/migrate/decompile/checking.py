@@ -27,4 +27,6 @@ def check(module: Module, model: torch.nn.Module, example: Arguments) -> None:
         # The second call shows whether state is carried over alike.
         mismatch = Comparison(original, [example] * 2).mismatch(model)
     if mismatch:
-        raise NotDecompilable(one_line(f"the decompiled model is wrong {mismatch}"))
+        raise NotDecompilable(
+            one_line(f"the decompiled model is wrong {mismatch}")
+        ) from mismatch.error

@@ -10,6 +10,7 @@ from typing import Any
 
 from torchshim._checks import flag, instance, is_from, wrong_type
 from torchshim._files import Path
+from torchshim._memory import reporting_out_of_memory
 from torchshim.jit.module import Module, load
 from torchshim.jit.sharing import native_module
 from torchshim.tracing.example import Arguments
@@ -27,6 +28,7 @@ def _module_of(model: Any) -> Module:
     return load(model)
 
 
+@reporting_out_of_memory("decompiling the model")
 def decompile(
     module_or_path: object,
     out: Path,

@@ -5,7 +5,6 @@
 
 #include "tensor.h"
 #include "workarounds/current_state.h"
-#include "workarounds/integer_division.h"
 
 namespace torchshim {
 namespace {
@@ -380,22 +379,6 @@ TypePtr common_type(const std::vector<TypePtr> &types) {
     common = c10::unifyTypes(common, c10::unshapedType(type)).value_or(c10::AnyType::get());
   }
   return common;
-}
-
-IValue deep_copy(const IValue &original, IValue::HashIdentityIValueMap copies) {
-  require_intact(original, Check::Whole);
-  Untraced untraced;
-  CheckedDivision checked;
-  // libtorch would clone a parameter into its autograd graph, and cannot copy a complex number.
-  original.visit([&](const IValue &value) {
-    if (value.isTensor() && value.toTensor().requires_grad() && !copies.contains(value)) {
-      copies[value] = value.toTensor().detach().clone().set_requires_grad(true);
-    } else if (value.isComplexDouble()) {
-      copies[value] = value;
-    }
-    return false;
-  });
-  return original.deepcopy(copies);
 }
 
 std::string describe(Cell cell) {

@@ -19,7 +19,8 @@ struct Converter {
 // The type that holds each of `types`: Tensor for none, and Any for a mix.
 c10::TypePtr common_type(const std::vector<c10::TypePtr> &types);
 
-// Copies tensors as leaves, and keeps what was shared shared. `copies` are made already.
+// Copies tensors as leaves. Objects, tensors and storages that were shared are shared in the copy.
+// `copies` are made already.
 c10::IValue deep_copy(const c10::IValue &value, c10::IValue::HashIdentityIValueMap copies = {});
 
 // What to call a cell in a message.

@@ -276,6 +276,7 @@ class Object(Handle, struct="ts_object"):
     def copy(self, replace: Iterable[tuple[object, object]] = ()) -> Any:
         """A deep copy. For each (old, new) pair of tensors, it holds `new` itself for `old`.
 
+        Tensors that share storage do so in the copy too.
         A class with its own `__getstate__` is copied through that, and has nothing replaced.
         """
         tensors = [Tensor(tensor) for old, new in replace for tensor in (old, new)]

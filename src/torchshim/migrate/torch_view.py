@@ -16,6 +16,7 @@ from torchshim._frames import user_stacklevel
 from torchshim.errors import RaisedByScript
 from torchshim.jit.sharing import TUNED_MODULE
 from torchshim.jit.tracing_state import TracingState
+from torchshim.migrate.copies import deep_copy, held_tensors, tensor_attributes
 from torchshim.migrate.view.methods import EagerMethod, Forward, bound_method, script_error
 from torchshim.migrate.view.module_tensors import Tensors, as_leaves, with_tensors, without_tensors
 from torchshim.migrate.view.slots import Children, Slots
@@ -187,7 +188,8 @@ class TorchView(torch.nn.Module):
 
     def _tensors(self) -> Tensors:
         parameters = self.named_parameters(remove_duplicate=False)
-        return dict([*parameters, *self.named_buffers(remove_duplicate=False)])
+        buffers = self.named_buffers(remove_duplicate=False)
+        return dict([*tensor_attributes(self._torchshim_module).items(), *parameters, *buffers])
 
     def __getstate__(self) -> dict[str, dict[str, Any]]:
         """What each layer has besides its Module, such as hooks."""
@@ -208,7 +210,11 @@ class TorchView(torch.nn.Module):
     # The tensors go through deepcopy and pickle as themselves. That keeps them tied to an optimizer
     # or model that is copied along, and lets multiprocessing share their memory.
     def __deepcopy__(self, memo: dict[int, Any]) -> TorchView:
-        twin = view_over(self._torchshim_module, copy.deepcopy(as_leaves(self._tensors()), memo))
+        module = self._torchshim_module
+        tensors = {**self._tensors(), **held_tensors(module)}
+        copies = deep_copy(as_leaves(tensors), memo)
+        replaced = module.copy((tensor, copies[name]) for name, tensor in tensors.items())
+        twin = _view_holding(replaced, {name: copies[name] for name in self._tensors()})
         for path, layer in self.named_modules(remove_duplicate=False):
             fresh = twin.get_submodule(path)
             if (earlier := memo.setdefault(id(layer), fresh)) is not fresh:
@@ -244,8 +250,12 @@ def view_of(module: Module) -> TorchView:
 
 def view_over(module: Module, tensors: Tensors) -> TorchView:
     """A view of a copy of `module` that holds these tensors. Stored pickles name this function."""
-    view = view_of(with_tensors(module, tensors))
-    # A class with its own __getstate__ has kept the old ones.
+    return _view_holding(with_tensors(module, tensors), tensors)
+
+
+def _view_holding(module: Module, tensors: Tensors) -> TorchView:
+    view = view_of(module)
+    # A class with its own __getstate__ has copies of its own.
     for path, tensor in tensors.items():
         owner, _, name = path.rpartition(".")
         if getattr(layer := view.get_submodule(owner), name) is not tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import linecache
 import sys
@@ -11,8 +10,10 @@ from typing import Any
 
 import torch
 
+from torchshim._memory import reporting_out_of_memory
 from torchshim._text import one_line
 from torchshim.jit.module import Module
+from torchshim.migrate.copies import deep_copy
 from torchshim.migrate.decompile.formatting import formatted
 from torchshim.migrate.decompile.ir import NotDecompilable
 from torchshim.migrate.decompile.pipeline import translate
@@ -44,6 +45,7 @@ def built(source: str, weights: dict[str, Any]) -> torch.nn.Module:
     return model
 
 
+@reporting_out_of_memory("decompiling the model")
 def to_python(module: Module) -> torch.nn.Module:
     translation = translate(module)
-    return built(formatted(translation.code), copy.deepcopy(translation.weights))
+    return built(formatted(translation.code), deep_copy(translation.weights))

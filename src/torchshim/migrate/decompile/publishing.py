@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import errno
 import os
 import re
@@ -15,6 +14,7 @@ from typing import IO, Any
 import torch
 
 from torchshim.jit.module import Module
+from torchshim.migrate.copies import deep_copy
 from torchshim.migrate.decompile.checking import check
 from torchshim.migrate.decompile.formatting import formatted
 from torchshim.migrate.decompile.in_memory import built
@@ -129,7 +129,7 @@ def publish(
 ) -> list[str]:
     code, weights, notes = translate(module, imports)
     source = formatted(code)
-    model = built(source, weights if example is None else copy.deepcopy(weights))
+    model = built(source, weights if example is None else deep_copy(weights))
     if example is not None:
         check(module, model, example)
     extras = _extra_files(module, notes)

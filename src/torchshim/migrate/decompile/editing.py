@@ -14,9 +14,9 @@ Replacements = dict[Var, Var]
 Readers = dict[Var, list[Op | Block]]
 
 
-def users(block: Block) -> dict[Var, list[Op | Block]]:
+def users(block: Block) -> Readers:
     """Each value's readers, once for each read. A block reads its outputs."""
-    found: dict[Var, list[Op | Block]] = collections.defaultdict(list)
+    found: Readers = collections.defaultdict(list)
     for inner in block.nested():
         for op in inner.ops:
             for var in op.inputs:
@@ -90,7 +90,6 @@ def copy_of(block: Block, arguments: list[Var]) -> Block:
                 inputs=[resolved(var, twins) for var in op.inputs],
                 blocks=[copied(nested, declare(nested.inputs)) for nested in op.blocks],
                 outputs=declare(op.outputs),
-                attributes=dict(op.attributes),
             )
             for op in inner.ops
         ]
@@ -144,7 +143,8 @@ class Matching:
 
     def ops(self, first: list[Op], second: list[Op]) -> bool:
         return len(first) == len(second) and all(
-            (ours.kind, ours.operator, _settings(ours)) == (its.kind, its.operator, _settings(its))
+            (ours.kind, ours.operator, ours.settings) == (its.kind, its.operator, its.settings)
+            and (ours.kind != "prim::CallFunction" or ours.callees == its.callees)
             and self.reads(ours.inputs, its.inputs)
             and all(map(self.blocks, ours.blocks, its.blocks))
             and self.declares(ours.outputs, its.outputs)
@@ -162,7 +162,3 @@ class Matching:
         """Makes the second run read the values that stand for both."""
         for variables, index, common in self.edits:
             variables[index] = common
-
-
-def _settings(op: Op) -> dict[str, object]:
-    return {key: value for key, value in op.attributes.items() if key != "callees"}

@@ -1,12 +1,12 @@
 """The decompiler's own form of a program, which the passes edit in place.
 
 It is libtorch's IR with two changes. Constants and attributes that never change are `Var`s that
-no operator produces, so they may stand anywhere. And it gains these operators:
+no operator produces, so they may stand anywhere. And it gains operators whose kinds start with
+"py::". Those with settings have a class here, and `operators/python.py` lists the others, but for:
 
-    py::expression  a Python expression over its inputs: `attributes["template"]`
     py::loop        inputs [head, *initial], block inputs [*items, *carried], outputs [*carried].
-                    With `attributes["target"]`, it is `for target in head`. Without, it is a
-                    `while` whose only item is its condition, first given by `head`.
+                    It is a `for` if a py::range or py::iterate gives the head. Otherwise it is a
+                    `while` whose only item is its condition, first given by the head.
     py::continue    inputs [condition, *carried]
     py::break       inputs [*carried]
     py::return      inputs [result]
@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, NamedTuple
 
 from torchshim._text import one_line
@@ -87,6 +87,20 @@ class Var:
         """Whether it is this very constant: 1 is neither 1.0 nor True."""
         return type(self.constant) is type(constant) and self.constant == constant
 
+    def owners(self) -> Iterator[tuple[Class | None, str]]:
+        """Each name in its path, with the class that it is looked up in."""
+        return owners(self.root.type.cls if self.root else None, self.path)
+
+    def known_values(self) -> list[Any]:
+        """A constant, or an attribute that no method sets, as each instance has it."""
+        if self.root is None:
+            return [self.constant]
+        cls = self.root.type.cls
+        values: list[Any] = list(cls.instances) if cls is not None and cls.is_module else []
+        for name in self.path:
+            values = [v.fields.get(name) if isinstance(v, Instance) else None for v in values]
+        return values
+
     def made_by(self, *kinds: str) -> Op | None:
         return self.op if self.op is not None and self.op.kind in kinds else None
 
@@ -101,13 +115,24 @@ class Operator(NamedTuple):
 
 @dataclass(eq=False)
 class Op:
+    """`name` is that of the attribute, method or function that it uses.
+
+    `callees` is set where the receiver's class does not tell what a call may reach.
+    """
+
     kind: str
     inputs: list[Var]
     outputs: list[Var]
     blocks: list[Block] = field(default_factory=list)
-    attributes: dict[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
     operator: Operator | None = None
     source: SourceLocation | None = None
+    name: str = ""
+    callees: tuple[Function, ...] = ()
+    is_only_read: bool = False
+    """Nothing changes or keeps the list that it gives, so a tuple or a view of a dict will do."""
+    has_whole_characters: bool = False
+    """No string that it takes has been cut inside a character."""
 
     def __post_init__(self) -> None:
         for output in self.outputs:
@@ -126,9 +151,95 @@ class Op:
         pairs = zip(declared, self.inputs, strict=False)
         return [var for argument, var in pairs if argument.is_written]
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """What tells it from another operator of its kind with the same inputs and callees."""
+        own = (getattr(self, each.name) for each in fields(self)[len(fields(Op)) :])
+        return self.name, self.is_only_read, self.has_whole_characters, *own
+
+    @property
+    def head(self) -> Op | None:
+        """What gives the items, if it is a `for` loop."""
+        is_loop = self.kind == "py::loop"
+        return self.inputs[0].made_by("py::range", "py::iterate") if is_loop else None
+
+    @property
+    def carried(self) -> list[Var]:
+        """The values that a jump carries on, or the inputs that a loop's block has for them."""
+        if self.kind != "py::loop":
+            return self.inputs[self.kind == "py::continue" :]
+        inputs = self.blocks[0].inputs
+        return inputs[len(inputs) - len(self.outputs) :]
+
     def refusal(self, reason: str) -> NotDecompilable:
         place = f" at {self.source}" if self.source else ""
         return NotDecompilable(one_line(f"cannot decompile {self.kind}{place}: {reason}"))
+
+
+@dataclass(eq=False, kw_only=True)
+class Call(Op):
+    """Calls the function `name` of a Python module, or of the generated file without one.
+
+    A py::call may do anything, and a py::pure_call only gives its result. `parameters` names the
+    last inputs, and all but the first `positional` of those are passed by name.
+    """
+
+    module: str = ""
+    parameters: tuple[str, ...] = ()
+    positional: int = 0
+
+    @property
+    def arguments(self) -> dict[str, Var]:
+        named = self.inputs[len(self.inputs) - len(self.parameters) :]
+        return dict(zip(self.parameters, named, strict=True))
+
+    @property
+    def written(self) -> list[Var]:
+        return self.inputs[:1] if "inplace" in self.parameters else []
+
+
+@dataclass(eq=False, kw_only=True)
+class Iteration(Op):
+    """py::iterate goes over its inputs side by side, and counts from `first_index` if that is set.
+
+    `views` has "keys" or "values" for each input, if they are dicts. `span` cuts each list.
+    """
+
+    views: tuple[str, ...] = ()
+    span: slice = field(default_factory=lambda: slice(None))
+    first_index: int | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Indexing(Op):
+    """Subscripts its first input with `items`, in which each int is the position of an input.
+
+    It is py::subscript, py::copy_subscript or py::store. A store takes its value last, and has the
+    `name` of the operator with which it updates, if it does.
+    """
+
+    items: tuple[Any, ...]
+
+
+@dataclass(eq=False, kw_only=True)
+class Conversion(Op):
+    """py::convert turns a caller's argument into its type, and copies containers of `copied`."""
+
+    copied: frozenset[Type]
+
+
+@dataclass(eq=False, kw_only=True)
+class TypeCheck(Op):
+    """prim::isinstance. `types` are annotations as libtorch prints them."""
+
+    types: tuple[str, ...]
+
+
+@dataclass(eq=False, kw_only=True)
+class Raise(Op):
+    """prim::RaiseException, with the exception's `name` and the message as its only input."""
+
+    is_assert: bool
 
 
 @dataclass(eq=False)
@@ -154,6 +265,13 @@ class Block:
             found.append(block := pending.pop())
             pending += [inner for op in block.ops for inner in op.blocks]
         return reversed(found)
+
+    @property
+    def jumps(self) -> list[Op]:
+        """The `break`s and `continue`s of the loop whose body this is."""
+        found = [op for op in self.ops if op.kind in ("py::break", "py::continue")]
+        branches = (inner for op in self.ops if op.kind == "prim::If" for inner in op.blocks)
+        return found + [op for inner in branches for op in inner.jumps]
 
     @property
     def exits(self) -> bool:
@@ -212,6 +330,21 @@ class Class:
     @property
     def name(self) -> str:
         return self.qualified_name.rpartition(".")[2]
+
+    @property
+    def child_names(self) -> list[str]:
+        role = "parameter" if self.base == "ParameterList" else "module"
+        return [name for name, member in self.members.items() if member.role == role]
+
+    @property
+    def is_numbered(self) -> bool:
+        return all(name == str(index) for index, name in enumerate(self.child_names))
+
+    def step(self, name: str) -> str | tuple[int | str]:
+        """How Python reaches a member: by its name, or by the subscript that is in a tuple."""
+        if name not in self.positions:
+            return name
+        return (name,) if self.base == "ModuleDict" else (self.positions[name],)
 
 
 class Layer(NamedTuple):
@@ -285,22 +418,23 @@ class Program:
         methods = (method for cls in self.classes for method in cls.methods.values())
         return [*methods, *self.free_functions]
 
+    @property
+    def ops(self) -> Iterator[Op]:
+        return (op for function in self.functions for op in function.body.walk())
+
     def callees(self, op: Op) -> list[Function]:
         """What an operator may call: through an interface, any method of that name."""
-        if op.kind == "prim::CallFunction":
-            return [op.attributes["function"]]
-        if op.kind != "prim::CallMethod":
-            return []
-        if "callees" in op.attributes:
-            return list(op.attributes["callees"])
-        name, cls = op.attributes["name"], op.inputs[0].type.cls
-        classes = self.classes if cls is None else [cls]
-        return [each.methods[name] for each in classes if name in each.methods]
+        if op.callees or op.kind != "prim::CallMethod":
+            return list(op.callees)
+        classes = self.classes if (cls := op.inputs[0].type.cls) is None else [cls]
+        return [each.methods[op.name] for each in classes if op.name in each.methods]
 
 
-def aten(names: str) -> frozenset[str]:
-    """The kinds of the operators with these names, which spaces separate."""
-    return frozenset(f"aten::{name}" for name in names.split())
+def owners(cls: Class | None, path: tuple[str, ...]) -> Iterator[tuple[Class | None, str]]:
+    """Each name in a path of attributes from `cls`, with the class that it is looked up in."""
+    for name in path:
+        yield cls, name
+        cls = cls.members[name].type.cls if cls and name in cls.members else None
 
 
 def constant(value: Any, type: Type = ANY) -> Var:
@@ -308,16 +442,8 @@ def constant(value: Any, type: Type = ANY) -> Var:
     return Var(known.get(value.__class__, type), constant=value)
 
 
-def expression(
-    template: str,
-    inputs: list[Var],
-    *outputs: Var,
-    effect: Effect = Effect.READS,
-    source: SourceLocation | None = None,
-) -> Op:
-    """An operator that is written as `template`, in which `_0` stands for the first input."""
-    attributes = {"template": template, "effect": effect}
-    return Op("py::expression", inputs, list(outputs), attributes=attributes, source=source)
+def pure_call(name: str, inputs: list[Var], result: Var, module: str = "") -> Op:
+    return Call("py::pure_call", inputs, [result], name=name, module=module)
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -7,33 +7,35 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torchshim.jit.module import Module
-from torchshim.migrate.decompile.effects import is_custom
+from torchshim.migrate.decompile.analyses.effects import is_custom
 from torchshim.migrate.decompile.ir import NotDecompilable, Program
-from torchshim.migrate.decompile.passes.boundary import convert_at_the_boundary
-from torchshim.migrate.decompile.passes.conditions import share_conditions
-from torchshim.migrate.decompile.passes.constants import hoist_constants
-from torchshim.migrate.decompile.passes.containers import recognise_containers
-from torchshim.migrate.decompile.passes.control_flow import restore_exits
-from torchshim.migrate.decompile.passes.enumerations import name_enumerations
-from torchshim.migrate.decompile.passes.hints import improve_hints
-from torchshim.migrate.decompile.passes.indexing import merge_indexing
-from torchshim.migrate.decompile.passes.library import call_torch_itself
-from torchshim.migrate.decompile.passes.loops import restore_iteration, restore_loops
-from torchshim.migrate.decompile.passes.merging import merge_repeated_calls
-from torchshim.migrate.decompile.passes.normal_form import normalise
-from torchshim.migrate.decompile.passes.overflow import wrap_overflow
-from torchshim.migrate.decompile.passes.placement import follow_the_model
-from torchshim.migrate.decompile.passes.plain_values import simplify_plain_values
-from torchshim.migrate.decompile.passes.pruning import drop_stock_code, drop_uncalled_functions
-from torchshim.migrate.decompile.passes.repeats import drop_repeats
-from torchshim.migrate.decompile.passes.rerolling import reroll
-from torchshim.migrate.decompile.passes.scalars import restore_numbers
-from torchshim.migrate.decompile.passes.settings import lift_settings
-from torchshim.migrate.decompile.passes.simplifying import simplify
-from torchshim.migrate.decompile.passes.sizes import unbox_sizes
-from torchshim.migrate.decompile.passes.tensor_idioms import restore_tensor_idioms
-from torchshim.migrate.decompile.passes.training import note_fixed_modes
 from torchshim.migrate.decompile.reading import read_program
+from torchshim.migrate.decompile.rewrites.boundary import convert_at_the_boundary
+from torchshim.migrate.decompile.rewrites.conditions import share_conditions
+from torchshim.migrate.decompile.rewrites.constants import hoist_constants
+from torchshim.migrate.decompile.rewrites.containers import recognise_containers
+from torchshim.migrate.decompile.rewrites.control_flow import restore_exits
+from torchshim.migrate.decompile.rewrites.enumerations import name_enumerations
+from torchshim.migrate.decompile.rewrites.hints import improve_hints
+from torchshim.migrate.decompile.rewrites.indexing import merge_indexing
+from torchshim.migrate.decompile.rewrites.library import call_torch_itself
+from torchshim.migrate.decompile.rewrites.loops import restore_iteration, restore_loops
+from torchshim.migrate.decompile.rewrites.normal_form import normalise
+from torchshim.migrate.decompile.rewrites.overflow import wrap_overflow
+from torchshim.migrate.decompile.rewrites.placement import follow_the_model
+from torchshim.migrate.decompile.rewrites.plain_values import simplify_plain_values
+from torchshim.migrate.decompile.rewrites.repeats import drop_repeats, merge_repeated_calls
+from torchshim.migrate.decompile.rewrites.scalars import restore_numbers
+from torchshim.migrate.decompile.rewrites.settings import lift_settings
+from torchshim.migrate.decompile.rewrites.simplification import simplify
+from torchshim.migrate.decompile.rewrites.sizes import unbox_sizes
+from torchshim.migrate.decompile.rewrites.tensor_idioms import restore_tensor_idioms
+from torchshim.migrate.decompile.rewrites.training import note_fixed_modes
+from torchshim.migrate.decompile.rewrites.unrolled_loops import reroll
+from torchshim.migrate.decompile.rewrites.unused_code import (
+    drop_stock_code,
+    drop_uncalled_functions,
+)
 from torchshim.migrate.decompile.stock.layers import recognise_layers
 from torchshim.migrate.decompile.writing.model_file import write_model
 
@@ -95,7 +97,7 @@ def recover_statements(program: Program) -> None:
 
 
 def _note_custom_operators(program: Program, imports: Sequence[str]) -> None:
-    ops = (op for function in program.functions for op in function.body.walk())
+    ops = program.ops
     if not imports and (custom := sorted({op.kind for op in ops if is_custom(op)})):
         program.notes.append(
             f"model.py needs {', '.join(custom)}: import what registers them before it is used, "

@@ -30,7 +30,9 @@ from torchshim.migrate.decompile.ir import (
     Program,
     TupleValue,
     Type,
+    TypeCheck,
     Var,
+    constant,
 )
 from torchshim.tensor import Tensor
 
@@ -42,6 +44,8 @@ _BOOKKEEPING = {"training", "_is_full_backward_hook", TRANSIENT_BUFFERS}
 _PICKLING = {"__getstate__", "__setstate__"}
 _CONSTRUCTING = ("prim::ListConstruct", "prim::DictConstruct")
 _FILLING = ("aten::append", "aten::extend", "aten::insert", "aten::_set_item")
+# These attributes of a node become its last inputs.
+_SETTINGS = {"prim::TupleSlice": ("beg", "end"), "prim::ConstantChunk": ("chunks", "dim")}
 _PYTHON_TYPES = {"List": list, "Tuple": tuple, "Dict": dict, "Class": Object}
 
 
@@ -69,7 +73,7 @@ def _hint(debug_name: str) -> str:
 def _drop_counters(variables: list[Var], parameters: list[Var]) -> None:
     """Saving turns the second `x` of a function into `x0` or `x12`."""
     names = {var.hint for var in variables + parameters}
-    names.update(op.attributes["name"] for v in variables if (op := v.made_by("prim::GetAttr")))
+    names.update(op.name for v in variables if (op := v.made_by("prim::GetAttr")))
     authors = {var.hint for var in parameters}
     for var in variables:
         source = var.op.source if var.op else None
@@ -181,10 +185,10 @@ class _Reader:
         blocks = [self.block(block, variables) for block in node.blocks]
         self.depth -= 1
         attributes = node.attributes
-        if kind == "prim::CallFunction":
-            attributes = {"function": inputs.pop(0).constant}
-        elif "Subgraph" in attributes:
-            blocks = [self.block(attributes.pop("Subgraph"), {})]
+        callees = (inputs.pop(0).constant,) if kind == "prim::CallFunction" else ()
+        if "Subgraph" in attributes:
+            blocks = [self.block(attributes["Subgraph"], {})]
+        inputs += [constant(attributes[key]) for key in _SETTINGS.get(kind, ())]
         # A constant that has no literal is refused where it is used.
         located = values[0].uses[0].user if kind == "prim::Constant" and values[0].uses else node
         source = place if (place := located.location) and place.file else None
@@ -195,7 +199,11 @@ class _Reader:
                 r"\s*(\w+)(\.(append|extend|insert)\(|\[[^=]+\] = )(?!.* for )", source.text
             )
             inputs[0].hint = inputs[0].hint or (named[1] if named else "")
-        return Op(kind, inputs, outputs, blocks, attributes, self.operator(node), source)
+        if kind == "prim::isinstance":
+            return TypeCheck(kind, inputs, outputs, source=source, types=tuple(attributes["types"]))
+        op = Op(kind, inputs, outputs, blocks, operator=self.operator(node), source=source)
+        op.name, op.callees = attributes.get("name", ""), callees
+        return op
 
     def operator(self, node: libtorch.Node) -> Operator | None:
         if (schema := node.schema) is None:

@@ -12,15 +12,13 @@ from torchshim.migrate.decompile.ir import (
     ANY,
     UNDEFINED,
     Block,
-    Effect,
+    Call,
     Function,
     Op,
     Program,
     Var,
     constant,
-    expression,
 )
-from torchshim.migrate.decompile.passes.simplifying import jumps
 from torchshim.migrate.export import quantized
 
 RUN = "run_that_is_being_exported"
@@ -30,8 +28,7 @@ _ONLY_TALK = ("prim::Print", "aten::warn")
 
 
 def _ask(method: str, inputs: list[Var], *outputs: Var) -> Op:
-    arguments = ", ".join(f"_{index}" for index in range(len(inputs)))
-    return expression(f"{RUN}.{method}({arguments})", inputs, *outputs, effect=Effect.WRITES)
+    return Call("py::call", inputs, list(outputs), module=RUN, name=method)
 
 
 def drop_other_methods(program: Program, method: str) -> None:
@@ -68,7 +65,7 @@ def _changed_attribute(op: Op) -> str | None:
     for var in op.written:
         if var.type.kind in ("List", "Dict"):
             read = var.made_by("prim::GetAttr")
-            return read.attributes["name"] if read else next(reversed(var.path), None)
+            return read.name if read else next(reversed(var.path), None)
     return None
 
 
@@ -102,7 +99,7 @@ class _Rewriter:
         for op, previous in zip(block.ops, [None, *block.ops], strict=False):
             if op.source is not None and op.source != place:
                 ops.append(self.reach(place := op.source))
-            if op.kind == "prim::If" and not any(map(jumps, op.blocks)):
+            if op.kind == "prim::If" and not any(each.jumps for each in op.blocks):
                 ops += self.branch(op, previous, function)
             else:
                 for inner in op.blocks:
@@ -118,9 +115,9 @@ class _Rewriter:
         if (reason := _obstacle(op)) is not None:
             return [_ask("refuse", [constant(reason)], *op.outputs)]
         if op.kind == "prim::SetAttr":
-            return [_ask("store", [*op.inputs, constant(op.attributes["name"])])]
+            return [_ask("store", [*op.inputs, constant(op.name)])]
         if op.kind == "prim::RaiseException":
-            return [_ask("fail", [constant(op.attributes["name"]), *op.inputs])]
+            return [_ask("fail", [constant(op.name), *op.inputs])]
         if (name := _changed_attribute(op)) is not None:
             return [op, _ask("note_change", [constant(name)])]
         return [] if op.kind in _ONLY_TALK else [op]

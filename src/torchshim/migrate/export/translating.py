@@ -12,10 +12,10 @@ import torch
 from torchshim._trees import leaves, map_leaves
 from torchshim.jit.module import Module
 from torchshim.migrate.decompile.ir import Instance, NotDecompilable
-from torchshim.migrate.decompile.passes.constants import hoist_constants
-from torchshim.migrate.decompile.passes.overflow import wrap_overflow
 from torchshim.migrate.decompile.pipeline import recover_structure
 from torchshim.migrate.decompile.reading import read_program
+from torchshim.migrate.decompile.rewrites.constants import hoist_constants
+from torchshim.migrate.decompile.rewrites.overflow import wrap_overflow
 from torchshim.migrate.decompile.writing.model_file import write_model
 from torchshim.migrate.export import numbers, quantized, rewriting, state
 from torchshim.migrate.export.refusal import refusal

@@ -120,7 +120,8 @@ def spell(op: Op, args: list[ast.expr]) -> ast.expr | ast.stmt | None:
         return template("_0 * _1", *args)
     if kinds[:1] == ["Dict"]:
         if op.kind in DICT_VIEWS:
-            return template(f"list({DICT_VIEWS[op.kind]})", *args)
+            view = template(DICT_VIEWS[op.kind], *args)
+            return view if op.is_only_read else template("list(_0)", view)
         if op.kind in _DICT_METHODS:
             return call(attribute(args[0], op.kind.removeprefix("aten::")), args[1:])
         return _written(op, _ON_DICTS.get(op.kind), args)

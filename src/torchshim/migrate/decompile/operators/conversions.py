@@ -9,9 +9,6 @@ import torch
 from torchshim.migrate.decompile.ir import Op, Type, Var
 from torchshim.migrate.decompile.syntax import call, literal, statement, template
 
-AS_TUPLE = "may_stay_a_tuple"
-"""Marks an operator that gives sizes, where nothing needs them to be a list."""
-
 _ATTRIBUTES = (
     *("dtype", "device", "layout", "requires_grad", "data", "grad", "itemsize", "nbytes", "name"),
     *("is_cpu", "is_cuda", "is_ipu", "is_maia", "is_meta", "is_mkldnn", "is_mps", "is_mtia"),
@@ -137,7 +134,7 @@ def spell(op: Op, args: list[ast.expr]) -> ast.expr | ast.stmt | None:
     first = op.inputs[0].type.kind if op.inputs else None
     if op.kind in _SIZES and len(args) <= len(_SIZES[op.kind]):
         sizes = template(_SIZES[op.kind][len(args) - 1], *args)
-        needs_list = gives_sizes(op) and not op.attributes.get(AS_TUPLE)
+        needs_list = gives_sizes(op) and not op.is_only_read
         return template("list(_0)", sizes) if needs_list else sizes
     if first in ("Tensor", "DeviceObj") and op.kind in _ON_TENSORS_AND_DEVICES:
         return template(_ON_TENSORS_AND_DEVICES[op.kind], *args)
@@ -156,8 +153,7 @@ def spell(op: Op, args: list[ast.expr]) -> ast.expr | ast.stmt | None:
     if op.kind == "aten::Generator":
         return _generator(op, args)
     if op.kind == "prim::ConstantChunk":
-        chunks, dim = op.attributes["chunks"], op.attributes["dim"]
-        return template("_0.chunk(_1, _2)", args[0], literal(chunks), literal(dim))
+        return template("_0.chunk(_1, _2)", *args)
     if op.kind == "aten::manual_seed":
         return statement("torch.manual_seed(_0)" if len(args) == 1 else "_0.manual_seed(_1)", *args)
     if op.kind == "aten::save":

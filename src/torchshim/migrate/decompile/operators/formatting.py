@@ -6,7 +6,7 @@ import ast
 import re
 
 from torchshim.migrate.decompile.ir import Op, Type, Var
-from torchshim.migrate.decompile.operators.strings import WHOLE, is_whole_constant, rejoined
+from torchshim.migrate.decompile.operators.strings import is_whole_constant, rejoined
 from torchshim.migrate.decompile.syntax import call, literal, name, statement, template
 
 _SAME_AS_ITEM = {"Int", "Bool", "None", "Tensor"}
@@ -55,14 +55,14 @@ def _f_string(op: Op, parts: list[str | ast.FormattedValue]) -> ast.expr:
     if not values:
         return literal(text)
     joined = ast.JoinedStr([*values, ast.Constant(text)] if text else values)
-    return rejoined(joined) if fields_touch and not op.attributes.get(WHOLE) else joined
+    return rejoined(joined) if fields_touch and not op.has_whole_characters else joined
 
 
 def _format(op: Op, args: list[ast.expr]) -> ast.expr:
     text = op.inputs[0].constant
     if not is_whole_constant(op.inputs[0]) or text.count("{}") >= len(args):
         filled = call(name("format_text"), args)
-        return filled if op.attributes.get(WHOLE) else rejoined(filled)
+        return filled if op.has_whole_characters else rejoined(filled)
     first, *pieces = text.split("{}")
     parts: list[str | ast.FormattedValue] = [first]
     for var, arg, piece in zip(op.inputs[1:], args[1:], pieces, strict=False):

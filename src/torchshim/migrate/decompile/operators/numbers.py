@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
+from torchshim.migrate.decompile.analyses.signs import Sign, is_nonzero, sign
 from torchshim.migrate.decompile.ir import Op, Var
-from torchshim.migrate.decompile.operators.signs import Sign, is_nonzero, sign
 from torchshim.migrate.decompile.syntax import literal, template
 
 COMPARISONS = {

@@ -14,11 +14,12 @@ from torchshim.migrate.decompile.operators import (
     conversions,
     formatting,
     numbers,
+    python,
     strings,
     type_checks,
 )
 
-_TOPICS = (formatting, type_checks, conversions, numbers, strings, containers)
+_TOPICS = (python, formatting, type_checks, conversions, numbers, strings, containers)
 # `torch.ops` cannot convert an argument that a schema declares so.
 _TYPE_VARIABLE = re.compile(r"\bt(\d|Val)?\b")
 

@@ -1,7 +1,7 @@
 """Strings, which to TorchScript are bytes, and whose methods know only ASCII.
 
 The bytes of a character that was cut apart are kept as Python keeps those of a file name: see
-`support.bytewise`. An operator marked `WHOLE` is given no such string.
+`support.bytewise`.
 """
 
 from __future__ import annotations
@@ -15,8 +15,6 @@ from torchshim.migrate.decompile.ir import Op, Var
 from torchshim.migrate.decompile.operators.containers import slice_of
 from torchshim.migrate.decompile.operators.numbers import COMPARISONS
 from torchshim.migrate.decompile.syntax import attribute, call, template
-
-WHOLE = "has_whole_characters"
 
 _CLASSES = ("digit", "decimal", "numeric", "alnum", "alpha", "upper", "lower", "title")
 _CASES = ("lower", "upper", "swapcase", "capitalize", "title")
@@ -58,7 +56,7 @@ def is_whole_constant(var: Var) -> bool:
 
 
 def is_whole(op: Op, var: Var) -> bool:
-    return is_whole_constant(var) or op.attributes.get(WHOLE, False)
+    return is_whole_constant(var) or op.has_whole_characters
 
 
 def searches_all(op: Op) -> bool:
@@ -121,7 +119,7 @@ def _on_string(op: Op, args: list[ast.expr]) -> ast.expr | None:
     if op.kind in _ON_BYTES:
         return template(_ON_BYTES[op.kind], *map(bytewise, op.inputs, args))
     if op.kind in COMPARISONS:
-        is_same = method in ("eq", "ne") or op.attributes.get(WHOLE, False)
+        is_same = method in ("eq", "ne") or op.has_whole_characters
         operands = args if is_same else list(map(bytewise, op.inputs, args))
         return template(COMPARISONS[op.kind], *operands)
     if method == "add":
@@ -130,7 +128,7 @@ def _on_string(op: Op, args: list[ast.expr]) -> ast.expr | None:
     if method == "join":
         joined, separator = template("_0.join(_1)", *args), op.inputs[0]
         keeps_apart = is_whole_constant(separator) and separator.constant != ""
-        return joined if keeps_apart or op.attributes.get(WHOLE) else rejoined(joined)
+        return joined if keeps_apart or op.has_whole_characters else rejoined(joined)
     if method == "slice":
         data = bytewise(op.inputs[0], args[0])
         return rejoined(ast.Subscript(data, slice_of(op, args), ast.Load()))
@@ -144,7 +142,7 @@ def _on_string(op: Op, args: list[ast.expr]) -> ast.expr | None:
         return rejoined(_on_bytes(op, method, args[:2] if op.inputs[2].equals(" ") else args))
     if method == "replace":
         args = _without_default_limit(op, args)
-        is_same = op.attributes.get(WHOLE, False)
+        is_same = op.has_whole_characters
         return _method(method, args) if is_same else rejoined(_on_bytes(op, method, args))
     # Python refuses an empty separator here.
     if method in ("partition", "rpartition") and is_whole_constant(op.inputs[1]):

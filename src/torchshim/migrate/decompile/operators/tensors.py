@@ -23,9 +23,6 @@ from torchshim.migrate.decompile.operators.tensor_calls import (
 from torchshim.migrate.decompile.operators.tensor_candidates import candidates
 from torchshim.migrate.decompile.operators.tensor_rules import spell_by_rule
 
-MAY_BE_TUPLE = "may_be_tuple"
-"""The attribute of an operator whose resulting list is only read, so that a tuple will do."""
-
 _CONTAINERS = ("List", "Dict")
 _UNCONVERTIBLE = {"Class", "Interface", "Enum", "Any", "Future", "Await", "RRef", "Function"}
 
@@ -169,6 +166,6 @@ def spell(op: Op, args: list[ast.expr]) -> ast.expr | ast.stmt:
     if spelling is None:
         return _spell_through_ops(op, op.operator, args)
     gives_list = [var.type.kind for var in op.outputs] == ["List"]
-    if gives_list and isinstance(spelling, ast.expr) and not op.attributes.get(MAY_BE_TUPLE):
+    if gives_list and isinstance(spelling, ast.expr) and not op.is_only_read:
         return syntax.template("list(_0)", spelling)
     return spelling

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from torchshim.migrate.decompile.ir import Op, Type
+from torchshim.migrate.decompile.ir import Op, Type, TypeCheck
 from torchshim.migrate.decompile.operators.numbers import COMPARISONS
 from torchshim.migrate.decompile.syntax import template
 
@@ -60,10 +60,10 @@ def _pattern(op: Op, annotation: ast.expr) -> str:
     raise op.refusal(f"a check for the type {ast.unparse(annotation)} is not supported")
 
 
-def _instance_check(op: Op, args: list[ast.expr]) -> ast.expr:
+def _instance_check(op: TypeCheck, args: list[ast.expr]) -> ast.expr:
     possible = [each.kind for each in _alternatives(op.inputs[0].type)]
     classes, patterns = [], []
-    for text in op.attributes["types"]:
+    for text in op.types:
         try:
             annotation = ast.parse(text, mode="eval").body
         except SyntaxError:
@@ -85,7 +85,7 @@ def _instance_check(op: Op, args: list[ast.expr]) -> ast.expr:
 def spell(op: Op, args: list[ast.expr]) -> ast.expr | None:
     if op.kind in ("aten::__is__", "aten::__isnot__"):
         return _identity(op, args)
-    if op.kind == "prim::isinstance":
+    if isinstance(op, TypeCheck):
         return _instance_check(op, args)
     if op.kind == "prim::id":
         return template("0 if _0 is None else id(_0)", *args)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torchshim.migrate.decompile.editing import Replacements, rewrite
 from torchshim.migrate.decompile.ir import TENSOR, Class, Function, Op, Program, Type, Var, constant
-from torchshim.migrate.decompile.passes.simplifying import simplify
+from torchshim.migrate.decompile.rewrites.simplification import simplify
 from torchshim.migrate.decompile.stock.terms import Argument
 
 
@@ -65,7 +65,7 @@ def _rewritten(op: Op, call: StockCall, replacements: Replacements) -> list[Op]:
 
     inputs = [op.inputs[0], *map(given, call.arguments)]
     result = Var(_type_of(call.gives)) if call.gives else op.outputs[0]
-    ops.append(Op(op.kind, inputs, [result], attributes={"name": "forward"}, source=op.source))
+    ops.append(Op(op.kind, inputs, [result], name="forward", source=op.source))
     if call.gives:
         unpack(result, call.gives)
         replacements[op.outputs[0]] = picked(call.returned)
@@ -77,9 +77,9 @@ def redirect_calls(program: Program, calls: Mapping[tuple[Class, str], StockCall
 
     def rule(op: Op, replacements: Replacements) -> list[Op] | None:
         cls = op.inputs[0].type.cls if op.kind == "prim::CallMethod" else None
-        if cls is None or (cls, op.attributes["name"]) not in calls:
+        if cls is None or (cls, op.name) not in calls:
             return None
-        call = calls[cls, op.attributes["name"]]
+        call = calls[cls, op.name]
         if call is None:
             replacements[op.outputs[0]] = constant(None)
             return []

@@ -73,9 +73,9 @@ def own_code(cls: Class, entries: list[Function]) -> Iterator[Op]:
     while pending:
         for op in pending.pop().body.walk():
             yield op
-            callee = op.attributes.get("function")
+            callee = next(iter(op.callees), None)
             if op.kind == "prim::CallMethod" and op.inputs[0].type.cls is cls:
-                callee = cls.methods[op.attributes["name"]]
+                callee = cls.methods[op.name]
             if callee is not None and callee not in seen:
                 seen.add(callee)
                 pending.append(callee)
@@ -90,10 +90,12 @@ def _has_threshold(op: Op, words: frozenset[str], known: list[Any]) -> bool:
 
 
 def _is_expected(op: Op, words: frozenset[str], known: list[Any]) -> bool:
-    if _STRUCTURE.fullmatch(op.kind) or (op.kind == "py::expression" and not op.outputs):
+    if _STRUCTURE.fullmatch(op.kind) or op.kind == "py::assert_not_none":
         return True
     namespace, _, name = op.kind.partition("::")
-    if op.kind != "py::expression" and (op.operator is None or namespace not in ("aten", "prim")):
+    if not op.kind.startswith("py::") and (
+        op.operator is None or namespace not in ("aten", "prim")
+    ):
         return False
     types = (part for var in op.inputs + op.outputs for part in var.type.parts())
     if op.inputs and op.outputs and all(part.kind != "Tensor" for part in types):

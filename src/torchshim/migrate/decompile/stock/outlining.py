@@ -58,8 +58,8 @@ def restore_calls(program: Program) -> None:
         with contextlib.suppress(Mismatch):
             match_operator(bare[cls], cls.instances[0], Expression(method, {}))
             cls.methods[method.name] = method
-            named = {"name": method.name}
-            return [Op("prim::CallMethod", [owner, given], op.outputs, [], named, source=op.source)]
+            inputs, name = [owner, given], method.name
+            return [Op("prim::CallMethod", inputs, op.outputs, name=name, source=op.source)]
         return None
 
     for function in program.functions if bare else ():

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchshim.migrate.decompile.ir import Class, Function, Instance, Op, Program, Var
+from torchshim.migrate.decompile.analyses.call_graph import call_sites
+from torchshim.migrate.decompile.ir import Class, Function, Instance, Program, Var
 
 _MISSING = object()
 
@@ -38,7 +38,7 @@ def uses_in(program: Program, functions: Iterable[Function]) -> Iterator[Use]:
                 yield from _reads(var)
             for op in block.ops:
                 if op.kind in actions and (cls := op.inputs[0].type.cls):
-                    yield Use(cls, actions[op.kind], op.attributes["name"])
+                    yield Use(cls, actions[op.kind], op.name)
                 elif op.kind == "prim::CallMethod":
                     action = "call" if op.inputs[0].type.cls else "dispatch"
                     callees = program.callees(op)
@@ -60,15 +60,12 @@ class PassedTensors:
     """A trace reads a tied weight in one module, and passes it to the others as an argument."""
 
     def __init__(self, program: Program) -> None:
-        self._calls: dict[Function, list[tuple[Function, Op]]] = collections.defaultdict(list)
+        self._calls = call_sites(program)
         # Anything may be given to the root's methods, and through an interface.
         self._open = set(program.root.cls.methods.values())
-        for caller in program.functions:
-            for op in caller.body.walk():
-                for callee in program.callees(op):
-                    self._calls[callee].append((caller, op))
-                    if op.kind == "prim::CallMethod" and op.inputs[0].type.cls is None:
-                        self._open.add(callee)
+        for op in program.ops:
+            if op.kind == "prim::CallMethod" and op.inputs[0].type.cls is None:
+                self._open.update(program.callees(op))
 
     def _argument(self, method: Function, index: int) -> Any:
         calls = () if method in self._open else self._calls[method]

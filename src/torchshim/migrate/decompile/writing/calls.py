@@ -11,8 +11,7 @@ import torch
 
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.editing import identity
-from torchshim.migrate.decompile.ir import Class, Op, Program, constant
-from torchshim.migrate.decompile.passes.containers import steps
+from torchshim.migrate.decompile.ir import Class, Op, Program, constant, owners
 
 _SPECIAL_METHODS = {
     "__len__": "len(_0)",
@@ -42,8 +41,8 @@ def implicit_call(method: str, args: list[ast.expr]) -> ast.expr | ast.stmt | No
 
 
 def member(owner: ast.expr, cls: Class | None, path: tuple[str, ...]) -> ast.expr:
-    for step in steps(cls, path):
-        if isinstance(step, str):
+    for holder, name in owners(cls, path):
+        if isinstance(step := holder.step(name) if holder else name, str):
             owner = syntax.attribute(owner, step)
         else:
             owner = ast.Subscript(owner, syntax.literal(step[0]), ast.Load())

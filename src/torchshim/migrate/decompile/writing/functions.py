@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchshim.migrate.decompile import syntax
-from torchshim.migrate.decompile.effects import shapes_change
+from torchshim.migrate.decompile.analyses.effects import shapes_change
 from torchshim.migrate.decompile.ir import Class, Function, Instance, Program, leaves
 from torchshim.migrate.decompile.writing.calls import property_of
 from torchshim.migrate.decompile.writing.idioms import restore_expressions

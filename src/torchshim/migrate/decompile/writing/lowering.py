@@ -6,12 +6,18 @@ Each value gets a local of its own. Those that a branch or loop merges are assig
 from __future__ import annotations
 
 import ast
+import builtins
+from collections.abc import Sequence
 
 from torchshim.migrate.decompile import syntax
-from torchshim.migrate.decompile.effects import effect_of
-from torchshim.migrate.decompile.ir import UNDEFINED, Block, Effect, Op, Var
-from torchshim.migrate.decompile.passes.simplifying import carried, passed
+from torchshim.migrate.decompile.analyses.effects import effect_of
+from torchshim.migrate.decompile.ir import UNDEFINED, Block, Effect, Iteration, Op, Raise, Var
 from torchshim.migrate.decompile.writing.operations import Operations
+
+
+def _target(items: Sequence[ast.expr], is_numbered: bool = False) -> ast.expr:
+    parts = [items[0], _target(items[1:])] if is_numbered else list(items)
+    return syntax.clone(parts[0] if len(parts) == 1 else ast.Tuple(parts, ast.Store()))
 
 
 class Lowering:
@@ -50,17 +56,15 @@ class Lowering:
                     op.inputs[0].is_constant and self.operations.function.result.kind == "None"
                 )
                 return [ast.Return(None if is_bare else self.read(op.inputs[0]))]
-            case "prim::RaiseException":
-                return [self.raising(op)]
-        return self.operations.statements(op)
+        return [self.raising(op)] if isinstance(op, Raise) else self.operations.statements(op)
 
-    def raising(self, op: Op) -> ast.stmt:
-        name, (message,) = op.attributes["name"], op.inputs
-        is_builtin = op.attributes["is_builtin"]
+    def raising(self, op: Raise) -> ast.stmt:
+        name, (message,), known = op.name, op.inputs, getattr(builtins, op.name, None)
+        is_builtin = isinstance(known, type) and issubclass(known, BaseException)
         cls = syntax.name(name) if is_builtin else self.operations.values.exception(name)
         error = cls if message.equals("") else syntax.call(cls, [self.read(message)])
         statement = ast.Raise(error, None)
-        if op.attributes["is_assert"]:
+        if op.is_assert:
             self.draft.assertions.add(statement)
         return statement
 
@@ -101,17 +105,21 @@ class Lowering:
         body, (head, *initial) = op.blocks[0], op.inputs
         names = {var: self.declare(var, is_merged=True) for var in body.inputs}
         items = list(names.values())[: len(names) - len(initial)]
-        before = []
-        for first, inner, final in zip(initial, carried(op), op.outputs, strict=True):
-            if first.constant is not UNDEFINED or not op.attributes.get("is_never_empty"):
+        before, source = [], op.head
+        # A loop over a container of layers runs at least once.
+        may_be_empty = not (isinstance(source, Iteration) and source.inputs[0].type.cls)
+        for first, inner, final in zip(initial, op.carried, op.outputs, strict=True):
+            if first.constant is not UNDEFINED or may_be_empty:
                 before.append(self.copy(self.read(inner), self.read(first)))
             self.operations.expressions[final] = names[inner]
             self.draft.locals[names[inner].id].hint = final.hint or inner.hint
         self.loops.append(op)
         statements = self.block(body)
         self.loops.pop()
-        if "target" in op.attributes:
-            target = syntax.template(op.attributes["target"], *items)
+        if source is not None:
+            target = _target(
+                items, isinstance(source, Iteration) and source.first_index is not None
+            )
             return [*before, ast.For(target, self.read(head), statements, [], lineno=0)]
         if head.equals(True):
             return [*before, ast.While(ast.Constant(True), statements, [])]
@@ -121,11 +129,11 @@ class Lowering:
 
     def jump(self, op: Op) -> list[ast.stmt]:
         loop = self.loops[-1]
-        targets, sources = carried(loop), passed(op)
+        targets, sources = loop.carried, op.carried
         if op.kind == "py::break":
             return [*self.assign_at_once(targets, sources), ast.Break()]
         going = op.inputs[0]
-        if "target" not in loop.attributes and not loop.inputs[0].equals(True):
+        if loop.head is None and not loop.inputs[0].equals(True):
             condition = loop.blocks[0].inputs[0]
             return [*self.assign_at_once([condition, *targets], [going, *sources]), ast.Continue()]
         if going.equals(True):

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.analyses.equality import Equality
 from torchshim.migrate.decompile.ir import Class, Function, Instance, Program
-from torchshim.migrate.decompile.passes.merging import Equality
 from torchshim.migrate.decompile.writing import calls
 from torchshim.migrate.decompile.writing.assembly import assemble
 from torchshim.migrate.decompile.writing.functions import Functions

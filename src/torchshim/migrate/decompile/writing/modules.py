@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.analyses.equality import Equality
 from torchshim.migrate.decompile.ir import TENSOR, Class, Instance, Type
-from torchshim.migrate.decompile.passes.containers import is_numbered, is_plain_container
-from torchshim.migrate.decompile.passes.merging import Equality
 from torchshim.migrate.decompile.writing import recipes
 from torchshim.migrate.decompile.writing.functions import Functions
 from torchshim.migrate.decompile.writing.parameters import Constructor
@@ -30,8 +29,14 @@ from torchshim.migrate.decompile.writing.values import Values
 _LAYERS = "<layers>"
 
 
+def _is_plain_container(cls: Class) -> bool:
+    """Whether it adds nothing to its base class."""
+    has_more = cls.methods or cls.constants or len(cls.child_names) < len(cls.members)
+    return cls.name == cls.base and cls.base != "Module" and not has_more
+
+
 def _takes_layers(cls: Class) -> bool:
-    return cls.base in ("Sequential", "ModuleList", "ParameterList") and is_numbered(cls)
+    return cls.base in ("Sequential", "ModuleList", "ParameterList") and cls.is_numbered
 
 
 def _is_tensor(type: Type) -> bool:
@@ -78,7 +83,7 @@ class Modules:
         groups: dict[tuple[int, ...], _Group] = {}
         for module in dict.fromkeys(each for _, each in root.named_modules(into_layers=False)):
             cls = module.cls
-            if module.layer is None and not is_plain_container(cls) and not _is_empty(cls):
+            if module.layer is None and not _is_plain_container(cls) and not _is_empty(cls):
                 # By height, so that no constructor depends on itself. A class without code is
                 # cheap to repeat, and then need not be given its layers.
                 length = 0 if cls.methods else len(module.children)
@@ -93,7 +98,7 @@ class Modules:
     def _measure_height(self, module: Instance) -> int:
         children = () if module.layer else module.children.values()
         below = max(map(self._height, children), default=0)
-        return below + (module.layer is None and not is_plain_container(module.cls))
+        return below + (module.layer is None and not _is_plain_container(module.cls))
 
     def _recipe(self, module: Instance) -> Recipe:
         if module.layer is not None:

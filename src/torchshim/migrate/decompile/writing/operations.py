@@ -8,10 +8,11 @@ from collections.abc import Callable
 import torch
 
 from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.analyses.effects import effect_of
 from torchshim.migrate.decompile.editing import users
-from torchshim.migrate.decompile.effects import effect_of
-from torchshim.migrate.decompile.ir import Class, Function, Op, Program, Var
+from torchshim.migrate.decompile.ir import Class, Conversion, Function, Op, Program, Var, owners
 from torchshim.migrate.decompile.operators import plain, tensors
+from torchshim.migrate.decompile.operators.python import converted
 from torchshim.migrate.decompile.writing import calls
 from torchshim.migrate.decompile.writing.draft import Draft, Local
 from torchshim.migrate.decompile.writing.values import Values, has_field_names
@@ -25,14 +26,12 @@ def _fallback(op: Op | None) -> str:
         return f"size{op.inputs[-1].constant}".replace("-1", "_last").replace("-", "_")
     if op is None or op.kind not in ("prim::CallMethod", "prim::GetAttr"):
         return ""
-    name: str = op.attributes["name"]
-    return op.inputs[0].path[-1] if name == "forward" and op.inputs[0].path else name
+    return op.inputs[0].path[-1] if op.name == "forward" and op.inputs[0].path else op.name
 
 
 def _role(cls: Class | None, path: tuple[str, ...]) -> str | None:
-    for name in path[:-1]:
-        cls = cls.members[name].type.cls if cls and name in cls.members else None
-    return cls.members[path[-1]].role if cls and path and path[-1] in cls.members else None
+    *_, (cls, name) = (None, ""), *owners(cls, path)
+    return cls.members[name].role if cls and name in cls.members else None
 
 
 def _may_be_parameter(var: Var) -> bool:
@@ -105,19 +104,17 @@ class Operations:
 
     def _structural(self, op: Op, args: list[ast.expr]) -> ast.expr | ast.stmt | None:
         """The operators that arrange values or reach into objects."""
-        attributes = op.attributes
+        if isinstance(op, Conversion):
+            return converted(args[0], op.inputs[0].type, op.copied, self.values.annotation)
         match op.kind:
-            case "py::expression":
-                written = syntax.statement(attributes["template"], *args)
-                return written.value if isinstance(written, ast.Expr) else written
             case "prim::CallFunction":
-                return calls.call(self.program, op, self.symbol(attributes["function"]), args)
+                return calls.call(self.program, op, self.symbol(op.callees[0]), args)
             case "prim::CallMethod":
-                return calls.implicit_call(attributes["name"], args) or self._method_call(op, args)
+                return calls.implicit_call(op.name, args) or self._method_call(op, args)
             case "prim::CreateObject":
                 return syntax.template("object.__new__(_0)", self._class_of(op.outputs[0]))
             case "prim::GetAttr":
-                return calls.member(args[0], op.inputs[0].type.cls, (attributes["name"],))
+                return calls.member(args[0], op.inputs[0].type.cls, (op.name,))
             case "prim::SetAttr":
                 return self._store(op, *args)
             case "prim::ListConstruct":
@@ -136,8 +133,7 @@ class Operations:
                     return syntax.attribute(args[0], whole.type.fields[index.constant])
                 return syntax.template("_0[_1]", *args)
             case "prim::TupleSlice":
-                bounds = map(syntax.literal, (attributes["beg"], attributes["end"]))
-                return syntax.template("_0[_1:_2]", args[0], *bounds)
+                return syntax.template("_0[_1:_2]", *args)
             case "prim::EnumValue":
                 return syntax.attribute(args[0], "value")
             case "prim::EnumName":
@@ -157,7 +153,7 @@ class Operations:
         """The call of `__init__` on an object that was just created."""
         readers = self.readers[var] if var.made_by("prim::CreateObject") else []
         methods = (op for op in readers if isinstance(op, Op) and op.kind == "prim::CallMethod")
-        return next((op for op in methods if op.attributes["name"] == "__init__"), None)
+        return next((op for op in methods if op.name == "__init__"), None)
 
     def _construction(self, op: Op) -> ast.stmt:
         cls = self._class_of(op.inputs[0])
@@ -166,16 +162,16 @@ class Operations:
         return syntax.assign(self.declare(op.inputs[0]), made)
 
     def _method_call(self, op: Op, args: list[ast.expr]) -> ast.expr:
-        receiver, name = op.inputs[0], op.attributes["name"]
-        owners = [receiver.type.cls or callee.owner for callee in self.program.callees(op)]
-        is_module = all(cls and cls.is_module for cls in owners or [receiver.type.cls])
+        receiver, name = op.inputs[0], op.name
+        classes = [receiver.type.cls or callee.owner for callee in self.program.callees(op)]
+        is_module = all(cls and cls.is_module for cls in classes or [receiver.type.cls])
         is_layer = is_module and receiver is not self.function.body.inputs[0]
         is_called = name == ("forward" if is_layer else "__call__")
         function = args[0] if is_called else syntax.attribute(args[0], name)
         return calls.call(self.program, op, function, args)
 
     def _store(self, op: Op, owner: ast.expr, value: ast.expr) -> ast.stmt:
-        (target, stored), name = op.inputs, op.attributes["name"]
+        (target, stored), name = op.inputs, op.name
         role, parts = _role(target.type.cls, (name,)), (owner, syntax.literal(name), value)
         # nn.Module would refuse a plain tensor as a parameter, and make one of a buffer.
         if role == "parameter" and not (stored.op and stored.op.written):

@@ -182,7 +182,7 @@ def _plain_constructor(cls: Class) -> list[str] | None:
         return None
     body = cls.methods["__init__"].body
     receiver, *parameters = body.inputs
-    stores = [(op.kind, op.attributes.get("name"), op.inputs) for op in body.ops[:-1]]
+    stores = [(op.kind, op.name, op.inputs) for op in body.ops[:-1]]
     expected = [("prim::SetAttr", var.hint, [receiver, var]) for var in parameters]
     names = [var.hint for var in parameters]
     return names if stores == expected and all(map(syntax.is_plain_name, names)) else None

@@ -1,0 +1,59 @@
+"""Makes attributes of the tensors and objects that are constants in a module's code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchshim.migrate.decompile.analyses.effects import tags_of
+from torchshim.migrate.decompile.editing import identity, reached
+from torchshim.migrate.decompile.ir import Class, Instance, Member, Op, Program, Var, leaves
+
+
+def _is_number(var: Var, op: Op | None) -> bool:
+    """Whether it is a Python number that a trace wrapped. Such a tensor suits every device."""
+    tensor = var.constant
+    if not isinstance(tensor, torch.Tensor) or tensor.dim() or op is None or var in op.written:
+        return False
+    is_wrapped = tensor.dtype in (torch.float64, torch.int64, torch.bool, torch.complex128)
+    return is_wrapped and (torch.Tag.pointwise in tags_of(op) or op.kind.endswith("_"))
+
+
+def _name(var: Var, op: Op | None) -> str:
+    roles = [name for name, each in op.arguments.items() if each is var] if op else []
+    if op is None or not roles or roles[0] in ("self", "other", "input"):
+        return "constant"
+    return f"{op.kind.partition('::')[2].strip('_')}_{roles[0]}"
+
+
+def _hoist(cls: Class) -> None:
+    names: dict[Any, str] = {}
+    counts: dict[str, int] = {}
+
+    def attribute_for(var: Var, op: Op | None, receiver: Var) -> Var:
+        held = any(isinstance(leaf, (torch.Tensor, Instance)) for leaf in leaves(var.constant))
+        if not held or _is_number(var, op):
+            return var
+        if (key := identity(var)) not in names:
+            name = stem = _name(var, op)
+            while name in cls.members or name in cls.methods or name in cls.constants:
+                counts[stem] = counts.get(stem, 1) + 1
+                name = f"{stem}{counts[stem]}"
+            names[key], cls.members[name] = name, Member(var.type, "attribute")
+            for instance in cls.instances:
+                instance.fields[name] = var.constant
+        return reached(receiver, (names[key],), var.type)
+
+    for method in cls.methods.values():
+        receiver = method.body.inputs[0]
+        for op in method.body.walk():
+            op.inputs = [attribute_for(var, op, receiver) for var in op.inputs]
+        for block in method.body.nested():
+            block.outputs = [attribute_for(var, None, receiver) for var in block.outputs]
+
+
+def hoist_constants(program: Program) -> None:
+    for cls in program.classes:
+        if cls.is_module:
+            _hoist(cls)

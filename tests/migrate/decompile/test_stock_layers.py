@@ -11,7 +11,7 @@ from torch import nn
 
 import torchshim
 from torchshim.migrate.decompile.ir import Layer
-from torchshim.migrate.decompile.pipeline import recover_structure
+from torchshim.migrate.decompile.pipeline import PASSES, run_passes
 from torchshim.migrate.decompile.reading import read_program
 
 INDICES = "indices"
@@ -121,7 +121,7 @@ either_tracer = pytest.mark.parametrize("traced", [traced, traced_by_us])
 
 def recognised(module):
     program = read_program(module)
-    recover_structure(program)
+    run_passes(program, PASSES)
     return program
 
 
@@ -434,11 +434,11 @@ def test_recognising_does_not_import_the_compiler(tmp_path):
     scripted(model).save(tmp_path / "model.pt")
     code = """
         import sys, torchshim
-        from torchshim.migrate.decompile.pipeline import recover_structure
+        from torchshim.migrate.decompile.pipeline import PASSES, run_passes
         from torchshim.migrate.decompile.reading import read_program
 
         program = read_program(torchshim.load(sys.argv[1]))
-        recover_structure(program)
+        run_passes(program, PASSES)
         assert all(each.layer for each in program.root.children.values())
         assert "torch._dynamo" not in sys.modules
     """

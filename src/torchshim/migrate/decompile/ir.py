@@ -411,6 +411,7 @@ class Program:
     free_functions: list[Function]
     is_frozen: bool
     was_traced: bool
+    exported_method: str | None = None
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -1,14 +1,17 @@
-"""The decompiler's steps, in order."""
+"""The decompiler's passes, in order. Export runs a part of the same table."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torchshim.jit.module import Module
 from torchshim.migrate.decompile.analyses.effects import is_custom
 from torchshim.migrate.decompile.ir import NotDecompilable, Program
+from torchshim.migrate.decompile.printer import printed
 from torchshim.migrate.decompile.reading import read_program
 from torchshim.migrate.decompile.rewrites.boundary import convert_at_the_boundary
 from torchshim.migrate.decompile.rewrites.conditions import share_conditions
@@ -27,17 +30,78 @@ from torchshim.migrate.decompile.rewrites.plain_values import simplify_plain_val
 from torchshim.migrate.decompile.rewrites.repeats import drop_repeats, merge_repeated_calls
 from torchshim.migrate.decompile.rewrites.scalars import restore_numbers
 from torchshim.migrate.decompile.rewrites.settings import lift_settings
-from torchshim.migrate.decompile.rewrites.simplification import simplify
+from torchshim.migrate.decompile.rewrites.simplification import simplify_all
 from torchshim.migrate.decompile.rewrites.sizes import unbox_sizes
 from torchshim.migrate.decompile.rewrites.tensor_idioms import restore_tensor_idioms
 from torchshim.migrate.decompile.rewrites.training import note_fixed_modes
 from torchshim.migrate.decompile.rewrites.unrolled_loops import reroll
-from torchshim.migrate.decompile.rewrites.unused_code import (
-    drop_stock_code,
-    drop_uncalled_functions,
-)
+from torchshim.migrate.decompile.rewrites.unused_code import drop_other_methods, drop_unused_code
 from torchshim.migrate.decompile.stock.layers import recognise_layers
+from torchshim.migrate.decompile.verifier import verify
 from torchshim.migrate.decompile.writing.model_file import write_model
+
+Rewrite = Callable[[Program], None]
+
+
+class Pass(NamedTuple):
+    """`after` lists the passes whose work it needs, and `before` those that would hide its own."""
+
+    run: Rewrite
+    after: tuple[Rewrite, ...] = ()
+    before: tuple[Rewrite, ...] = ()
+    in_export: bool = True
+
+
+PASSES = (
+    Pass(normalise),
+    Pass(restore_loops, after=(normalise,)),
+    Pass(share_conditions, after=(restore_loops,)),
+    Pass(simplify_all, after=(restore_loops,)),
+    Pass(improve_hints, before=(unbox_sizes,)),
+    Pass(unbox_sizes, after=(simplify_all,)),
+    Pass(restore_numbers, after=(unbox_sizes,), before=(recognise_layers, name_enumerations)),
+    Pass(simplify_all, after=(restore_numbers,)),
+    Pass(recognise_layers, after=(normalise,), before=(call_torch_itself,)),
+    Pass(drop_unused_code),
+    Pass(call_torch_itself, after=(simplify_all,)),
+    Pass(drop_unused_code, after=(call_torch_itself,)),
+    Pass(drop_repeats, after=(unbox_sizes,), before=(merge_repeated_calls,)),
+    Pass(merge_repeated_calls),
+    Pass(recognise_containers, after=(merge_repeated_calls,)),
+    Pass(note_fixed_modes, after=(drop_unused_code,)),
+    Pass(name_enumerations, after=(call_torch_itself,), before=(restore_exits,)),
+    Pass(follow_the_model, after=(name_enumerations,)),
+    Pass(lift_settings, after=(recognise_containers,)),
+    Pass(convert_at_the_boundary, before=(restore_exits,)),
+    Pass(drop_other_methods, after=(recognise_containers,)),
+    # Export leaves out what only makes the code readable. `torch.cond` needs branches with outputs.
+    Pass(reroll, after=(recognise_containers,), before=(restore_exits,), in_export=False),
+    Pass(restore_exits, after=(restore_loops,), in_export=False),
+    Pass(share_conditions, after=(restore_exits,), in_export=False),
+    Pass(restore_iteration, after=(restore_exits,), in_export=False),
+    Pass(simplify_all, after=(restore_iteration,), in_export=False),
+    Pass(wrap_overflow, after=(restore_loops,)),
+    Pass(merge_indexing, after=(restore_loops,), before=(hoist_constants,), in_export=False),
+    # These two find the lists that are only read, so no later pass may add a reader to a list.
+    Pass(restore_tensor_idioms, after=(merge_indexing,), in_export=False),
+    Pass(hoist_constants),
+    Pass(simplify_plain_values, after=(restore_tensor_idioms, hoist_constants), in_export=False),
+)
+
+
+def run_passes(program: Program, passes: Sequence[Pass]) -> None:
+    """TORCHSHIM_VERIFY_IR checks the program after each pass, and TORCHSHIM_PRINT_IR prints it."""
+    done, shown = set[Rewrite](), os.environ.get("TORCHSHIM_PRINT_IR", "").split(",")
+    for step in passes:
+        name = step.run.__name__
+        if not done.issuperset(step.after) or not done.isdisjoint(step.before):
+            raise AssertionError(f"the pass {name} is out of its declared order")
+        step.run(program)
+        done.add(step.run)
+        if name in shown or "all" in shown:
+            print(f"# after {name}\n{printed(program)}", file=sys.stderr)
+        if os.environ.get("TORCHSHIM_VERIFY_IR"):
+            verify(program, name)
 
 
 class Translation(NamedTuple):
@@ -48,57 +112,8 @@ class Translation(NamedTuple):
     notes: list[str]
 
 
-def _simplify_all(program: Program) -> None:
-    for function in program.functions:
-        simplify(function.body)
-
-
-def recover_structure(program: Program, *, with_layers: bool = True) -> None:
-    """Finds the layers and containers, and undoes what tracing and scripting did to values."""
-    normalise(program)
-    for function in program.functions:
-        restore_loops(function)
-        share_conditions(function)
-    _simplify_all(program)
-    improve_hints(program)
-    unbox_sizes(program)
-    restore_numbers(program)
-    _simplify_all(program)
-    if with_layers:
-        recognise_layers(program)
-    drop_stock_code(program)
-    drop_uncalled_functions(program)
-    call_torch_itself(program)
-    drop_uncalled_functions(program)
-    drop_repeats(program)
-    merge_repeated_calls(program)
-    recognise_containers(program)
-    note_fixed_modes(program)
-    name_enumerations(program)
-    follow_the_model(program)
-    lift_settings(program)
-    convert_at_the_boundary(program)
-
-
-def recover_statements(program: Program) -> None:
-    """Finds the loops, exits and subscripts that the author wrote."""
-    for function in program.functions:
-        reroll(program, function)
-        restore_exits(function)
-        share_conditions(function)
-    for function in program.functions:
-        restore_iteration(program, function)
-    _simplify_all(program)
-    wrap_overflow(program)
-    merge_indexing(program)
-    restore_tensor_idioms(program)
-    hoist_constants(program)
-    simplify_plain_values(program)
-
-
 def _note_custom_operators(program: Program, imports: Sequence[str]) -> None:
-    ops = program.ops
-    if not imports and (custom := sorted({op.kind for op in ops if is_custom(op)})):
+    if not imports and (custom := sorted({op.kind for op in program.ops if is_custom(op)})):
         program.notes.append(
             f"model.py needs {', '.join(custom)}: import what registers them before it is used, "
             "or name that package with --import or imports="
@@ -109,8 +124,7 @@ def translate(module: Module, imports: Sequence[str] = ()) -> Translation:
     """The weights share memory with the module."""
     try:
         program = read_program(module)
-        recover_structure(program)
-        recover_statements(program)
+        run_passes(program, PASSES)
         _note_custom_operators(program, imports)
         return Translation(*write_model(program, imports), program.notes)
     except RecursionError:

@@ -31,28 +31,6 @@ def _ask(method: str, inputs: list[Var], *outputs: Var) -> Op:
     return Call("py::call", inputs, list(outputs), module=RUN, name=method)
 
 
-def drop_other_methods(program: Program, method: str) -> None:
-    """What the export never calls must not be a reason to refuse it."""
-    root = program.root.cls
-    names = [method, *(name for _, name in root.hooks)]
-    pending = [root.methods[name] for name in names if name in root.methods]
-    # Python calls these itself: those of an object such as `__lt__`, and a layer in a Sequential.
-    pending += [
-        function
-        for cls in program.classes
-        for name, function in cls.methods.items()
-        if cls is not root and (name == "forward" or not cls.is_module)
-    ]
-    needed = set(pending)
-    while pending:
-        fresh = {f for op in pending.pop().body.walk() for f in program.callees(op)} - needed
-        needed |= fresh
-        pending += fresh
-    for cls in program.classes:
-        cls.methods = {name: each for name, each in cls.methods.items() if each in needed}
-    program.free_functions = [each for each in program.free_functions if each in needed]
-
-
 def _captured(block: Block) -> list[Var]:
     """The values that a block takes from outside."""
     own = {var for inner in block.nested() for var in inner.inputs}

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from torchshim.migrate.decompile.pipeline import PASSES, run_passes
+from torchshim.migrate.decompile.stock.layers import recognise_layers
+
 import copy
 import enum
 from concurrent.futures import ThreadPoolExecutor
@@ -54,11 +57,10 @@ class Translated:
         self.signature = module.method(method).python_signature(as_torch=True)
         try:
             program = read_program(module)
+            program.exported_method = method
             # Layers are recognised by running them, and a view's tensors have no values by now.
-            recover_structure(program, with_layers=not for_view)
-            rewriting.drop_other_methods(program, method)
-            wrap_overflow(program)
-            hoist_constants(program)
+            skipped = recognise_layers if for_view else None
+            run_passes(program, [p for p in PASSES if p.in_export and p.run is not skipped])
             self.run = Run(rewriting.report_to_run(program))
             code, weights = write_model(program, ())
         except NotDecompilable as error:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torchshim.migrate.decompile.ir import Program
+
 from collections.abc import Iterator
 
 from torchshim.migrate.decompile.editing import Matching, Readers, identity, users
@@ -64,12 +66,13 @@ def _move_to_head(before: list[Op], loop: Op, readers: Readers) -> None:
             return
 
 
-def share_conditions(function: Function) -> None:
-    readers = users(function.body)
-    for block in list(function.body.nested()):
-        ops: list[Op] = []
-        for op in block.ops:
-            if op.kind == "py::loop" and op.head is None:
-                _move_to_head(ops, op, readers)
-            ops.append(op)
-        block.ops = ops
+def share_conditions(program: Program) -> None:
+    for function in program.functions:
+        readers = users(function.body)
+        for block in list(function.body.nested()):
+            ops: list[Op] = []
+            for op in block.ops:
+                if op.kind == "py::loop" and op.head is None:
+                    _move_to_head(ops, op, readers)
+                ops.append(op)
+            block.ops = ops

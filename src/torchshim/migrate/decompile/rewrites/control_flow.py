@@ -6,6 +6,8 @@ sets the flag. The flag is then constant, and goes with the branch.
 
 from __future__ import annotations
 
+from torchshim.migrate.decompile.ir import Program
+
 import itertools
 
 from torchshim.migrate.decompile.analyses.effects import effect_of
@@ -147,10 +149,11 @@ def _settle(body: Block) -> None:
             return
 
 
-def restore_exits(function: Function) -> None:
-    body = function.body
-    body.ops.append(Op("py::return", body.outputs, []))
-    body.outputs = []
-    _settle(body)
-    while rewrite(body, _flatten):
+def restore_exits(program: Program) -> None:
+    for function in program.functions:
+        body = function.body
+        body.ops.append(Op("py::return", body.outputs, []))
+        body.outputs = []
         _settle(body)
+        while rewrite(body, _flatten):
+            _settle(body)

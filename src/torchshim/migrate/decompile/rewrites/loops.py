@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from torchshim.migrate.decompile.ir import Program
+
+from torchshim.migrate.decompile.ir import Program
+
 import re
 
 from torchshim.migrate.decompile.analyses.effects import changed_containers
@@ -70,15 +74,16 @@ def _as_python_loop(before: list[Op], loop: Op, readers: Readers) -> None:
     loop.kind, loop.inputs, body.outputs = "py::loop", [head, *initial], []
 
 
-def restore_loops(function: Function) -> None:
-    readers = users(function.body)
-    for block in list(function.body.nested()):
-        ops: list[Op] = []
-        for op in block.ops:
-            if op.kind == "prim::Loop":
-                _as_python_loop(ops, op, readers)
-            ops.append(op)
-        block.ops = ops
+def restore_loops(program: Program) -> None:
+    for function in program.functions:
+        readers = users(function.body)
+        for block in list(function.body.nested()):
+            ops: list[Op] = []
+            for op in block.ops:
+                if op.kind == "prim::Loop":
+                    _as_python_loop(ops, op, readers)
+                ops.append(op)
+            block.ops = ops
 
 
 def _lengths(count: Var) -> list[Op]:
@@ -155,11 +160,12 @@ def _is_shared(made: Var, reads: list[Op | Block]) -> bool:
     return any(map(keeps, reads))
 
 
-def restore_iteration(program: Program, function: Function) -> None:
-    readers = users(function.body)
-    for block in list(function.body.nested()):
-        for loop in block.ops:
-            if (head := loop.head) is not None and head.kind == "py::range":
-                _iterate_range(loop, head, readers)
-                if len(head.inputs) == 1:
-                    _iterate_lists(program, block, loop, head, readers)
+def restore_iteration(program: Program) -> None:
+    for function in program.functions:
+        readers = users(function.body)
+        for block in list(function.body.nested()):
+            for loop in block.ops:
+                if (head := loop.head) is not None and head.kind == "py::range":
+                    _iterate_range(loop, head, readers)
+                    if len(head.inputs) == 1:
+                        _iterate_lists(program, block, loop, head, readers)

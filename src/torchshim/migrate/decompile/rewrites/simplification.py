@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torchshim.migrate.decompile.ir import Program
+
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -177,3 +179,8 @@ def drop_dead_code(body: Block) -> bool:
 def simplify(body: Block) -> None:
     while fold_constants(body) | drop_dead_code(body):
         pass
+
+
+def simplify_all(program: Program) -> None:
+    for function in program.functions:
+        simplify(function.body)

@@ -219,14 +219,14 @@ def _find_run(block: Block, readers: Readers) -> _Run | None:
     return None
 
 
-def reroll(program: Program, function: Function) -> None:
-    pending = [function.body]
+def reroll(program: Program) -> None:
+    pending = [(function, function.body) for function in program.functions]
     while pending:
-        block = pending.pop()
+        function, block = pending.pop()
         while _first_uses(block) and (run := _find_run(block, readers := users(function.body))):
             ops, replacements = _roll(program, run, readers)
             block.ops[run.start : run.start + sum(map(len, run.segments))] = []
             after = Block([], block.ops[run.start :], block.outputs)
             substitute(after, replacements)
             block.ops[run.start :], block.outputs = ops + after.ops, after.outputs
-        pending += [inner for op in block.ops for inner in op.blocks]
+        pending += [(function, inner) for op in block.ops for inner in op.blocks]

@@ -109,4 +109,6 @@ def recognise_layers(program: Program) -> None:
             instance.layer = finding.layer
             calls |= {(instance.cls, name): call for name, call in finding.calls.items()}
     redirect_calls(program, calls)
+    for cls in classes:
+        cls.methods = {}
     _keep_traced_modes(program, findings)

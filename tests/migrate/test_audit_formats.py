@@ -13,16 +13,7 @@ import zipfile
 import pytest
 import safetensors.torch
 import torch
-from model_files import (
-    audited,
-    flatbuffer,
-    package,
-    rezipped,
-    tarred,
-    torchscript,
-    written,
-    zipped,
-)
+from model_files import audited, flatbuffer, package, rezipped, tarred, torchscript, written, zipped
 from support import stock
 from torch import nn
 

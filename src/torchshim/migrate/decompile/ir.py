@@ -340,6 +340,11 @@ class Class:
     def is_numbered(self) -> bool:
         return all(name == str(index) for index, name in enumerate(self.child_names))
 
+    def add_attribute(self, name: str, type: Type, value: Any) -> None:
+        self.members[name] = Member(type, "attribute")
+        for instance in self.instances:
+            instance.fields[name] = value
+
     def step(self, name: str) -> str | tuple[int | str]:
         """How Python reaches a member: by its name, or by the subscript that is in a tuple."""
         if name not in self.positions:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile.pipeline import PASSES, run_passes
-from torchshim.migrate.decompile.stock.layers import recognise_layers
-
 import copy
 import enum
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +12,9 @@ import torch
 from torchshim._trees import leaves, map_leaves
 from torchshim.jit.module import Module
 from torchshim.migrate.decompile.ir import Instance, NotDecompilable
-from torchshim.migrate.decompile.pipeline import recover_structure
+from torchshim.migrate.decompile.pipeline import PASSES, run_passes
 from torchshim.migrate.decompile.reading import read_program
-from torchshim.migrate.decompile.rewrites.constants import hoist_constants
-from torchshim.migrate.decompile.rewrites.overflow import wrap_overflow
+from torchshim.migrate.decompile.stock.layers import recognise_layers
 from torchshim.migrate.decompile.writing.model_file import write_model
 from torchshim.migrate.export import numbers, quantized, rewriting, state
 from torchshim.migrate.export.refusal import refusal

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile.ir import Program
-
 from collections.abc import Iterator
 
 from torchshim.migrate.decompile.editing import Matching, Readers, identity, users
-from torchshim.migrate.decompile.ir import Block, Function, Op, Var, constant
+from torchshim.migrate.decompile.ir import Block, Op, Program, Var, constant
 
 _LONGEST_CONDITION = 40
 

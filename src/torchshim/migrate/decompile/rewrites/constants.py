@@ -8,7 +8,8 @@ import torch
 
 from torchshim.migrate.decompile.analyses.effects import tags_of
 from torchshim.migrate.decompile.editing import identity, reached
-from torchshim.migrate.decompile.ir import Class, Instance, Member, Op, Program, Var, leaves
+from torchshim.migrate.decompile.ir import Class, Instance, Op, Program, Var, leaves
+from torchshim.migrate.decompile.names import Names
 
 
 def _is_number(var: Var, op: Op | None) -> bool:
@@ -29,20 +30,15 @@ def _name(var: Var, op: Op | None) -> str:
 
 def _hoist(cls: Class) -> None:
     names: dict[Any, str] = {}
-    counts: dict[str, int] = {}
+    scope = Names.of_members(cls)
 
     def attribute_for(var: Var, op: Op | None, receiver: Var) -> Var:
         held = any(isinstance(leaf, (torch.Tensor, Instance)) for leaf in leaves(var.constant))
         if not held or _is_number(var, op):
             return var
         if (key := identity(var)) not in names:
-            name = stem = _name(var, op)
-            while name in cls.members or name in cls.methods or name in cls.constants:
-                counts[stem] = counts.get(stem, 1) + 1
-                name = f"{stem}{counts[stem]}"
-            names[key], cls.members[name] = name, Member(var.type, "attribute")
-            for instance in cls.instances:
-                instance.fields[name] = var.constant
+            names[key] = scope.new(_name(var, op))
+            cls.add_attribute(names[key], var.type, var.constant)
         return reached(receiver, (names[key],), var.type)
 
     for method in cls.methods.values():

@@ -6,8 +6,6 @@ sets the flag. The flag is then constant, and goes with the branch.
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile.ir import Program
-
 import itertools
 
 from torchshim.migrate.decompile.analyses.effects import effect_of
@@ -17,8 +15,8 @@ from torchshim.migrate.decompile.ir import (
     UNDEFINED,
     Block,
     Effect,
-    Function,
     Op,
+    Program,
     Var,
     constant,
 )

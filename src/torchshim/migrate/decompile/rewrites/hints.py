@@ -6,6 +6,7 @@ import re
 
 from torchshim.migrate.decompile.analyses.call_graph import outermost_traces, private_callees
 from torchshim.migrate.decompile.ir import Function, Op, Program, Var
+from torchshim.migrate.decompile.names import Names
 
 _NAMELESS = re.compile(r"input\d*|argument_\d+")
 
@@ -26,20 +27,12 @@ def _improve(function: Function, private: dict[Op, Function]) -> None:
                 var.suggestion = item.hint or item.suggestion
         if (callee := private.get(op)) is None:
             continue
-        taken = {var.hint for var in callee.body.inputs}
+        names = Names(var.hint for var in callee.body.inputs)
         for argument, var in zip(op.inputs, callee.body.inputs, strict=False):
             if _NAMELESS.fullmatch(var.hint):
-                stem = "size" if var.type.kind == "Int" else "x"
-                names = [
-                    argument.hint,
-                    argument.suggestion,
-                    stem,
-                    *(f"{stem}{n}" for n in range(2, len(taken) + 3)),
-                ]
-                var.hint = next(
-                    n for n in names if n and n not in taken and not _NAMELESS.fullmatch(n)
-                )
-                taken.add(var.hint)
+                given = (n for n in (argument.hint, argument.suggestion) if n not in names.taken)
+                usable = (n for n in given if n and not _NAMELESS.fullmatch(n))
+                var.hint = names.new(next(usable, "size" if var.type.kind == "Int" else "x"))
         _improve(callee, private)
         result = callee.body.outputs[0]
         op.outputs[0].suggestion = result.hint or result.suggestion

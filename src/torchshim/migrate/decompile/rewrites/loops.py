@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile.ir import Program
-
-from torchshim.migrate.decompile.ir import Program
-
 import re
 
 from torchshim.migrate.decompile.analyses.effects import changed_containers
@@ -15,7 +11,6 @@ from torchshim.migrate.decompile.ir import (
     BOOL,
     INT,
     Block,
-    Function,
     Iteration,
     Op,
     Program,

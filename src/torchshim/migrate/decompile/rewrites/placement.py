@@ -12,7 +12,6 @@ from torchshim.migrate.decompile.ir import (
     TENSOR,
     Class,
     Function,
-    Member,
     Op,
     Program,
     Type,
@@ -20,12 +19,12 @@ from torchshim.migrate.decompile.ir import (
     constant,
     pure_call,
 )
+from torchshim.migrate.decompile.names import Names
 from torchshim.migrate.decompile.reading import is_authored
 
 _ON_THE_CPU = ("lengths", "batch_sizes", "tensor_indices_or_sections")
 _UNPACK = {"prim::TupleUnpack", "prim::ListUnpack", "aten::values", "aten::__getitem__"}
 _DTYPE = Type("ScalarType")
-_MARKER = "placement"
 
 
 def _weights(program: Program) -> Iterator[torch.Tensor]:
@@ -85,11 +84,10 @@ class _Placement:
         """One that shows where `.to()` has put the module. A child's would go with that child."""
         fields = self.cls.instances[0].fields
         floats = (n for n, v in fields.items() if getattr(v, "dtype", None) is torch.float32)
-        if (name := next(floats, _MARKER)) not in fields:
+        if (name := next(floats, None)) is None:
+            name = Names.of_members(self.cls).new("placement")
             device = next((tensor.device for tensor in _weights(self.program)), "cpu")
-            self.cls.members[name] = Member(TENSOR, "attribute")
-            for instance in self.cls.instances:
-                instance.fields[name] = torch.empty(0, dtype=torch.float32, device=device)
+            self.cls.add_attribute(name, TENSOR, torch.empty(0, dtype=torch.float32, device=device))
         return reached(self.method.body.inputs[0], (name,), TENSOR)
 
     def device(self, op: Op) -> Var:

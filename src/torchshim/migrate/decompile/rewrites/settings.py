@@ -9,7 +9,8 @@ from collections.abc import Hashable
 
 from torchshim.migrate.decompile.analyses.equality import Equality
 from torchshim.migrate.decompile.editing import identity, reached
-from torchshim.migrate.decompile.ir import Class, Member, Op, Program, Var
+from torchshim.migrate.decompile.ir import Class, Op, Program, Var
+from torchshim.migrate.decompile.names import Names
 
 _MOST_SETTINGS = 6
 _NAMES = {
@@ -44,15 +45,11 @@ def _lift(classes: list[Class]) -> None:
         if len(set(values)) > 1:
             columns.setdefault(values, []).append(column)
     for alike in columns.values() if len(columns) <= _MOST_SETTINGS else ():
-        stem, first = _NAMES[alike[0][0][1].kind], classes[0]
-        names = (f"{stem}{n}" if n > 1 else stem for n in range(1, len(first.members) + 3))
-        name = next(each for each in names if each not in first.members | first.methods)
+        name = Names.of_members(classes[0]).new(_NAMES[alike[0][0][1].kind])
         for column in alike:
             for cls, (receiver, op, index) in zip(classes, column, strict=True):
                 setting = op.inputs[index]
-                cls.members[name] = Member(setting.type, "attribute")
-                for instance in cls.instances:
-                    instance.fields[name] = setting.constant
+                cls.add_attribute(name, setting.type, setting.constant)
                 op.inputs[index] = reached(receiver, (name,), setting.type)
 
 

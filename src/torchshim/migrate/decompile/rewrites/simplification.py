@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile.ir import Program
-
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +9,16 @@ from typing import Any
 from torchshim.migrate.decompile.analyses.effects import effect_of
 from torchshim.migrate.decompile.analyses.flows import Read, merges
 from torchshim.migrate.decompile.editing import Replacements, identity, reached, resolved, rewrite
-from torchshim.migrate.decompile.ir import TENSOR, UNDEFINED, Block, Effect, Op, Var, constant
+from torchshim.migrate.decompile.ir import (
+    TENSOR,
+    UNDEFINED,
+    Block,
+    Effect,
+    Op,
+    Program,
+    Var,
+    constant,
+)
 
 _COMPARISONS: dict[str, Callable[..., Any]] = {
     **{f"aten::{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},

@@ -20,7 +20,6 @@ from torchshim.migrate.decompile.ir import (
     UNDEFINED,
     Block,
     Class,
-    Function,
     Iteration,
     Op,
     Program,

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 
 from torchshim.migrate.decompile import scaffolding, support, syntax
-from torchshim.migrate.decompile.writing.naming import identifier_from, unused_name
+from torchshim.migrate.decompile.names import Names
 from torchshim.migrate.decompile.writing.symbols import Symbols
 
 _IMPORTS = {
@@ -74,17 +74,14 @@ def assemble(
     own = [*(each for symbol in symbols.defined.values() for each in symbol.statements), *closing]
     copied, shadowed = _with_library(own), _shadowed(own)
     used = {node.id for node in _names([*own, *copied])}
-    taken = {*vars(builtins), *_IMPORTS, *_library(), "annotations", "build", "load"}
-    taken.update(package.partition(".")[0] for package in imports)
+    names = Names([*vars(builtins), *_IMPORTS, *_library(), "annotations", "build", "load"])
+    names.taken.update(package.partition(".")[0] for package in imports)
     renamed, aliases = {}, []
     for identifier, symbol in symbols.defined.items():
-        avoided = taken | shadowed.get(identifier, set())
-        renamed[identifier] = unused_name(identifier_from(symbol.wanted_name), avoided)
-        taken.add(renamed[identifier])
+        renamed[identifier] = names.new(symbol.wanted_name, shadowed.get(identifier, ()))
     for name, local in sorted(shadowed.items()):
         if name in local:
-            renamed[name] = unused_name(f"{name}_", taken | local)
-            taken.add(renamed[name])
+            renamed[name] = names.new(f"{name}_", local)
             aliases.append(_alias(name, renamed[name]))
     for node in (node for each in own for node in ast.walk(each)):
         if isinstance(node, ast.Name):

@@ -11,10 +11,11 @@ import torch
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.analyses.effects import shapes_change
 from torchshim.migrate.decompile.ir import Class, Function, Instance, Program, leaves
+from torchshim.migrate.decompile.names import Names
 from torchshim.migrate.decompile.writing.calls import property_of
 from torchshim.migrate.decompile.writing.idioms import restore_expressions
 from torchshim.migrate.decompile.writing.lowering import Lowering
-from torchshim.migrate.decompile.writing.naming import identifier_from, name_locals, unused_name
+from torchshim.migrate.decompile.writing.naming import name_locals
 from torchshim.migrate.decompile.writing.operations import Operations
 from torchshim.migrate.decompile.writing.polishing import polish
 from torchshim.migrate.decompile.writing.symbols import Symbols, function_definition, signature
@@ -55,10 +56,10 @@ class Functions:
     def define(self, function: Function, name: str) -> ast.FunctionDef:
         context = self._values, self._symbol, self._shapes_change
         lowering = Lowering(Operations(self._program, function, *context))
-        draft, names = lowering.draft, list[str]()
+        draft, scope, names = lowering.draft, Names(), list[str]()
         for var in function.body.inputs:
             is_receiver = function.owner is not None and not names
-            names.append(unused_name("self" if is_receiver else identifier_from(var.hint), names))
+            names.append(scope.new("self" if is_receiver else var.hint))
             draft.locals[lowering.declare(var).id].fixed = names[-1]
         body = restore_expressions(lowering.block(function.body), draft)
         result = self._values.annotation(function.result)
@@ -72,7 +73,7 @@ class Functions:
         """Their definitions, and what must follow the class for names that `def` cannot give."""
         definitions: list[ast.stmt] = []
         afterwards = []
-        taken = {*cls.methods, *cls.members}
+        names = Names.of_members(cls)
         order = sorted(cls.methods, key=lambda name: (name != "__init__", name.endswith("_setter")))
         for name, method in ((name, cls.methods[name]) for name in order):
             if found := property_of(name):
@@ -83,10 +84,7 @@ class Functions:
                 ]
                 definitions.append(definition)
                 continue
-            spelled = (
-                name if syntax.is_plain_name(name) else unused_name(identifier_from(name), taken)
-            )
-            taken.add(spelled)
+            spelled = name if syntax.is_plain_name(name) else names.new(name)
             definitions.append(self.define(method, spelled))
             if spelled != name:
                 places = (

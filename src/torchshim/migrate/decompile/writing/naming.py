@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 import collections
-import re
-from collections.abc import Container, Iterator
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.names import Names, identifier_from, numbered
 from torchshim.migrate.decompile.writing.draft import (
     Draft,
     all_statements,
@@ -30,23 +31,6 @@ _BY_KIND = {
     "Tuple": "result",
 }
 _MOST_TRIED = 8
-
-
-def identifier_from(text: str, otherwise: str = "value") -> str:
-    """The text itself if Python can read it as a name, and otherwise something near it."""
-    if syntax.is_plain_name(text):
-        return text
-    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")[:40] or otherwise
-    name = f"{otherwise}_{name}" if name[0].isdigit() else name
-    return name if syntax.is_plain_name(name) else f"{name}_"
-
-
-def numbered(name: str, number: int) -> str:
-    return name if number == 1 else f"{name}{'_' if name[-1].isdigit() else ''}{number}"
-
-
-def unused_name(name: str, taken: Container[str]) -> str:
-    return next(each for n in range(1, 2**31) if (each := numbered(name, n)) not in taken)
 
 
 @dataclass(eq=False)
@@ -154,27 +138,24 @@ def name_locals(function: ast.FunctionDef, draft: Draft, reserved: set[str]) -> 
     present = local_names(function)
     appearances = collections.Counter(variables[name.id] for name in present)
     owners = {variable.name: variable for variable in variables.values() if variable.name}
-    next_number: dict[str, int] = collections.defaultdict(lambda: _MOST_TRIED)
+    names = Names([*owners, *reserved])
     for key, variable in variables.items():
         if variable.name or variable not in appearances:
             continue
-        if not any(
-            draft.reads[member] for member in variable.members
-        ) and "_" not in owners | dict.fromkeys(reserved):
+        if not any(draft.reads[member] for member in variable.members) and "_" not in names.taken:
             variable.name = "_"
             continue
         stem = identifier_from(
             variable.hint or suggestions.get(key) or _BY_KIND.get(draft.locals[key].kind, "value")
         )
         stem = f"{stem}_" if stem in reserved or stem in ("l", "O", "I", "self") else stem
-        for name in (numbered(stem, n) for n in range(1, _MOST_TRIED + 1)):
-            if name not in reserved and (name not in owners or variable.can_join(owners[name])):
-                break
-        else:
-            while name in owners or name in reserved:
-                next_number[stem] += 1
-                name = numbered(stem, next_number[stem])
-        variable.name = name
+        # An earlier variable's name will do if the two are never needed at once.
+        usual = (numbered(stem, number) for number in range(1, _MOST_TRIED + 1))
+        tried = itertools.takewhile(names.taken.__contains__, usual)
+        shared = (
+            name for name in tried if name not in reserved and variable.can_join(owners[name])
+        )
+        variable.name = name = next(shared, None) or names.new(stem)
         owners.setdefault(name, variable).join(variable)
     for node in present:
         draft.kinds[node] = draft.locals[node.id].kind

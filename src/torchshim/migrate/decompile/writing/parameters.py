@@ -7,7 +7,7 @@ import collections
 from typing import NamedTuple
 
 from torchshim.migrate.decompile import syntax
-from torchshim.migrate.decompile.writing.naming import identifier_from, unused_name
+from torchshim.migrate.decompile.names import Names, identifier_from
 from torchshim.migrate.decompile.writing.recipes import Recipe
 from torchshim.migrate.decompile.writing.symbols import signature
 
@@ -83,9 +83,8 @@ class Constructor:
         words = [label.strip("<>_") for label in labels]
         words = [word for word in words if not word.isdigit()] or ["layer"]
         words[-1] = "layer" if words[-1] == "layers" and labels[-1].isdigit() else words[-1]
-        short, long = identifier_from(words[-1]), identifier_from("_".join(words[-2:]))
-        taken = {*self._parameters, *_RESERVED}
-        name = unused_name(long if short in taken else short, taken)
+        names, short = Names([*self._parameters, *_RESERVED]), identifier_from(words[-1])
+        name = names.new("_".join(words[-2:]) if short in names.taken else short)
         self._parameters[name] = _Parameter(values, _default(values))
         return name
 

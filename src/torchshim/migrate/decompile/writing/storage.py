@@ -12,6 +12,7 @@ import torch
 
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.ir import EnumValue, Instance, TupleValue, leaves
+from torchshim.migrate.decompile.names import Names
 from torchshim.migrate.decompile.writing import calls
 from torchshim.migrate.decompile.writing.values import Values
 
@@ -62,6 +63,7 @@ class Storage:
         self._parameters: dict[int, torch.nn.Parameter] = {}
         self._detached: dict[int, torch.Tensor] = {}
         self._variables: dict[Instance, ast.expr] = {}
+        self._names = Names()
         modules = list(self._unique_modules((), root))
         held = _contents([list(module.fields.values()) for _, module, _ in modules], set())
         self._holders = collections.Counter(leaf for leaf in held if isinstance(leaf, Instance))
@@ -158,7 +160,7 @@ class Storage:
                 made = self._values.script_object(
                     part, lambda item: self._values.value(item, stored)
                 )
-                self._variables[part] = syntax.verbatim(f"shared{len(self._variables) + 1}")
+                self._variables[part] = syntax.verbatim(self._names.new("shared"))
                 self.assignments.append(syntax.assign(syntax.clone(self._variables[part]), made))
             return syntax.clone(self._variables[part])
 

@@ -82,9 +82,9 @@ PASSES = (
     Pass(simplify_all, after=(restore_iteration,), in_export=False),
     Pass(wrap_overflow, after=(restore_loops,)),
     Pass(merge_indexing, after=(restore_loops,), before=(hoist_constants,), in_export=False),
-    # These two find the lists that are only read, so no later pass may add a reader to a list.
     Pass(restore_tensor_idioms, after=(merge_indexing,), in_export=False),
     Pass(hoist_constants),
+    # This finds the lists that are only read, so no later pass may add a reader to one.
     Pass(simplify_plain_values, after=(restore_tensor_idioms, hoist_constants), in_export=False),
 )
 

@@ -36,7 +36,9 @@ MAY_VIEW = kinds(
     "conj_physical cartesian_prod dequantize pad constant_pad_nd pad_sequence "
     "_pack_padded_sequence _pad_packed_sequence"
 )
-READ_ANY_SEQUENCE = kinds("__getitem__ __contains__ len list", prim="ListUnpack", py="iterate")
+READ_ANY_SEQUENCE = kinds(
+    "__getitem__ __contains__ __is__ __isnot__ len list", prim="ListUnpack", py="iterate"
+)
 
 # Dtypes of results.
 GIVE_BOOLS = kinds(

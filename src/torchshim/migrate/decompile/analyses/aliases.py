@@ -9,7 +9,7 @@ from torchshim import _torch
 from torchshim.migrate.decompile import traits
 from torchshim.migrate.decompile.analyses.effects import is_mutable
 from torchshim.migrate.decompile.analyses.flows import Attribute, Groups, Place, Read, flows
-from torchshim.migrate.decompile.ir import Function, Op, Program, Var
+from torchshim.migrate.decompile.ir import Block, Call, Function, Op, Program, Var
 
 # Weights may be tied, so all attributes are one group.
 _ATTRIBUTES = Attribute("")
@@ -20,6 +20,17 @@ def makes_new_tensors(op: Op) -> bool:
     if op.operator is None or op.operator.aliased or op.kind in traits.MAY_VIEW:
         return False
     return _torch.dispatcher_schema(op.kind, op.operator.schema.overload) is not None
+
+
+def takes_tuple(user: Op | Block, items: Var) -> bool:
+    """Whether a tuple would serve a reader of this list as well."""
+    if isinstance(user, Block) or any((var.root or var) is items for var in user.written):
+        return False
+    if user.kind in traits.READ_ANY_SEQUENCE:
+        return (user.inputs[0].root or user.inputs[0]) is items or user.kind == "py::iterate"
+    is_torch = user.module == "torch.nn.functional" if isinstance(user, Call) else user.operator
+    gives_tensor = any(var.type.kind == "Tensor" for var in user.outputs)
+    return bool(is_torch) and (gives_tensor or user.kind in ("aten::extend", "aten::add_"))
 
 
 def _written_tensors(op: Op) -> list[Var]:

@@ -10,7 +10,7 @@ from torchshim.migrate.decompile.ir import Var
 
 _COUNTS = ("aten::size", "aten::len", "aten::dim", "aten::numel")
 _KEEP_SIGN = ("aten::Float", "aten::sqrt")
-_DEPTH = 6
+_DEPTH = 8
 
 
 class Sign(enum.IntEnum):
@@ -48,7 +48,7 @@ def sign(var: Var, depth: int = _DEPTH) -> Sign:
     if op.kind == "aten::add" and min(signs) != Sign.UNKNOWN:
         return max(signs)
     # A product or quotient of positive numbers may round to zero.
-    if op.kind in ("aten::mul", "aten::div", "aten::floordiv", "prim::min"):
+    if op.kind in ("aten::mul", "aten::div", "aten::floordiv", "aten::remainder", "prim::min"):
         return min(*signs, Sign.NOT_NEGATIVE)
     return Sign.UNKNOWN
 

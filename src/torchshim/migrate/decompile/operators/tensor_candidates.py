@@ -22,10 +22,6 @@ from torchshim.migrate.decompile.operators.tensor_calls import (
 )
 
 
-def _words(text: str) -> list[str]:
-    return text.split()
-
-
 def _signs(names: str, signs: str) -> dict[str, str]:
     return dict(zip(names.split(), signs.split(), strict=True))
 
@@ -48,14 +44,14 @@ _SYMBOLS = {
     "bitwise_not": "~_0",
 }
 # These are methods too, but read better as functions.
-_FUNCTIONS = _words(
+_FUNCTIONS = str.split(
     "sigmoid tanh exp expm1 log log1p log2 log10 sqrt rsqrt sin cos tan atan2 erf where maximum "
     "minimum mm bmm addmm baddbmm outer dot cross lerp isnan isinf isfinite logical_and "
     "logical_or logical_xor equal allclose isclose multinomial bernoulli roll div"
 )
 # Functions that torch writes in Python may branch on what a probe cannot vary, such as shapes.
 # These pass their arguments on whatever they are, after checks at most.
-_FUNCTIONAL = _words(
+_FUNCTIONAL = str.split(
     "relu relu6 elu selu celu leaky_relu rrelu silu mish glu hardtanh hardswish hardsigmoid "
     "threshold dropout alpha_dropout feature_alpha_dropout batch_norm instance_norm layer_norm "
     "group_norm rms_norm embedding pad max_pool1d max_pool2d max_pool3d max_pool1d_with_indices "

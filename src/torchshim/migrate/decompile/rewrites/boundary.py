@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile import traits
+from torchshim.migrate.decompile.analyses.aliases import takes_tuple
 from torchshim.migrate.decompile.analyses.call_graph import executed
-from torchshim.migrate.decompile.editing import Readers, substitute, users
+from torchshim.migrate.decompile.editing import substitute, users
 from torchshim.migrate.decompile.ir import Conversion, Function, Op, Program, Type, Var, pure_call
 from torchshim.migrate.decompile.operators.python import is_converted
 
 _CONTAINERS = ("List", "Dict")
-_ON_SEQUENCES = traits.READ_ANY_SEQUENCE | traits.kinds("__is__ __isnot__")
 
 
 def _changed_types(program: Program, method: Function) -> set[Type]:
@@ -25,23 +24,13 @@ def _changed_types(program: Program, method: Function) -> set[Type]:
     }
 
 
-def _takes_any_sequence(var: Var, readers: Readers) -> bool:
-    """Whether a tuple would serve as well as the list that TorchScript makes of it."""
-    return all(
-        isinstance(user, Op)
-        and (user.kind in _ON_SEQUENCES or any(out.type.kind == "Tensor" for out in user.outputs))
-        and (user.operator is not None or user.kind in _ON_SEQUENCES)
-        for user in readers[var]
-    )
-
-
 def _convert_arguments(method: Function, changed: set[Type], is_called: bool) -> None:
     body, conversions, replacements = method.body, list[Op](), {}
     readers = users(body)
     for var in body.inputs[1:]:
         present = var.type.items[0] if var.type.kind == "Optional" else var.type
         lists = {present} if present.kind == "List" else set()
-        copied = set() if _takes_any_sequence(var, readers) else lists
+        copied = set() if all(takes_tuple(user, var) for user in readers[var]) else lists
         # Between methods, a container that may change is shared and not copied.
         copied = copied - changed if is_called else copied | changed
         if is_converted(var.type, copied):

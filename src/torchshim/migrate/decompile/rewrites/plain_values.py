@@ -11,7 +11,7 @@ from torchshim.migrate.decompile.ir import Block, Function, Op, Program
 from torchshim.migrate.decompile.operators import strings
 from torchshim.migrate.decompile.operators.containers import DICT_VIEWS
 from torchshim.migrate.decompile.rewrites.simplification import drop_dead_code
-from torchshim.migrate.decompile.rewrites.size_tuples import keep_sizes_as_tuples
+from torchshim.migrate.decompile.rewrites.tuples import keep_tuples
 
 _CUT_CHARACTERS = {"aten::__getitem__", "aten::slice", "aten::list", "prim::StringIndex"}
 _STRIPS = {"aten::strip", "aten::lstrip", "aten::rstrip"}
@@ -86,6 +86,6 @@ def simplify_plain_values(program: Program) -> None:
     if any(map(_prints_tensor, ops)):
         program.notes.append("Tensors and objects in strings are written as Python writes them.")
     for function in program.functions:
-        if rewrite(function.body, _restore_in) | keep_sizes_as_tuples(function):
+        if rewrite(function.body, _restore_in) | keep_tuples(function):
             drop_dead_code(function.body)
         _view_dicts(program, function)

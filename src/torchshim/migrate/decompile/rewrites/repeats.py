@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import collections
 import re
 from collections.abc import Hashable
 
-from torchshim.migrate.decompile.analyses.call_graph import outermost_traces, private_callees
+from torchshim.migrate.decompile.analyses.call_graph import (
+    call_sites,
+    outermost_traces,
+    private_callees,
+)
 from torchshim.migrate.decompile.analyses.effects import effect_of, is_mutable, shapes_change
 from torchshim.migrate.decompile.analyses.equality import Equality
 from torchshim.migrate.decompile.editing import Replacements, identity, rewrite, users
-from torchshim.migrate.decompile.ir import TENSOR, Class, Effect, Function, Op, Program, Var
+from torchshim.migrate.decompile.ir import TENSOR, Effect, Function, Op, Program, Var
 from torchshim.migrate.decompile.rewrites.simplification import drop_dead_code
 
 
@@ -91,18 +94,14 @@ def _note_unhooked_calls(program: Program) -> None:
 
 def merge_repeated_calls(program: Program) -> None:
     """A trace gives a module `forward1` for its second call. Drops those that repeat `forward`."""
-    calls: dict[tuple[Class | None, str], list[Op]] = collections.defaultdict(list)
-    for op in program.ops:
-        if op.kind == "prim::CallMethod":
-            calls[op.inputs[0].type.cls, op.name].append(op)
-    _, *below = (module.cls for _, module in program.root.named_modules())
+    calls = call_sites(program)
+    below = [module.cls for _, module in program.root.named_modules()][1:]
     equality = Equality(program)
     # Children first, since their names for their methods are part of their parents' code.
     for cls in dict.fromkeys(reversed(below)):
         first_of: dict[Hashable, str] = {}
         for name in [name for name in cls.methods if re.fullmatch(r"forward\d*", name)]:
             if (first := first_of.setdefault(equality.code(cls.methods[name]), name)) != name:
-                del cls.methods[name]
-                for op in calls[cls, name]:
-                    op.name = first
+                for _, op in calls[cls.methods.pop(name)]:
+                    op.name = first if op.inputs[0].type.cls else op.name
     _note_unhooked_calls(program)

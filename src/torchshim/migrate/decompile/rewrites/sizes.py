@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from torchshim.migrate.decompile.analyses.call_graph import outermost_traces, private_callees
+from torchshim.migrate.decompile.analyses.signs import Sign, sign
 from torchshim.migrate.decompile.editing import Replacements, resolved, users
 from torchshim.migrate.decompile.ir import INT, Function, Op, Program, Var, constant
 from torchshim.migrate.decompile.reading import new_op
@@ -20,16 +21,6 @@ _ON_INTS = {
     "aten::remainder": "aten::remainder",
     "aten::div": "aten::floordiv",
 }
-
-
-def _is_natural(number: Var, depth: int = 8) -> bool:
-    """Whether it is surely not negative."""
-    if number.is_constant:
-        return bool(number.constant >= 0)
-    op = number.made_by("aten::add", "aten::mul", "aten::floordiv", "aten::remainder")
-    if op is not None and depth:
-        return all(_is_natural(var, depth - 1) for var in op.inputs)
-    return number.made_by("aten::size", "aten::numel") is not None
 
 
 class _Conversion:
@@ -74,7 +65,7 @@ class _Conversion:
         if mode not in (("floor", "trunc") if kind == "aten::div" else (None, 1)):
             return False
         result = Var(INT)
-        if mode == "trunc" and not all(map(_is_natural, numbers)):
+        if mode == "trunc" and Sign.UNKNOWN in map(sign, numbers):
             self.ops.append(Op("py::truncating_div", numbers, [result]))
         elif kind in ("aten::add", "aten::sub") and numbers[1].equals(0):
             result = numbers[0]

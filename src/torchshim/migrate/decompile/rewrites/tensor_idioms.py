@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from torchshim.migrate.decompile import traits
-from torchshim.migrate.decompile.analyses.aliases import makes_new_tensors
 from torchshim.migrate.decompile.editing import Readers, users
-from torchshim.migrate.decompile.ir import FLOAT, INT, Block, Call, Function, Op, Program
+from torchshim.migrate.decompile.ir import FLOAT, INT, Block, Call, Op, Program
 
 _REDUCTIONS = traits.kinds("sum mean amax amin std var norm")
 _UNIQUE = {
@@ -14,21 +13,6 @@ _UNIQUE = {
     "aten::unique_consecutive": "unique_consecutive",
 }
 _UNIQUE_DEFAULTS = {"sorted": True, "return_inverse": False, "return_counts": False, "dim": None}
-
-
-def _allow_tuples(function: Function) -> None:
-    """Python's `x.split(2)` gives a tuple, which will do for a list that is only read."""
-    readers = users(function.body)
-
-    def only_reads(user: Op | Block) -> bool:
-        return isinstance(user, Op) and (
-            user.kind in traits.READ_ANY_SEQUENCE
-            or (user.kind.startswith("aten::") and makes_new_tensors(user))
-        )
-
-    for op in function.body.walk():
-        if op.operator and len(op.outputs) == 1 and op.outputs[0].type.kind == "List":
-            op.is_only_read = all(map(only_reads, readers[op.outputs[0]]))
 
 
 def _reflected(first: Op, second: Op) -> str | None:
@@ -85,7 +69,6 @@ def _public_unique(op: Op, readers: Readers) -> Op:
 
 def restore_tensor_idioms(program: Program) -> None:
     for function in program.functions:
-        _allow_tuples(function)
         readers = users(function.body)
         for block in function.body.nested():
             _unwrap_dims(block, readers)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,31 +17,25 @@ from torchshim.migrate.decompile.writing.lowering import Lowering
 from torchshim.migrate.decompile.writing.naming import name_locals
 from torchshim.migrate.decompile.writing.operations import Operations
 from torchshim.migrate.decompile.writing.polishing import polish
-from torchshim.migrate.decompile.writing.symbols import Symbols, function_definition, signature
+from torchshim.migrate.decompile.writing.symbols import function_definition, signature
 from torchshim.migrate.decompile.writing.values import Values
 
 
 class Functions:
-    def __init__(
-        self,
-        program: Program,
-        symbols: Symbols,
-        values: Values,
-        symbol: Callable[[Function | Class], ast.expr],
-    ) -> None:
-        self._program, self._symbols, self._values, self._symbol = program, symbols, values, symbol
+    def __init__(self, program: Program, values: Values) -> None:
+        self._program, self.values = program, values
         self._shapes_change = shapes_change(program)
 
     def _default(self, name: str, value: Any) -> ast.expr:
         if any(isinstance(leaf, (torch.Tensor, torch.device, Instance)) for leaf in leaves(value)):
-            return self._values.shared(value, f"default_{name}")
-        return self._values.value(value)
+            return self.values.shared(value, f"default_{name}")
+        return self.values.value(value)
 
     def _signature(self, function: Function, names: list[str]) -> ast.arguments:
         arguments = signature([])
         for position, (var, name) in enumerate(zip(function.body.inputs, names, strict=True)):
             is_receiver = function.owner is not None and position == 0
-            argument = ast.arg(name, None if is_receiver else self._values.annotation(var.type))
+            argument = ast.arg(name, None if is_receiver else self.values.annotation(var.type))
             has_default = var.hint in function.defaults
             default = self._default(name, function.defaults[var.hint]) if has_default else None
             if var.hint in function.keyword_only:
@@ -54,18 +47,17 @@ class Functions:
         return arguments
 
     def define(self, function: Function, name: str) -> ast.FunctionDef:
-        context = self._values, self._symbol, self._shapes_change
-        lowering = Lowering(Operations(self._program, function, *context))
+        lowering = Lowering(Operations(self._program, function, self.values, self._shapes_change))
         draft, scope, names = lowering.draft, Names(), list[str]()
         for var in function.body.inputs:
             is_receiver = function.owner is not None and not names
             names.append(scope.new("self" if is_receiver else var.hint))
             draft.locals[lowering.declare(var).id].fixed = names[-1]
         body = restore_expressions(lowering.block(function.body), draft)
-        result = self._values.annotation(function.result)
+        result = self.values.annotation(function.result)
         definition = function_definition(name, self._signature(function, names), body, result)
         used = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
-        name_locals(definition, draft, {self._symbols.wanted_name(each) for each in used})
+        name_locals(definition, draft, {self.values.symbols.wanted_name(each) for each in used})
         polish(definition, draft)
         return definition
 

@@ -59,11 +59,9 @@ class _Writer:
     def __init__(self, program: Program) -> None:
         self.root, self.equality, self.symbols = program.root, Equality(program), Symbols()
         self.values = Values(self.symbols, self.symbol)
-        self.functions = Functions(program, self.symbols, self.values, self.symbol)
+        self.functions = Functions(program, self.values)
         self.storage = Storage(program.root, self.values)
-        self.modules = Modules(
-            program.root, self.equality, self.symbols, self.values, self.functions, self.storage
-        )
+        self.modules = Modules(program.root, self.equality, self.functions, self.storage)
 
     def symbol(self, thing: Function | Class) -> ast.expr:
         if isinstance(thing, Class):

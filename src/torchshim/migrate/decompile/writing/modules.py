@@ -19,12 +19,10 @@ from torchshim.migrate.decompile.writing.parameters import Constructor
 from torchshim.migrate.decompile.writing.recipes import Recipe
 from torchshim.migrate.decompile.writing.storage import Storage
 from torchshim.migrate.decompile.writing.symbols import (
-    Symbols,
     class_definition,
     function_definition,
     signature,
 )
-from torchshim.migrate.decompile.writing.values import Values
 
 _LAYERS = "<layers>"
 
@@ -66,15 +64,9 @@ class _Group:
 
 class Modules:
     def __init__(
-        self,
-        root: Instance,
-        equality: Equality,
-        symbols: Symbols,
-        values: Values,
-        functions: Functions,
-        storage: Storage,
+        self, root: Instance, equality: Equality, functions: Functions, storage: Storage
     ) -> None:
-        self._root, self._symbols, self._values = root, symbols, values
+        self._root, self._symbols, self._values = root, functions.values.symbols, functions.values
         self._functions, self._storage = functions, storage
         self._groups: dict[Instance, _Group] = {}
         self.recipe: Callable[[Instance], Recipe] = functools.cache(self._recipe)

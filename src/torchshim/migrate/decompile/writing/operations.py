@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
 
 import torch
 
@@ -42,18 +41,11 @@ def _may_be_parameter(var: Var) -> bool:
 
 
 class Operations:
-    """For one function. `symbol` gives the name of another function or of a script class."""
+    """For one function."""
 
-    def __init__(
-        self,
-        program: Program,
-        function: Function,
-        values: Values,
-        symbol: Callable[[Function | Class], ast.expr],
-        shapes_change: bool,
-    ) -> None:
-        self.program, self.function, self.values, self.symbol = program, function, values, symbol
-        self.shapes_change = shapes_change
+    def __init__(self, program: Program, function: Function, values: Values, shapes_change: bool):
+        self.program, self.function, self.values = program, function, values
+        self.symbol, self.shapes_change = values.symbol, shapes_change
         self.readers = users(function.body)
         self.draft = Draft(is_traced=function.is_traced)
         self.expressions: dict[Var, ast.expr] = {}

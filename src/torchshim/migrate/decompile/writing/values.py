@@ -14,6 +14,7 @@ from torchshim.migrate.decompile.ir import (
     UNDEFINED,
     Class,
     EnumValue,
+    Function,
     Instance,
     NotDecompilable,
     TupleValue,
@@ -60,8 +61,10 @@ def _tensor(tensor: torch.Tensor) -> ast.expr:
 
 
 class Values:
-    def __init__(self, symbols: Symbols, script_class: Callable[[Class], ast.expr]) -> None:
-        self._symbols, self._script_class = symbols, script_class
+    """`symbol` gives the name of a function or of a script class."""
+
+    def __init__(self, symbols: Symbols, symbol: Callable[[Function | Class], ast.expr]) -> None:
+        self.symbols, self.symbol = symbols, symbol
 
     def annotation(self, type: Type) -> ast.expr:
         items = [self.annotation(item) for item in type.items]
@@ -70,7 +73,7 @@ class Values:
         if type.kind == "Class" and type.cls is not None:
             if type.cls.is_module or type.cls.is_native:
                 return syntax.template("nn.Module" if type.cls.is_module else "torch.ScriptObject")
-            return self._script_class(type.cls)
+            return self.symbol(type.cls)
         if type.kind in ("Optional", "Union"):
             # To a type checker, a float may be an int.
             has_float = any(item.kind == "Float" for item in type.items)
@@ -92,7 +95,7 @@ class Values:
             return syntax.template("nn.utils.rnn.PackedSequence")
         name = type.name.rpartition(".")[2]
         define = self._enum if type.kind == "Enum" else self._named_tuple
-        return self._symbols.reference(
+        return self.symbols.reference(
             (type.name, type.fields, type.values), name, lambda id: [define(id, name, type)]
         )
 
@@ -118,14 +121,14 @@ class Values:
         return class_definition(identifier, "NamedTuple", body)
 
     def exception(self, name: str) -> ast.expr:
-        return self._symbols.reference(
+        return self.symbols.reference(
             ("exception", name), name, lambda id: [class_definition(id, "Exception", [])]
         )
 
     def shared(self, value: Any, name: str) -> ast.expr:
         """A value that exists once, however often the code that mentions it runs."""
         key = repr(value) if isinstance(value, torch.Tensor) and not value.numel() else id(value)
-        return self._symbols.reference(
+        return self.symbols.reference(
             ("value", key),
             name.upper(),
             lambda id: [syntax.assign(syntax.name(id), self.value(value))],
@@ -170,7 +173,7 @@ class Values:
             raise NotDecompilable(
                 f"cannot decompile a {instance.cls.name} that belongs to no module"
             )
-        cls, names = self._script_class(instance.cls), _plain_constructor(instance.cls)
+        cls, names = self.symbol(instance.cls), _plain_constructor(instance.cls)
         if names is not None:
             return syntax.call(cls, keywords={name: part(instance.fields[name]) for name in names})
         return syntax.template("with_fields(_0, _1)", cls, part(instance.fields))

@@ -1,30 +1,13 @@
-"""Lets `x.shape` stay a tuple where nothing needs the list that TorchScript gives."""
+"""Lets `x.shape` and `x.split(2)` stay tuples where nothing needs TorchScript's list."""
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile import traits
+from torchshim.migrate.decompile.analyses.aliases import takes_tuple
 from torchshim.migrate.decompile.editing import Replacements, rewrite, users
-from torchshim.migrate.decompile.ir import Call, Function, Op, Var, constant, pure_call
+from torchshim.migrate.decompile.ir import Function, Op, Var, constant, pure_call
 from torchshim.migrate.decompile.operators.conversions import gives_sizes
 
 _REWRITTEN = {"aten::slice", "aten::add", "aten::eq", "aten::ne"}
-
-
-def _takes_tuple(user: Op, sizes: Var) -> bool:
-    if isinstance(user, Call):
-        is_functional = user.module == "torch.nn.functional"
-        return is_functional and all(var.type.kind == "Tensor" for var in user.outputs)
-    if user.kind in traits.READ_ANY_SEQUENCE or user.kind == "aten::tensor":
-        return user.inputs[0] is sizes or user.kind == "py::iterate"
-    if user.kind in ("aten::extend", "aten::add_"):
-        return user.inputs[0] is not sizes
-    gives_tensor = any(var.type.kind == "Tensor" for var in user.outputs)
-    takes_ints = user.operator is not None and all(
-        "int" in argument.type.lower()
-        for argument, var in zip(user.operator.schema.arguments, user.inputs, strict=False)
-        if var is sizes
-    )
-    return gives_tensor and takes_ints and user.kind.startswith("aten::")
 
 
 class _Sizes:
@@ -38,7 +21,7 @@ class _Sizes:
         return all(
             isinstance(user, Op)
             and not any(var.root is sizes for var in user.inputs)
-            and (user.kind in _REWRITTEN or _takes_tuple(user, sizes))
+            and (user.kind in _REWRITTEN or takes_tuple(user, sizes))
             for user in self.readers[sizes]
         )
 
@@ -58,6 +41,8 @@ class _Sizes:
         if gives_sizes(op):
             op.is_only_read = self.is_only_read(op.outputs[0])
             self.tuples.update(op.outputs if op.is_only_read else ())
+        elif op.operator and [var.type.kind for var in op.outputs] == ["List"]:
+            op.is_only_read = all(takes_tuple(u, *op.outputs) for u in self.readers[op.outputs[0]])
         if self.tuples.isdisjoint(op.inputs):
             return None
         if op.kind == "aten::slice":
@@ -78,6 +63,6 @@ class _Sizes:
         return [*made.values(), op]
 
 
-def keep_sizes_as_tuples(function: Function) -> bool:
+def keep_tuples(function: Function) -> bool:
     """Returns whether it may have left a list that nothing reads."""
     return rewrite(function.body, _Sizes(function).rule)

@@ -22,7 +22,7 @@ def _decompile(options: argparse.Namespace) -> None:
     warnings.simplefilter("ignore")
     examples.import_packages(options)
     module = load(options.model, options.device)
-    example = examples.example_of(options, options.device)
+    example = examples.example_of(options, module)
     try:
         notes = decompile(
             module,

@@ -11,10 +11,13 @@ import pickle
 import re
 import sys
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchshim.jit.module import Module
 from torchshim.tracing.example import Arguments
+
+if TYPE_CHECKING:
+    import torch
 
 _MAX_ELEMENTS = 2**31
 _HELP = "a tensor such as 1x3x224x224:float32, or a plain value such as =16000; once per argument"
@@ -30,7 +33,7 @@ def add_example_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _described(spec: str, device: str | None, smallest_batch: int) -> Any:
+def _described(spec: str, device: str, smallest_batch: int) -> Any:
     import torch
 
     if spec.startswith("="):
@@ -83,14 +86,29 @@ def _saved(path: str, device: str | None, smallest_batch: int) -> Arguments:
     return Arguments(tuple(args), {}).map_arrays(filled)
 
 
+def _weights_device(model: Module | torch.nn.Module) -> str:
+    """That of the first parameter. Other tensors are often on the CPU beside weights on a GPU."""
+    from torchshim.migrate.copies import constant_tensors, held_tensors
+
+    for _, parameter in model.named_parameters():
+        return str(parameter.device)
+    if isinstance(model, Module):
+        others = [*held_tensors(model).values(), *constant_tensors(model)]
+    else:
+        others = list(model.buffers())
+    return next((str(tensor.device) for tensor in others if not tensor.is_cpu), "cpu")
+
+
 def example_of(
-    options: argparse.Namespace, device: str | None, *, smallest_batch: int = 0
+    options: argparse.Namespace, model: Module | torch.nn.Module, *, smallest_batch: int = 0
 ) -> Arguments | None:
     """None if no example was given. Each tensor's first dimension is at least `smallest_batch`."""
     if options.inputs is not None:
-        return _saved(options.inputs, device, smallest_batch)
-    args = tuple(_described(spec, device, smallest_batch) for spec in options.input)
-    return Arguments(args, {}) if args else None
+        return _saved(options.inputs, options.device, smallest_batch)
+    if not options.input:
+        return None
+    device = options.device or _weights_device(model)
+    return Arguments(tuple(_described(spec, device, smallest_batch) for spec in options.input), {})
 
 
 def failure(

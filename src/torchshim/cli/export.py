@@ -44,7 +44,7 @@ def _converted(module: Module, options: argparse.Namespace, stated: Arguments) -
     example, dynamic = stated, None
     if options.dynamic_batch:
         # torch.export takes a dimension of 1 to be fixed.
-        example = examples.example_of(options, options.device, smallest_batch=2) or stated
+        example = examples.example_of(options, module, smallest_batch=2) or stated
         dynamic = map_leaves(_first_dimension, example.args)
     try:
         require_method(module, options.method)
@@ -82,7 +82,7 @@ def _export(options: argparse.Namespace) -> None:
         module.eval()
     import torch
 
-    stated = examples.example_of(options, options.device) or Arguments((), {})
+    stated = examples.example_of(options, module) or Arguments((), {})
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
     program, notes = _converted(module, options, stated)

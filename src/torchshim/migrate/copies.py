@@ -66,16 +66,20 @@ def held_tensors(module: Module) -> dict[str, torch.Tensor]:
     return found
 
 
+def constant_tensors(module: Module) -> list[torch.Tensor]:
+    """The plain tensors that are constants in its code, such as a frozen model's weights."""
+    tensors = [
+        node.outputs[0].constant.torch()
+        for name in module.methods
+        for node in module.method(name).inlined_graph.all_nodes
+        if node.kind == "prim::Constant" and node.outputs[0].type_info.kind == "Tensor"
+    ]
+    return list(filter(_is_plain, tensors))
+
+
 def _constant_bytes(module: Module) -> list[torch.Tensor]:
-    """The memory of each tensor that is a constant in the code."""
-    storages = {}
-    for name in module.methods:
-        for node in module.method(name).inlined_graph.all_nodes:
-            if node.kind == "prim::Constant" and node.outputs[0].type_info.kind == "Tensor":
-                tensor = node.outputs[0].constant.torch()
-                if _is_plain(tensor) and not tensor.is_meta:
-                    storage = tensor.untyped_storage()
-                    storages[storage.device, storage.data_ptr()] = storage
+    held = (tensor.untyped_storage() for tensor in constant_tensors(module) if not tensor.is_meta)
+    storages = {(storage.device, storage.data_ptr()): storage for storage in held}
     return [
         torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         for storage in storages.values()

@@ -12,27 +12,24 @@ from torchshim._text import printable
 from torchshim.cli import examples
 from torchshim.errors import TorchError
 from torchshim.jit.module import load
-from torchshim.migrate.decompile.entry import decompile
+from torchshim.migrate.decompile.entry import imported_packages
+from torchshim.migrate.decompile.folders import require_free
 
 
 def _decompile(options: argparse.Namespace) -> None:
-    from torchshim.migrate.decompile.publishing import require_free
-
-    require_free(pathlib.Path(options.out), options.force, options.model)
+    require_free(out := pathlib.Path(options.out), options.force, options.model)
     warnings.simplefilter("ignore")
+    from torchshim.migrate.decompile.publishing import publish
+
     examples.import_packages(options)
+    packages = imported_packages(options.imports)
     module = load(options.model, options.device)
     example = examples.example_of(options, module)
     try:
-        notes = decompile(
-            module,
-            options.out,
-            example_inputs=None if example is None else example.args,
-            overwrite=options.force,
-            imports=options.imports,
-        )
+        notes = publish(module, out, example, packages, overwrite=options.force, is_disposable=True)
     except (TorchError, TypeError) as error:
-        called = None if example is None else "forward"
+        # The module is closed once it has accepted the example.
+        called = None if example is None or module.closed else "forward"
         raise examples.failure(options, error, module, called) from None
     written = os.path.join(options.out, "model.py")
     if example is None:

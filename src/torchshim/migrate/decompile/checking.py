@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -14,19 +13,25 @@ from torchshim.tracing.comparison import Comparison
 from torchshim.tracing.example import Arguments
 
 
-def check(module: Module, model: torch.nn.Module, example: Arguments) -> None:
-    """Raises NotDecompilable, or the module's own error if it rejects the example."""
+def require_forward(module: Module) -> None:
     if "forward" not in module.methods:
         raise ValueError(f"an example needs a forward method, and there are only {module.methods}")
-    twin = copy.deepcopy(module)
+
+
+def run_original(module: Module, example: Arguments) -> Comparison:
+    """Changes the module's state, and raises the module's own error if it rejects the example."""
 
     def original(*args: Any, **kwargs: Any) -> Any:
-        return twin.call("forward", args, kwargs, hooks=True, as_torch=True)
+        return module.call("forward", args, kwargs, hooks=True, as_torch=True)
 
     with torch.enable_grad():  # a model may call autograd itself
         # The second call shows whether state is carried over alike.
-        mismatch = Comparison(original, [example] * 2).mismatch(model)
+        return Comparison(original, [example] * 2)
+
+
+def require_match(comparison: Comparison, model: torch.nn.Module) -> None:
+    with torch.enable_grad():
+        mismatch = comparison.mismatch(model)
     if mismatch:
-        raise NotDecompilable(
-            one_line(f"the decompiled model is wrong {mismatch}")
-        ) from mismatch.error
+        message = one_line(f"the decompiled model is wrong {mismatch}")
+        raise NotDecompilable(message) from mismatch.error

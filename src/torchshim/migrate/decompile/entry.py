@@ -13,6 +13,7 @@ from torchshim._files import Path
 from torchshim._memory import reporting_out_of_memory
 from torchshim.jit.module import Module, load
 from torchshim.jit.sharing import native_module
+from torchshim.migrate.decompile.folders import require_free
 from torchshim.tracing.example import Arguments
 
 
@@ -26,6 +27,17 @@ def _module_of(model: Any) -> Module:
     if is_from("torch.nn", "Module", model):
         raise wrong_type("the model", "a TorchScript module or an archive's path", model)
     return load(model)
+
+
+def imported_packages(imports: Sequence[str]) -> list[str]:
+    packages = [imports] if isinstance(imports, str) else list(dict.fromkeys(imports))
+    for package in packages:
+        if not all(
+            part.isidentifier() for part in instance("each import", package, str).split(".")
+        ):
+            raise ValueError(f"{package!r} is not the name of a package")
+        importlib.import_module(package)
+    return packages
 
 
 @reporting_out_of_memory("decompiling the model")
@@ -45,17 +57,13 @@ def decompile(
     notes on what the archive did not keep. If the model cannot be decompiled, the error is both
     a TorchError and a ValueError, and names the operator and its line.
     """
-    from torchshim.migrate.decompile.publishing import publish, require_free
+    from torchshim.migrate.decompile.publishing import publish
 
     folder = pathlib.Path(out)
     require_free(folder, flag("overwrite", overwrite), module_or_path)
     has_example = example_inputs is not None or example_kwargs is not None
     example = Arguments.of(example_inputs, example_kwargs) if has_example else None
-    packages = [imports] if isinstance(imports, str) else list(dict.fromkeys(imports))
-    for package in packages:
-        if not all(
-            part.isidentifier() for part in instance("each import", package, str).split(".")
-        ):
-            raise ValueError(f"{package!r} is not the name of a package")
-        importlib.import_module(package)
-    return publish(_module_of(module_or_path), folder, example, packages)
+    packages = imported_packages(imports)
+    module = _module_of(module_or_path)
+    is_ours = module != native_module(module_or_path)
+    return publish(module, folder, example, packages, overwrite=overwrite, is_disposable=is_ours)

@@ -1,42 +1,25 @@
-"""Writes a decompiled model's folder, whole or not at all."""
+"""Writes the files of a decompiled model, and checks them before they take their place."""
 
 from __future__ import annotations
 
-import contextlib
-import errno
-import os
+import gc
 import re
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import torch
 
 from torchshim.jit.module import Module
-from torchshim.migrate.copies import deep_copy
-from torchshim.migrate.decompile.checking import check
+from torchshim.migrate.copies import scratch_copy
+from torchshim.migrate.decompile.checking import require_forward, require_match, run_original
+from torchshim.migrate.decompile.folders import replacing_model
 from torchshim.migrate.decompile.formatting import formatted
 from torchshim.migrate.decompile.in_memory import built
 from torchshim.migrate.decompile.pipeline import translate
 from torchshim.tracing.example import Arguments
 
-_OWN_ENTRIES = ("model.py", "weights.pt", "extra")
 _LONGEST_NAME = 255
-
-
-def require_free(out: Path, overwrite: bool, archive: object) -> None:
-    if not os.path.lexists(out):
-        return
-    if isinstance(archive, (str, os.PathLike)):
-        source, folder = Path(archive).resolve(), out.resolve()
-        if any(source.is_relative_to(folder / name) for name in _OWN_ENTRIES):
-            raise ValueError(f"writing {out} would replace the archive: name another folder")
-    if not out.is_dir():
-        raise NotADirectoryError(errno.ENOTDIR, "it exists, and is not a folder", str(out))
-    if not overwrite and any(out.iterdir()):
-        advice = "it exists already: pass --force, or overwrite=True, to replace the model in it"
-        raise FileExistsError(errno.EEXIST, advice, str(out))
 
 
 def _is_plain_path(name: str) -> bool:
@@ -60,41 +43,6 @@ def _extra_files(module: Module, notes: list[str]) -> dict[str, bytes]:
             notes.append(f"the extra file {name!r} cannot have that path, and is extra/{path}")
         files[path] = content.encode() if isinstance(content, str) else content
     return files
-
-
-def _exchange(out: Path, new: Path, old: Path) -> None:
-    """Replaces our own entries of a folder, with `model.py` going first and coming last."""
-    moves = [(out / name, old / name) for name in _OWN_ENTRIES]
-    moves += [(new / name, out / name) for name in reversed(_OWN_ENTRIES)]
-    with contextlib.ExitStack() as undo:
-        for source, target in moves:
-            if os.path.lexists(source):
-                source.rename(target)
-                undo.callback(target.rename, source)
-        undo.pop_all()
-
-
-@contextlib.contextmanager
-def _replacing_folder(out: Path) -> Iterator[Path]:
-    """A new folder whose entries become those of `out` if the block ends without an exception."""
-    exists = out.exists()
-    # A rename cannot cross file systems, and an existing folder may be one of its own.
-    scratch = (out if exists else out.parent) / f".torchshim-{os.urandom(6).hex()}.tmp"
-    new, old = scratch / "new", scratch / "old"
-    try:
-        new.mkdir(parents=True)
-        old.mkdir()
-        yield new
-        if exists:
-            _exchange(out, new, old)
-        else:
-            new.rename(out)
-    except OSError as error:
-        if error.errno is not None and scratch.name in str(error.filename or scratch):
-            error.filename, error.filename2 = str(out), None
-        raise
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 class _Sink:
@@ -124,15 +72,39 @@ def _write(folder: Path, source: str, weights: dict[str, Any], extras: Mapping[s
         (folder / "extra" / path).write_bytes(content)
 
 
-def publish(
-    module: Module, out: Path, example: Arguments | None, imports: Sequence[str]
-) -> list[str]:
+def _write_translation(
+    module: Module, folder: Path, imports: Sequence[str]
+) -> tuple[str, list[str]]:
+    """Returns the source and the notes, and keeps no reference to the module's tensors."""
     code, weights, notes = translate(module, imports)
     source = formatted(code)
-    model = built(source, weights if example is None else deep_copy(weights))
+    built(source, weights)
+    _write(folder, source, weights, _extra_files(module, notes))
+    return source, notes
+
+
+def publish(
+    module: Module,
+    out: Path,
+    example: Arguments | None,
+    imports: Sequence[str],
+    *,
+    overwrite: bool,
+    is_disposable: bool,
+) -> list[str]:
+    """A disposable module is run and closed, so that only one set of weights is ever in memory."""
     if example is not None:
-        check(module, model, example)
-    extras = _extra_files(module, notes)
-    with _replacing_folder(out) as folder:
-        _write(folder, source, weights, extras)
+        require_forward(module)
+    with replacing_model(out, overwrite) as folder:
+        source, notes = _write_translation(module, folder, imports)
+        if example is not None:
+            gc.collect()  # the translation's objects refer to each other, and to the tensors
+            if is_disposable:
+                comparison = run_original(module, example)
+                module.close()
+            else:
+                with scratch_copy(module) as twin:
+                    comparison = run_original(twin, example)
+            weights = torch.load(folder / "weights.pt", weights_only=True)
+            require_match(comparison, built(source, weights))
     return notes

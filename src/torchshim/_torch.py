@@ -6,9 +6,12 @@ import ctypes
 import functools
 import inspect
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torchshim._checks import is_from, wrong_type
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # THPVariable_Wrap(const at::TensorBase&), which every C++ extension returns its tensors through.
 _WRAP_SYMBOL = "_Z16THPVariable_WrapRKN2at10TensorBaseE"
@@ -44,12 +47,32 @@ def keep_class_uncompiled(namespace: dict[str, Any]) -> None:
     namespace["_disable_script_meta"] = True
 
 
+def _modifier(function: object) -> str:
+    """The first word of the mark that a decorator of `torch.jit` left on a function."""
+    mark = getattr(function, "_torchscript_modifier", "") if inspect.isfunction(function) else ""
+    return str(mark).partition(" ")[0]
+
+
 def is_exported(function: object) -> bool:
     """Whether a function was marked with `@torch.jit.export`."""
-    modifier = (
-        getattr(function, "_torchscript_modifier", None) if inspect.isfunction(function) else None
-    )
-    return isinstance(modifier, str) and modifier.startswith("export")
+    return _modifier(function) == "export"
+
+
+def is_unused(function: object) -> bool:
+    """Whether compiled code raises an error in the place of calling it: `@torch.jit.unused`."""
+    return _modifier(function) in ("unused", "_drop")
+
+
+def is_ignored(function: object) -> bool:
+    """Whether the compiler leaves it as Python: `@torch.jit.ignore`, or an unused function."""
+    return _modifier(function) == "ignore" or is_unused(function)
+
+
+def set_compiled_form(scripted: Any, function: object | None) -> None:
+    """Has `torch.compile` follow `function` in the place of `scripted`, or with None, skip it."""
+    scripted._torchdynamo_disable = function is None
+    if function is not None:
+        scripted._torchdynamo_inline = function
 
 
 class _ClassTypeName(str):
@@ -65,6 +88,11 @@ def script_type(text: str) -> Any:
         return torch._C.parse_schema(f"f({text} x) -> ()").arguments[0].type
     except RuntimeError:
         return _ClassTypeName(text)
+
+
+def is_tracing() -> bool:
+    """Whether this thread records a trace, of ours or of torch's."""
+    return bool(sys.modules["torch._C"]._is_tracing())
 
 
 def script_error_class() -> type[Exception]:
@@ -115,6 +143,14 @@ def gpu_stream_in_use() -> tuple[int, int, int] | None:
 def uncompiled(model: Any) -> Any:
     """What `torch.compile` wrapped in `model`, or else `model`."""
     return getattr(model, "_orig_mod", model)
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """`torch.compile` starts no graph in it or its callees. This does not import the compiler."""
+    frames = sys.modules["torch._C"]._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def unwrap_ddp(model: Any) -> Any:

@@ -1,11 +1,11 @@
 """A view beside the `ScriptModule` that torch loads from the same archive."""
 
 import copy
+import functools
 import io
 import pickle
 import re
 import sys
-import warnings
 
 import pytest
 import torch
@@ -195,19 +195,97 @@ def test_extra_files_through_a_buffer():
     [
         "register_forward_hook",
         "register_forward_pre_hook",
+        "register_backward_hook",
         "register_full_backward_hook",
         "register_full_backward_pre_hook",
     ],
 )
-def test_a_hook_runs_or_warns(register):
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_a_hook_runs_or_raises(register):
     view, calls = compat.trace(nn.Sequential(nn.Linear(2, 2)), torch.ones(2)), []
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        getattr(view, register)(lambda *_: calls.append("root"))
-    with pytest.warns(UserWarning, match="decompile") as caught:
-        getattr(copy.deepcopy(view)[0], register)(lambda *_: calls.append("inner"))
+    getattr(view, register)(lambda *_: calls.append("root"))
+    for inner in (view[0], copy.deepcopy(view)[0]):
+        with pytest.raises(ts.TorchShimError, match="Linear would never run.*decompile"):
+            getattr(inner, register)(print)
+    getattr(hooked := copy.deepcopy(view[0]), register)(print)
+    with pytest.raises(ts.TorchShimError, match="decompile"):
+        setattr(view, "0", hooked)
     view(torch.ones(2, requires_grad=True)).sum().backward()
-    assert calls == ["root"] and caught[0].filename == __file__
+    assert calls == ["root"]
+
+
+def test_a_layer_that_is_put_inside_takes_no_hook_and_no_new_forward():
+    view = compat.trace(nn.Sequential(nn.Linear(2, 2)), torch.ones(2))
+    setattr(view, "0", layer := copy.deepcopy(view[0]))
+    with pytest.raises(ts.TorchShimError, match="a hook.*decompile"):
+        layer.register_forward_hook(print)
+    with pytest.raises(ts.TorchShimError, match="a new forward.*decompile"):
+        layer.forward = torch.neg
+
+
+TABLE = torch.ones(4)
+
+
+def on_first_gpu(x):
+    return x + torch.ones(4, device="cuda:0")
+
+
+@pytest.mark.parametrize(
+    ("make", "function", "device", "fixed"),
+    [
+        (compat.trace, lambda x: x + torch.arange(4, device=x.device), "meta", "cpu"),
+        (compat.trace, lambda x: x + TABLE, "meta", "cpu"),
+        (lambda function, _: stock("script")(function), on_first_gpu, "cpu", "cuda:0"),
+    ],
+)
+def test_a_call_that_fails_on_a_fixed_device_points_to_decompile(make, function, device, fixed):
+    archive = io.BytesIO(make(function, torch.ones(4)).save_to_buffer())
+    with pytest.raises(ts.TorchError, match=f"on {device}, but the device {fixed} .*decompile"):
+        compat.load(archive).to(device)(torch.ones(4, device=device))
+
+
+@pytest.mark.parametrize(
+    ("function", "device"),
+    [(lambda x: x + torch.arange(4, device=x.device), "cpu"), (lambda x: x.view(4) * 2, "meta")],
+)
+def test_another_failure_blames_no_device(function, device):
+    with pytest.raises(ts.TorchError) as failure:
+        compat.trace(function, torch.ones(4))(torch.ones(3, device=device))
+    assert "decompile" not in str(failure.value)
+
+
+class Around(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x.sin()).cos() + self.inner.shifted(x)
+
+
+@pytest.mark.isolated
+def test_torch_compile():
+    def in_place(model):
+        model.compile(backend="aot_eager")
+        return model
+
+    compiled = functools.partial(torch.compile, backend="aot_eager")
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    for ours, theirs in [
+        (compiled, lambda model: model),
+        (in_place, lambda model: model),
+        (lambda view: compiled(view.forward), lambda model: model),
+        (lambda view: compiled(view.shifted), lambda model: model.shifted),
+        (lambda view: compiled(Around(view)), Around),
+    ]:
+        torch.compiler.reset()
+        model, results = Checked(), []
+        view = compat.load(archive_of(stock("script")(model)))
+        for owner, function in ((view, ours(view)), (model, theirs(model))):
+            x = torch.ones(3, 2, requires_grad=True)
+            (total := sum(function(x * i) for i in range(10))).sum().backward()
+            results.append((total, x.grad, [each.grad for each in owner.parameters()]))
+        assert_close(*results)
 
 
 @pytest.mark.parametrize(

@@ -136,12 +136,21 @@ class Module(Object, struct="ts_object"):
         path_or_file: Path | IO[bytes],
         *,
         extra_files: Mapping[str, str | bytes] | None = None,
+        _extra_files: Mapping[str, str | bytes] | None = None,
     ) -> None:
         """Writes an archive, with `extra_files` in addition to the module's own.
 
         An existing file is replaced only by a complete one. A read-only one raises PermissionError.
+        `_extra_files` is the name under which `torch.jit.save` passes them.
         """
-        archive.save(self, path_or_file, {**self.extra_files, **(extra_files or {})})
+        files = {**self.extra_files, **(extra_files or {}), **(_extra_files or {})}
+        archive.save(self, path_or_file, files)
+
+    def save_to_buffer(self, _extra_files: Mapping[str, str | bytes] | None = None) -> bytes:
+        """The bytes that `save` would write."""
+        saved = io.BytesIO()
+        self.save(saved, extra_files=_extra_files)
+        return saved.getvalue()
 
     def to_torch(self) -> torch.nn.Module:
         """An `nn.Module` over the same parameters, with the methods and attributes as its own."""

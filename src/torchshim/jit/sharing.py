@@ -8,6 +8,7 @@ from typing import Any
 from torchshim._checks import is_from
 from torchshim._native.library import lib, take
 from torchshim._torch import script_object_address, script_object_of
+from torchshim._workarounds import script_modules
 from torchshim.jit.module import Module, load
 
 NATIVE_MODULE = "_torchshim_module"
@@ -37,3 +38,12 @@ def compiled_module(model: Any) -> Module | None:
     if is_from("torch.jit", "ScriptFunction", model):
         return load(io.BytesIO(model.save_to_buffer()))
     return native_module(model)
+
+
+def as_script_module(module: Module) -> Any:
+    """Torch's `ScriptModule` over the very same object, for torch's own Python JIT."""
+
+    def fill(holder: Any, slot: str) -> None:
+        shared_object(holder)[slot] = module
+
+    return script_modules.script_module(fill)

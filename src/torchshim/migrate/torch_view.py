@@ -13,13 +13,18 @@ import torch
 
 from torchshim._files import Path
 from torchshim._frames import user_stacklevel
-from torchshim.errors import RaisedByScript
-from torchshim.jit.sharing import TUNED_MODULE
+from torchshim._torch import is_tracing
+from torchshim._trees import leaves
+from torchshim._workarounds import script_modules
+from torchshim.errors import RaisedByScript, TorchError
+from torchshim.jit.activation import activated_state
+from torchshim.jit.sharing import TUNED_MODULE, as_script_module
 from torchshim.jit.tracing_state import TracingState
 from torchshim.migrate.copies import deep_copy, held_tensors, tensor_attributes
+from torchshim.migrate.view.devices import device_advice
 from torchshim.migrate.view.methods import EagerMethod, Forward, bound_method, script_error
 from torchshim.migrate.view.module_tensors import Tensors, as_leaves, with_tensors, without_tensors
-from torchshim.migrate.view.slots import Children, Slots
+from torchshim.migrate.view.slots import Children, Slots, never_runs
 
 if TYPE_CHECKING:
     from torchshim.jit.ir import Graph
@@ -38,13 +43,14 @@ _NOT_COPIED = {
 }
 
 
-def _warning_if_inner(register: Callable[..., Any]) -> Callable[..., Any]:
+def _refused_if_inner(register: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(register)
-    def warn_and_register(view: TorchView, /, *args: Any, **kwargs: Any) -> Any:
-        view._warn_if_inner("this hook")
+    def register_unless_inner(view: TorchView, /, *args: Any, **kwargs: Any) -> Any:
+        if view._is_inner:
+            raise never_runs("a hook", view)
         return register(view, *args, **kwargs)
 
-    return warn_and_register
+    return register_unless_inner
 
 
 class TorchView(torch.nn.Module):
@@ -52,6 +58,7 @@ class TorchView(torch.nn.Module):
 
     _torchshim_module: Module
     _is_inner = False
+    __class__ = script_modules.apparent_class
 
     def __init__(self, module: Module, views: dict[int, TorchView]) -> None:
         super().__init__()
@@ -92,13 +99,21 @@ class TorchView(torch.nn.Module):
             from torchshim.migrate.export.translating import call_while_exporting
 
             return call_while_exporting(self._torchshim_module, name, args, kwargs)
-        module = self.__dict__.get(TUNED_MODULE)
-        if module is None or TracingState.current() is not None:
-            module = self._torchshim_module
+        module = self._torchshim_module
+        if not is_tracing():
+            module = self.__dict__.get(TUNED_MODULE, module)
+        elif TracingState.current() is not activated_state():  # the trace is torch's own
+            theirs = as_script_module(module)
+            return (theirs if hooks else getattr(theirs, name))(*args, **kwargs)
         try:
             return module.call(name, args, kwargs or None, hooks=hooks, as_torch=True)
         except RaisedByScript as error:
             raise script_error(error) from None
+        except TorchError as error:
+            values = leaves((args, kwargs, self._tensors()))
+            if advice := device_advice(module.method(name), (value for _, value in values)):
+                error.args = (f"{str(error).rstrip()}\n{advice}",)
+            raise
 
     @Forward
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -113,24 +128,17 @@ class TorchView(torch.nn.Module):
                 return bound_method(self, name)
             if module is not None and name in module:
                 return module.read(name, as_torch=True)
+            if module is not None and name in script_modules.PRIVATE_ATTRIBUTES:
+                return getattr(as_script_module(module), name)
             if module is not None and name in ("code", "inlined_graph"):
                 return getattr(bound_method(self, "forward"), name)
             raise
 
-    def _warn_if_inner(self, what: str) -> None:
-        if self._is_inner:
-            warnings.warn(
-                f"{what} will run only when Python calls this {self.original_name} itself, not "
-                "when the TorchScript model around it runs: use torchshim.decompile, or "
-                "Module.to_python, to get the model as plain PyTorch",
-                stacklevel=user_stacklevel(),
-            )
-
-    register_forward_hook = _warning_if_inner(torch.nn.Module.register_forward_hook)
-    register_forward_pre_hook = _warning_if_inner(torch.nn.Module.register_forward_pre_hook)
-    register_backward_hook = _warning_if_inner(torch.nn.Module.register_backward_hook)
-    register_full_backward_hook = _warning_if_inner(torch.nn.Module.register_full_backward_hook)
-    register_full_backward_pre_hook = _warning_if_inner(
+    register_forward_hook = _refused_if_inner(torch.nn.Module.register_forward_hook)
+    register_forward_pre_hook = _refused_if_inner(torch.nn.Module.register_forward_pre_hook)
+    register_backward_hook = _refused_if_inner(torch.nn.Module.register_backward_hook)
+    register_full_backward_hook = _refused_if_inner(torch.nn.Module.register_full_backward_hook)
+    register_full_backward_pre_hook = _refused_if_inner(
         torch.nn.Module.register_full_backward_pre_hook
     )
 
@@ -146,8 +154,8 @@ class TorchView(torch.nn.Module):
         elif name not in self._modules and name in module:
             module[name] = value
         else:
-            if name == "forward":
-                self._warn_if_inner("a new forward")
+            if self._is_inner and name in module.methods:
+                raise never_runs(f"a new {name}", self)
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torchshim._torch import script_error_class, script_type
+from torchshim._torch import hidden_from_dynamo, script_error_class, script_type
 from torchshim.errors import RaisedByScript, TorchError
 from torchshim.jit.module import Module
 from torchshim.jit.objects import Method
@@ -67,6 +66,7 @@ class _ScriptFunction:
     def __init__(self, module: Module, name: str, function: Callable[..., Any]) -> None:
         self._module, self.name, self.__wrapped__ = module, name, function
 
+    @hidden_from_dynamo  # which would compile it again for each of these short-lived objects
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
@@ -75,8 +75,13 @@ class _ScriptFunction:
             return self.name
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """torch.compile fails on a method unless `inspect` takes its function for one."""
+        return types.FunctionType
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ScriptFunction) and self.name == other.name
+        return type(other) is _ScriptFunction and self.name == other.name
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -104,12 +109,11 @@ class _ScriptFunction:
         return SchemaView(self._compiled())
 
 
-def _call(name: str, view: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return view._run(name, args, kwargs, False)
-
-
 def bound_method(view: Any, name: str, function: Callable[..., Any] | None = None) -> Any:
-    run = function or functools.partial(_call, name)
+    def call(view: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return view._run(name, args, kwargs, False)
+
+    run = function or call
     return types.MethodType(_ScriptFunction(view._torchshim_module, name, run), view)
 
 

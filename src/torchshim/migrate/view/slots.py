@@ -5,8 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
+from torchshim.errors import TorchShimError
 from torchshim.jit.module import Module
 from torchshim.jit.sharing import NATIVE_MODULE
+
+_CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def never_runs(what: str, layer: Any) -> TorchShimError:
+    return TorchShimError(
+        f"{what} on this {layer.original_name} would never run, because the TorchScript model "
+        "around it calls it without Python: use torchshim.decompile, or Module.to_python, to get "
+        "the model as plain PyTorch"
+    )
 
 
 class Slots(MutableMapping[str, Any]):
@@ -59,7 +70,10 @@ class Children(dict[str, Any]):
         module = getattr(child, "__dict__", {}).get(NATIVE_MODULE)
         if name not in self or module is None:
             raise TypeError(f"cannot set {name!r}: a TorchScript module's submodules are fixed")
+        if any(getattr(child, hooks) for hooks in _CALL_HOOKS):
+            raise never_runs("a hook", child)
         self._module[name] = module
+        vars(child)["_is_inner"] = True
         super().__setitem__(name, child)
 
     def __delitem__(self, name: str) -> None:

@@ -4,6 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -31,11 +32,19 @@ def assert_traces(model, example, other, **options):
 def torch_geometric():
     from torch_geometric import nn
 
-    layers = [(nn.GCNConv(4, 8), "x, edges -> x"), (nn.GATConv(8, 2), "x, edges -> x")]
-    model = nn.Sequential("x, edges", layers)
     x, edges, labels = torch.randn(9, 4), torch.randint(9, (2, 20)), torch.randint(2, (9,))
     loss = torch.nn.functional.cross_entropy
-    assert_learns(model.parameters(), lambda: loss(torch.jit.script(model)(x, edges), labels))
+
+    def ending_in(last):
+        layers = [(nn.GCNConv(4, 8), "x, edges -> x"), (last(8, 2), "x, edges -> x")]
+        return nn.Sequential("x, edges", layers)
+
+    # Torch's compiler rejects the GATConv of 2.8.1.
+    eager, source = ending_in(nn.GATConv), ending_in(nn.SAGEConv)
+    scripted = torch.jit.script(source)
+    assert_learns(eager.parameters(), lambda: loss(eager(x, edges), labels))
+    assert_learns(source.parameters(), lambda: loss(scripted(x, edges), labels))
+    assert_close(scripted(x, edges), source(x, edges))
     assert nn.TopKPooling(4)(x, edges)[0].shape == (5, 4)
 
 
@@ -93,6 +102,11 @@ def monai_scripting():
     from monai.networks import convert_to_torchscript
 
     model, x = _unet()
+    assert_close(convert_to_torchscript(model)(-x), model(-x))
+    if torch.jit.script is torchshim.compat.script:
+        with pytest.raises(TypeError, match="cannot save UNet"):
+            convert_to_torchscript(model, str(ARCHIVE))
+        return
     convert_to_torchscript(model, str(ARCHIVE), inputs=[x], verify=True, device="cpu")
     assert_close(torchshim.load(ARCHIVE)(-x), model(-x))
 

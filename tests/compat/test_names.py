@@ -46,18 +46,20 @@ def test_signatures_are_torchs(name):
 
 def test_install_adds_only_what_is_missing(without_names):
     torch.jit.load = print
-    assert sorted(compat.install()) == [name for name in NAMES if name != "load"]
-    assert compat.install() == [] and torch.jit.load is print and torch.jit.fork is compat.fork
+    assert sorted(compat.install("torchshim")) == [name for name in NAMES if name != "load"]
+    assert compat.install("torchshim") == [] and torch.jit.fork is compat.fork
+    assert len(compat.install()) == 11 and torch.jit.load is print
     with pytest.raises(ValueError, match="prefer"):
         compat.install(prefer="ours")
 
 
-def test_preferring_torch_takes_the_copies_that_it_has(without_names, monkeypatch):
+def test_install_takes_the_copies_that_torch_has(without_names, monkeypatch):
     expected = {name: torchs(name) for name in NAMES} | {"freeze": compat.freeze}
     monkeypatch.delattr(torch.jit._freeze, "freeze")
-    compat.install()
-    assert len(compat.install(prefer="torch")) == 11 and compat.install() == []
+    assert len(compat.install()) == 12 and compat.install() == []
     assert {name: getattr(torch.jit, name) for name in NAMES} == expected
+    assert stock("trace")(lambda x: x + 3, torch.ones(1)).graph.findNode("prim::Constant")["value"]
+    assert len(compat.install(prefer="torchshim")) == 11 and torch.jit.script is compat.script
 
 
 class Net(nn.Linear):
@@ -79,51 +81,17 @@ def test_what_ran_eagerly_cannot_be_saved(tmp_path):
             return self.linear(x) + 1
 
     model, old, path = Net(2, 2), Old(), tmp_path / "m.pt"
-    assert compat.script(model) is model and compat.script(function) is function
     assert compat.script(compiled := stock("script")(model)) is compiled
     assert compat.script(Net) is compat.interface(Net) is Net
     assert compat.freeze(model.eval()) is compat.optimize_for_inference(model) is model
     assert_close(old(torch.ones(2)), old.linear(torch.ones(2)) + 1)
-    for eager in (model, function, old):
+    for eager in (compat.script(model), compat.script(function), old):
         for save in (eager.save, lambda path: compat.save(eager, path)):  # noqa: B023
             with pytest.raises(TypeError, match="eagerly.*trace.*prefer='torch'"):
                 save(path)
     assert not path.exists()
     compat.save(compat.trace(copy.deepcopy(old), torch.ones(2)), path)
     assert_close(stock("load")(path)(-torch.ones(2)), old(-torch.ones(2)))
-
-
-def test_a_trace_warns_of_a_scripted_loop_that_it_unrolled():
-    @compat.script
-    def total(x):
-        result = x[0]
-        for row in range(1, x.size(0)):
-            result = result + x[row]
-        return result
-
-    @compat.script
-    def straight(x):
-        return x + 1
-
-    with pytest.warns(torch.jit.TracerWarning, match="total was passed to script") as caught:
-        compat.trace(lambda x: total(straight(x)), torch.ones(2))
-        compat.trace(straight, torch.ones(2))
-    assert len(caught) == 1
-
-
-def test_script_changes_no_other_model_and_no_pickle():
-    class Saving:
-        def save(self):
-            return "its own"
-
-    class Derived(Net, Saving):
-        pass
-
-    model = Net(2, 2)
-    compat.script(model)
-    assert b"torchshim" not in pickle.dumps(nn.Sequential(compat.script(nn.Tanh())))
-    assert not any(hasattr(each, "save") for each in (Net(2, 2), copy.deepcopy(model), Net))
-    assert compat.script(Derived(2, 2)).save() == "its own"
 
 
 def test_fork_and_wait_eagerly_and_in_a_trace():

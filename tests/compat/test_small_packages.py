@@ -11,6 +11,9 @@ JOBS = Path(__file__).with_name("package_jobs.py")
 
 
 @pytest.mark.skipif(hasattr(torch.jit, "script"), reason="this torch has its own functions")
-@pytest.mark.parametrize("job", ["silero_vad", "gpytorch", "pyro"])
-def test_package(job):
-    run(warm_python(), JOBS, job)
+@pytest.mark.parametrize(
+    ("job", "prefer"),
+    [("silero_vad", "torch"), *((job, "torchshim") for job in ("silero_vad", "gpytorch", "pyro"))],
+)
+def test_package(job, prefer):
+    run(warm_python(), JOBS, job, prefer)

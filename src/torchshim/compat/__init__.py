@@ -1,7 +1,7 @@
 """The twelve functions that torch 2.16 removed from `torch.jit`, with torch's signatures.
 
 They work on the `nn.Module`s that `Module.to_torch` gives. What torch would compile from Python
-source is handed back to run eagerly.
+source runs as Python, with the meaning that compiling would give it.
 """
 
 from __future__ import annotations
@@ -47,6 +47,9 @@ _REPLACEMENTS = [
 ]
 
 
+_installed: dict[str, Any] = {}
+
+
 def _private_copy(home: str, name: str) -> Any:
     try:
         return getattr(importlib.import_module(f"torch.jit.{home}"), name, None)
@@ -54,14 +57,18 @@ def _private_copy(home: str, name: str) -> Any:
         return None
 
 
-def install(prefer: Literal["torchshim", "torch"] = "torchshim") -> list[str]:
+def _node_attribute(node: Any, name: str) -> Any:
+    return getattr(node, node.kindOf(name))(name)
+
+
+def install(prefer: Literal["torch", "torchshim"] = "torch") -> list[str]:
     """Adds to `torch.jit` whichever of the twelve it lacks, and returns the names that it set.
 
-    With `prefer="torch"`, each is torch's own private copy if this torch still has one. That also
-    replaces what an earlier plain call added.
+    Each is torch's own private copy if this torch still has one, and otherwise ours. With
+    `prefer="torchshim"` all are ours. A later call replaces what an earlier one added.
     """
     if prefer not in ("torchshim", "torch"):
-        raise ValueError(f"prefer is 'torchshim' or 'torch', not {prefer!r}")
+        raise ValueError(f"prefer is 'torch' or 'torchshim', not {prefer!r}")
     import torch.jit
 
     changed = []
@@ -69,7 +76,11 @@ def install(prefer: Literal["torchshim", "torch"] = "torchshim") -> list[str]:
         name = ours.__name__
         chosen = (_private_copy(home, name) if prefer == "torch" else None) or ours
         present = getattr(torch.jit, name, None)
-        if present in (None, ours) and present is not chosen:
+        if present in (None, _installed.get(name)) and present is not chosen:
             setattr(torch.jit, name, chosen)
+            _installed[name] = chosen
             changed.append(name)
+    # CLIP's loader reads `node["value"]`, which a view's nodes allow and torch's have lost.
+    if "load" in changed and torch.jit.load is not load and "__getitem__" not in vars(torch.Node):
+        torch.Node.__getitem__ = _node_attribute  # type: ignore[method-assign]
     return changed

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 from torchshim._files import Path
-from torchshim.compat.eager import cannot_save
 from torchshim.jit.module import load as load_module
 from torchshim.jit.sharing import NATIVE_MODULE, compiled_module
+
+
+def refuse_saving(model: object, /, *args: object, **kwargs: object) -> NoReturn:
+    name = getattr(model, "__qualname__", type(model).__name__)
+    raise TypeError(
+        f"cannot save {name} as TorchScript: it is plain Python that runs eagerly, and torchshim's "
+        "script() compiles nothing. Save torchshim.compat.trace(model, example) instead, or use "
+        "torch.export, or call torchshim.compat.install(prefer='torch') first to get torch's "
+        "own compiler"
+    )
 
 
 def load(
@@ -31,6 +40,6 @@ def save(m: Any, f: Path | IO[bytes], _extra_files: dict[str, Any] | None = None
     if NATIVE_MODULE in getattr(m, "__dict__", {}):
         m.save(f, _extra_files)
     elif (module := compiled_module(m)) is None:
-        raise cannot_save(m)
+        refuse_saving(m)
     else:
         module.save(f, extra_files=_extra_files)

@@ -1,87 +1,57 @@
-"""The functions that need a compiler in torch, and here leave their code to run as Python."""
+"""The functions that need a compiler in torch, and here run their code as Python."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
 
-from torchshim._torch import is_nn_module, keep_class_uncompiled
-from torchshim.compat.control_flow import note_scripted
+from torchshim._torch import is_nn_module, keep_class_uncompiled, set_compiled_form
+from torchshim.compat.archives import refuse_saving
 
 T = TypeVar("T")
 
-_SAVING = ("save", "save_to_buffer")
-
-
-def cannot_save(model: object) -> TypeError:
-    name = getattr(model, "__qualname__", type(model).__name__)
-    return TypeError(
-        f"cannot save {name} as TorchScript: it is plain Python that runs eagerly, and torchshim's "
-        "script() compiles nothing. Save torchshim.compat.trace(model, example) instead, or use "
-        "torch.export, or call torchshim.compat.install(prefer='torch') first to get torch's "
-        "own compiler"
-    )
-
-
-def _refuse_saving(model: object, /, *args: object, **kwargs: object) -> NoReturn:
-    raise cannot_save(model)
-
-
-class _RefusalIfScripted:
-    """Explains `script(model).save(...)`.
-
-    It sits on the class, so that the model's copies and pickles stay as they were. For an instance
-    that was never passed to `script`, it acts as if it were not there.
-    """
-
-    def __init__(self, cls: type, name: str) -> None:
-        self._cls, self._name = cls, name
-        self.scripted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    def __get__(self, model: Any, owner: type) -> Any:
-        if model is not None and self.scripted.get(id(model)) is model:
-            return functools.partial(_refuse_saving, model)
-        return getattr(super(self._cls, owner if model is None else model), self._name)
-
-
-def _explain_saving(model: Any, name: str) -> None:
-    if inspect.isfunction(model):
-        setattr(model, name, functools.partial(_refuse_saving, model))
-        return
-    cls = type(model)
-    if not isinstance(vars(cls).get(name), _RefusalIfScripted):
-        setattr(cls, name, _RefusalIfScripted(cls, name))
-    vars(cls)[name].scripted[id(model)] = model
-
 
 def script(
-    obj: T,
+    obj: Any,
     optimize: None = None,
     _frames_up: int = 0,
     _rcb: Callable[[str], Any] | None = None,
     example_inputs: object = None,
-) -> T:
-    """Returns `obj` itself, to run eagerly. Saving it as TorchScript raises TypeError."""
-    for name in _SAVING if is_nn_module(obj) or inspect.isfunction(obj) else ():
-        if not hasattr(obj, name):
-            _explain_saving(obj, name)
-    note_scripted(obj)
-    return obj
+) -> Any:
+    """A copy of a module or function that runs as Python, with the meaning of compiled code.
+
+    The copy of a module shares its tensors. Saving it as TorchScript raises TypeError.
+    """
+    from torchshim.compat.scripted.functions import ScriptedFunction, prepared
+    from torchshim.compat.scripted.modules import scripted_copy, scripted_object
+
+    if is_nn_module(obj):
+        return scripted_copy(obj)
+    obj = prepared(obj)
+    if inspect.ismethod(obj):
+        return MethodType(script(obj.__func__), obj.__self__)
+    if type(obj) is not FunctionType:
+        return scripted_object(obj)
+    set_compiled_form(scripted := ScriptedFunction(obj), obj)  # as torch does for its own
+    return scripted
 
 
-def script_method(fn: T) -> T:
-    """Returns `fn` itself, and makes its class an ordinary module, as PYTORCH_JIT=0 does."""
+def script_method(fn: Any) -> Any:
+    """As `script`. The method's class becomes an ordinary module, whose layers are scripted."""
+    from torchshim.compat.scripted.functions import ScriptedFunction
+    from torchshim.compat.scripted.modules import LayerScripter
+
     namespace = sys._getframe(1).f_locals
     if "__qualname__" in namespace:  # the body of a class
         keep_class_uncompiled(namespace)
-        for name in _SAVING:
-            namespace.setdefault(name, _refuse_saving)
-    note_scripted(fn)
-    return fn
+        namespace.setdefault("_torchshim_layer_scripter", LayerScripter())
+        for name in ("save", "save_to_buffer"):
+            namespace.setdefault(name, refuse_saving)
+    return ScriptedFunction(fn) if type(fn) is FunctionType else fn
 
 
 def interface(obj: T) -> T:

@@ -16,7 +16,8 @@ import torch
 from torchshim._frames import user_stacklevel
 from torchshim._text import one_line
 from torchshim._torch import is_exported, is_torch
-from torchshim.compat.control_flow import may_branch
+from torchshim.compat.scripted.modules import scripted_copy
+from torchshim.compat.scripted.user_code import may_branch
 from torchshim.compat.spelling import Uncompilable, spell_method
 from torchshim.errors import TorchError
 from torchshim.jit.module import Module
@@ -94,12 +95,14 @@ def view_with_exported_methods(model: TracedModel, module: Module) -> Any:
                 cause = one_line(str(error).partition("\n")[0]).rstrip(":.")
                 advice = (
                     f"the exported method {type(layer).__name__}.{name} cannot be compiled "
-                    f"({cause}), so it runs as Python on the original model, and no archive will "
+                    f"({cause}), so it runs as Python on a copy of the model, and no archive will "
                     "hold it: give it an example with trace_module"
                 )
                 warnings.warn(advice, stacklevel=user_stacklevel())
-                eager.append((path, name, EagerMethod(getattr(layer, name), advice)))
+                eager.append((path, name, advice))
     view = module.to_torch()
-    for path, name, method in eager:
-        setattr(view.get_submodule(path), name, method)
+    scripted: Any = eager and scripted_copy(model.model)
+    for path, name, advice in eager:
+        method = getattr(scripted.get_submodule(path), name)
+        setattr(view.get_submodule(path), name, EagerMethod(method, advice))
     return view

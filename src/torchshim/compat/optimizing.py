@@ -18,27 +18,36 @@ def _compiled(function: str, mod: Any) -> Module | None:
     return native_module(mod)
 
 
+def _frozen_if_scripted(mod: Any) -> Any:
+    from torchshim.compat.scripted.modules import ScriptedModule, frozen_copy
+
+    return frozen_copy(mod) if isinstance(mod, ScriptedModule) else mod
+
+
 def freeze(
     mod: Any, preserved_attrs: list[str] | None = None, optimize_numerics: bool = True
 ) -> Any:
     """A copy with its submodules inlined and its attributes as constants, apart from those named.
 
-    A module that runs eagerly is returned as it is. Either must be in evaluation mode.
+    It must be in evaluation mode. Of the result of `script`, it gives a copy that stays in that
+    mode. Any other module that runs as Python is returned as it is.
     """
     module = _compiled("freeze", mod)
     if (mod if module is None else module).training:
         raise TorchShimError("only a module in eval mode can be frozen: call .eval() on it first")
-    return mod if module is None else frozen(module, preserved_attrs, optimize_numerics).to_torch()
+    if module is None:
+        return _frozen_if_scripted(mod)
+    return frozen(module, preserved_attrs, optimize_numerics).to_torch()
 
 
 def optimize_for_inference(mod: Any, other_methods: list[str] | None = None) -> Any:
     """Puts `mod` in evaluation mode, and returns it frozen and tuned for this machine.
 
-    A module that runs eagerly is returned itself.
+    A module that runs as Python is treated as by `freeze`.
     """
     module = _compiled("optimize_for_inference", mod)
     if module is None:
-        return mod.eval()
+        return _frozen_if_scripted(mod.eval())
     if "training" in module:
         module = frozen(module.eval(), other_methods, True)
     view: Any = module.to_torch()

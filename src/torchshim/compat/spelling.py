@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 
+from torchshim._torch import is_ignored
 from torchshim._trees import leaves
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -73,6 +75,8 @@ class _Spelling(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         callee = self._meaning(node.func)
+        if callee is is_scripting:
+            return ast.Constant(True)
         if isinstance(callee, torch.nn.Module):
             node.func = ast.Attribute(node.func, "forward")
         elif _is_like_its_operator(callee) and len(node.args) > 2:
@@ -153,6 +157,8 @@ def spell_method(layer: Any, name: str) -> Spelled:
     """Raises Uncompilable, or what `inspect` and `ast` raise for a method without usable source."""
     if (function := getattr(getattr(layer, name), "__func__", None)) is None:
         raise Uncompilable(f"{name} is no ordinary method")
+    if is_ignored(function):
+        raise Uncompilable(f"{name} is marked to stay Python")
     definition, spelling = _definition(function, name), _Spelling(layer, function)
     returns, definition.returns = definition.returns, None
     spelling.visit(definition)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from torchshim._checks import instance, wrong_type
 from torchshim._frames import user_stacklevel
 from torchshim._torch import is_nn_module
-from torchshim.compat.control_flow import scripted_with_branches
 from torchshim.jit.module import Module
 from torchshim.jit.sharing import native_module
 from torchshim.jit.warning_listener import warning_category
@@ -58,12 +57,6 @@ def _traced(original: Any, jobs: list[_Job], tolerance: float, strict: bool, out
     *_, module = [model.trace(job.name, job.function, job.example) for job in jobs]
     view = view_with_exported_methods(model, module)
     for job in jobs:
-        for function in scripted_with_branches(module.method(job.name)):
-            _warn(
-                f"{function.__qualname__} was passed to script(), which here compiles nothing, so "
-                "the trace keeps only the branches and loop counts of the example: check it with "
-                "torchshim.verify, or use torchshim.compat.install(prefer='torch')"
-            )
         for arguments in job.checks:
             if problem := _mismatch(job.function, getattr(view, job.name), arguments, tolerance):
                 what = "the trace" if job.name == "forward" else f"the trace of {job.name}"

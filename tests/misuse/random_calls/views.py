@@ -66,8 +66,7 @@ def eagerly(c):
             c.choose(compat.script, compat.script_method, compat.interface), c.any("view")
         ),
         lambda: c.call(lambda: compat.wait(compat.fork(c.any("view"), c.tensor()))),
-        # The class is its own, because `script` adds to a model's class for good.
-        lambda: c.call(lambda: compat.script(type("Own", (torch.nn.ReLU,), {})()).save("x")),
+        lambda: c.call(lambda: compat.script(torch.nn.ReLU()).save("x")),
     )
 
 

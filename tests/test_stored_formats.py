@@ -114,3 +114,10 @@ def test_a_view_pickled_with_its_parameters():
     view, parameters = unpickled("view", "format-2")
     assert view(torch.tensor([[1.0, 2]])).tolist() == [[4, 6.5]] and view.note == "kept"
     assert list(map(id, view.parameters())) == list(map(id, parameters))
+
+
+def test_a_pickled_result_of_script():
+    model = pickle.loads((FIXTURES / "format-1-scripted" / "model.pkl").read_bytes())
+    assert model(torch.tensor([1.0, 2.0])).tolist() == [4]
+    with pytest.raises(TypeError, match="script"):
+        model.save_to_buffer()

@@ -108,6 +108,10 @@ def with_default_float(x, scale: float = 2):
     return x.long() * scale
 
 
+def comparing_shape(x):
+    return [x.shape == [2], x.size() != [2], x.shape == x.shape]
+
+
 def giving_shape(x):
     return x.shape
 
@@ -117,6 +121,7 @@ def giving_shape(x):
     [
         *(marked, by_name, by_private_name, in_callee, through_ignored, around_unused, decorated),
         *(calls_decorated, with_class, with_overloads, forking, with_default_float, giving_shape),
+        comparing_shape,
     ],
 )
 def test_a_function_means_what_it_does_when_compiled(function):
@@ -367,6 +372,16 @@ def over_rows(x):
     return torch.stack([row * 2 for row in x])
 
 
+def counting_pieces(x):
+    return x * len(x.unbind(0))
+
+
+def over_pieces(x):
+    for _ in x.split(1):
+        x = x * 2
+    return x
+
+
 def with_number(x):
     return x / float(x.size(0))
 
@@ -409,6 +424,7 @@ class ByMode(nn.Module):
     [
         *(on_value, on_size, on_rank, on_length_of_shape, on_dtype, over_range, over_rows),
         *(with_number, with_assert, in_a_callee, by_argument, through_python),
+        *(counting_pieces, over_pieces),
         *(nn.Sequential(ByMode()), nn.Sequential(Leaf())),
     ],
 )

@@ -1,4 +1,7 @@
-"""Compiles a function's source again, with `hook(f)(x)` in the place of each call `f(x)`."""
+"""Compiles a function's source again, with `hook(f)(x)` in the place of each call `f(x)`.
+
+It also makes a shape equal to a list of the same numbers, because in TorchScript it is that list.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,12 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
+
 from torchshim.compat.scripted.user_code import codes_in
 
-# The hook takes this constant's place in the compiled code, so it needs no name in any scope.
-_PLACEHOLDER = "<torchshim's call hook>"
+# Functions take these constants' places in the compiled code, so they need no name in any scope.
+_HOOK, _COMPARABLE = "<torchshim's call hook>", "<torchshim's operand hook>"
 
 Hook = Callable[[Any], Any]
 
@@ -23,11 +28,33 @@ def _identity(code: CodeType) -> tuple[Any, ...]:
     return code.co_name, code.co_firstlineno, arguments, code.co_freevars
 
 
-def _hook_calls(tree: ast.AST) -> None:
-    for call in [node for node in ast.walk(tree) if isinstance(node, ast.Call)]:
-        placeholder = ast.copy_location(ast.Constant(_PLACEHOLDER), call.func)
-        hook = ast.copy_location(ast.Attribute(placeholder, "__call__", ast.Load()), call.func)
-        call.func = ast.copy_location(ast.Call(hook, [call.func], []), call.func)
+class _Shape(tuple[Any, ...]):
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(tuple(other) if isinstance(other, list) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _comparable(operand: object) -> object:
+    return _Shape(operand) if type(operand) is torch.Size else operand
+
+
+def _through(placeholder: str, node: ast.expr) -> ast.expr:
+    constant = ast.copy_location(ast.Constant(placeholder), node)
+    function = ast.copy_location(ast.Attribute(constant, "__call__", ast.Load()), node)
+    return ast.copy_location(ast.Call(function, [node], []), node)
+
+
+def _insert_hooks(tree: ast.AST) -> None:
+    for node in list(ast.walk(tree)):
+        if isinstance(node, ast.Call):
+            node.func = _through(_HOOK, node.func)
+        elif isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Eq, ast.NotEq)):
+            node.left = _through(_COMPARABLE, node.left)
+            node.comparators = [_through(_COMPARABLE, each) for each in node.comparators]
 
 
 @functools.lru_cache(maxsize=64)
@@ -36,7 +63,7 @@ def _codes_of_file(source: str, file: str) -> dict[tuple[Any, ...], CodeType | N
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python gave them when it first compiled the file.
         try:
-            _hook_calls(tree := ast.parse(source, file))
+            _insert_hooks(tree := ast.parse(source, file))
             module = compile(tree, file, "exec", dont_inherit=True)
         except SyntaxError:
             return {}
@@ -48,10 +75,12 @@ def _codes_of_file(source: str, file: str) -> dict[tuple[Any, ...], CodeType | N
 
 
 def _with_hook(code: CodeType, hook: Hook) -> CodeType:
+    functions = {_HOOK: hook, _COMPARABLE: _comparable}
+
     def filled(constant: object) -> object:
         if isinstance(constant, CodeType):
             return _with_hook(constant, hook)
-        return hook if type(constant) is str and constant == _PLACEHOLDER else constant
+        return functions.get(constant, constant) if type(constant) is str else constant
 
     return code.replace(co_consts=tuple(map(filled, code.co_consts)))
 

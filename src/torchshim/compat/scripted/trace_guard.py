@@ -33,8 +33,8 @@ _FACTS = (int, str, torch.dtype, torch.device, torch.layout)
 
 
 @functools.lru_cache(maxsize=1024)
-def _takes_single_sizes(code: CodeType, offset: int) -> bool:
-    """Whether the shape read at this offset is at once indexed by a constant, or unpacked."""
+def _takes_single_items(code: CodeType, offset: int) -> bool:
+    """Whether the tuple made at this offset is at once indexed by a constant, or unpacked."""
     later = (each for each in dis.get_instructions(code) if each.offset > offset)
     first, second, *_ = [*(each for each in later if each.opname != "CALL"), None, None]
     if first is None or first.opname == "UNPACK_SEQUENCE":
@@ -61,7 +61,10 @@ class TraceGuard(TorchFunctionMode):
         self._conversion: str | None = None
         self._fact: str | None = None
         """The first use of something that a trace fixes, such as a rank or a dtype."""
+        self._pieces: str | None = None
+        """The first list whose length may be a size, as that of `x.unbind()` is."""
         self._branching: CodeType | None = None
+        self._counting: CodeType | None = None
         is_method = args and isinstance(args[0], torch.nn.Module)
         layers = filter(user_forward, args[0].modules() if is_method else ())
         self._states = [(layer, dict(_state(layer))) for layer in layers]
@@ -77,8 +80,10 @@ class TraceGuard(TorchFunctionMode):
             what = f"turns a tensor's value or size into a Python value, with {name}"
             self._conversion = self._conversion or f"{_place(frame)} {what}"
         elif isinstance(result, torch.Size):
-            if not _takes_single_sizes(frame.f_code, frame.f_lasti):
+            if not _takes_single_items(frame.f_code, frame.f_lasti):
                 self._fact = self._fact or f"{_place(frame)} reads a tensor's whole shape"
+        elif type(result) in (tuple, list) and not _takes_single_items(frame.f_code, frame.f_lasti):
+            self._pieces = self._pieces or f"{_place(frame)} gets a list of tensors from {name}"
         elif isinstance(result, _FACTS) and args and isinstance(args[0], torch.Tensor):
             self._fact = self._fact or f"{_place(frame)} reads a tensor's {name}"
         return result
@@ -86,15 +91,21 @@ class TraceGuard(TorchFunctionMode):
     def note_code(self, code: CodeType) -> None:
         if branches(code):
             self._branching = self._branching or code
-        if "training" in names_in(code):
+        if "len" in (names := names_in(code)):
+            self._counting = self._counting or code
+        if "training" in names:
             self._fact = self._fact or f"{code.co_name} reads the training mode"
 
     def _problems(self) -> Iterator[str]:
         if self._conversion:
             yield self._conversion
-        if self._fact and (code := self._branching):
-            where = f"{code.co_name} ({code.co_filename}, line {code.co_firstlineno})"
-            yield f"{self._fact}, on which a branch or loop in {where} may depend"
+        for read, code, use in (
+            (self._fact or self._pieces, self._branching, "a branch or loop"),
+            (self._pieces, self._counting, "a call of len"),
+        ):
+            if read and code:
+                where = f"{code.co_name} ({code.co_filename}, line {code.co_firstlineno})"
+                yield f"{read}, on which {use} in {where} may depend"
         for layer, before in self._states:
             after = dict(_state(layer))
             for name in {**before, **after}:

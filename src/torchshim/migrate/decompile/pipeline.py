@@ -30,6 +30,7 @@ from torchshim.migrate.decompile.rewrites.plain_values import simplify_plain_val
 from torchshim.migrate.decompile.rewrites.repeats import drop_repeats, merge_repeated_calls
 from torchshim.migrate.decompile.rewrites.scalars import restore_numbers
 from torchshim.migrate.decompile.rewrites.settings import lift_settings
+from torchshim.migrate.decompile.rewrites.shared_members import restore_shared_members
 from torchshim.migrate.decompile.rewrites.simplification import simplify_all
 from torchshim.migrate.decompile.rewrites.sizes import unbox_sizes
 from torchshim.migrate.decompile.rewrites.tensor_idioms import restore_tensor_idioms
@@ -57,6 +58,7 @@ PASSES = (
     Pass(restore_loops, after=(normalise,)),
     Pass(share_conditions, after=(restore_loops,)),
     Pass(simplify_all, after=(restore_loops,)),
+    Pass(restore_shared_members, after=(normalise,), before=(improve_hints,), in_export=False),
     Pass(improve_hints, before=(unbox_sizes,)),
     Pass(unbox_sizes, after=(simplify_all,)),
     Pass(restore_numbers, after=(unbox_sizes,), before=(recognise_layers, name_enumerations)),

@@ -17,8 +17,10 @@ from torchshim.migrate.copies import deep_copy
 from torchshim.migrate.decompile.formatting import formatted
 from torchshim.migrate.decompile.ir import NotDecompilable
 from torchshim.migrate.decompile.pipeline import translate
+from torchshim.migrate.decompile.recursion import room_to_recurse
 
 
+@room_to_recurse()
 def executed(source: str) -> types.ModuleType:
     """Tracebacks, `inspect`, `pickle` and `torch.compile` find it as they would a file."""
     name = f"torchshim_model_{hashlib.sha256(source.encode()).hexdigest()[:12]}"

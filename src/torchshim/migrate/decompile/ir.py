@@ -19,6 +19,8 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, NamedTuple
 
+import torch
+
 from torchshim._text import one_line
 from torchshim.errors import TorchError
 from torchshim.jit.schema import Schema
@@ -91,6 +93,16 @@ class Var:
         """Each name in its path, with the class that it is looked up in."""
         return owners(self.root.type.cls if self.root else None, self.path)
 
+    @property
+    def member(self) -> Member | None:
+        """The declaration of the attribute that it is."""
+        *_, (cls, name) = (None, ""), *self.owners()
+        return cls.members.get(name) if cls else None
+
+    @property
+    def role(self) -> str | None:
+        return self.member.role if self.member else None
+
     def known_values(self) -> list[Any]:
         """A constant, or an attribute that no method sets, as each instance has it."""
         if self.root is None:
@@ -133,6 +145,8 @@ class Op:
     """Nothing changes or keeps the list that it gives, so a tuple or a view of a dict will do."""
     has_whole_characters: bool = False
     """No string that it takes has been cut inside a character."""
+    guesses: tuple[tuple[int, str], ...] = ()
+    """The position of each input that the archive leaves open, with a comment for its line."""
 
     def __post_init__(self) -> None:
         for output in self.outputs:
@@ -155,7 +169,7 @@ class Op:
     def settings(self) -> tuple[Any, ...]:
         """What tells it from another operator of its kind with the same inputs and callees."""
         own = (getattr(self, each.name) for each in fields(self)[len(fields(Op)) :])
-        return self.name, self.is_only_read, self.has_whole_characters, *own
+        return self.name, self.is_only_read, self.has_whole_characters, *self.guesses, *own
 
     @property
     def head(self) -> Op | None:
@@ -170,6 +184,10 @@ class Op:
             return self.inputs[self.kind == "py::continue" :]
         inputs = self.blocks[0].inputs
         return inputs[len(inputs) - len(self.outputs) :]
+
+    def guess(self, position: int, var: Var, comment: str) -> None:
+        self.inputs[position] = var
+        self.guesses = (*self.guesses, (position, comment))
 
     def refusal(self, reason: str) -> NotDecompilable:
         place = f" at {self.source}" if self.source else ""
@@ -300,10 +318,14 @@ class Function:
 
 
 class Member(NamedTuple):
-    """An attribute of a class. Its `role` is "parameter", "buffer", "module" or "attribute"."""
+    """An attribute of a class. Its `role` is "parameter", "buffer", "module" or "attribute".
+
+    Casting the module leaves its tensors at least at `least_dtype`.
+    """
 
     type: Type
     role: str
+    least_dtype: torch.dtype | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -344,6 +366,13 @@ class Class:
         self.members[name] = Member(type, "attribute")
         for instance in self.instances:
             instance.fields[name] = value
+
+    def keep_precision(self, name: str) -> None:
+        """Casting the module will not round the floating tensors that this member holds."""
+        values = (leaf for each in self.instances for leaf in leaves(each.fields[name]))
+        dtypes = [v.dtype for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]
+        if (least := max(dtypes, key=lambda d: d.itemsize, default=None)) and least.itemsize > 2:
+            self.members[name] = self.members[name]._replace(least_dtype=least)
 
     def step(self, name: str) -> str | tuple[int | str]:
         """How Python reaches a member: by its name, or by the subscript that is in a tuple."""

@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torchshim.jit.module import Module
+from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.analyses.effects import is_custom
-from torchshim.migrate.decompile.ir import NotDecompilable, Program
+from torchshim.migrate.decompile.ir import Program
 from torchshim.migrate.decompile.printer import printed
 from torchshim.migrate.decompile.reading import read_program
+from torchshim.migrate.decompile.recursion import room_to_recurse
 from torchshim.migrate.decompile.rewrites.boundary import convert_at_the_boundary
 from torchshim.migrate.decompile.rewrites.conditions import share_conditions
 from torchshim.migrate.decompile.rewrites.constants import hoist_constants
@@ -25,8 +27,12 @@ from torchshim.migrate.decompile.rewrites.library import call_torch_itself
 from torchshim.migrate.decompile.rewrites.loops import restore_iteration, restore_loops
 from torchshim.migrate.decompile.rewrites.normal_form import normalise
 from torchshim.migrate.decompile.rewrites.overflow import wrap_overflow
-from torchshim.migrate.decompile.rewrites.placement import follow_the_model
+from torchshim.migrate.decompile.rewrites.placement import follow_the_device
 from torchshim.migrate.decompile.rewrites.plain_values import simplify_plain_values
+from torchshim.migrate.decompile.rewrites.precision import (
+    follow_the_dtype,
+    keep_plain_tensors_precise,
+)
 from torchshim.migrate.decompile.rewrites.repeats import drop_repeats, merge_repeated_calls
 from torchshim.migrate.decompile.rewrites.scalars import restore_numbers
 from torchshim.migrate.decompile.rewrites.settings import lift_settings
@@ -34,7 +40,7 @@ from torchshim.migrate.decompile.rewrites.shared_members import restore_shared_m
 from torchshim.migrate.decompile.rewrites.simplification import simplify_all
 from torchshim.migrate.decompile.rewrites.sizes import unbox_sizes
 from torchshim.migrate.decompile.rewrites.tensor_idioms import restore_tensor_idioms
-from torchshim.migrate.decompile.rewrites.training import note_fixed_modes
+from torchshim.migrate.decompile.rewrites.training import follow_the_mode
 from torchshim.migrate.decompile.rewrites.unrolled_loops import reroll
 from torchshim.migrate.decompile.rewrites.unused_code import drop_other_methods, drop_unused_code
 from torchshim.migrate.decompile.stock.layers import recognise_layers
@@ -68,11 +74,19 @@ PASSES = (
     Pass(call_torch_itself, after=(simplify_all,)),
     Pass(drop_unused_code, after=(call_torch_itself,)),
     Pass(drop_repeats, after=(unbox_sizes,), before=(merge_repeated_calls,)),
+    Pass(name_enumerations, after=(call_torch_itself,), before=(restore_exits,)),
+    Pass(keep_plain_tensors_precise, before=(follow_the_device,), in_export=False),
+    Pass(follow_the_device, after=(drop_unused_code,)),
+    # Until their methods are merged, two calls of a module can differ in what they are given.
+    Pass(
+        follow_the_dtype,
+        after=(name_enumerations,),
+        before=(merge_repeated_calls,),
+        in_export=False,
+    ),
+    Pass(follow_the_mode, after=(drop_repeats,), in_export=False),
     Pass(merge_repeated_calls),
     Pass(recognise_containers, after=(merge_repeated_calls,)),
-    Pass(note_fixed_modes, after=(drop_unused_code,)),
-    Pass(name_enumerations, after=(call_torch_itself,), before=(restore_exits,)),
-    Pass(follow_the_model, after=(name_enumerations,)),
     Pass(lift_settings, after=(recognise_containers,)),
     Pass(convert_at_the_boundary, before=(restore_exits,)),
     Pass(drop_other_methods, after=(recognise_containers,)),
@@ -122,13 +136,13 @@ def _note_custom_operators(program: Program, imports: Sequence[str]) -> None:
         )
 
 
+@room_to_recurse()
 def translate(module: Module, imports: Sequence[str] = ()) -> Translation:
     """The weights share memory with the module."""
-    try:
-        program = read_program(module)
-        run_passes(program, PASSES)
-        _note_custom_operators(program, imports)
-        return Translation(*write_model(program, imports), program.notes)
-    except RecursionError:
-        problem = "its modules or calls are nested too deeply for Python's recursion limit"
-        raise NotDecompilable(f"cannot decompile the model: {problem}") from None
+    program = read_program(module)
+    run_passes(program, PASSES)
+    _note_custom_operators(program, imports)
+    code, weights = write_model(program, imports)
+    if syntax.comment_on(code):
+        program.notes.append("each line of model.py that rests on a guess ends in `# guess`")
+    return Translation(code, weights, program.notes)

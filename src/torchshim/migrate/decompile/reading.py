@@ -34,9 +34,8 @@ from torchshim.migrate.decompile.ir import (
     Var,
     constant,
 )
+from torchshim.migrate.decompile.recursion import MAX_NESTING
 from torchshim.tensor import Tensor
-
-MAX_NESTING = 150
 
 # nn.Module has these itself.
 _BOOKKEEPING = {"training", "_is_full_backward_hook", TRANSIENT_BUFFERS}

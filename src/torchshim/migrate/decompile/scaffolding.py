@@ -57,6 +57,19 @@ def with_fields(cls: type, fields: dict[str, Any]) -> Any:
     return instance
 
 
+def at_least(
+    dtype: torch.dtype, change: Callable[[Tensor], Tensor], *tensors: Tensor | None
+) -> Callable[[Tensor], Tensor]:
+    """Like `change`, but it keeps the tensors, by default all, as precise as `dtype`."""
+
+    def changed(old: Tensor) -> Tensor:
+        new, is_kept = change(old), not tensors or any(old is each for each in tensors)
+        is_rounded = old.is_floating_point() and new.itemsize < dtype.itemsize
+        return old.to(new.device, dtype) if is_kept and is_rounded else new
+
+    return changed
+
+
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Applies `.to()` or the like to the tensors in a container or object."""
     if isinstance(value, (nn.Parameter, nn.Module)):

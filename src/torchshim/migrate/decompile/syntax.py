@@ -65,6 +65,23 @@ def assign(target: ast.expr, value: ast.expr) -> ast.stmt:
     return ast.Assign([target], value, lineno=0)
 
 
+def guessed(node: N, comment: str) -> N:
+    """Marks a node, or the last argument of a call, whose line then gets the comment."""
+    parts = [*node.args, *(k.value for k in node.keywords)] if isinstance(node, ast.Call) else []
+    vars(parts[-1] if parts else node)["guess"] = comment
+    return node
+
+
+def guess_of(node: ast.AST) -> str:
+    return str(vars(node).get("guess", ""))
+
+
+def comment_on(node: ast.AST) -> str:
+    """The text that follows the node on its line, for all the guesses in it."""
+    guesses = dict.fromkeys(filter(None, map(guess_of, ast.walk(node))))
+    return f"  # guess: {'; '.join(guesses)}" if guesses else ""
+
+
 def clone(node: N, replacements: Sequence[ast.expr] = ()) -> N:
     """A copy, with the replacement of that number for each `_0`, `_1` and so on."""
 
@@ -76,6 +93,7 @@ def clone(node: N, replacements: Sequence[ast.expr] = ()) -> N:
         if replacements and isinstance(item, ast.Name) and _PLACEHOLDER.fullmatch(item.id):
             return clone(replacements[int(item.id[1:])])
         twin = type(item)(**{key: copied(value) for key, value in ast.iter_fields(item)})
+        vars(twin).update(guess=guess_of(item))
         return ast.copy_location(twin, item)
 
     result: N = copied(node)

@@ -56,6 +56,19 @@ PROMOTE = kinds(
     "add sub rsub mul div neg clamp relu cat stack pad log abs sqrt tanh", prim="ListConstruct"
 )
 NEED_THE_WEIGHTS_DTYPE = kinds("_convolution linear conv1d conv2d conv3d")
+# These fail on floating operands of two dtypes. Those that store take the dtype of their target.
+NEED_ONE_DTYPE = NEED_THE_WEIGHTS_DTYPE | kinds(
+    "_convolution_mode convolution conv_transpose1d conv_transpose2d conv_transpose3d bilinear "
+    "layer_norm group_norm batch_norm instance_norm prelu lstm gru rnn_tanh rnn_relu matmul mm bmm "
+    "mv dot inner addmm addbmm baddbmm einsum tensordot cross linalg_cross cdist lerp grid_sampler "
+    "scaled_dot_product_attention"
+)
+STORE = kinds("index_put scatter scatter_add scatter_reduce index_add index_copy masked_scatter")
+# Rounding an operand of these loses about as much as rounding their result does.
+TOLERATE_ROUNDING = kinds(
+    "add mul neg cat stack dropout clone contiguous repeat repeat_interleave index index_select",
+    prim="ListConstruct",
+)
 
 # Ranks of results.
 GIVE_DIMENSIONS = kinds(

@@ -35,7 +35,12 @@ class Equality:
             # A container's constructor takes any number of layers.
             counted = cls.base in ("Sequential", "ModuleList") and cls.is_numbered
             members = tuple(
-                (name, member.role, is_mutable(member.type) and self._type(member.type))
+                (
+                    name,
+                    member.role,
+                    member.least_dtype,
+                    is_mutable(member.type) and self._type(member.type),
+                )
                 for name, member in cls.members.items()
                 if not (counted and member.role == "module")
             )

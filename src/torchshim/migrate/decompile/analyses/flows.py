@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from torchshim.migrate.decompile.ir import Function, Op, Program, Var
@@ -56,6 +56,20 @@ def flows(program: Program, function: Function) -> Iterator[tuple[Read | Place, 
             if len(callee.body.inputs) == len(op.inputs):
                 yield callee, op.outputs[0]
                 yield from ((Read(op.inputs, i), var) for i, var in enumerate(callee.body.inputs))
+
+
+def reachable(
+    edges: Mapping[Hashable, list[Hashable]],
+    starts: Iterable[Hashable],
+    barriers: Container[Hashable] = (),
+) -> set[Hashable]:
+    """All that one or more edges lead to from the starts, without passing a barrier."""
+    found, pending = set[Hashable](), list(starts)
+    while pending:
+        fresh = {each for each in edges.get(pending.pop(), ()) if each not in barriers} - found
+        found |= fresh
+        pending += fresh
+    return found
 
 
 class Groups:

@@ -28,7 +28,7 @@ def _name(var: Var, op: Op | None) -> str:
     return f"{op.kind.partition('::')[2].strip('_')}_{roles[0]}"
 
 
-def _hoist(cls: Class) -> None:
+def _hoist(cls: Class, are_weights: bool) -> None:
     names: dict[Any, str] = {}
     scope = Names.of_members(cls)
 
@@ -39,6 +39,8 @@ def _hoist(cls: Class) -> None:
         if (key := identity(var)) not in names:
             names[key] = scope.new(_name(var, op))
             cls.add_attribute(names[key], var.type, var.constant)
+            if not are_weights:
+                cls.keep_precision(names[key])
         return reached(receiver, (names[key],), var.type)
 
     for method in cls.methods.values():
@@ -52,4 +54,4 @@ def _hoist(cls: Class) -> None:
 def hoist_constants(program: Program) -> None:
     for cls in program.classes:
         if cls.is_module:
-            _hoist(cls)
+            _hoist(cls, are_weights=program.is_frozen)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable, Iterable
 
-from torchshim.migrate.decompile.analyses.flows import Read, flows
+from torchshim.migrate.decompile.analyses.flows import Read, flows, reachable
 from torchshim.migrate.decompile.analyses.signs import is_size
 from torchshim.migrate.decompile.editing import Replacements, rewrite, users
 from torchshim.migrate.decompile.ir import INT, Block, Function, Op, Program, Var, pure_call
@@ -54,17 +54,6 @@ def _successors(program: Program) -> Flows:
     return found
 
 
-def _reached(edges: Flows, starts: Iterable[Hashable]) -> set[Hashable]:
-    found: set[Hashable] = set()
-    pending = [target for start in starts for target in edges.get(start, ())]
-    while pending:
-        item = pending.pop()
-        if item not in found:
-            found.add(item)
-            pending += edges.get(item, ())
-    return found
-
-
 def _sizes(ops: list[Op]) -> set[Var]:
     """The values that are a tensor's size, as the items of a loop over its shape are."""
     found = {var for op in ops for var in op.outputs if is_size(var)}
@@ -84,11 +73,11 @@ def _starts_overflow(op: Op, edges: Flows, sizes: set[Var]) -> bool:
     if not sizes.isdisjoint(op.inputs):
         return False
     if op.kind in _GROWING:
-        return not _reached(edges, op.outputs).isdisjoint(op.inputs)
+        return not reachable(edges, op.outputs).isdisjoint(op.inputs)
     # A sum grows as a product does if it feeds both of its terms, as in Fibonacci's numbers.
-    return not any(var.is_constant for var in op.inputs) and _reached(edges, op.outputs).issuperset(
-        op.inputs
-    )
+    return not any(var.is_constant for var in op.inputs) and reachable(
+        edges, op.outputs
+    ).issuperset(op.inputs)
 
 
 def _needs_only_low_bits(user: Op | Block, var: Var, wrapped: set[Op]) -> bool:
@@ -122,7 +111,7 @@ def wrap_overflow(program: Program) -> None:
     edges, sizes = _successors(program), _sizes(ops)
     candidates = [op for op in ops if _is_integer_op(op, _OVERFLOWING)]
     starts = [op.outputs[0] for op in candidates if _starts_overflow(op, edges, sizes)]
-    large = {*starts, *_reached(edges, starts)}
+    large = {*starts, *reachable(edges, starts)}
     wrapped = {op for op in candidates if op.outputs[0] in large}
     for function in program.functions if wrapped else ():
         _wrap(function, wrapped)

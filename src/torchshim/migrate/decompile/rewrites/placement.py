@@ -1,143 +1,94 @@
-"""Tracing and freezing turn `x.device` and `x.dtype` into constants. This lets them move again."""
+"""Tracing and freezing turn `x.device` into a constant. This lets it move with the model again."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
+from torchshim.migrate.decompile import traits
 from torchshim.migrate.decompile.editing import reached
-from torchshim.migrate.decompile.ir import (
-    TENSOR,
-    Class,
-    Function,
-    Op,
-    Program,
-    Type,
-    Var,
-    constant,
-    pure_call,
-)
+from torchshim.migrate.decompile.ir import TENSOR, Class, Function, Op, Program, Type, Var
 from torchshim.migrate.decompile.names import Names
 from torchshim.migrate.decompile.reading import is_authored
 
 _ON_THE_CPU = ("lengths", "batch_sizes", "tensor_indices_or_sections")
-_UNPACK = {"prim::TupleUnpack", "prim::ListUnpack", "aten::values", "aten::__getitem__"}
-_DTYPE = Type("ScalarType")
+_UNPACK = traits.kinds("values __getitem__", prim="TupleUnpack ListUnpack")
 
 
-def _weights(program: Program) -> Iterator[torch.Tensor]:
+def weights(program: Program) -> Iterator[torch.Tensor]:
     values = [v for _, module in program.root.named_modules() for v in module.fields.values()]
     if program.is_frozen:
         values += [var.constant for op in program.ops for var in op.inputs]
     return (value for value in values if isinstance(value, torch.Tensor) and value.dim())
 
 
-def _leading_to(function: Function, ends: Callable[[Op], list[Var]]) -> set[Var]:
-    """The values from which those that `ends` picks are computed, without a call in between."""
+def module_methods(program: Program) -> list[tuple[Class, Function]]:
+    classes = (cls for cls in program.classes if cls.is_module and cls.instances)
+    return [(cls, method) for cls in classes for method in cls.methods.values()]
+
+
+def is_baked(program: Program, method: Function, op: Op, *words: str) -> bool:
+    """Whether the archive leaves open that the author wrote the operator's constant."""
+    if op.source is not None and is_authored(op.source):
+        return program.is_frozen and not any(word in op.source.text for word in words)
+    return method.is_traced or (op.source is not None and not op.source.file.startswith("code/"))
+
+
+def own_tensor(cls: Class, method: Function, device: torch.device) -> Var:
+    """One that shows where `.to()` has put the module. A child's would go with that child."""
+    held = (
+        item for item in cls.instances[0].fields.items() if not cls.members[item[0]].least_dtype
+    )
+    floats = (name for name, value in held if getattr(value, "dtype", None) is torch.float32)
+    if (name := next(floats, None)) is None:
+        name = Names.of_members(cls).new("placement")
+        cls.add_attribute(name, TENSOR, torch.empty(0, dtype=torch.float32, device=device))
+    return reached(method.body.inputs[0], (name,), TENSOR)
+
+
+def _needed_on_the_cpu(method: Function) -> set[Var]:
+    """The lengths that some operators take only there, and all that they are computed from."""
     found: set[Var] = set()
-    for op in reversed(list(function.body.walk())):
+    for op in reversed(list(method.body.walk())):
         if op.operator is not None and not found.isdisjoint(op.outputs):
             found.update(op.inputs)
-        found.update(ends(op))
+        found.update(var for name, var in op.arguments.items() if name in _ON_THE_CPU)
     return found
 
 
-def _lengths(op: Op) -> list[Var]:
-    return [var for name, var in op.arguments.items() if name in _ON_THE_CPU]
+def _free(
+    program: Program, cls: Class, method: Function, baked: torch.device, home: torch.device | None
+) -> None:
+    """`home` is where the weights are, if there are any."""
+    body, on_the_cpu = method.body, _needed_on_the_cpu(method)
+    unpacking = list(itertools.takewhile(lambda op: op.kind in _UNPACK, body.ops))
+    given = [*body.inputs, *(var for op in unpacking for var in op.outputs)]
+    argument = next((var for var in given if var.type == TENSOR and var not in on_the_cpu), None)
+    reads: dict[bool, Op] = {}
+    for op in body.walk():
+        positions = [i for i, var in enumerate(op.inputs) if var.equals(baked)]
+        if not on_the_cpu.isdisjoint(op.outputs) or not positions:
+            continue
+        if is_baked(program, method, op, "cpu", "cuda"):
+            # An argument that is moved need not be where the model is.
+            is_own = argument is None or (op.inputs[0] is argument and home is not None)
+            if is_own not in reads:
+                owner = own_tensor(cls, method, home or baked) if is_own else argument
+                assert owner is not None
+                reads[is_own] = Op("prim::device", [owner], [Var(Type("DeviceObj"), "device")])
+            op.guess(positions[0], reads[is_own].outputs[0], f"was {baked.type}")
+    body.ops[len(unpacking) : len(unpacking)] = reads.values()
 
 
-def _cast_again(op: Op) -> list[Var]:
-    is_cast = op.kind == "aten::to" and any(var.constant is torch.float32 for var in op.inputs)
-    return op.inputs[:1] if is_cast or op.kind == "aten::type_as" else []
-
-
-class _Placement:
-    def __init__(self, program: Program, cls: Class, method: Function) -> None:
-        self.program, self.cls, self.method = program, cls, method
-        self.on_the_cpu = _leading_to(method, _lengths)
-        # What is cast again later was widened on purpose, as in a normalisation.
-        self.widened = _leading_to(method, _cast_again)
-        unpacking = list(itertools.takewhile(lambda op: op.kind in _UNPACK, method.body.ops))
-        given = [*method.body.inputs, *(var for op in unpacking for var in op.outputs)]
-        tensors = (var for var in given if var.type == TENSOR and var not in self.on_the_cpu)
-        self.argument, self.start = next(tensors, None), len(unpacking)
-        self.known: dict[tuple[str, object], Var] = {}
-        self.preamble: list[Op] = []
-
-    def is_baked(self, op: Op, *words: str) -> bool:
-        """Whether the author did not write the constant, as far as the archive tells."""
-        if op.source is not None and is_authored(op.source):
-            return self.program.is_frozen and not any(word in op.source.text for word in words)
-        has_frame = op.source is not None and not op.source.file.startswith("code/")
-        return self.method.is_traced or has_frame
-
-    def computed(self, op: Op) -> Var:
-        key = op.kind, op.inputs[0].path or op.inputs[0]
-        if key not in self.known:
-            self.known[key] = op.outputs[0]
-            self.preamble.append(op)
-        return self.known[key]
-
-    def own_tensor(self) -> Var:
-        """One that shows where `.to()` has put the module. A child's would go with that child."""
-        fields = self.cls.instances[0].fields
-        floats = (n for n, v in fields.items() if getattr(v, "dtype", None) is torch.float32)
-        if (name := next(floats, None)) is None:
-            name = Names.of_members(self.cls).new("placement")
-            device = next((tensor.device for tensor in _weights(self.program)), "cpu")
-            self.cls.add_attribute(name, TENSOR, torch.empty(0, dtype=torch.float32, device=device))
-        return reached(self.method.body.inputs[0], (name,), TENSOR)
-
-    def device(self, op: Op) -> Var:
-        # An argument that is moved need not be where the model is.
-        is_moved = op.inputs[0] is self.argument and any(True for _ in _weights(self.program))
-        owner = self.own_tensor() if self.argument is None or is_moved else self.argument
-        return self.computed(Op("prim::device", [owner], [Var(Type("DeviceObj"), "device")]))
-
-    def dtype(self, op: Op) -> Var:
-        dtype = self.computed(Op("prim::dtype", [self.own_tensor()], [Var(_DTYPE, "dtype")]))
-        if self.widened.isdisjoint(op.outputs):
-            return dtype
-        both = [dtype, constant(torch.float32, _DTYPE)]
-        return self.computed(pure_call("promote_types", both, Var(_DTYPE, "wide"), "torch"))
-
-    def run(self, devices: set[torch.device], follows_dtype: bool) -> bool:
-        """Returns whether it freed a dtype."""
-        for op in self.method.body.walk():
-            for index, var in enumerate(op.inputs):
-                if isinstance(var.constant, torch.device) and var.constant in devices:
-                    if self.is_baked(op, "cpu", "cuda") and self.on_the_cpu.isdisjoint(op.outputs):
-                        op.inputs[index] = self.device(op)
-                elif var.constant is torch.float32 and follows_dtype and self.is_baked(op, "float"):
-                    op.inputs[index] = self.dtype(op)
-        self.method.body.ops[self.start : self.start] = self.preamble
-        return any(var.hint == "dtype" for var in self.known.values())
-
-
-def _baked_devices(program: Program) -> set[torch.device]:
-    """The device that the model was traced on, which its weights may have left since."""
+def follow_the_device(program: Program) -> None:
     constants = (var.constant for op in program.ops for var in op.inputs)
     found = {value for value in constants if isinstance(value, torch.device)}
-    on_accelerator = {device for device in found if device.type != "cpu"}
-    if on_accelerator:
-        return on_accelerator if len(on_accelerator) == 1 else set()
-    return found if all(tensor.device.type == "cpu" for tensor in _weights(program)) else set()
-
-
-def follow_the_model(program: Program) -> None:
-    devices = _baked_devices(program)
-    # Beside weights of another precision, float32 is a deliberate cast.
-    dtypes = {tensor.dtype for tensor in _weights(program) if tensor.is_floating_point()}
-    freed = [
-        _Placement(program, cls, method).run(devices, dtypes == {torch.float32})
-        for cls in program.classes
-        if cls.is_module and cls.instances
-        for method in cls.methods.values()
-    ]
-    if any(freed):
-        program.notes.append(
-            "the archive does not say whether its casts to float32 were meant as such, so they "
-            "follow the weights' dtype: before .half(), look for those that must stay float32"
-        )
+    homes = list(dict.fromkeys(tensor.device for tensor in weights(program)))
+    # The device that the model was traced on, which its weights may have left since.
+    baked = {device for device in found if device.type != "cpu"}
+    if not baked and all(home.type == "cpu" for home in homes):
+        baked = found
+    for cls, method in module_methods(program) if len(baked) == 1 else ():
+        _free(program, cls, method, next(iter(baked)), next(iter(homes), None))

@@ -1,46 +1,138 @@
-"""Says where `.train()` cannot reach, because the archive did not keep the choice."""
+"""Lets `.train()` reach the operators whose mode a trace fixed, and says where it cannot."""
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile.editing import users
-from torchshim.migrate.decompile.ir import Class, Op, Program
-from torchshim.migrate.decompile.reading import is_authored
+from torchshim.migrate.decompile.editing import Readers, Replacements, reached, rewrite, users
+from torchshim.migrate.decompile.ir import (
+    BOOL,
+    FLOAT,
+    TENSOR,
+    Block,
+    Function,
+    Op,
+    Program,
+    Var,
+    constant,
+)
+from torchshim.migrate.decompile.reading import is_authored, new_op
 
+_FLAGS = ("train", "training", "use_input_stats")
+_COUNTER = "num_batches_tracked"
 _SHOWN = 4
 
 
-def _fixed_mode(op: Op) -> str | None:
-    """What a trace fixed in this operator that usually follows the training flag."""
-    arguments = op.arguments
-    if op.kind == "aten::scaled_dot_product_attention":
-        return "attention dropout" if arguments["dropout_p"].is_constant else None
-    flag = arguments.get("train") or arguments.get("training")
-    if flag is None or not flag.is_constant:
+def _beside(member: Var, name: str) -> Var:
+    """Another member of the module that has this one."""
+    assert member.root is not None
+    type = BOOL if name == "training" else TENSOR
+    return reached(member.root, (*member.path[:-1], name), type)
+
+
+def _is_in_mode(flag: Var, is_training: bool) -> bool:
+    """Whether each module whose flag this is was saved in that mode."""
+    modules = Var(flag.type, root=flag.root, path=flag.path[:-1]).known_values()
+    return bool(modules) and all(each and each.training == is_training for each in modules)
+
+
+def _while_training(flag: Var, ops: list[Op], value: Var | None = None, name: str = "") -> Op:
+    """A branch that runs the operators in training, and gives the value then and otherwise zero."""
+    given = [] if value is None else [value]
+    blocks = [Block([], ops, given), Block([], [], [constant(0.0) for _ in given])]
+    return Op("prim::If", [flag], [Var(FLOAT, name) for _ in given], blocks)
+
+
+class _Modes:
+    """For one traced method."""
+
+    def __init__(self, method: Function) -> None:
+        self.own_flag = reached(method.body.inputs[0], ("training",), BOOL)
+        self.readers = users(method.body)
+        self.counting = {
+            op.inputs[0].path: op
+            for op in method.body.ops
+            if op.kind == "aten::add_" and op.inputs[0].path[-1:] == (_COUNTER,)
+            if op.inputs[1].equals(1) and not self.readers[op.outputs[0]]
+        }
+        self.moved: set[Op] = set()
+
+    def count_batches(self, op: Op, flag: Var, counter: Var, was_training: bool) -> list[Op]:
+        """What a batch norm does in training beside its operator."""
+        if was_training and counter.path not in self.counting:
+            return []
+        self.moved.update([self.counting.pop(counter.path)] if was_training else [])
+        ops = [new_op("aten::add_", [counter, constant(1), constant(1)], Var(TENSOR), op)]
+        if was_training or not op.arguments["momentum"].equals(0.0):
+            return [_while_training(flag, ops)]
+        # In evaluation, `momentum=None` gives zero. In training, it averages over all batches.
+        ops.append(new_op("aten::Float", [counter], count := Var(FLOAT), op))
+        ops.append(Op("py::div", [constant(1), count], [momentum := Var(FLOAT)]))
+        branch = _while_training(flag, ops, momentum, "momentum")
+        op.guess(list(op.arguments).index("momentum"), branch.outputs[0], "was 0.0")
+        return [branch]
+
+    def follow_flag(self, op: Op, position: int) -> list[Op]:
+        was, mean = op.inputs[position].constant, op.arguments.get("running_mean")
+        if mean is not None and mean.equals(None):
+            return []  # Without statistics, a norm has only one mode.
+        flag = _beside(mean, "training") if mean and mean.role else self.own_flag
+        if not _is_in_mode(flag, was):
+            return []  # The trace shows that it does not follow the mode.
+        counter = _beside(mean, _COUNTER) if mean and mean.role else None
+        counter = counter if counter and counter.role else None
+        # A norm that was frozen on purpose has buffers for weights, and counts no batches.
+        if mean and not (counter or (mean.role and op.arguments["weight"].role == "parameter")):
+            op.guess(position, op.inputs[position], "frozen on purpose")
+            return []
+        op.guess(position, flag, f"was {was}")
+        is_counted = op.kind == "aten::batch_norm"
+        return self.count_batches(op, flag, counter, was) if counter and is_counted else []
+
+    def follow_rate(self, op: Op, position: int) -> list[Op]:
+        """Attention code often passes a rate of zero in evaluation, in the place of a flag."""
+        rate = op.inputs[position]
+        if not _is_in_mode(self.own_flag, bool(rate.constant)):
+            return []
+        if not rate.constant:
+            op.guess(position, rate, "no dropout in training")
+            return []
+        branch = _while_training(self.own_flag, [], rate, "dropout_p")
+        op.guess(position, branch.outputs[0], f"was {rate.constant}")
+        return [branch]
+
+    def rule(self, op: Op, _: Replacements) -> list[Op] | None:
+        for position, (name, var) in enumerate(op.arguments.items()):
+            if var.is_constant and op.operator and not is_authored(op.source):
+                if name in _FLAGS and not op.arguments.get("dropout", var).equals(0.0):
+                    return [*self.follow_flag(op, position), op]
+                if name == "dropout_p" or (
+                    name == "p" and "dropout" in op.kind and var.equals(0.0)
+                ):
+                    return [*self.follow_rate(op, position), op]
         return None
-    return op.kind.partition("::")[2].strip("_").replace("_", " ")
 
 
-def _fixed_in(cls: Class) -> list[str]:
-    ops = (op for method in cls.methods.values() if method.is_traced for op in method.body.walk())
-    return [mode for op in ops if not is_authored(op.source) and (mode := _fixed_mode(op))]
+def _is_idle_dropout(program: Program, op: Op) -> bool:
+    """Whether it was traced in evaluation mode, where its result is its very input."""
+    if "dropout" in op.kind:
+        arguments = op.arguments
+        return (
+            "train" in arguments
+            and arguments["train"].equals(False)
+            and not op.inputs[1].equals(0.0)
+        )
+    owner = op.inputs[0].type.cls if op.kind == "prim::CallMethod" else None
+    if owner and owner.instances and (layer := owner.instances[0].layer):
+        return "Dropout" in layer.name and not owner.instances[0].training
+    # A container of nothing but dropout hands its input back as well.
+    bodies = [callee.body.ops for callee in program.callees(op)]
+    return any(ops and all(_is_idle_dropout(program, inner) for inner in ops) for ops in bodies)
 
 
-def _ambiguous_dropouts(cls: Class) -> list[str]:
-    """In evaluation mode dropout returns its input, and a trace then cannot tell the two apart."""
-    found = []
-    for method in (each for each in cls.methods.values() if each.is_traced):
-        readers = users(method.body)
-        for op in method.body.ops:
-            owner = op.inputs[0].type.cls if op.kind == "prim::CallMethod" else None
-            layer = owner.instances[0] if owner and owner.instances else None
-            if layer and layer.layer and "Dropout" in layer.layer.name and not layer.training:
-                reads = [
-                    each
-                    for each in readers[op.outputs[0]]
-                    if getattr(each, "kind", "") != "aten::size"
-                ]
-                found += [".".join((cls.name, *op.inputs[0].path))] * (len(reads) > 1)
-    return found
+def _is_ambiguous(program: Program, op: Op, readers: Readers) -> bool:
+    """A trace shows dropout's result also where the source used the value before dropout."""
+    reads = (user for var in op.outputs for user in readers[var])
+    is_shared = sum(getattr(user, "kind", "") != "aten::size" for user in reads) > 1
+    return is_shared and not is_authored(op.source) and _is_idle_dropout(program, op)
 
 
 def _listed(places: list[str]) -> str:
@@ -49,20 +141,31 @@ def _listed(places: list[str]) -> str:
     return ", ".join(unique[:_SHOWN] + rest)
 
 
-def note_fixed_modes(program: Program) -> None:
+def follow_the_mode(program: Program) -> None:
     if program.is_frozen:
         program.notes.append(
             ".train() changes nothing: freezing removed dropout and the layers' structure, and "
             "made constants of the weights, which are now buffers"
         )
+    if program.is_frozen or not program.was_traced:
         return
-    places = [f"{mode} in {cls.name}" for cls in program.classes for mode in _fixed_in(cls)]
-    has_layers = any(cls.is_module and cls is not program.root.cls for cls in program.classes)
-    if places or (has_layers and program.was_traced):
-        note = ".train() reaches the stock layers, but a trace has lost each `if self.training`"
-        program.notes.append(f"{note}, and has fixed {_listed(places)}" if places else note)
-    dropouts = [place for cls in program.classes for place in _ambiguous_dropouts(cls)]
-    if dropouts and program.was_traced:
+    traced = [f for f in program.functions if f.is_traced and f.owner and f.owner.is_module]
+    modes, dropouts = {method: _Modes(method) for method in traced}, []
+    for method in traced:
+        for op in method.body.ops:
+            if _is_ambiguous(program, op, modes[method].readers):
+                op.guess(0, op.inputs[0], "its input is not used later")
+                owner = method.qualified_name.split(".")[-2]
+                dropouts.append(".".join((owner, *(op.inputs[0].path or ["dropout"]))))
+    for method, each in modes.items():
+        rewrite(method.body, each.rule)
+        method.body.ops = [op for op in method.body.ops if op not in each.moved]
+    if any(cls.is_module and cls is not program.root.cls for cls in program.classes):
+        program.notes.append(
+            ".train() reaches layers, dropout and norms, but a trace has lost each "
+            "`if self.training` of the model's own"
+        )
+    if dropouts:
         program.notes.append(
             f"before training, check each use of the result of {_listed(dropouts)}: a trace in "
             "evaluation mode shows it also where the source used the value before dropout"

@@ -10,6 +10,7 @@ from torchshim.migrate.decompile.editing import (
     Readers,
     identity,
     reached,
+    resolved,
     substitute,
     users,
 )
@@ -118,9 +119,20 @@ class _Run(NamedTuple):
     segments: list[list[Op]]
     loops: list[_Loop]
 
+    @property
+    def span(self) -> range:
+        return range(self.start, self.start + len(self.segments) * len(self.segments[0]))
+
+
+def _stays_inside(first: list[Op], second: list[Op], readers: Readers) -> bool:
+    """Whether only the next segment reads what a segment leaves."""
+    both = Block([], first + second, [])
+    inside = {*both.walk(), *both.nested()}
+    return all(inside.issuperset(readers[var]) for op in first for var in op.outputs)
+
 
 def _longest_run(
-    ops: list[Op], container: _Container, position: int, start: int, size: int
+    ops: list[Op], container: _Container, position: int, start: int, size: int, readers: Readers
 ) -> _Run:
     run, shape = _Run(start, [ops[start : start + size]], []), None
     for at in range(position, len(container.cls.positions) - 1):
@@ -128,21 +140,12 @@ def _longest_run(
         second, loop = ops[offset : offset + size], _Loop(container, at, first)
         if not loop.matching.ops(first, second) or container not in loop.items:
             break
-        if (shape := shape or loop.shape(first)) != loop.shape(first):
+        shape = shape or loop.shape(first)
+        if shape != loop.shape(first) or not _stays_inside(first, second, readers):
             break
         run.segments.append(second)
         run.loops.append(loop)
     return run
-
-
-def _stays_inside(run: _Run, readers: Readers) -> bool:
-    """Whether only the next segment reads what a segment leaves, the last one apart."""
-    for first, second in zip(run.segments, run.segments[1:], strict=False):
-        both = Block([], first + second, [])
-        inside = {*both.walk(), *both.nested()}
-        if any(not set(readers[var]) <= inside for op in first for var in op.outputs):
-            return False
-    return True
 
 
 def _head(run: _Run) -> tuple[Op, list[Var]]:
@@ -200,32 +203,49 @@ def _first_uses(block: Block) -> dict[_Container, dict[int, int]]:
     return found
 
 
-def _find_run(block: Block, readers: Readers) -> _Run | None:
+def _find_runs(block: Block, readers: Readers) -> dict[int, _Run]:
+    """Runs that do not overlap, by their starts. Outer containers are served first."""
+    found, taken = dict[int, _Run](), set[int]()
     for container, uses in sorted(_first_uses(block).items(), key=lambda item: len(item[0].path)):
         total = len(container.cls.positions)
         # Slicing a subclass would call its constructor with other arguments.
         can_slice = container.cls.name == "ModuleList" and container.path
-        least = min(total, _SHORTEST_PARTIAL_RUN) if can_slice else total
-        for position in range(total - max(least, 2) + 1):
-            size = uses.get(position + 1, -1) - uses.get(position, len(block.ops))
-            starts = range(uses[position], max(uses[position] - size, -1), -1) if size > 0 else ()
-            runs = (_longest_run(block.ops, container, position, at, size) for at in starts)
-            fitting = [
-                run for run in runs if len(run.segments) >= least and _stays_inside(run, readers)
-            ]
+        least = max(2, min(total, _SHORTEST_PARTIAL_RUN) if can_slice else total)
+        for position in range(total - least + 1):
+            use = uses.get(position, len(block.ops))
+            size = 0 if use in taken else uses.get(position + 1, -1) - use
+            starts = range(use, max(use - size, -1), -1)
+            runs = (
+                _longest_run(block.ops, container, position, at, size, readers) for at in starts
+            )
+            fitting = [r for r in runs if len(r.segments) >= least and taken.isdisjoint(r.span)]
             if fitting:
-                return min(fitting, key=lambda run: (-len(run.segments), len(run.loops[0].carried)))
-    return None
+                run = min(fitting, key=lambda run: (-len(run.segments), len(run.loops[0].carried)))
+                found[run.start] = run
+                taken.update(run.span)
+    return found
+
+
+def _roll_all(program: Program, block: Block) -> bool:
+    """Returns whether it found a loop."""
+    runs = _find_runs(block, readers := users(block))
+    ops, replacements, position = list[Op](), dict[Var, Var](), 0
+    while runs and position < len(block.ops):
+        run = runs.get(position)
+        made, left = _roll(program, run, readers) if run else ([block.ops[position]], {})
+        substitute(Block([], made, []), replacements)
+        ops += made
+        replacements |= left
+        position = run.span.stop if run else position + 1
+    if runs:
+        block.ops, block.outputs = ops, [resolved(var, replacements) for var in block.outputs]
+    return bool(runs)
 
 
 def reroll(program: Program) -> None:
-    pending = [(function, function.body) for function in program.functions]
+    pending = [function.body for function in program.functions]
     while pending:
-        function, block = pending.pop()
-        while _first_uses(block) and (run := _find_run(block, readers := users(function.body))):
-            ops, replacements = _roll(program, run, readers)
-            block.ops[run.start : run.start + sum(map(len, run.segments))] = []
-            after = Block([], block.ops[run.start :], block.outputs)
-            substitute(after, replacements)
-            block.ops[run.start :], block.outputs = ops + after.ops, after.outputs
-        pending += [(function, inner) for op in block.ops for inner in op.blocks]
+        block = pending.pop()
+        while _roll_all(program, block):
+            pass
+        pending += [inner for op in block.ops for inner in op.blocks]

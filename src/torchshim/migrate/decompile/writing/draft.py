@@ -7,7 +7,7 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from torchshim.migrate.decompile.ir import Effect
+from torchshim.migrate.decompile.ir import Effect, Op
 
 
 @dataclass
@@ -37,6 +37,8 @@ class Draft:
     numeric: set[ast.stmt] = field(default_factory=set)
     """Assignments of a number or string to an attribute."""
     tensor_calls: set[ast.AST] = field(default_factory=set)
+    origins: dict[ast.stmt, Op] = field(default_factory=dict)
+    """The operator of each statement that has a body."""
     kinds: dict[ast.expr, str] = field(default_factory=dict)
     is_traced: bool = False
     reads: collections.Counter[str] = field(default_factory=collections.Counter)

@@ -10,6 +10,7 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.ir import Effect
 from torchshim.migrate.decompile.writing.draft import Draft, assigned
 
@@ -104,7 +105,8 @@ class Folder:
                 node = test
         locals_ = self.draft.locals
         names = (n.id for n in ast.walk(node) if isinstance(n, ast.Name) and n.id in locals_)
-        return len(ast.unparse(node)) + sum(len(locals_[n].hint or "x_") - len(n) for n in names)
+        text = ast.unparse(node) + syntax.comment_on(node)
+        return len(text) + sum(len(locals_[n].hint or "x_") - len(n) for n in names)
 
     def may_move(self, position: int, effect: Effect) -> bool:
         if position < self.last_barrier or effect == Effect.NONE:

@@ -12,6 +12,7 @@ from torchshim.migrate.decompile.analyses.effects import shapes_change
 from torchshim.migrate.decompile.ir import Class, Function, Instance, Program, leaves
 from torchshim.migrate.decompile.names import Names
 from torchshim.migrate.decompile.writing.calls import property_of
+from torchshim.migrate.decompile.writing.draft import Draft, bodies
 from torchshim.migrate.decompile.writing.idioms import restore_expressions
 from torchshim.migrate.decompile.writing.lowering import Lowering
 from torchshim.migrate.decompile.writing.naming import name_locals
@@ -19,6 +20,23 @@ from torchshim.migrate.decompile.writing.operations import Operations
 from torchshim.migrate.decompile.writing.polishing import polish
 from torchshim.migrate.decompile.writing.symbols import function_definition, signature
 from torchshim.migrate.decompile.writing.values import Values
+
+# Python compiles at most 100 levels of indentation, and 20 of loops and `with`.
+_DEEPEST_INDENT, _DEEPEST_LOOP = 95, 20
+
+
+def _require_compilable(
+    statements: list[ast.stmt], draft: Draft, indent: int = 0, loops: int = 0
+) -> None:
+    for statement in statements:
+        inner_loops = loops + isinstance(statement, (ast.For, ast.While, ast.With))
+        if (op := draft.origins.get(statement)) and inner_loops > _DEEPEST_LOOP:
+            raise op.refusal(f"Python cannot nest loops over {_DEEPEST_LOOP} deep")
+        if op and indent >= _DEEPEST_INDENT:
+            raise op.refusal(f"Python cannot indent over {_DEEPEST_INDENT} levels")
+        for position, body in enumerate(bodies(statement)):
+            is_elif = position == 1 and [type(each) for each in body] == [ast.If]
+            _require_compilable(body, draft, indent + (not is_elif), inner_loops)
 
 
 class Functions:
@@ -59,6 +77,7 @@ class Functions:
         used = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
         name_locals(definition, draft, {self.values.symbols.wanted_name(each) for each in used})
         polish(definition, draft)
+        _require_compilable(definition.body, draft)
         return definition
 
     def methods(self, cls: Class, identifier: str) -> tuple[list[ast.stmt], list[ast.stmt]]:

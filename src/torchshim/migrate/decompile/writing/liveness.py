@@ -16,6 +16,8 @@ class Conflicts:
         self.of: dict[str, set[str]] = collections.defaultdict(set)
         self.alone: set[str] = set()
         self._loops: list[tuple[set[str], set[str]]] = []
+        self._needed: dict[ast.stmt, set[str]] = {}
+        self._is_surveying = False
         self._parts: dict[ast.stmt, tuple[set[str], set[str]]] = {}
         self._define(set(parameters), self._block(statements, set()))
 
@@ -75,13 +77,19 @@ class Conflicts:
         return live
 
     def _loop(self, loop: ast.For | ast.While, after: set[str]) -> set[str]:
+        """Goes through the body twice at most: to learn what it needs, and to find conflicts."""
         written, read = self._names(loop)
-        head = after | read if isinstance(loop, ast.While) else set(after)
-        while True:
-            self._loops.append((after, head))
-            inside = self._block(loop.body, head)
-            self._loops.pop()
-            self._define(written, inside)
-            if inside - written <= head:
-                return head
-            head = head | (inside - written)
+        if loop not in self._needed:
+            was_surveying, self._is_surveying = self._is_surveying, True
+            self._needed[loop] = self._body(loop, set(), set()) - written
+            self._is_surveying = was_surveying
+        head = after | self._needed[loop] | (read if isinstance(loop, ast.While) else set())
+        if not self._is_surveying:
+            self._define(written, self._body(loop, after, head))
+        return head
+
+    def _body(self, loop: ast.For | ast.While, after: set[str], head: set[str]) -> set[str]:
+        self._loops.append((after, head))
+        inside = self._block(loop.body, head)
+        self._loops.pop()
+        return inside

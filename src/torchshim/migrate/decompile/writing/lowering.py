@@ -35,12 +35,14 @@ class Lowering:
                 target = self.declare(entered) if self.operations.readers[entered] else None
                 scope = ast.With([ast.withitem(self.read(op.inputs[0]), target)], [], lineno=0)
                 statements.append(scope)
+                self.draft.origins[scope] = op
                 enclosing.append(statements)
                 statements = scope.body
             elif op.kind == "prim::Exit":
                 statements = enclosing.pop()
             else:
                 statements += self.statements(op)
+                self.draft.origins.update({statements[-1]: op} if op.blocks else {})
         return enclosing[0] if enclosing else statements
 
     def statements(self, op: Op) -> list[ast.stmt]:

@@ -18,7 +18,6 @@ from torchshim.migrate.decompile.writing.symbols import Symbols, class_definitio
 from torchshim.migrate.decompile.writing.values import Values
 
 _DOCSTRING = "A model decompiled from TorchScript. `load()` gives it with its weights and state."
-_OWN_LOCALS = {"model", "weights", "device", "name", "value", "path", "attribute"}
 _BUILD = '''
 def build(weights: dict[str, Any]) -> nn.Module:
     """The constructors make only placeholders. This puts the real tensors in their place."""
@@ -39,8 +38,11 @@ def load(device: torch.device | str | None = None) -> nn.Module:
 def _own_function(text: str) -> ast.FunctionDef:
     definition = syntax.statement(text)
     assert isinstance(definition, ast.FunctionDef)
-    for node in ast.walk(definition):
-        if isinstance(node, ast.Name) and node.id in _OWN_LOCALS:
+    names = [node for node in ast.walk(definition) if isinstance(node, ast.Name)]
+    own = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    own |= {"model", *(argument.arg for argument in definition.args.args)}
+    for node in names:
+        if node.id in own:
             node.id = syntax.verbatim(node.id).id
     return definition
 

@@ -174,16 +174,22 @@ def _store(cls: Class, name: str, value: ast.expr) -> ast.stmt:
 
 
 def _conversion(cls: Class) -> list[ast.stmt]:
-    """An `_apply` through which `.to()` reaches the tensors in containers and objects."""
+    """An `_apply` through which `.to()` reaches tensors in containers, and spares plain ones."""
     receiver, change, recurse = map(syntax.verbatim, ("self", "fn", "recurse"))
-    body = [
-        syntax.assign(
-            syntax.attribute(receiver, name),
-            syntax.template("map_tensors(_0, _1)", change, syntax.attribute(receiver, name)),
-        )
-        for name, member in cls.members.items()
-        if _holds_tensors(member.type) and not _is_tensor(member.type)
-    ]
+
+    def at_least(dtype: torch.dtype | None, *tensors: ast.expr) -> ast.expr:
+        parts = [syntax.literal(dtype), syntax.clone(change), *tensors]
+        return change if dtype is None else syntax.call(syntax.name("at_least"), parts)
+
+    body, spared = list[ast.stmt](), dict[torch.dtype, list[ast.expr]]()
+    for name, member in cls.members.items():
+        place = syntax.attribute(receiver, name)
+        if _holds_tensors(member.type) and not _is_tensor(member.type):
+            mapped = syntax.template("map_tensors(_0, _1)", at_least(member.least_dtype), place)
+            body.append(syntax.assign(place, mapped))
+        elif member.least_dtype is not None:
+            spared.setdefault(member.least_dtype, []).append(place)
+    body += [syntax.statement("_0 = _1", change, at_least(d, *each)) for d, each in spared.items()]
     arguments = signature(["self", "fn", "recurse"])
     arguments.defaults = [ast.Constant(True)]
     last = syntax.statement("return super()._apply(_0, _1)", change, recurse)

@@ -9,7 +9,7 @@ import torch
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.analyses.effects import effect_of
 from torchshim.migrate.decompile.editing import users
-from torchshim.migrate.decompile.ir import Class, Conversion, Function, Op, Program, Var, owners
+from torchshim.migrate.decompile.ir import Conversion, Function, Op, Program, Var
 from torchshim.migrate.decompile.operators import plain, tensors
 from torchshim.migrate.decompile.operators.python import converted
 from torchshim.migrate.decompile.writing import calls
@@ -28,16 +28,11 @@ def _fallback(op: Op | None) -> str:
     return op.inputs[0].path[-1] if op.name == "forward" and op.inputs[0].path else op.name
 
 
-def _role(cls: Class | None, path: tuple[str, ...]) -> str | None:
-    *_, (cls, name) = (None, ""), *owners(cls, path)
-    return cls.members[name].role if cls and name in cls.members else None
-
-
 def _may_be_parameter(var: Var) -> bool:
     if branch := (var.root or var).made_by("prim::If"):
         position = branch.outputs.index(var.root or var)
         return any(_may_be_parameter(block.outputs[position]) for block in branch.blocks)
-    return var.root is not None and _role(var.root.type.cls, var.path) == "parameter"
+    return var.role == "parameter"
 
 
 class Operations:
@@ -74,9 +69,13 @@ class Operations:
         if op.kind == "prim::CallMethod" and self._initialiser(op.inputs[0]) is op:
             return [self._construction(op)]
         args = [self.read(var) for var in op.inputs]
+        for position, comment in op.guesses:
+            syntax.guessed(args[position], comment)
         if (written := self._structural(op, args) or plain.spell(op, args)) is None:
             written = tensors.spell(op, args)
             self.draft.tensor_calls.add(written)
+        if op.guesses and not syntax.comment_on(written):  # The spelling leaves that input out.
+            syntax.guessed(written, op.guesses[0][1])
         statement = self._bound(op, written, args)
         self.draft.effects[statement] = effect_of(op, shapes_change=self.shapes_change)
         if isinstance(written, ast.Compare) and all(var.type.kind == "Int" for var in op.inputs):
@@ -164,7 +163,10 @@ class Operations:
 
     def _store(self, op: Op, owner: ast.expr, value: ast.expr) -> ast.stmt:
         (target, stored), name = op.inputs, op.name
-        role, parts = _role(target.type.cls, (name,)), (owner, syntax.literal(name), value)
+        role, parts = (
+            Var(stored.type, root=target, path=(name,)).role,
+            (owner, syntax.literal(name), value),
+        )
         # nn.Module would refuse a plain tensor as a parameter, and make one of a buffer.
         if role == "parameter" and not (stored.op and stored.op.written):
             return syntax.statement("_0._parameters[_1] = _2", *parts)

@@ -74,7 +74,7 @@ def _branch(statement: ast.If, draft: Draft) -> list[ast.stmt]:
 
 def _loop(loop: ast.For | ast.While, draft: Draft) -> None:
     _drop_final(loop.body, ast.Continue)
-    loop.body[:] = _polished(loop.body, draft)
+    loop.body[:] = _polished(loop.body, draft, into_loops=False)
     while isinstance(loop, ast.While) and loop.body:
         match loop.body[0]:
             case ast.If(test, [ast.Break()], []):
@@ -106,12 +106,13 @@ def _drop_repeated_return(before: list[ast.stmt], statement: ast.stmt) -> None:
                 body.pop()
 
 
-def _polished(statements: list[ast.stmt], draft: Draft) -> list[ast.stmt]:
+def _polished(statements: list[ast.stmt], draft: Draft, into_loops: bool = True) -> list[ast.stmt]:
     tidy: list[ast.stmt] = []
     for statement in statements:
-        for body in bodies(statement):
-            body[:] = _polished(body, draft)
-        if isinstance(statement, (ast.For, ast.While)):
+        is_loop = isinstance(statement, (ast.For, ast.While))
+        for body in bodies(statement) if into_loops or not is_loop else ():
+            body[:] = _polished(body, draft, into_loops)
+        if into_loops and isinstance(statement, (ast.For, ast.While)):
             _loop(statement, draft)
         if isinstance(statement, ast.If):
             tidy += _branch(statement, draft)

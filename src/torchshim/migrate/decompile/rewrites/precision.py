@@ -1,0 +1,181 @@
+"""Lets a traced or frozen model be cast, without lowering a precision that its author asked for.
+
+The archive has float32 both for `x.float()` and for `x.to(y.dtype)`. So each such constant becomes
+"at least float32", and a value is rounded only on its way into an operator that needs it rounded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+
+from torchshim.migrate.decompile import traits
+from torchshim.migrate.decompile.analyses.precision import (
+    Operand,
+    Precision,
+    alike_operands,
+    dtype_giver,
+    is_layer,
+)
+from torchshim.migrate.decompile.editing import Replacements, rewrite, users
+from torchshim.migrate.decompile.ir import (
+    TENSOR,
+    Class,
+    Function,
+    Op,
+    Program,
+    Type,
+    Var,
+    constant,
+    pure_call,
+)
+from torchshim.migrate.decompile.reading import new_op
+from torchshim.migrate.decompile.rewrites.placement import (
+    is_baked,
+    module_methods,
+    own_tensor,
+    weights,
+)
+
+_DTYPE = Type("ScalarType")
+_EXACT_WHEN_ROUNDED_FIRST = traits.kinds("to zeros ones new_zeros new_ones")
+
+
+def keep_plain_tensors_precise(program: Program) -> None:
+    """Casting the source left a tensor alone unless it was a parameter or a buffer."""
+    reassigned = {op.name for op in program.ops if op.kind == "prim::SetAttr"}
+    for cls in program.classes if not program.is_frozen else ():
+        for module in cls.instances[:1] if cls.is_module else ():
+            for name in module.fields.keys() - reassigned - {*module.handle.non_persistent_buffers}:
+                if cls.members[name].role == "attribute":
+                    cls.keep_precision(name)
+
+
+def _is_plain_tensor(program: Program, var: Var) -> bool:
+    """Whether it is a float32 tensor with dimensions that a cast of the model leaves alone."""
+    if isinstance(var.constant, torch.Tensor):
+        is_float = var.constant.dtype == torch.float32
+        return is_float and var.constant.dim() > 0 and not program.is_frozen
+    return var.member is not None and var.member.least_dtype == torch.float32
+
+
+def _is_activation(var: Var, wide: set[Hashable]) -> bool:
+    return var.type == TENSOR and not (var.is_constant or var.path or var in wide)
+
+
+class _Plan:
+    """`baked` has the position of the float32 that each such operator holds."""
+
+    def __init__(self, program: Program) -> None:
+        methods = [method for _, method in module_methods(program)]
+        self.baked: dict[Op, int] = {}
+        lines: dict[Op, Hashable] = {}
+        for method in methods:
+            held = (
+                (op, position)
+                for op in method.body.walk()
+                for position, var in enumerate(op.inputs)
+                if var.constant is torch.float32 and is_baked(program, method, op, "float")
+            )
+            for number, (op, position) in enumerate(held):
+                self.baked[op] = position
+                lines[op] = op.source and (method.qualified_name, number, op.source)
+        plain = (var for op in program.ops for var in op.inputs if _is_plain_tensor(program, var))
+        starts = [*(var for op in self.baked for var in op.outputs), *plain]
+        edited = (m for m in methods if m.is_traced or program.is_frozen) if starts else ()
+        self.groups = {
+            op: found for m in edited for op in m.body.walk() if (found := alike_operands(op))
+        }
+        self.narrow: set[Var] = set()
+        self.rounded_sums: set[Var] = set()
+        self.wide: set[Hashable] = set()
+        if starts:
+            self._decide(Precision(program), starts, lines)
+
+    def _decide(self, precision: Precision, starts: list[Var], lines: dict[Op, Hashable]) -> None:
+        wide = precision.wide(starts)
+        of_layers = [each for op, group in self.groups.items() if is_layer(op) for each in group]
+        mixed = (group for group in self.groups.values() if any(o.var not in wide for o in group))
+        tolerant = precision.rounded_anyway([*of_layers, *(o for group in mixed for o in group)])
+        # A cast of what is wide already, on the way into a layer, is the author's cast back. So is
+        # the same line in another module of that class.
+        casts = [op for op in self.baked if op.kind == "aten::to" and op.inputs[0] in wide]
+        back = {lines[op] or op for op in casts if op.outputs[0] in tolerant}
+        self.narrow = {op.outputs[0] for op in casts if (lines[op] or op) in back}
+        wide = precision.wide(starts, self.narrow)
+        # A sum with an activation is no more precise than that is. Rounding it once saves a cast
+        # in each later block, since a residual connection would carry the wide dtype on.
+        tolerant = precision.rounded_anyway(of_layers)
+        sums = (var.made_by("aten::add") for var in tolerant & wide if isinstance(var, Var))
+        mixing = [op for op in sums if op and any(_is_activation(v, wide) for v in op.inputs)]
+        self.wide = precision.wide(starts, self.narrow | {op.outputs[0] for op in mixing})
+        self.rounded_sums = {op.outputs[0] for op in mixing if not self.wide.isdisjoint(op.inputs)}
+
+
+class _Method:
+    """Carries out the plan in one method."""
+
+    def __init__(self, plan: _Plan, cls: Class, method: Function, home: torch.device) -> None:
+        self.plan, self.cls, self.method, self.home = plan, cls, method, home
+        self.readers = users(method.body)
+        self.preamble: list[Op] = []
+        self.casts: dict[Op, list[Op]] = {}
+
+    def dtype(self, *, is_wide: bool = False) -> Var:
+        if not self.preamble:
+            tensor = own_tensor(self.cls, self.method, self.home)
+            self.preamble.append(Op("prim::dtype", [tensor], [Var(_DTYPE, "dtype")]))
+        if is_wide and len(self.preamble) == 1:
+            both = [*self.preamble[0].outputs, constant(torch.float32, _DTYPE)]
+            self.preamble.append(pure_call("promote_types", both, Var(_DTYPE, "wide"), "torch"))
+        return self.preamble[is_wide].outputs[0]
+
+    def cast(self, var: Var, like: Var | None, user: Op, result: Var) -> Op:
+        """To the dtype of `like`, or else to that of the model."""
+        if like is not None:
+            return new_op("aten::type_as", [var, like], result, user)
+        return Op("py::cast", [var, self.dtype()], [result], source=user.source)
+
+    def convert(self, operand: Operand, like: Var | None) -> None:
+        var, user = operand.var, operand.op
+        made_here = var.op in self.plan.baked and var.made_by(*_EXACT_WHEN_ROUNDED_FIRST)
+        if like is None and made_here and len(self.readers[var]) == 1:
+            self.plan.narrow.add(var)
+            return
+        user.inputs[operand.position] = result = Var(TENSOR)
+        self.casts.setdefault(user, []).append(self.cast(var, like, user, result))
+
+    def reconcile(self, op: Op, group: list[Operand]) -> None:
+        """None of these casts does anything in the dtype that the model was saved in."""
+        wide = [operand.var for operand in group if operand.var in self.plan.wide]
+        like = None if is_layer(op) else dtype_giver(op) or next(iter(wide), None)
+        is_wide = like in wide
+        for operand in group if wide else ():
+            if (operand.var in wide) != is_wide:
+                self.convert(operand, like)
+
+    def rule(self, op: Op, _: Replacements) -> list[Op]:
+        ops = [*self.casts.get(op, ()), op]
+        if op in self.plan.baked:
+            dtype = self.dtype(is_wide=self.plan.narrow.isdisjoint(op.outputs))
+            op.guess(self.plan.baked[op], dtype, "was float32")
+        if not self.plan.rounded_sums.isdisjoint(op.outputs):
+            (result,), op.outputs = op.outputs, [Var(TENSOR, op=op)]
+            ops.append(self.cast(op.outputs[0], None, op, result))
+        return ops
+
+    def run(self) -> None:
+        for op in self.method.body.walk():
+            self.reconcile(op, self.plan.groups.get(op, []))
+        rewrite(self.method.body, self.rule)
+        self.method.body.ops[:0] = self.preamble
+
+
+def follow_the_dtype(program: Program) -> None:
+    tensors = [tensor for tensor in weights(program) if tensor.is_floating_point()]
+    # Beside weights of another precision, float32 is a deliberate cast.
+    if {tensor.dtype for tensor in tensors} == {torch.float32}:
+        plan = _Plan(program)
+        for cls, method in module_methods(program) if plan.wide or plan.baked else ():
+            _Method(plan, cls, method, tensors[0].device).run()

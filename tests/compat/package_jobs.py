@@ -204,8 +204,10 @@ def clip():
 def e3nn():
     # It keeps slices in a file that torch 2.6 and later refuse by default.
     torch.serialization.add_safe_globals([slice])
-    from e3nn import o3
+    from e3nn import o3, set_optimization_defaults
 
+    # It asserts that `script` gives a ScriptModule, which only torch's compiler can make.
+    set_optimization_defaults(jit_script_fx=torch.jit.script is not torchshim.compat.script)
     product = o3.FullyConnectedTensorProduct("2x1o", "1x1o", "2x0e + 1x1e")
     x, y, turn = torch.randn(5, 6), torch.randn(5, 3), o3.rand_matrix()
     turned = [irreps.D_from_matrix(turn).T for irreps in (product.irreps_in1, product.irreps_in2)]

@@ -22,7 +22,16 @@ def source_of(archive):
     from torchshim.migrate.decompile.formatting import formatted
     from torchshim.migrate.decompile.pipeline import translate
 
-    return formatted(translate(ts.load(io.BytesIO(archive.getvalue()))).code)
+    return own_code(formatted(translate(ts.load(io.BytesIO(archive.getvalue()))).code))
+
+
+def own_code(source):
+    """A `model.py` without the functions that end every one."""
+    return source[: source.index("\ndef load(")]
+
+
+def own_lines(source):
+    return own_code(source).count("\n")
 
 
 def imported(folder):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import runpy
 
 import numpy as np
 import pytest
@@ -23,6 +24,13 @@ def test_a_module_saved_on_torch_2_13():
     )
     with pytest.raises(ts.TorchError, match="only for negate"):
         module(torch.ones(1, 2), negate=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("version", "expected"), [(1, [[13, 25]]), (2, [[16, 31]])])
+def test_a_decompiled_folder(version, expected):
+    code = runpy.run_path(str(FIXTURES / f"format-{version}-decompiled" / "model.py"))
+    assert code["load"]()(torch.tensor([[1.0, 2]])).tolist() == expected
 
 
 def test_recorder_files():

@@ -6,6 +6,7 @@ import hashlib
 import linecache
 import sys
 import types
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -36,15 +37,18 @@ def executed(source: str) -> types.ModuleType:
 def built(source: str, weights: dict[str, Any]) -> torch.nn.Module:
     """Raises NotDecompilable unless each tensor has landed under its own name."""
     try:
-        model: torch.nn.Module = executed(source).build(dict(weights))
+        model: torch.nn.Module = executed(source).build(weights)
     except Exception as error:
         message = f"the decompiled model cannot be built: {type(error).__name__}: {error}"
         raise NotDecompilable(one_line(message)) from error
-    for listed in (model.named_parameters, model.named_buffers):
-        for name, tensor in listed():
-            if weights.get(name, tensor) is not tensor or (name not in weights and tensor.is_meta):
-                raise NotDecompilable(one_line(f"the decompiled model has lost {name!r}"))
     return model
+
+
+def with_record(source: str, weights: dict[str, Any]) -> dict[str, Any]:
+    """The weights with what the constructors declare now, by which `load` knows a later edit."""
+    code, recorded = executed(source), OrderedDict(weights)
+    vars(recorded)["record"] = {"declared": code.declared_in(code.slots_of(code.skeleton()))}
+    return recorded
 
 
 @reporting_out_of_memory("decompiling the model")

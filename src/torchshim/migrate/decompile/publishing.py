@@ -15,7 +15,7 @@ from torchshim.migrate.copies import scratch_copy
 from torchshim.migrate.decompile.checking import require_forward, require_match, run_original
 from torchshim.migrate.decompile.folders import replacing_model
 from torchshim.migrate.decompile.formatting import formatted
-from torchshim.migrate.decompile.in_memory import built
+from torchshim.migrate.decompile.in_memory import built, with_record
 from torchshim.migrate.decompile.pipeline import translate
 from torchshim.tracing.example import Arguments
 
@@ -79,7 +79,7 @@ def _write_translation(
     code, weights, notes = translate(module, imports)
     source = formatted(code)
     built(source, weights)
-    _write(folder, source, weights, _extra_files(module, notes))
+    _write(folder, source, with_record(source, weights), _extra_files(module, notes))
     return source, notes
 
 

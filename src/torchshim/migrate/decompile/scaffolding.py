@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-SET_BY_BUILD = None
+SET_BY_BUILD = ...
 
 DTYPES = (
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -38,6 +38,13 @@ QSCHEMES = (
     *(torch.per_tensor_symmetric, torch.per_channel_symmetric),
     torch.per_channel_affine_float_qparams,
 )
+
+
+def placeholder(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Stands for a tensor that has no initial value, so weights.pt must hold it."""
+    tensor = torch.zeros(shape, dtype=dtype)
+    vars(tensor)["is_placeholder"] = True
+    return tensor
 
 
 def from_code(code: Any, table: tuple[Any, ...]) -> Any:
@@ -86,14 +93,3 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     elif type(value).__module__ == __name__ and not isinstance(value, Enum):
         map_tensors(change, vars(value))
     return value
-
-
-def revived(value: Any) -> Any:
-    """Rebuilds the objects of torch's C++ classes, such as packed weights, from their state."""
-    if isinstance(value, dict) and "__class__" in value:
-        native = torch.ScriptObject.__new__(torch.ScriptObject)
-        native.__setstate__((revived(value["state"]), value["__class__"]))  # type: ignore[attr-defined]
-        return native
-    if isinstance(value, dict):
-        return {key: revived(item) for key, item in value.items()}
-    return type(value)(map(revived, value)) if isinstance(value, (list, tuple)) else value

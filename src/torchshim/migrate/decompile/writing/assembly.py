@@ -7,13 +7,16 @@ import builtins
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from torchshim.migrate.decompile import scaffolding, support, syntax
+from torchshim.migrate.decompile import persistence, scaffolding, support, syntax
 from torchshim.migrate.decompile.names import Names
 from torchshim.migrate.decompile.writing.symbols import Symbols
 
+_MODULES = ("cmath", "copy", "gc", "math", "os", "shutil", "sys", "tempfile", "torch", "warnings")
 _IMPORTS = {
-    **{module: f"import {module}" for module in ("cmath", "math", "sys", "torch", "warnings")},
+    **{module: f"import {module}" for module in _MODULES},
+    "ModuleType": "from types import ModuleType",
     "OrderedDict": "from collections import OrderedDict",
     "Callable": "from collections.abc import Callable",
     "Enum": "from enum import Enum",
@@ -24,6 +27,7 @@ _IMPORTS = {
     "Tensor": "from torch import Tensor",
     "nn": "from torch import nn",
 }
+_OBJECT_CODEC = ("packed", "unpacked")
 
 
 @functools.cache
@@ -51,6 +55,32 @@ def _with_library(statements: list[ast.stmt]) -> list[ast.stmt]:
     return [syntax.clone(library[name]) for name in library if name in needed]
 
 
+class _WithoutObjects(ast.NodeTransformer):
+    """Drops `packed`, `unpacked` and the statements that call them."""
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST | None:
+        return None if node.name in _OBJECT_CODEC else self.generic_visit(node)
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
+        return None if any(name.id in _OBJECT_CODEC for name in _names([node])) else node
+
+
+class _Ending(NamedTuple):
+    text: str
+    defined: set[str]
+    used: set[str]
+
+
+@functools.cache
+def _ending(has_objects: bool) -> _Ending:
+    """`load` and `save`, as text, so that the steps that follow need not walk through them."""
+    module = ast.parse(inspect.getsource(persistence))
+    module = module if has_objects else _WithoutObjects().visit(module)
+    functions = [each for each in module.body if isinstance(each, ast.FunctionDef)]
+    text = "\n".join(map(ast.unparse, functions))
+    return _Ending(text, {each.name for each in functions}, {n.id for n in _names(functions)})
+
+
 def _shadowed(statements: list[ast.stmt]) -> dict[str, set[str]]:
     """For each global, the local names of the scopes that mention it."""
     found: dict[str, set[str]] = {}
@@ -69,12 +99,15 @@ def _alias(name: str, alias: str) -> ast.stmt:
 
 
 def assemble(
-    docstring: str, symbols: Symbols, closing: list[ast.stmt], imports: Sequence[str]
-) -> ast.Module:
-    own = [*(each for symbol in symbols.defined.values() for each in symbol.statements), *closing]
+    docstring: str, symbols: Symbols, construct: ast.stmt, imports: Sequence[str], has_objects: bool
+) -> tuple[ast.Module, dict[str, str]]:
+    """Also returns the final name of each symbol, by its id."""
+    own = [*(each for symbol in symbols.defined.values() for each in symbol.statements), construct]
     copied, shadowed = _with_library(own), _shadowed(own)
-    used = {node.id for node in _names([*own, *copied])}
-    names = Names([*vars(builtins), *_IMPORTS, *_library(), "annotations", "build", "load"])
+    ending = _ending(has_objects)
+    used = {node.id for node in _names([*own, *copied])} | ending.used
+    names = Names([*vars(builtins), *_IMPORTS, *_library(), "annotations", "construct"])
+    names.taken.update(ending.defined)
     names.taken.update(package.partition(".")[0] for package in imports)
     renamed, aliases = {}, []
     for identifier, symbol in symbols.defined.items():
@@ -96,4 +129,5 @@ def assemble(
         *(syntax.statement(text) for name, text in _IMPORTS.items() if name in used),
         *(ast.Import([ast.alias(package)]) for package in imports if package != "torch"),
     ]
-    return ast.fix_missing_locations(ast.Module([*heading, *copied, *aliases, *own], []))
+    code = ast.Module([*heading, *copied, *aliases, *own, ast.Expr(syntax.name(ending.text))], [])
+    return ast.fix_missing_locations(code), renamed

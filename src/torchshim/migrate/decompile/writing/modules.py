@@ -6,7 +6,6 @@ import ast
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -96,8 +95,7 @@ class Modules:
         if module.layer is not None:
             return recipes.stock_layer(module.layer)
         if (group := self._groups.get(module)) is None:
-            members = module.cls.members
-            children = {n: self._value(n, members[n].role, v) for n, v in module.fields.items()}
+            children = {name: self._value(module, name) for name in module.fields}
             if _is_empty(module.cls):
                 return recipes.fixed(syntax.template("nn.Module()"))
             build = (
@@ -113,19 +111,20 @@ class Modules:
             constructor.defaults,
         )
 
-    def _value(self, name: str, role: str, value: Any) -> Recipe:
+    def _value(self, module: Instance, name: str) -> Recipe:
+        role, value = module.cls.members[name].role, module.fields[name]
         if role == "module":
             return self.recipe(value)
         if isinstance(value, torch.Tensor):
-            return recipes.placeholder(name, value, role == "parameter")
-        is_stored = self._storage.is_stored(value)
+            return recipes.initial_tensor(name, value, role)
+        is_stored = self._storage.is_stored(module, name)
         return recipes.fixed(
             syntax.name("SET_BY_BUILD") if is_stored else self._values.value(value)
         )
 
     def _slots(self, module: Instance) -> dict[str, Recipe]:
         cls = module.cls
-        slots = {n: self._value(n, cls.members[n].role, v) for n, v in module.fields.items()}
+        slots = {name: self._value(module, name) for name in module.fields}
         slots |= {name: recipes.fixed(self._values.value(v)) for name, v in cls.constants.items()}
         if _takes_layers(cls):
             layers = {name: slots.pop(name) for name in module.children}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,9 @@ from torchshim.migrate.decompile.ir import Layer
 
 Parts = dict[str, ast.expr]
 _LEAST_REPEATED = 3
+_RANDOM = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Factors and divisors, which would silence a layer or give NaN if they were zero.
+_STARTS_AT_ONE = re.compile(r"(^|_)(weight|w|g|gain|gamma|alpha|scale|std|var|temperature)[_\d]*$")
 
 
 @dataclass(frozen=True)
@@ -63,23 +67,36 @@ def stock_layer(layer: Layer) -> Recipe:
     return Recipe(("layer", layer.name, *positional), parts, write, defaults)
 
 
-def placeholder(name: str, tensor: torch.Tensor, is_parameter: bool) -> Recipe:
-    """An empty tensor like this one, which `build` replaces."""
+def _initialiser(name: str, tensor: torch.Tensor, role: str) -> tuple[str, str]:
+    """The function that makes an initial tensor, and a template for what is done with that.
+
+    The archive has lost how its source made them, so these are the usual choices.
+    """
+    if role == "attribute":
+        return "placeholder", "_0"
+    if role == "parameter" and tensor.dim() > 1 and tensor.numel() and tensor.dtype in _RANDOM:
+        return "torch.empty", "nn.init.xavier_uniform_(_0)"
+    return "torch.ones" if _STARTS_AT_ONE.search(name) else "torch.zeros", "_0"
+
+
+def initial_tensor(name: str, tensor: torch.Tensor, role: str) -> Recipe:
+    """A tensor like this one, for a layer that gets no stored weights."""
     dtype = torch.float32 if tensor.is_quantized else tensor.dtype
     options = {} if dtype == torch.float32 else {"dtype": syntax.literal(dtype)}
-    is_frozen = is_parameter and not tensor.requires_grad
+    function, template = _initialiser(name, tensor, role)
+    if role == "parameter":
+        flag = "" if tensor.requires_grad else ", requires_grad=False"
+        template = f"nn.Parameter({template}{flag})"
 
     def write(parts: Parts) -> ast.expr:
-        sizes = list(parts.values()) or [syntax.literal(())]
-        empty = syntax.call(syntax.template("torch.empty"), sizes, options)
-        flag = ", requires_grad=False" if is_frozen else ""
-        return syntax.template(f"nn.Parameter(_0{flag})", empty) if is_parameter else empty
+        sizes = list(parts.values()) or [syntax.literal(())] * (role != "attribute")
+        return syntax.template(template, syntax.call(syntax.template(function), sizes, options))
 
     labels = (
         [f"{name}_size"] if tensor.dim() == 1 else [f"{name}_size{i}" for i in range(tensor.dim())]
     )
     sizes = tuple(zip(labels, map(_argument, tensor.shape), strict=True))
-    return Recipe(("tensor", dtype, is_parameter, is_frozen), sizes, write, is_tensor=True)
+    return Recipe(("tensor", dtype, function, template), sizes, write, is_tensor=True)
 
 
 def layer_list(children: dict[str, Recipe]) -> Recipe:

@@ -63,7 +63,7 @@ def _tensor(tensor: torch.Tensor) -> ast.expr:
 class Values:
     """`symbol` gives the name of a function or of a script class."""
 
-    def __init__(self, symbols: Symbols, symbol: Callable[[Function | Class], ast.expr]) -> None:
+    def __init__(self, symbols: Symbols, symbol: Callable[[Function | Class], ast.Name]) -> None:
         self.symbols, self.symbol = symbols, symbol
 
     def annotation(self, type: Type) -> ast.expr:
@@ -98,6 +98,14 @@ class Values:
         return self.symbols.reference(
             (type.name, type.fields, type.values), name, lambda id: [define(id, name, type)]
         )
+
+    def global_class(self, type: Type) -> ast.Name:
+        """As `named_type`, but always a name that `model.py` itself defines."""
+        cls = self.named_type(type)
+        if isinstance(cls, ast.Name):
+            return cls
+        name = type.name.rpartition(".")[2]
+        return self.symbols.reference(name, name, lambda id: [syntax.assign(syntax.name(id), cls)])
 
     def _enum(self, identifier: str, name: str, type: Type) -> ast.stmt:
         members = dict(zip(type.fields, type.values, strict=True))
@@ -134,16 +142,7 @@ class Values:
             lambda id: [syntax.assign(syntax.name(id), self.value(value))],
         )
 
-    def value(
-        self, value: Any, stored: Callable[[Any], ast.expr | None] = lambda _: None
-    ) -> ast.expr:
-        """`stored` may give an expression for any part, in the place of writing it out."""
-
-        def part(item: Any) -> ast.expr:
-            return self.value(item, stored)
-
-        if (found := stored(value)) is not None:
-            return found
+    def value(self, value: Any) -> ast.expr:
         if isinstance(value, torch.Tensor):
             return _tensor(value)
         if isinstance(value, Type):
@@ -152,31 +151,34 @@ class Values:
             template = "_0[_1]" if not has_field_names(value.type) else None
             cls = self.named_type(value.type)
             return (
-                syntax.template(template, cls, part(value.name))
+                syntax.template(template, cls, self.value(value.name))
                 if template
                 else syntax.attribute(cls, value.name)
             )
         if isinstance(value, TupleValue):
-            return syntax.call(self.named_type(value.type), [*map(part, value.items)])
+            return syntax.call(self.named_type(value.type), [*map(self.value, value.items)])
         if isinstance(value, Instance):
-            return self.script_object(value, part)
+            return self._script_object(value)
         if isinstance(value, (list, tuple)):
             return (ast.List if isinstance(value, list) else ast.Tuple)(
-                [*map(part, value)], ast.Load()
+                [*map(self.value, value)], ast.Load()
             )
         if isinstance(value, dict):
-            return ast.Dict([*map(part, value)], [*map(part, value.values())])
+            return ast.Dict([*map(self.value, value)], [*map(self.value, value.values())])
         return syntax.literal(None if value is UNDEFINED else value)
 
-    def script_object(self, instance: Instance, part: Callable[[Any], ast.expr]) -> ast.expr:
+    def class_of(self, instance: Instance) -> ast.Name:
         if instance.cls.is_module or instance.cls.is_native:
             raise NotDecompilable(
                 f"cannot decompile a {instance.cls.name} that belongs to no module"
             )
-        cls, names = self.symbol(instance.cls), _plain_constructor(instance.cls)
+        return self.symbol(instance.cls)
+
+    def _script_object(self, instance: Instance) -> ast.expr:
+        cls, names = self.class_of(instance), _plain_constructor(instance.cls)
         if names is not None:
-            return syntax.call(cls, keywords={name: part(instance.fields[name]) for name in names})
-        return syntax.template("with_fields(_0, _1)", cls, part(instance.fields))
+            return syntax.call(cls, keywords={n: self.value(instance.fields[n]) for n in names})
+        return syntax.template("with_fields(_0, _1)", cls, self.value(instance.fields))
 
 
 def _plain_constructor(cls: Class) -> list[str] | None:

@@ -85,6 +85,38 @@ def test_any_dlpack_producer_will_do():
     assert ts.Tensor(Producer()).numpy().tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    ("device", "current", "expected"),
+    [
+        ((1, 0), None, {}),  # the CPU has no streams
+        ((2, 1), 0, {"stream": 1}),  # CUDA's legacy default stream
+        ((2, 1), 0x5500, {"stream": 0x5500}),
+        ((13, 1), 0, {"stream": 1}),  # CUDA's managed memory
+        ((10, 1), 0, {"stream": 0}),  # ROCm's default stream
+    ],
+)
+def test_a_producer_on_a_gpu_is_told_our_stream(monkeypatch, device, current, expected):
+    class Unversioned:
+        def __dlpack_device__(self):
+            return device
+
+        def __dlpack__(self, **request):
+            if "max_version" in request:
+                raise TypeError
+            requests.append(request)
+            return torch.arange(3).__dlpack__()
+
+    class Versioned(Unversioned):
+        def __dlpack__(self, *, max_version, **request):
+            return super().__dlpack__(**request)
+
+    requests, streams = [], {1: types.SimpleNamespace(cuda_stream=current)}
+    monkeypatch.setattr(torch.cuda, "current_stream", streams.__getitem__)
+    for producer in (Versioned(), Unversioned()):
+        assert ts.Tensor(producer).numpy().tolist() == [0, 1, 2]
+    assert requests == [expected] * 2
+
+
 def test_what_numpy_cannot_hold():
     for tensor in (
         torch.ones(2, dtype=torch.bfloat16),

@@ -23,7 +23,8 @@ __all__ = ["Tensor"]
 Wrapper = int | Callable[[int], object]
 """How `take` turns the tensors of a reply into Python objects."""
 
-_DLPACK_CPU = 1
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_CUDA_MANAGED = 1, 2, 10, 13
+_LEGACY_DEFAULT_STREAM = 1
 _TENSOR, _TUPLE = constants.TS_TENSOR, constants.TS_TUPLE
 _COPYING = {True: constants.TS_COPY_ALWAYS, False: constants.TS_COPY_NEVER}
 
@@ -33,12 +34,27 @@ def is_numpy(value: object, class_name: str = "ndarray") -> bool:
     return is_from("numpy", class_name, value)
 
 
+def _consumer_stream(producer: Any) -> int | None:
+    """The stream on which torch will use the producer's memory, as DLPack names it."""
+    kind, index = getattr(producer, "__dlpack_device__", lambda: (_DLPACK_CPU, 0))()
+    if kind not in (_DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_CUDA_MANAGED):
+        return None
+    import torch
+
+    stream: int = torch.cuda.current_stream(index).cuda_stream
+    # CUDA's default stream is 0 to torch, which the protocol forbids as ambiguous.
+    return stream if stream or kind == _DLPACK_ROCM else _LEGACY_DEFAULT_STREAM
+
+
 def _newest_capsule(producer: Any) -> object:
     """Only a versioned capsule can say that its memory is read-only."""
+    # Given our stream, the producer makes it wait for the work that fills the memory.
+    stream = _consumer_stream(producer)
+    request = {} if stream is None else {"stream": stream}
     try:
-        return producer.__dlpack__(max_version=(1, 0))
+        return producer.__dlpack__(**request, max_version=(1, 0))
     except TypeError:  # the protocol's way to tell a producer from before versions
-        return producer.__dlpack__()
+        return producer.__dlpack__(**request)
 
 
 class _Description(NamedTuple):

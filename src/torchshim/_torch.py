@@ -232,6 +232,18 @@ def _interceptor() -> Any:
     return Interceptor
 
 
+def call_watching_operators(watch: Any, function: Any) -> Any:
+    """Calls `function`, and `watch(operator, schema, args, kwargs)` before each operator."""
+
+    def handler(schema: Any, args: Any, kwargs: Any) -> Any:
+        operator = getattr(operator_packet(schema.name), schema.overload_name or "default")
+        watch(operator, schema, args, kwargs)
+        return operator(*args, **kwargs)
+
+    with intercepting(handler):
+        return function()
+
+
 def version_of(tensor: Any) -> int:
     """A number that grows whenever the tensor, or a view of it, is changed in place."""
     return 0 if tensor.is_inference() else int(tensor._version)
@@ -271,6 +283,20 @@ def cond_of_graphs(flag: Any, then: Any, otherwise: Any, operands: list[Any]) ->
     # It has no kernel for the key of our private generator, under which a program is checked.
     cond.fallthrough(torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode"))
     return cond(flag, then, otherwise, tuple(operands))
+
+
+def remove_empty_grad_blocks(program: Any) -> None:
+    """Torch exports an empty block after a nested `no_grad`, and then cannot load the program."""
+    import torch
+
+    root, block = program.graph_module, torch.ops.higher_order.wrap_with_set_grad_enabled
+    for node in root.graph.find_nodes(op="call_function", target=block):
+        body = node.args[1]
+        if all(inner.op == "output" for inner in getattr(root, body.target).graph.nodes):
+            root.graph.erase_node(node)
+            root.graph.erase_node(body)
+            delattr(root, body.target)
+    root.recompile()
 
 
 def with_savable_named_tuples(value: Any) -> Any:

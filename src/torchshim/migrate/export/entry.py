@@ -52,9 +52,11 @@ def _capture(
     faked = map(id, [*front.parameters(), *front.buffers()])
     try:
         with restored_afterwards(held[key] for key in held.keys() - faked):
-            return torch.export.export(
+            program = torch.export.export(
                 front, *example.fresh(), dynamic_shapes=dynamic_shapes, strict=False
             )
+        _torch.remove_empty_grad_blocks(program)
+        return program
     except NotExportable:
         raise
     except Exception as error:

@@ -92,6 +92,8 @@ class _Rewriter:
             return [_ask("compute_quantized", [constant(overload), *op.inputs], *op.outputs)]
         if (reason := _obstacle(op)) is not None:
             return [_ask("refuse", [constant(reason)], *op.outputs)]
+        if op.kind == "prim::data":  # torch.export takes what `.data` gives for a constant
+            return [Call("py::call", op.inputs, op.outputs, module="torch", name="detach")]
         if op.kind == "prim::SetAttr":
             return [_ask("store", [*op.inputs, constant(op.name)])]
         if op.kind == "prim::RaiseException":

@@ -40,8 +40,7 @@ def _value_range(tensor: torch.Tensor) -> tuple[float, float]:
     low, high = (finite.min().item(), finite.max().item()) if finite.numel() else (0.0, 0.0)
     if low != high:
         return low, high
-    # Off the CPU, an index out of range cannot be caught and skipped, so zeros stay zeros.
-    if high == 0 and tensor.is_cpu:
+    if high == 0:
         return 0, 1
     return min(low, 0), max(high, 0)
 

@@ -17,6 +17,7 @@ from torchshim.tracing.session import TracingSession
 from torchshim.tracing.trace import model_of, record
 from torchshim.tracing.trace_finding import TraceFinding
 from torchshim.tracing.verify.coverage import Coverage
+from torchshim.tracing.verify.device_asserts import call_without_asserts, uses_accelerator
 from torchshim.tracing.verify.graph_checks import (
     Divergence,
     Recording,
@@ -74,7 +75,9 @@ class SideBySide:
         self._plan = module.plan()
         self._signature = module.method("forward").python_signature(as_torch=True)
         self._graph = module.method("forward").inlined_graph
-        self._state = SavedState(parts_of(module, original))
+        parts = parts_of(module, original)
+        self._state = SavedState(parts)
+        self._on_accelerator = uses_accelerator([*parts.tensors, *example.fresh().arrays()])
         self._replay = Replay(seed)
         self.coverage = Coverage(example)
         self._example_trace: Recording | None = None
@@ -86,6 +89,8 @@ class SideBySide:
         return self._plan(*bound.arguments.values())
 
     def _without_effects(self, action: Callable[[], T]) -> T:
+        if self._on_accelerator:
+            action = functools.partial(call_without_asserts, action)
         return call_then_clean_up(self._state.restore, action)
 
     def _run(self, model: Callable[..., Any], calls: list[Arguments]) -> Comparison:

@@ -1,21 +1,11 @@
-#include "integer_division.h"
-
+// libtorch divides TorchScript integers unchecked, so `a % 0` in a model ends the process.
 #include <torch/csrc/jit/runtime/operator.h>
 
+#include "checked_operators.h"
 #include "jit/ir/ir.h"
 
 namespace torchshim {
 namespace {
-
-// Debug info is the one kind of thread-local state that follows a fork and that others can add to.
-// In older versions of torch its kinds are a closed list, of which only those for tests are unused.
-c10::DebugInfoKind division_mark_kind() { return c10::DebugInfoKind::TEST_INFO; }
-
-struct DivisionMark : c10::DebugInfoBase {};
-
-bool is_division_checked() {
-  return dynamic_cast<DivisionMark *>(c10::ThreadLocalDebugInfo::get(division_mark_kind()));
-}
 
 void check_divisor(jit::Stack &stack) {
   const c10::IValue &dividend = stack.at(stack.size() - 2), &divisor = stack.back();
@@ -46,16 +36,13 @@ bool divides_integers(const jit::Operator &op) {
 void add_check(const char *name, void (*check)(jit::Stack &)) {
   for (const auto &op : jit::getAllOperatorsFor(c10::Symbol::aten(name))) {
     if (divides_integers(*op)) {
-      jit::Operation checked = [check, divide = op->getOperation()](jit::Stack &stack) mutable {
-        if (is_division_checked()) {
-          check(stack);
-        }
-        divide(stack);
-      };
+      jit::Operation checked = with_check(op->getOperation(), check);
       *op = jit::Operator(c10::str(op->schema()), std::move(checked), op->aliasAnalysisKind());
     }
   }
 }
+
+} // namespace
 
 void add_division_checks() {
   for (const char *name : {"remainder", "floordiv", "__round_to_zero_floordiv", "divmod"}) {
@@ -63,15 +50,5 @@ void add_division_checks() {
   }
   add_check("gcd", avoid_minus_one);
 }
-
-const std::shared_ptr<DivisionMark> &division_mark() {
-  // Never freed: another thread may be in a call when the process exits.
-  static const auto *mark = (add_division_checks(), new auto(std::make_shared<DivisionMark>()));
-  return *mark;
-}
-
-} // namespace
-
-CheckedDivision::CheckedDivision() : mark_(division_mark_kind(), division_mark()) {}
 
 } // namespace torchshim

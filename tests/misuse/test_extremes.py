@@ -111,12 +111,12 @@ def test_a_parameter_whose_storage_was_freed():
 
 
 def test_a_constant_whose_storage_was_freed():
-    constant, state = torch.ones(70_000), ts.TracingState()
+    constant, state = torch.ones(7), ts.TracingState()
     value = state.get_value(constant)
     state.graph.register_output(value)
     plan = ts.ExecutionPlan(state.graph)
     with pytest.raises(ValueError, match="storage was resized"), ts.TracingSession() as session:
-        session.output(session.input(torch.ones(1)) + constant)
+        session.output(constant.add_(session.input(torch.ones(1))))
         constant.untyped_storage().resize_(0)
     for use in (plan, value.node.__str__, state.graph.__str__, state.graph.lint):
         with pytest.raises(ValueError, match="storage was resized"):
@@ -125,25 +125,27 @@ def test_a_constant_whose_storage_was_freed():
 
 def test_a_constant_keeps_the_value_that_it_was_used_with():
     for overwrite in (lambda tensor: tensor.numpy().fill(5), lambda tensor: tensor.fill_(5)):
-        scratch = torch.zeros(1)
+        scratch = torch.zeros(70_000)
         with ts.TracingSession() as session:
             session.output(session.input(torch.ones(1)) + scratch)
             with session.paused():
                 overwrite(scratch)
-        assert session.module(torch.tensor(2.0)).item() == 2
+        assert session.module(torch.tensor(2.0)).unique().item() == 2
 
 
-def test_tensor_data_is_a_finding_and_views_of_a_constant_are_not():
+def test_an_unrecorded_view_is_a_finding_and_views_of_a_constant_are_not():
     table = torch.ones(3, 2)
     first = table[0]
 
     def leaky(x):
         known = x + table[1] + first
-        return known + x.data
+        with session.paused():
+            view = x.detach()
+        return known + view
 
     with pytest.warns(torch.jit.TracerWarning), ts.TracingSession() as session:
         session.output(leaky(session.input(torch.ones(2))))
-    assert [finding.line for finding in session.findings] == [line_of(leaky, "x.data")]
+    assert [finding.line for finding in session.findings] == [line_of(leaky, "+ view")]
 
 
 def test_a_bool_where_an_operator_takes_a_number():

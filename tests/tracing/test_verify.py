@@ -67,30 +67,12 @@ def through_numpy(x):
     return torch.from_numpy(np.tanh(x.numpy())) + x  # culprit
 
 
-def reading_data(x):
-    if x.shape[1] != 4:
-        raise ValueError("expected four columns")
-    return x + x.data  # culprit
-
-
-def writing_data(x):
-    y = x.clone()
-    y.data.mul_(2)
-    return y + 1
-
-
-def assigning_data(x):
-    y = x * 1
-    y.data = y * 2
-    return y + 1
-
-
 def other_thread(x):
     return x + on_thread(lambda: x * 2)  # culprit
 
 
 UNFAITHFUL = [branch, rare_branch, item, to_list, length, int_of_shape, loop, numel, rank, dtype]
-UNFAITHFUL += [through_numpy, reading_data, writing_data, assigning_data, other_thread]
+UNFAITHFUL += [through_numpy, other_thread]
 
 
 @pytest.mark.parametrize("function", UNFAITHFUL)
@@ -101,8 +83,7 @@ def test_finds_what_a_trace_gets_wrong(function):
     (finding,) = ts.verify(module, function, x, vary=vary)
     assert finding.kind in ("output_differs", "trace_fails")
     assert "float" in finding.message and len(finding.message) < 300
-    if function not in (writing_data, assigning_data):
-        assert (finding.file, finding.line) == (__file__, line_of(function, "# culprit"))
+    assert (finding.file, finding.line) == (__file__, line_of(function, "# culprit"))
     if function in (rank, dtype):
         assert ts.verify(module, function, x) == []
 

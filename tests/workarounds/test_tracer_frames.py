@@ -31,7 +31,7 @@ def test_values_stay_known_and_frames_stay_balanced():
 
 
 @pytest.mark.parametrize("in_frame", [False, True])
-def test_data_of_a_computed_tensor_is_found_among_many_views(in_frame):
+def test_an_unrecorded_view_of_a_computed_tensor_is_found_among_many_views(in_frame):
     warnings.simplefilter("ignore")
     rows = torch.ones(50, 2).unbind()
     with ts.TracingSession() as session:
@@ -41,5 +41,7 @@ def test_data_of_a_computed_tensor_is_found_among_many_views(in_frame):
         y = x * 2
         total = sum(x * row.t() for row in rows)
         assert session.findings == []
-        total + y.data
+        with session.paused():
+            view = y.detach()
+        total + view
         assert len(session.findings) == 1

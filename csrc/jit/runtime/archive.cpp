@@ -7,8 +7,8 @@
 
 #include "ivalue.h"
 #include "jit/ir/ir.h"
+#include "workarounds/checked_operators.h"
 #include "workarounds/current_state.h"
-#include "workarounds/integer_division.h"
 #include "workarounds/large_stack.h"
 
 using namespace torchshim;
@@ -154,7 +154,7 @@ size_t largest_method(const torch::jit::Module &root) {
 ts_reply ts_archive_load(ts_request source, ts_request device) {
   return replying([&](Reply &reply) {
     Untraced untraced;
-    CheckedDivision checked;
+    CheckedOperators checked;
     const torch::jit::Module module = torch::jit::load(reader_of(source), optional_device(device));
     write_value(reply, module._ivalue(), nullptr);
   });
@@ -175,7 +175,7 @@ ts_status ts_archive_save(ts_object *module, ts_request target, ts_request extra
     };
     StateAccess access(deref(module).lock, Access::Read);
     Untraced untraced;
-    CheckedDivision checked;
+    CheckedOperators checked;
     require_intact(module->object, Check::Whole);
     require_writable_names(module->object);
     with_stack_for(largest_method(module->object),

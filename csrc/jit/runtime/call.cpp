@@ -6,8 +6,8 @@
 #include "ivalue.h"
 #include "jit/tracer/session.h"
 #include "tensor.h"
+#include "workarounds/checked_operators.h"
 #include "workarounds/current_state.h"
-#include "workarounds/integer_division.h"
 #include "workarounds/large_stack.h"
 
 namespace torchshim {
@@ -195,7 +195,7 @@ void perform(Reply &reply, Call call, const Effects &effects,
     }
     const auto run_call = [&] {
       c10::WarningUtils::WarningHandlerGuard collecting(&warnings);
-      CheckedDivision checked;
+      CheckedOperators checked;
       // The executor copies and frees Python nodes as it optimizes.
       std::optional<Gil> gil;
       if (effects.calls_python) {

@@ -4,8 +4,8 @@
 
 #include "ivalue.h"
 #include "jit/ir/ir.h"
+#include "workarounds/checked_operators.h"
 #include "workarounds/current_state.h"
-#include "workarounds/integer_division.h"
 
 using namespace torchshim;
 
@@ -55,7 +55,7 @@ void write_function(Reply &reply, jit::Function &function, const Units &units) {
   reply.open(TS_TUPLE, 4).add(function.qualname().qualifiedName());
   if (const jit::GraphFunction *compiled = jit::tryToGraphFunction(function)) {
     Untraced untraced;
-    CheckedDivision checked;
+    CheckedOperators checked;
     Gil gil;
     reply.add(std::make_unique<ts_graph>(own_graph(compiled->graph()->copy(), units)));
   } else {

@@ -3,8 +3,8 @@
 #include <ATen/ops/empty.h>
 
 #include "ivalue.h"
+#include "workarounds/checked_operators.h"
 #include "workarounds/current_state.h"
-#include "workarounds/integer_division.h"
 
 namespace torchshim {
 namespace {
@@ -103,7 +103,7 @@ private:
 c10::IValue deep_copy(const c10::IValue &original, Copies copies) {
   require_intact(original, Check::Whole);
   Untraced untraced;
-  CheckedDivision checked;
+  CheckedOperators checked;
   // A __setstate__ may compute with its tensors, so it never gets the caller's replacements.
   Copies state_copies;
   return Copier(original).copy(original, copies, copies.empty() ? copies : state_copies);

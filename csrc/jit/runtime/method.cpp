@@ -5,8 +5,8 @@
 
 #include "call.h"
 #include "ivalue.h"
+#include "workarounds/checked_operators.h"
 #include "workarounds/current_state.h"
-#include "workarounds/integer_division.h"
 #include "workarounds/large_stack.h"
 #include "workarounds/no_grad_executor.h"
 
@@ -56,7 +56,7 @@ GraphRef method_graph(const ts_method &method, bool inlined) {
     fail(TS_TYPE_ERROR, "'", method.function.name(), "' is implemented in C++ and has no graph");
   }
   Untraced untraced;
-  CheckedDivision checked;
+  CheckedOperators checked;
   Gil gil;
   GraphRef owned = own_graph(function->graph()->copy(), {method.owner.unit});
   if (inlined) {

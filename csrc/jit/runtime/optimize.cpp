@@ -9,8 +9,8 @@
 
 #include "ivalue.h"
 #include "jit/ir/ir.h"
+#include "workarounds/checked_operators.h"
 #include "workarounds/current_state.h"
-#include "workarounds/integer_division.h"
 #include "workarounds/large_stack.h"
 
 using namespace torchshim;
@@ -96,7 +96,7 @@ ts_reply transformed(ts_object *handle, c10::function_ref<jit::Module(jit::Modul
     StateAccess access(deref(handle).lock, Access::Write);
     require_intact(handle->object, Check::Whole);
     Untraced untraced;
-    CheckedDivision checked;
+    CheckedOperators checked;
     Gil gil;
     jit::Module module(handle->object);
     size_t nodes = 0;

@@ -11,8 +11,8 @@
 
 #include "call.h"
 #include "ivalue.h"
+#include "workarounds/checked_operators.h"
 #include "workarounds/current_state.h"
-#include "workarounds/integer_division.h"
 #include "workarounds/large_stack.h"
 
 using namespace torchshim;
@@ -106,7 +106,7 @@ ts_new ts_code_new(ts_graph *graph, const char *name, size_t size, int optimize)
     Untraced untraced;
     Gil gil;
     validate(*owned->graph);
-    CheckedDivision checked;
+    CheckedOperators checked;
     std::shared_ptr<const Compiled> compiled;
     with_stack_for(expanded_size(owned->graph->block()), [&] {
       if (optimize) {

@@ -1,15 +1,17 @@
 // Makes a trace's constants mean in a module or an archive what they meant in the traced code.
+#include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/jit/ir/constants.h>
 
 #include "session.h"
 #include "tensor.h"
 #include "workarounds/current_state.h"
+#include "workarounds/python_object.h"
+#include "writes.h"
 
 namespace torchshim {
 namespace {
-
-constexpr int64_t kMaxCapturedElements = 1 << 16;
 
 // The tracer records the 0.5 of `x * 0.5` as a specially marked tensor. An archive loses the mark,
 // and the result then changes its dtype, so the operator's overload for numbers is used instead.
@@ -106,54 +108,83 @@ void replace_bools_as_numbers(jit::Node *user) {
   }
 }
 
-// torch.tensor(...) is recorded as a constant that is converted and then detached.
-bool is_literal(const jit::Value *value) {
-  for (const c10::Symbol kind : {c10::aten::to, c10::aten::detach}) {
-    if (value->uses().size() != 1 || value->uses()[0].user->kind() != kind) {
-      return false;
+// A copy that can be written and saved for a backward pass, whichever mode the trace is made in.
+at::Tensor ordinary_copy(const at::Tensor &tensor) {
+  require_backed(tensor);
+  Untraced untraced;
+  c10::InferenceMode ordinary(false);
+  return tensor.clone();
+}
+
+const void *memory_of(const at::Tensor &tensor) {
+  return has_plain_memory(tensor) ? static_cast<void *>(tensor.storage().unsafeGetStorageImpl())
+                                  : tensor.unsafeGetTensorImpl();
+}
+
+// Copies the tensors that are state. Those that share memory go on sharing it.
+class StateCopies {
+public:
+  void add_memory_of(const at::Tensor &tensor) { copies_.try_emplace(memory_of(tensor)); }
+
+  // For a parameter or buffer, which the trace shares with the model, and so must its views.
+  void share_memory_of(const at::Tensor &tensor) { shared_.insert(memory_of(tensor)); }
+
+  bool holds(const at::Tensor &tensor) const { return copies_.contains(memory_of(tensor)); }
+
+  at::Tensor copy(const at::Tensor &tensor) {
+    require_backed(tensor);
+    if (shared_.contains(memory_of(tensor))) {
+      return tensor;
     }
-    value = value->uses()[0].user->output();
+    c10::InferenceMode ordinary(false);
+    at::Tensor &whole = copies_.at(memory_of(tensor));
+    if (!has_plain_memory(tensor)) {
+      return whole.defined() ? whole : whole = ordinary_copy(tensor);
+    }
+    if (!whole.defined()) {
+      whole =
+          ordinary_copy(at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage()));
+    }
+    return at::empty({0}, tensor.options())
+        .set_(whole.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
   }
-  return true;
+
+private:
+  std::unordered_map<const void *, at::Tensor> copies_;
+  std::unordered_set<const void *> shared_;
+};
+
+const CapturedTensor *capture_of(const at::Tensor &tensor, const Activation &activation) {
+  const auto found = activation.captured.find(tensor.unsafeGetTensorImpl());
+  return found == activation.captured.end() ? nullptr : &found->second;
 }
 
-bool edits_in_place(jit::Graph &graph, Activation &activation) {
-  if (!activation.edits_in_place) {
-    activation.edits_in_place =
-        std::any_of(graph.nodes().begin(), graph.nodes().end(), [](const jit::Node *node) {
-          const c10::FunctionSchema *schema = node->maybeSchema();
-          return schema ? schema->is_mutable()
-                        : !node->blocks().empty() || node->kind() == c10::prim::CallMethod ||
-                              node->kind() == c10::prim::CallFunction;
-        });
-  }
-  return *activation.edits_in_place;
+// torch.tensor(...) and its like are recorded as a new constant that is then converted or lifted.
+bool is_literal(const jit::Node *node, const Activation &activation) {
+  const CapturedTensor *captured = capture_of(*tensor_constant(node), activation);
+  const jit::use_list &uses = node->output()->uses();
+  return captured && captured->is_new && uses.size() == 1 &&
+         (uses[0].user->kind() == c10::aten::to || uses[0].user->kind() == c10::aten::lift_fresh);
 }
 
-void settle_tensor(jit::Node *node, const at::Tensor tensor, Activation &activation) {
+void settle_tensor(jit::Node *node, const at::Tensor tensor, const Activation &activation) {
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
     const bool is_flag = tensor.scalar_type() == at::kBool;
     if (!is_flag || meets_only_numbers(node->output())) {
       use_as_number(node->output(), is_flag ? tensor.item<int64_t>() : tensor.item());
     }
-    return;
+  } else if (node->hasUses()) {
+    // Whatever has changed it since its first use, such as NumPy, is no part of the trace.
+    const CapturedTensor *captured = capture_of(tensor, activation);
+    node->t_(c10::attr::value, captured ? captured->values : ordinary_copy(tensor));
   }
-  const auto captured = activation.captured.find(tensor.unsafeGetTensorImpl());
-  const bool is_captured = captured != activation.captured.end();
-  const bool was_edited = is_captured && captured->second.second != tensor._version();
-  if (was_edited && is_literal(node->output())) {
+  if (may_be_written(node->output())) {
     // As in `total = torch.tensor(0.); total += x`, each call must start from a fresh copy.
-    node->t_(c10::attr::value, captured->second.first);
     jit::WithInsertPoint after(node->next());
     jit::Value *fresh = node->owningGraph()->insert(c10::aten::clone, {node->output()});
     node->output()->replaceAllUsesAfterNodeWith(fresh->node(), fresh);
-  } else if (is_captured && !(was_edited && edits_in_place(*node->owningGraph(), activation))) {
-    // Whatever has changed it since, such as NumPy, is no part of the trace.
-    node->t_(c10::attr::value, captured->second.first);
-  } else if (node->hasUses()) {
-    // It shares its memory with the user's tensor, who may go on to change it.
-    require_backed(tensor);
-    node->t_(c10::attr::value, tensor.clone());
+  } else if (tensor.dim() == 0 && tensor.scalar_type() == at::kBool && !tensor.is_meta()) {
+    keep_flag_from_executor(node->output(), tensor_constant(node)->item<bool>());
   }
 }
 
@@ -163,29 +194,52 @@ void capture_constant(const at::Tensor &constant, Activation &activation) {
   require_backed(constant);
   OwnedState &shared = *activation.state;
   if (shared.memory.aliases_computed_tensor(*shared.state, constant)) {
-    jit::tracer::warn("Using tensor.data, or a view that was made while paused,",
-                      jit::tracer::WARN_PYTHON_DATAFLOW);
+    jit::tracer::warn(
+        "Using tensor.data outside a session, or a view that the trace did not record,",
+        jit::tracer::WARN_PYTHON_DATAFLOW);
   }
-  if (constant.numel() <= kMaxCapturedElements && !constant.is_inference()) {
-    Untraced untraced;
-    activation.captured[constant.unsafeGetTensorImpl()] = {constant.clone(), constant._version()};
+  if (shared.in_session) {
+    activation.captured[constant.unsafeGetTensorImpl()] = {ordinary_copy(constant),
+                                                           !has_python_object(constant)};
   }
 }
 
-void settle_constant(jit::Node *node, Activation &activation) {
-  if (const at::Tensor *tensor = tensor_constant(node)) {
-    const bool is_flag =
-        tensor->dim() == 0 && tensor->scalar_type() == at::kBool && !tensor->is_meta();
-    settle_tensor(node, *tensor, activation);
-    if (is_flag) {
-      keep_flag_from_executor(node->output(), tensor_constant(node)->item<bool>());
-    }
-  } else if (node->hasAttribute(c10::attr::value) &&
-             node->output()->type() == c10::BoolType::get()) {
-    for (const jit::Use &use : jit::use_list(node->output()->uses())) {
-      replace_bools_as_numbers(use.user);
+std::vector<at::Tensor> settle_constants(jit::Graph &graph, const Session &session) {
+  const Activation &activation = *session.activation;
+  std::vector<jit::Node *> constants;
+  StateCopies copies;
+  for (jit::Node *node : graph.nodes()) {
+    if (node->kind() == c10::prim::Constant && node->hasAttribute(c10::attr::value)) {
+      constants.push_back(node);
+      const at::Tensor *tensor = tensor_constant(node);
+      if (tensor && !tensor->unsafeGetTensorImpl()->is_wrapped_number() &&
+          may_be_written(node->output()) && !is_literal(node, activation)) {
+        copies.add_memory_of(*tensor);
+      }
+    } else if (node->kind() == c10::prim::GetAttr) {
+      const c10::IValue slot = slot_read_by(session, node->output());
+      if (slot.isTensor() && slot.toTensor().defined()) {
+        copies.share_memory_of(slot.toTensor());
+        if (may_be_written(node->output())) {
+          copies.add_memory_of(slot.toTensor());
+        }
+      }
     }
   }
+  std::vector<at::Tensor> state;
+  for (jit::Node *node : constants) {
+    const at::Tensor *tensor = tensor_constant(node);
+    if (tensor && copies.holds(*tensor)) {
+      node->t_(c10::attr::value, state.emplace_back(copies.copy(*tensor)));
+    } else if (tensor) {
+      settle_tensor(node, *tensor, activation);
+    } else if (node->output()->type() == c10::BoolType::get()) {
+      for (const jit::Use &use : jit::use_list(node->output()->uses())) {
+        replace_bools_as_numbers(use.user);
+      }
+    }
+  }
+  return state;
 }
 
 } // namespace torchshim

@@ -10,6 +10,11 @@ c10::Symbol call_attribute() {
   return symbol;
 }
 
+c10::Symbol grad_attribute() {
+  static const c10::Symbol symbol = c10::Symbol::attr("torchshim_grad");
+  return symbol;
+}
+
 Form form_of(Cell cell, std::vector<at::Tensor> &tensors) {
   Form form;
   form.tag = cell.tag();
@@ -87,7 +92,7 @@ size_t LayerCalls::enter(TracingState &state, ObjectPtr layer, Cell named_argume
   }
   call.layer = std::move(layer);
   call.arguments.after = last_node(*state.graph);
-  events_.emplace_back(calls_.size(), false);
+  events_.push_back(CallEvent{calls_.size(), false});
   calls_.push_back(std::move(call));
   return open_.emplace_back(std::move(open)).number;
 }
@@ -131,22 +136,36 @@ void LayerCalls::leave(TracingState &state, size_t number, Cell result) {
     }
   }
   passed.after = last_node(*state.graph);
-  events_.emplace_back(number, true);
+  events_.push_back(CallEvent{number, true});
+}
+
+void LayerCalls::switch_grad_block(TracingState &state, GradBlock block) {
+  events_.push_back(GradEvent{block, last_node(*state.graph)});
 }
 
 void LayerCalls::mark(jit::Graph &graph) const {
-  // Backwards, because several marks may follow one node.
-  for (auto event = events_.rbegin(); event != events_.rend(); ++event) {
-    const auto [number, ends] = *event;
+  jit::Node *place = graph.param_node(), *last_mark = place;
+  // No pass removes or moves a print. Several marks may follow one node.
+  const auto add_mark = [&](jit::Node *after) {
+    last_mark = graph.create(c10::prim::Print, 0)->insertAfter(after == place ? last_mark : after);
+    place = after;
+    return last_mark;
+  };
+  for (const auto &event : events_) {
+    if (const auto *grad = std::get_if<GradEvent>(&event)) {
+      // An autograd.Function takes its operators out of the trace, which leaves its blocks empty.
+      add_mark(grad->after && grad->after->elem ? grad->after->elem : place)
+          ->i_(grad_attribute(), 2 * grad->block.number + grad->block.enabled);
+      continue;
+    }
+    const auto [number, ends] = std::get<CallEvent>(event);
     const LayerCall &call = calls_[number];
     if (is_intact(call.arguments) && is_intact(call.result)) {
       const Passed &passed = ends ? call.result : call.arguments;
-      // No pass removes or moves a print.
-      jit::Node *mark = graph.create(c10::prim::Print, 0)->i_(call_attribute(), 2 * number + ends);
+      jit::Node *mark = add_mark(passed.after->elem)->i_(call_attribute(), 2 * number + ends);
       for (const auto &value : passed.tensors) {
         mark->addInput(value->elem);
       }
-      mark->insertAfter(passed.after->elem);
     }
   }
 }
@@ -161,9 +180,18 @@ bool is_call_mark(const jit::Node *node) {
 
 bool ends_call(const jit::Node *mark) { return mark->i(call_attribute()) % 2 == 1; }
 
-void remove_call_marks(jit::Graph &graph) {
+bool is_grad_mark(const jit::Node *node) {
+  return node->kind() == c10::prim::Print && node->hasAttribute(grad_attribute());
+}
+
+GradBlock grad_block_of(const jit::Node *mark) {
+  const auto code = static_cast<size_t>(mark->i(grad_attribute()));
+  return {code / 2, code % 2 == 1};
+}
+
+void remove_marks(jit::Graph &graph) {
   for (auto node = graph.nodes().begin(); node != graph.nodes().end(); ++node) {
-    if (is_call_mark(*node)) {
+    if (is_call_mark(*node) || is_grad_mark(*node)) {
       node.destroyCurrent();
     }
   }

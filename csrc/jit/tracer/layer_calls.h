@@ -2,6 +2,8 @@
 // becomes a method of its submodule when the trace ends.
 #pragma once
 
+#include <variant>
+
 #include "state.h"
 
 namespace torchshim {
@@ -30,14 +32,24 @@ struct LayerCall {
   Passed arguments, result;
 };
 
+// A stretch of the traced code that has set the grad mode. Number zero leaves it to the caller.
+struct GradBlock {
+  size_t number = 0;
+  bool enabled = true;
+};
+
 class LayerCalls {
 public:
   // Returns the number to give to `leave`. A call that is never left stays part of its caller.
   size_t enter(TracingState &state, ObjectPtr layer, Cell named_arguments);
   void leave(TracingState &state, size_t number, Cell result);
 
+  // Notes that the operators from here on belong to `block`.
+  void switch_grad_block(TracingState &state, GradBlock block);
+
   // Puts a node at the start and at the end of each call, which reads the tensors passed there.
-  // Unlike pointers, these marks survive copying and cleaning up the graph.
+  // Another marks each switch of the grad mode. Unlike pointers, marks survive copying and
+  // cleaning up the graph.
   void mark(jit::Graph &graph) const;
 
   const LayerCall &call_of(const jit::Node *mark) const;
@@ -49,14 +61,25 @@ private:
     std::vector<std::pair<at::Tensor, std::shared_ptr<jit::Wrap<jit::Value>>>> bindings;
   };
 
+  struct CallEvent {
+    size_t number;
+    bool ends;
+  };
+
+  struct GradEvent {
+    GradBlock block;
+    std::shared_ptr<jit::Wrap<jit::Node>> after;
+  };
+
   std::vector<LayerCall> calls_;
   std::vector<Open> open_;
-  // In order of time: a call's number, and whether it ends there.
-  std::vector<std::pair<size_t, bool>> events_;
+  std::vector<std::variant<CallEvent, GradEvent>> events_; // in order of time
 };
 
 bool is_call_mark(const jit::Node *node);
 bool ends_call(const jit::Node *mark);
-void remove_call_marks(jit::Graph &graph);
+bool is_grad_mark(const jit::Node *node);
+GradBlock grad_block_of(const jit::Node *mark);
+void remove_marks(jit::Graph &graph);
 
 } // namespace torchshim

@@ -55,23 +55,6 @@ void unpack(const Form &form, jit::Value *value, Values &tensors) {
   }
 }
 
-// Whether an operator may change the value, or a view of it, in place.
-bool may_be_written(const jit::Value *value, int depth = 0) {
-  constexpr int kMaxViews = 100;
-  return std::any_of(value->uses().begin(), value->uses().end(), [&](const jit::Use &use) {
-    const c10::FunctionSchema *schema = use.user->maybeSchema();
-    if (schema && use.offset < schema->arguments().size()) {
-      const c10::AliasInfo *alias = schema->arguments()[use.offset].alias_info();
-      if (alias == nullptr || alias->isWrite()) {
-        return alias != nullptr;
-      }
-    }
-    return use.user->kind() == c10::prim::CallMethod || depth == kMaxViews ||
-           std::any_of(use.user->outputs().begin(), use.user->outputs().end(),
-                       [&](const jit::Value *view) { return may_be_written(view, depth + 1); });
-  });
-}
-
 // The tracer converts a size for `view(n, -1)` where the size is computed, not where it is used.
 bool is_early_conversion(const jit::Node *node) {
   if (node->kind() != c10::aten::Int || node->sourceRange().file_line_col()) {
@@ -158,12 +141,8 @@ private:
 
   // Whether each method can have its own copy of the node, made where it is first needed.
   bool is_repeatable(jit::Node *node) {
-    if (is_early_conversion(node)) {
+    if (is_early_conversion(node) || node->kind() == c10::prim::Constant) {
       return true;
-    }
-    if (node->kind() == c10::prim::Constant) {
-      // With two nodes for one tensor, libtorch would miss that writing one changes the other.
-      return tensor_constant(node) == nullptr || !may_be_written(node->output());
     }
     const auto owner =
         node->kind() == c10::prim::GetAttr ? slot_values_.find(node->input()) : slot_values_.end();

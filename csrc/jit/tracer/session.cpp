@@ -154,6 +154,16 @@ jit::Value *torchshim::session_value_of(const ObjectPtr &module) {
   return state.getValue(module);
 }
 
+c10::IValue torchshim::slot_read_by(const Session &session, const jit::Value *value) {
+  if (value->type() == session.root->type()) {
+    return session.root;
+  }
+  const jit::Node *node = value->node();
+  const c10::IValue owner =
+      node->kind() == c10::prim::GetAttr ? slot_read_by(session, node->input()) : c10::IValue();
+  return owner.isObject() ? owner.toObject()->getAttr(node->s(c10::attr::name)) : c10::IValue();
+}
+
 bool torchshim::is_layer_of_traced_model(const ObjectPtr &module) {
   const Activation *activation = current_activation();
   const auto session = activation ? activation->session.lock() : nullptr;
@@ -193,13 +203,20 @@ ts_status ts_session_output(ts_session *handle, ts_request result) {
   });
 }
 
-// Returns the number of the call, or zero if the thread is not recording into this session.
-ts_status ts_session_enter(ts_session *handle, size_t layer, ts_request arguments) {
+// With a dict of arguments, enters a call of the layer at `index`. Returns the number of the call,
+// or zero if the thread is not recording into this session. With a bool, enters the grad block of
+// that number and mode, which lasts until the next is entered.
+ts_status ts_session_enter(ts_session *handle, size_t index, ts_request arguments) {
   return guarded([&]() -> size_t {
     Session &session = *deref(handle).session;
     TracingState &state = state_of(session);
+    if (Cell(arguments).tag() == TS_BOOL) {
+      StateGuard guard(*session.activation->state);
+      session.layer_calls.switch_grad_block(state, {index, Cell(arguments).integer() != 0});
+      return 0;
+    }
     const bool is_recording = jit::tracer::getTracingState().get() == &state;
-    return is_recording ? session.layer_calls.enter(state, session.layers.at(layer), arguments) + 1
+    return is_recording ? session.layer_calls.enter(state, session.layers.at(index), arguments) + 1
                         : 0;
   });
 }

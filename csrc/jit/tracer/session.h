@@ -31,11 +31,15 @@ struct Session : Mirror {
 // Whether a variable of this name would hide something that an archive's code needs.
 bool is_reserved_name(const std::string &name);
 
+// What a chain of attributes reads from the model, or None for any other value.
+c10::IValue slot_read_by(const Session &session, const jit::Value *value);
+
 // Called as a tensor becomes a constant. Warns if it hides a computed one, and keeps its values.
 void capture_constant(const at::Tensor &constant, Activation &activation);
 
-// Called for each constant once the trace has ended.
-void settle_constant(jit::Node *node, Activation &activation);
+// Called once the trace has ended. Returns the tensors of those constants that are state: the
+// trace writes to their memory, and the next call must see that.
+std::vector<at::Tensor> settle_constants(jit::Graph &graph, const Session &session);
 
 // Gives the root module a method that runs the trace. With `keep_graph` it returns the flat trace
 // as it should be shown; without, the method takes the graph and the state must not be used.

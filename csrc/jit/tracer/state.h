@@ -37,6 +37,13 @@ void require_observed(OwnedState &shared, const c10::IValue &result);
 
 struct Session;
 
+// A tensor as it was when it became a constant.
+struct CapturedTensor {
+  at::Tensor values;
+  // Whether the traced code was just making it, as torch.tensor(...) does on each call.
+  bool is_new = false;
+};
+
 // One stretch of recording on one thread.
 struct Activation {
   // Raises unless operators on this thread are being recorded into the state right now.
@@ -53,11 +60,7 @@ struct Activation {
   // An operator in progress may still point into a graph that was replaced.
   std::vector<GraphRef> replaced_graphs;
 
-  // Small tensors as they were when they became constants, with their version counters.
-  std::unordered_map<const c10::TensorImpl *, std::pair<at::Tensor, int64_t>> captured;
-
-  // Whether the finished graph has in-place operators, once a constant has needed to know.
-  std::optional<bool> edits_in_place;
+  std::unordered_map<const c10::TensorImpl *, CapturedTensor> captured;
 
   // What a Python hook raised, such as KeyboardInterrupt. It is raised when the trace ends.
   HostObject hook_error;

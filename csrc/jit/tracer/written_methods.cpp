@@ -3,8 +3,8 @@
 
 #include "jit/runtime/ivalue.h"
 #include "session.h"
+#include "workarounds/checked_operators.h"
 #include "workarounds/current_state.h"
-#include "workarounds/integer_division.h"
 
 using namespace torchshim;
 
@@ -23,7 +23,7 @@ ts_status ts_session_compile(ts_session *handle, size_t layer, const char *sourc
   return guarded([&] {
     Session &session = *deref(handle).session;
     Untraced untraced;
-    CheckedDivision checked;
+    CheckedOperators checked;
     jit::Module module(session.layers.at(layer));
     const c10::ClassTypePtr type = module.type();
     const size_t before = type->methods().size();

@@ -54,6 +54,10 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
     def leave_layer(self, call: int, result: object) -> None:
         check(lib.ts_session_leave(self._ptr, call, Variables(result)))
 
+    def enter_grad_block(self, number: int, enabled: bool) -> None:
+        """Notes the grad mode that the code has set from here on. Number 0 is the caller's mode."""
+        check(lib.ts_session_enter(self._ptr, number, Variables(enabled)))
+
     def add_attribute(self, layer: int, name: str, value: object) -> None:
         """Does nothing if the layer has an attribute of that name."""
         check(lib.ts_session_attribute(self._ptr, layer, *utf8("name", name), Variables(value)))

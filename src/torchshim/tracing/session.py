@@ -12,6 +12,7 @@ from torchshim._checks import instance, wrong_type
 from torchshim._interrupts import UninterruptedExit, call_then_clean_up
 from torchshim._torch import is_nn_module, is_torch
 from torchshim._trees import map_leaves
+from torchshim._workarounds.shared_buffers import keep_shared
 from torchshim.errors import TorchError, TraceError
 from torchshim.jit.activation import Activation
 from torchshim.jit.execution_plan import ExecutionPlan
@@ -21,6 +22,7 @@ from torchshim.jit.module_builder import ModuleBuilder
 from torchshim.jit.sharing import native_module
 from torchshim.jit.tracing_state import TracingState
 from torchshim.tensor import Tensor, is_array
+from torchshim.tracing.autograd_effects import AutogradEffects
 from torchshim.tracing.layer_calls import LayerCalls
 from torchshim.tracing.mirror import Mirror
 from torchshim.tracing.trace_finding import TraceFinding
@@ -59,7 +61,7 @@ class TracingSession:
         self._finished: tuple[Graph, Module | None] | None = None
         self._input_names = {"self"}
         self._buffers: list[tuple[Any, str, Any]] = []
-        self._layer_calls: LayerCalls | None = None
+        self._watchers: list[AutogradEffects | LayerCalls] = []
 
     def __enter__(self) -> TracingSession:
         if self._activation is not None:
@@ -71,9 +73,11 @@ class TracingSession:
             activation.begin()
             self._activation = activation
             self._builder = self._new_builder(activation, mirror)
+            self._watchers.append(AutogradEffects(self._builder, activation.listener))
             if len(mirror.layers) > 1:
-                self._layer_calls = LayerCalls(self._builder, mirror)
-                self._layer_calls.start()
+                self._watchers.append(LayerCalls(self._builder, mirror))
+            for watcher in self._watchers:
+                watcher.start()
             return self
         except BaseException:
             activation.abandon()
@@ -94,15 +98,16 @@ class TracingSession:
         if error is None:
             self._report_replaced_buffers(activation)
             self._finished = builder.finish(self._method, keep_graph=self._keeps_graph)
+            keep_shared(tensor for _, _, tensor in self._buffers)
 
     def _abandon(self) -> None:
         if self._activation is None:
             return
         self._activation.abandon()
         # On another thread it cannot end, and its own thread may still finish it.
-        if self._activation.closed and self._layer_calls is not None:
-            self._layer_calls.stop()
-            self._layer_calls = None
+        while self._activation.closed and self._watchers:
+            self._watchers[-1].stop()
+            self._watchers.pop()
         if self._activation.closed and self._builder is not None:
             self._builder.close()
             self._builder = None

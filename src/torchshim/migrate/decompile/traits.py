@@ -26,7 +26,8 @@ ONLY_ARRANGE = kinds(
 )
 READ_SHAPES = kinds("size dim numel", prim="shape")
 RESHAPE_IN_PLACE = kinds(
-    "resize_ resize_as_ set_ as_strided_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_"
+    "resize_ resize_as_ set_ as_strided_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ "
+    "set_data"
 )
 # These may give a view of an input, though their schemas do not say so.
 MAY_VIEW = kinds(

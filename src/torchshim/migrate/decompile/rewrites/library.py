@@ -33,6 +33,7 @@ _MODULES = {
 }
 _CONTEXTS = {
     "torch.autograd.grad_mode.no_grad": torch,
+    "torch.autograd.grad_mode.enable_grad": torch,
     "torch.amp.autocast_mode.autocast": torch,
     "torch.autograd.profiler.record_function": torch.profiler,
 }

@@ -38,6 +38,10 @@ def _normalise(function: Function, reassigned: set[str]) -> None:
             replacements[result] = reached(value, (), result.type)
             check = Op("py::assert_not_none", [value], [])
             return [] if op.kind in _CASTS or value.type.kind != "Optional" else [check]
+        # Our tracer adds it to keep libtorch from merging operators of different grad modes.
+        if op.kind == "aten::resolve_neg" and function.is_traced:
+            replacements[op.outputs[0]] = op.inputs[0]
+            return []
         if op.kind == "prim::GetAttr":
             owner, name = op.inputs[0], op.name
             if (owner.root or owner) is receiver and name not in reassigned:

@@ -1,0 +1,127 @@
+"""Records what the traced code tells autograd: its grad modes, and its uses of `Tensor.data`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torchshim._frames import first_frame_outside, library_prefixes
+from torchshim._torch import is_torch
+from torchshim._workarounds import autograd_calls
+from torchshim.errors import TraceError
+from torchshim.jit.module_builder import ModuleBuilder
+from torchshim.jit.warning_listener import Listener
+from torchshim.tensor import Tensor
+
+_UNKNOWN_MODE = (
+    "the trace is made without gradients, so it cannot tell whether this block switches them off "
+    "or follows the caller, and lets it follow: trace with gradients on to keep the block"
+)
+
+
+class _Block(NamedTuple):
+    """A stretch of code with one grad mode. Number zero leaves the mode to the caller."""
+
+    number: int = 0
+    enabled: bool = True
+    replaced: _Block | None = None
+    """For a plain call of `set_grad_enabled`, the block that a second call may return to."""
+
+
+def _enables(manager: Any) -> bool:
+    if is_torch(manager, "inference_mode"):
+        return not manager.mode
+    return (
+        manager.mode if is_torch(manager, "set_grad_enabled") else is_torch(manager, "enable_grad")
+    )
+
+
+def _is_same_view(first: Any, second: Any) -> bool:
+    ours, theirs = Tensor(first), Tensor(second)
+    facts = ("data_address", "shape", "dtype", "device")
+    return (
+        ours.data_address != 0
+        and all(getattr(ours, fact) == getattr(theirs, fact) for fact in facts)
+        and first.stride() == second.stride()
+    )
+
+
+class AutogradEffects:
+    """Watches this thread from `start` until `stop`, or until nothing refers to the builder."""
+
+    def __init__(self, builder: ModuleBuilder, listener: Listener) -> None:
+        self._builder = weakref.ref(builder)
+        self._thread = threading.get_ident()
+        self._if_dropped = weakref.finalize(
+            builder, autograd_calls.stop_watching, self._thread, self
+        )
+        self._listener = listener
+        self._began_enabled = "torch" not in sys.modules or sys.modules["torch"].is_grad_enabled()
+        self._numbers = itertools.count(1)
+        self._block = _Block()
+        self._outside: weakref.WeakKeyDictionary[Any, _Block] = weakref.WeakKeyDictionary()
+
+    def start(self) -> None:
+        autograd_calls.start_watching(self._thread, self)
+
+    def stop(self) -> None:
+        autograd_calls.stop_watching(self._thread, self)
+        self._if_dropped.detach()
+
+    def _switch(self, block: _Block) -> None:
+        self._block = block
+        if (builder := self._builder()) and not builder.closed:
+            builder.enter_grad_block(block.number, block.enabled)
+
+    def _after_plain_call(self, enabled: bool) -> _Block:
+        """Under an outer `no_grad`, the call that restores the old mode passes False too."""
+        replaced = self._block.replaced
+        if self._began_enabled or (enabled and replaced):
+            return _Block(next(self._numbers), enabled)
+        return replaced or _Block(next(self._numbers), enabled, self._block)
+
+    def _may_follow_caller(self, manager: Any) -> bool:
+        """As in `set_grad_enabled(is_grad_enabled() and flag)`, where `no_grad` hides the flag."""
+        if self._began_enabled or not is_torch(manager, "set_grad_enabled") or manager.mode:
+            return False
+        frame = first_frame_outside(sys._getframe(), library_prefixes())[0]
+        may_follow = self._outside[manager].enabled and "is_grad_enabled" in frame.f_code.co_names
+        if may_follow:
+            self._listener.hear(_UNKNOWN_MODE, frame)
+        return may_follow
+
+    def call(
+        self, member: str, original: Callable[..., Any], manager: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        before = self._block
+        result = original(manager, *args, **kwargs)
+        if member == "__init__":  # only set_grad_enabled acts here, so it needs no `with`
+            self._outside[manager] = before
+            self._switch(self._after_plain_call(manager.mode))
+        elif member == "__enter__":
+            outside = self._outside.setdefault(manager, before)
+            own = _Block(next(self._numbers), _enables(manager))
+            self._switch(outside if self._may_follow_caller(manager) else own)
+        else:  # __exit__, or the __call__ that makes set_grad_enabled a decorator
+            self._switch(self._outside.pop(manager, before))
+        return result
+
+    def _record(self, operator: str, arguments: tuple[Any, ...], result: Any) -> None:
+        # The trace may be paused. Or the tensor is an outside one that requires gradients, whose
+        # data then enters the trace as a constant.
+        with contextlib.suppress(TraceError):
+            if (builder := self._builder()) and not builder.closed:
+                builder.splice(builder.operation(operator, arguments), arguments, result)
+
+    def got_data(self, tensor: Any, data: Any) -> None:
+        self._record("prim::data", (tensor,), data)
+
+    def setting_data(self, tensor: Any, data: Any) -> None:
+        # `x.data *= 2` ends by giving x the memory that it has.
+        if is_torch(data) and not _is_same_view(tensor, data):
+            self._record("aten::set_data", (tensor, data.data if data.requires_grad else data), ())

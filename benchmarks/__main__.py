@@ -10,6 +10,7 @@ NAMES = [
     "tracing",
     "audit",
     "decompile",
+    "decompile_growth",
     "decompile_memory",
     "loader",
     "dataloader",

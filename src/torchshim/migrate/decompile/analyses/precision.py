@@ -81,8 +81,8 @@ def alike_operands(op: Op) -> list[Operand]:
 def dtype_giver(op: Op) -> Var | None:
     """The operand whose dtype the others must take: a weight, or the target of a store."""
     is_store = op.kind.removesuffix("_") in traits.STORE
-    weight = op.inputs[0] if is_store else op.arguments.get("weight")
-    return weight if weight is not None and weight.type == TENSOR else None
+    held = op.inputs[:1] if is_store else map(op.arguments.get, ("weight", "running_mean"))
+    return next((var for var in held if var is not None and var.type == TENSOR), None)
 
 
 def _dtype_sources(op: Op) -> list[Var]:

@@ -147,7 +147,6 @@ def follow_the_mode(program: Program) -> None:
             ".train() changes nothing: freezing removed dropout and the layers' structure, and "
             "made constants of the weights, which are now buffers"
         )
-    if program.is_frozen or not program.was_traced:
         return
     traced = [f for f in program.functions if f.is_traced and f.owner and f.owner.is_module]
     modes, dropouts = {method: _Modes(method) for method in traced}, []
@@ -160,7 +159,8 @@ def follow_the_mode(program: Program) -> None:
     for method, each in modes.items():
         rewrite(method.body, each.rule)
         method.body.ops = [op for op in method.body.ops if op not in each.moved]
-    if any(cls.is_module and cls is not program.root.cls for cls in program.classes):
+    has_layers = any(cls.is_module and cls is not program.root.cls for cls in program.classes)
+    if has_layers and program.was_traced:
         program.notes.append(
             ".train() reaches layers, dropout and norms, but a trace has lost each "
             "`if self.training` of the model's own"

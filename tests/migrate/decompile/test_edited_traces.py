@@ -128,6 +128,7 @@ PRECISE = {
     "stacked": lambda: weighted(lambda self, p: torch.stack([p.float()] * 2).cos().float()),
     "into a layer": lambda: weighted(lambda self, p: self.fc(column(p).sin())),
     "shifted": lambda: weighted(lambda self, p: self.fc(column(p) - 1000)),
+    "moved": lambda: weighted(lambda self, p: self.fc(column(p).cpu() + -1000)),
     "into a function": lambda: weighted(lambda self, p: F.linear(column(p).sin(), self.fc.weight)),
     "product": lambda: weighted(lambda self, p: column(p).sin() @ self.fc.weight.t()),
     "from a factory": lambda: weighted(

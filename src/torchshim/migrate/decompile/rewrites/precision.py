@@ -99,8 +99,9 @@ class _Plan:
         mixed = (group for group in self.groups.values() if any(o.var not in wide for o in group))
         tolerant = precision.rounded_anyway([*of_layers, *(o for group in mixed for o in group)])
         # A cast of what is wide already, on the way into a layer, is the author's cast back. So is
-        # the same line in another module of that class.
-        casts = [op for op in self.baked if op.kind == "aten::to" and op.inputs[0] in wide]
+        # the same line in another module of that class. `to` with a layout is only a move.
+        named = (op for op in self.baked if op.kind == "aten::to" and "layout" not in op.arguments)
+        casts = [op for op in named if op.inputs[0] in wide]
         back = {lines[op] or op for op in casts if op.outputs[0] in tolerant}
         self.narrow = {op.outputs[0] for op in casts if (lines[op] or op) in back}
         wide = precision.wide(starts, self.narrow)

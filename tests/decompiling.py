@@ -30,10 +30,6 @@ def own_code(source):
     return source[: source.index("\ndef load(")]
 
 
-def own_lines(source):
-    return own_code(source).count("\n")
-
-
 def imported(folder):
     spec = importlib.util.spec_from_file_location(f"model_{folder.name}", folder / "model.py")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -12,7 +12,7 @@ import torchshim as ts
 from torchshim._memory import reporting_out_of_memory
 from torchshim.cli import main
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.memory]
 MIB = 2**20
 
 
@@ -42,6 +42,17 @@ def test_weights_that_do_not_fit(tmp_path):
         with room_for(32 * MIB), pytest.raises(MemoryError, match=f"out of memory while {task}"):
             attempt()
     assert [path.name for path in tmp_path.iterdir()] == ["m.pt"]
+
+
+@pytest.mark.isolated
+def test_an_archive_is_checked_with_one_set_of_weights_in_memory(tmp_path):
+    ids = torch.zeros(1, dtype=torch.int64)
+    ts.decompile(ts.trace(nn.Embedding(2, 2), ids), tmp_path / "small", example_inputs=ids)
+    table = nn.Embedding.from_pretrained(torch.zeros(64 * 1024, 256))
+    ts.trace(table, ids).save(tmp_path / "m.pt")
+    with room_for(96 * MIB):
+        ts.decompile(tmp_path / "m.pt", tmp_path / "out", example_inputs=ids)
+    assert (tmp_path / "out" / "weights.pt").stat().st_size > 64 * MIB
 
 
 def test_the_command_does_not_blame_the_inputs(tmp_path, capsys):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from decompiling import assert_same_calls, imported, own_lines, source_of
+from decompiling import assert_same_calls, imported, own_code, source_of
 from support import archive_of, stock
 from torch import nn
 from torch.testing import assert_close
@@ -53,15 +53,15 @@ def test_traced_pretrained_models(tmp_path, name, kind, inputs, options):
         torch.autograd.grad(y.sin().mean(), w) for y, w in zip(results, firsts, strict=True)
     ]
     assert_close(*gradients, rtol=1e-3, atol=1e-4)
-    source = (tmp_path / "out" / "model.py").read_text()
-    assert own_lines(source) < 300 and "torch.ops" not in source
+    source = own_code((tmp_path / "out" / "model.py").read_text())
+    assert source.count("\n") < 300 and "torch.ops" not in source
 
 
 def test_a_bert_of_twelve_layers_is_short():
     sizes = dict(hidden_size=16, num_attention_heads=2, intermediate_size=32, vocab_size=50)
     eager = Logits(transformers.BertModel(transformers.BertConfig(**sizes))).eval()
     source = source_of(archive_of(stock("trace")(eager, tokens(2, 5), check_trace=False)))
-    assert "[BertLayer() for _ in range(12)]" in source and own_lines(source) <= 400
+    assert "[BertLayer() for _ in range(12)]" in source and source.count("\n") <= 400
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_resnet18_is_short(torchvision):
     for compiled in (stock("script")(eager), stock("trace")(eager, example, check_trace=False)):
         source = source_of(archive_of(compiled))
         assert "nn.Conv2d(3, 64, 7, stride=2, padding=3, bias=False)" in source
-        assert own_lines(source) <= 250
+        assert source.count("\n") <= 250
 
 
 def test_a_scripted_faster_rcnn_detects_and_trains(torchvision, tmp_path):

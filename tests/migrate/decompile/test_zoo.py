@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import zoo
-from decompiling import assert_same_calls, imported, own_lines
+from decompiling import assert_same_calls, imported, own_code
 from support import run, run_python
 from warm import warm_python
 
@@ -70,7 +70,7 @@ def test_torch_ops_appears_only_for_packed_weights(folders):
 def test_the_code_reads_as_its_author_wrote_it(folders, name, most_lines, lines):
     source = (folders / name / "model.py").read_text()
     assert [line for line in lines if line not in source] == []
-    assert own_lines(source) <= most_lines
+    assert own_code(source).count("\n") <= most_lines
     classes = [each.rstrip("0123456789") for each in re.findall(r"^class (\w+)", source, re.M)]
     assert len(classes) == len(set(classes))
 

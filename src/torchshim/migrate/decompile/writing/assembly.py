@@ -6,6 +6,7 @@ import ast
 import builtins
 import functools
 import inspect
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -55,14 +56,11 @@ def _with_library(statements: list[ast.stmt]) -> list[ast.stmt]:
     return [syntax.clone(library[name]) for name in library if name in needed]
 
 
-class _WithoutObjects(ast.NodeTransformer):
-    """Drops `packed`, `unpacked` and the statements that call them."""
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST | None:
-        return None if node.name in _OBJECT_CODEC else self.generic_visit(node)
-
-    def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
-        return None if any(name.id in _OBJECT_CODEC for name in _names([node])) else node
+def _is_for_objects(node: ast.AST) -> bool:
+    """Whether it is `packed` or `unpacked`, or a statement that calls one."""
+    if isinstance(node, ast.Assign):
+        return any(name.id in _OBJECT_CODEC for name in _names([node]))
+    return isinstance(node, ast.FunctionDef) and node.name in _OBJECT_CODEC
 
 
 class _Ending(NamedTuple):
@@ -74,10 +72,15 @@ class _Ending(NamedTuple):
 @functools.cache
 def _ending(has_objects: bool) -> _Ending:
     """`load` and `save`, as text, so that the steps that follow need not walk through them."""
-    module = ast.parse(inspect.getsource(persistence))
-    module = module if has_objects else _WithoutObjects().visit(module)
-    functions = [each for each in module.body if isinstance(each, ast.FunctionDef)]
-    text = "\n".join(map(ast.unparse, functions))
+    source = re.sub(r" +# type: .*", "", inspect.getsource(persistence))
+    module, lines = ast.parse(source), dict(enumerate(source.splitlines(), 1))
+    first = next(each.lineno for each in module.body if isinstance(each, ast.FunctionDef))
+    left_out = set(range(first))
+    for node in ast.walk(module):
+        if isinstance(node, ast.stmt) and not has_objects and _is_for_objects(node):
+            left_out.update(range(node.lineno, (node.end_lineno or 0) + 1))
+    text = "\n".join(line for number, line in lines.items() if number not in left_out)
+    functions = [each for each in ast.parse(text).body if isinstance(each, ast.FunctionDef)]
     return _Ending(text, {each.name for each in functions}, {n.id for n in _names(functions)})
 
 

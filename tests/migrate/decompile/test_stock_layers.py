@@ -45,6 +45,10 @@ LAYERS = [
     ("GELU(approximate='tanh')", (3,)),
     ("GLU(dim=1)", (2, 4)),
     ("Softsign()", (3,)),
+    ("Tanhshrink()", (3,)),
+    ("Softmax2d()", (2, 3, 2, 2)),
+    ("CosineSimilarity(dim=0)", (2, 3), (2, 3)),
+    ("SmoothL1Loss(reduction='sum', beta=0.5)", (2, 3), (2, 3)),
     ("Softplus(beta=2)", (3,)),
     ("Hardtanh(min_val=-2.0, max_val=20.0)", (3,)),
     ("Threshold(0.1, 20.0)", (3,)),
@@ -77,7 +81,11 @@ LAYERS = [
 ]
 ONLY_SCRIPTED = [
     "BatchNorm1d(3, momentum=None)",
+    "BatchNorm1d(3, momentum=0.0)",
     "InstanceNorm2d(3)",
+    "LPPool1d(2.0, 3, stride=3)",
+    "LPPool2d(2.0, 3)",
+    "PairwiseDistance(p=1.0)",
     "EmbeddingBag(9, 3, mode='sum')",
     "CrossEntropyLoss(label_smoothing=0.1)",
     "TransformerEncoder(TransformerEncoderLayer(8, 2, dim_feedforward=16, activation='gelu', "
@@ -256,6 +264,37 @@ def test_mode_that_a_trace_fixed_is_kept_and_reported():
     assert "fixed the layer 'layer' in evaluation mode" in program.notes[0]
 
 
+@either_tracer
+def test_layer_that_drops_in_evaluation_keeps_its_class(traced):
+    assert constructor(traced(Caller(AlwaysDrops()).eval(), torch.ones(3))) is None
+
+
+@either_tracer
+def test_batch_norm_without_a_momentum_trains_as_its_source(traced):
+    model, x = Caller(nn.BatchNorm1d(3, momentum=None)).eval(), torch.randn(8, 3) + 5
+    module = traced(model, x)
+    assert constructor(module) == "BatchNorm1d(3, momentum=None)"
+    assert "None or 0.0" in recognised(module).root.fields["layer"].layer.guess
+    decompiled = module.to_python()
+    for each in (model, decompiled):
+        each.train()(x)
+        each(x * 2)
+    torch.testing.assert_close(decompiled.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(("momentum", "is_guessed"), [(None, True), (0.1, False), (0.0, False)])
+def test_momentum_of_a_trace_in_training_is_kept(momentum, is_guessed):
+    module = traced(Caller(nn.BatchNorm1d(3, momentum=momentum)), torch.randn(8, 3))
+    layer = recognised(module).root.fields["layer"].layer
+    assert layer.arguments.get("momentum", 0.1) == (1.0 if momentum is None else momentum)
+    assert bool(layer.guess) == is_guessed
+
+
+def test_layer_that_a_trace_never_called_is_a_guess():
+    module = traced(Caller(nn.Linear(3, 3), lambda _, x: -x), torch.ones(3))
+    assert "never called" in recognised(module).root.fields["layer"].layer.guess
+
+
 @disguised
 class Doubled(nn.Linear):
     def forward(self, input):
@@ -331,6 +370,30 @@ def with_hook(layer):
     return layer
 
 
+def with_plain_bias(layer):
+    del layer.bias
+    layer.bias = torch.ones(3)
+    return layer
+
+
+def with_other_weights(layer):
+    layer._flat_weights = [each.detach() * 2 for each in layer._flat_weights]
+    return layer
+
+
+def with_other_padding(layer):
+    layer._reversed_padding_repeated_twice = [2, 0]
+    return layer
+
+
+class ReLU(nn.ReLU):
+    __module__ = nn.ReLU.__module__
+
+    @torch.jit.export
+    def extra_repr(self) -> str:
+        return "mine"
+
+
 def halve(module, inputs: tuple[torch.Tensor], output):
     return output / 2
 
@@ -354,6 +417,10 @@ SCRIPTED_LIARS = {
     "always drops": AlwaysDrops,
     "learns its padding": lambda: LearnsItsPadding(5, 3, padding_idx=2),
     "ignores its state": lambda: IgnoresItsState(3, 3),
+    "plain bias": lambda: with_plain_bias(nn.Linear(3, 3)),
+    "other weights": lambda: with_other_weights(nn.GRU(3, 3)),
+    "other padding": lambda: with_other_padding(nn.Conv1d(3, 3, 3, 1, 1, padding_mode="reflect")),
+    "one more method": ReLU,
     "max_norm": lambda: nn.Embedding(5, 3, max_norm=1.0),
 }
 
@@ -418,7 +485,7 @@ def test_root_is_stock_only_with_the_stock_interface():
     assert recognised(scripted(layer)).root.layer is None
 
 
-def test_probes_leave_the_module_and_the_generator_alone():
+def test_recognising_leaves_the_module_and_the_generator_alone():
     model = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(), nn.Embedding(3, 3))
     module, state = scripted(model), torch.get_rng_state()
     with torch.inference_mode():

@@ -302,7 +302,11 @@ class Block:
 
 @dataclass(eq=False)
 class Function:
-    """A function or method. The hints of the body's inputs are its parameters' names."""
+    """A function or method. The hints of the body's inputs are its parameters' names.
+
+    `handle` is libtorch's own form of it. `is_stock` says that its code is that of the function of
+    torch whose name it has.
+    """
 
     qualified_name: str
     body: Block
@@ -311,6 +315,8 @@ class Function:
     keyword_only: tuple[str, ...]
     owner: Class | None
     is_traced: bool
+    handle: Any = field(default=None, repr=False)
+    is_stock: bool = False
 
     @property
     def name(self) -> str:
@@ -385,12 +391,13 @@ class Layer(NamedTuple):
     """A call of a class in `torch.nn` that builds a module with all of its children.
 
     `arguments` are by name and in order, without those at their defaults. The first `positional`
-    of them are written without their names.
+    of them are written without their names. `guess` says what the archive left open, if anything.
     """
 
     name: str
     arguments: dict[str, Any]
     positional: int
+    guess: str = ""
 
 
 @dataclass(eq=False, repr=False)

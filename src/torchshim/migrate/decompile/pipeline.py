@@ -43,6 +43,7 @@ from torchshim.migrate.decompile.rewrites.tensor_idioms import restore_tensor_id
 from torchshim.migrate.decompile.rewrites.training import follow_the_mode
 from torchshim.migrate.decompile.rewrites.unrolled_loops import reroll
 from torchshim.migrate.decompile.rewrites.unused_code import drop_other_methods, drop_unused_code
+from torchshim.migrate.decompile.stock.known_code import recognise_functions
 from torchshim.migrate.decompile.stock.layers import recognise_layers
 from torchshim.migrate.decompile.verifier import verify
 from torchshim.migrate.decompile.writing.model_file import write_model
@@ -71,7 +72,8 @@ PASSES = (
     Pass(simplify_all, after=(restore_numbers,)),
     Pass(recognise_layers, after=(normalise,), before=(call_torch_itself,)),
     Pass(drop_unused_code),
-    Pass(call_torch_itself, after=(simplify_all,)),
+    Pass(recognise_functions),
+    Pass(call_torch_itself, after=(simplify_all, recognise_functions)),
     Pass(drop_unused_code, after=(call_torch_itself,)),
     Pass(drop_repeats, after=(unbox_sizes,), before=(merge_repeated_calls,)),
     Pass(name_enumerations, after=(call_torch_itself,), before=(restore_exits,)),

@@ -151,6 +151,7 @@ class _Reader:
         key = declared.name, str(declared.graph)
         if key not in self.functions:
             self.functions[key] = self.function(declared, None)
+            self.functions[key].handle = declared
         return self.functions[key]
 
     def declare(self, values: list[libtorch.Value], variables: dict[int, Var]) -> list[Var]:

@@ -90,7 +90,7 @@ def _public_call(op: Op, function: Function) -> Op | None:
     differs = not given.get("max_norm", constant(None)).equals(None) or (
         name == "interpolate" and "antialias" not in given
     )
-    if module is None or not inspect.isfunction(target) or differs:
+    if module is None or not function.is_stock or not inspect.isfunction(target) or differs:
         return None
     return _call(op, module, name, function, given, op.outputs[0])
 

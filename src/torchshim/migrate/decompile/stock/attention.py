@@ -1,30 +1,31 @@
-"""Recognises traces of `nn.MultiheadAttention`, and of the fused `nn.TransformerEncoderLayer`.
-
-Each version of torch takes attention apart in another way. So this reads only the settings from
-the code, and finds out which argument is which by running it. Code without branches that is made
-of the operators below cannot agree on random inputs of several sizes, and differ on others.
-"""
+"""Recognises traces of `nn.MultiheadAttention`, and of the fused `nn.TransformerEncoderLayer`."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
 import itertools
-import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
-from torchshim.migrate.decompile.ir import Function, Instance
+from torchshim.migrate.decompile.ir import Instance
+from torchshim.migrate.decompile.stock.attention_steps import (
+    ROLES,
+    Held,
+    Mask,
+    Steps,
+    projected_argument,
+    projected_roles,
+)
 from torchshim.migrate.decompile.stock.calls import StockCall
-from torchshim.migrate.decompile.stock.comparing import Twins, are_close, outcome, plain_session
 from torchshim.migrate.decompile.stock.constructors import Settings, build, fitting_layer
-from torchshim.migrate.decompile.stock.probes import Draw
 from torchshim.migrate.decompile.stock.terms import (
     Argument,
     Expression,
     Mismatch,
+    Own,
     Term,
     is_literal,
     operands,
@@ -33,47 +34,93 @@ from torchshim.migrate.decompile.stock.terms import (
 from torchshim.migrate.decompile.stock.traced import Match
 
 _FUSED_ATTENTION, _FUSED_LAYER = "_native_multi_head_attention", "_transformer_encoder_layer_fwd"
-_ALLOWED = re.compile(
-    "linear|bmm|baddbmm|softmax|dropout|scaled_dot_product_attention|mean|add|mul|div|floordiv|"
-    "floor_divide|size|view|reshape|transpose|permute|contiguous|unflatten|squeeze|unsqueeze|"
-    "select|expand|chunk|split_with_sizes|item|zeros_like|masked_fill|"
-    f"{_FUSED_ATTENTION}|{_FUSED_LAYER}"
-)
-_SEQUENCES = ("query", "key", "value", "src")
-# A fused kernel adds in another order than its parts do.
-_TOLERANCE = 1e-5
-# The batch, and the lengths of the query and of the key.
-_SIZES = [(2, 3, 4), (5, 2, 7), (1, 4, 3)]
-
-
-class _Role(NamedTuple):
-    """The parameters of `forward` that one argument is given for, and for a mask its kind."""
-
-    names: tuple[str, ...]
-    is_boolean: bool = False
-    is_per_head: bool = False
+_PROJECTIONS = ["in_proj_weight", "in_proj_bias", "out_proj.weight", "out_proj.bias"]
+_LAYER_WEIGHTS = [
+    *(f"self_attn.{name}" for name in _PROJECTIONS),
+    *(
+        f"{part}.{kind}"
+        for part in ("norm1", "norm2", "linear1", "linear2")
+        for kind in ("weight", "bias")
+    ),
+]
+_MASKS = [
+    Mask(name, is_per_head, is_boolean)
+    for name, is_per_head in [
+        ("key_padding_mask", False),
+        ("attn_mask", False),
+        ("attn_mask", True),
+    ]
+    for is_boolean in (False, True)
+]
+LOST_DROPOUT = "no dropout in training"
 
 
 def _named(expression: Expression, *names: str) -> list[Term]:
     return [term for term in expression.terms if term.name in names]
 
 
-def _layer_settings(instance: Instance, expression: Expression) -> Settings:
-    require(operands(expression.result, _FUSED_LAYER) and "linear1" in instance.children)
-    given = expression.result.arguments
-    weight = instance.children["linear1"].fields.get("weight")
-    return {
+def _mask_choices(expression: Expression, *sequences: Argument) -> Iterator[dict[Argument, Mask]]:
+    """Each way in which the other arguments may be masks."""
+    given = map(Argument, range(len(expression.method.body.inputs) - 1))
+    others = [each for each in given if each not in sequences]
+    for masks in itertools.permutations(_MASKS, len(others)):
+        if len({mask.name for mask in masks}) == len(masks):
+            yield dict(zip(others, masks, strict=True))
+
+
+def _arguments(stock: nn.Module, given: dict[str, Any]) -> tuple[Any, ...]:
+    declared = inspect.signature(stock.forward).parameters
+    count = max(index for index, name in enumerate(declared) if name in given) + 1
+    return tuple(given.get(name, each.default) for name, each in declared.items())[:count]
+
+
+def _fused_masks(attention: nn.Module, expression: Expression, kernel: Term) -> dict[str, Any]:
+    """The arguments from which a fused kernel's mask is made, by their parameters' names."""
+    source, mask, kind = kernel.operands[0], kernel.arguments["mask"], kernel.arguments["mask_type"]
+    require(isinstance(source, Argument))
+    for masks in _mask_choices(expression, source):
+        with contextlib.suppress(Mismatch):
+            steps = Steps(attention, dict.fromkeys(ROLES, source), masks)
+            if mask is None or kind == 2:
+                steps.require_merged(mask, "mask", "flags")
+            else:
+                _, layout, names = steps.of(mask, "mask", "flags")
+                rows = steps.scores[0 if kind == 1 else 2]
+                require(
+                    kind in (0, 1) and (layout, names) == ([rows, steps.scores[3]], steps.masks)
+                )
+            return {each.name: argument for argument, each in masks.items()}
+    raise Mismatch
+
+
+def _weights(kernel: Term) -> list[str]:
+    return [each.name for each in kernel.operands if isinstance(each, Own)]
+
+
+def match_encoder_layer(name: str, instance: Instance, expression: Expression) -> Match:
+    kernel = expression.result
+    require(operands(kernel, _FUSED_LAYER) and not expression.effects)
+    require(_weights(kernel) == _LAYER_WEIGHTS)
+    given = kernel.arguments
+    settings = {
         "d_model": given["embed_dim"],
         "nhead": given["num_heads"],
-        "dim_feedforward": None if weight is None else len(weight),
+        "dim_feedforward": len(instance.children["linear1"].fields["weight"]),
         "dropout": 0.0,
         "layer_norm_eps": given["eps"],
         "batch_first": True,
         "norm_first": given["norm_first"],
     } | ({"activation": "gelu"} if given["use_gelu"] else {})
+    require(is_literal([given["use_gelu"], *settings.values()]))
+    stock: Any = build(fitting_layer(name, instance, settings))
+    masks = _fused_masks(stock.self_attn, expression, kernel)
+    arguments = {"src_" + key.removeprefix("attn_"): each for key, each in masks.items()}
+    call = StockCall(_arguments(stock, {"src": kernel.operands[0], **arguments}))
+    return Match(settings, call, guess=LOST_DROPOUT)
 
 
-def _attention_settings(instance: Instance, expression: Expression) -> Settings:
+def _settings(instance: Instance, expression: Expression) -> tuple[Settings, bool]:
+    """What the layer must have been built with if it is a stock one, and whether it drops."""
     fields = instance.fields
     widths = {
         key: fields[name].shape[-1]
@@ -83,146 +130,92 @@ def _attention_settings(instance: Instance, expression: Expression) -> Settings:
             ("kdim", "k_proj_weight"),
             ("vdim", "v_proj_weight"),
         ]
-        if isinstance(fields.get(name), Tensor)
+        if isinstance(fields.get(name), Tensor) and fields[name].dim() == 2
     }
     fused = _named(expression, _FUSED_ATTENTION)
-    divisions = _named(expression, "div", "floordiv", "floor_divide")
     heads = [term.arguments["num_head"] for term in fused]
-    heads += [term.operands[1] for term in divisions if operands(term.operands[0], "size")]
-    rates = [term.arguments.get("dropout_p") for term in expression.terms]
-    rates += [term.arguments["p"] for term in _named(expression, "dropout") if term.operands[2]]
-    require(heads)
+    heads += [term.operands[1] for term in _named(expression, "floordiv")]
+    rates = [(term.arguments.get("dropout_p"), True) for term in expression.terms]
+    rates += [(term.operands[1], term.operands[2]) for term in _named(expression, "dropout")]
+    rate, is_training = next((pair for pair in rates if pair[0]), (0.0, False))
+    require(heads and is_literal([heads[0], rate, is_training]))
     turned = (operands(term.operands[0], "transpose") for term in _named(expression, "linear"))
     return widths | {
         "num_heads": heads[0],
-        "dropout": next(filter(None, rates), 0.0),
+        "dropout": rate,
         "bias": fields.get("in_proj_bias") is not None,
         "batch_first": bool(fused)
         or any(each and isinstance(each[0], Argument) for each in turned),
+    }, is_training
+
+
+def _fused_call(
+    stock: Any, expression: Expression, results: list[Any]
+) -> tuple[Settings, list[str]]:
+    """The arguments of `forward` by name, and which of its results each of `results` is."""
+    (kernel, *others), given = results, results[0].arguments
+    require(all(operands(each, _FUSED_ATTENTION) and each.arguments is given for each in others))
+    require(kernel.operands[:4] == [kernel.operands[0]] * 3 + [stock.embed_dim])
+    require(_weights(kernel) == _PROJECTIONS)
+    flags = {key: given[key] for key in ("need_weights", "average_attn_weights")}
+    require(is_literal(list(flags.values())))
+    require(flags["need_weights"] or not any(each.index for each in results))
+    arguments = dict.fromkeys(ROLES, kernel.operands[0]) | _fused_masks(stock, expression, kernel)
+    arguments |= {key: False for key, flag in flags.items() if not flag}
+    return arguments, [("output", "weights")[each.index] for each in results]
+
+
+def _plain_call(
+    stock: Any, expression: Expression, results: list[Any]
+) -> tuple[Settings, list[str]]:
+    """As `_fused_call`."""
+    sources = {
+        role: projected_argument(term.operands[0])
+        for term in _named(expression, "linear")
+        for role in projected_roles(term.operands[1], "weight")
     }
-
-
-def _sequences(expression: Expression) -> list[int]:
-    """The positions of the arguments that are projected. The others can only be masks."""
-    given = [term.operands[0] for term in _named(expression, "linear", _FUSED_LAYER)]
-    given += [value for term in _named(expression, _FUSED_ATTENTION) for value in term.operands[:3]]
-    sources = ((operands(value, "transpose") or [value])[0] for value in given)
-    return sorted({source.position for source in sources if isinstance(source, Argument)})
-
-
-def _assignments(names: list[str], sequences: list[int], count: int) -> Iterator[dict[int, _Role]]:
-    """Each way in which the method's arguments may be those of `forward`."""
-    wanted = [name for name in names if name in _SEQUENCES]
-    masks = [position for position in range(count) if position not in sequences]
-    kinds = [
-        _Role((name,), is_boolean, is_per_head)
-        for name in names
-        if name.endswith("_mask")
-        for is_per_head in ([False] if "padding" in name else [False, True])
-        for is_boolean in (False, True)
-    ]
-    for chosen in itertools.product(sequences, repeat=len(wanted)):
-        pairs = list(zip(wanted, chosen, strict=True))
-        roles = {each: _Role(tuple(n for n, at in pairs if at == each)) for each in chosen}
-        for picked in itertools.permutations(kinds, len(masks)) if len(masks) <= 2 else ():
-            if len(roles) == len(sequences) and len({kind.names for kind in picked}) == len(masks):
-                yield roles | dict(zip(masks, picked, strict=True))
-
-
-def _sample(role: _Role, attention: Any, sizes: tuple[int, int, int], draw: Draw) -> Tensor:
-    (name, *_), (batch, queries, keys) = role.names, sizes
-    if name in _SEQUENCES:
-        length = queries if name in ("query", "src") else keys
-        width = {"key": attention.kdim, "value": attention.vdim}.get(name, attention.embed_dim)
-        return draw(batch, length, width) if attention.batch_first else draw(length, batch, width)
-    heads = [batch * attention.num_heads] if role.is_per_head else []
-    mask = draw(batch, keys) if "padding" in name else draw(*heads, queries, keys)
-    # The first key stays visible, since attention to nothing is not a number.
-    mask[..., 0], mask[..., -1] = -1, 1
-    return mask > 0 if role.is_boolean else mask
-
-
-def _results(
-    twins: Twins, method: Function, roles: dict[int, _Role], flags: dict[str, bool], draw: Draw
-) -> tuple[str | None, ...] | None:
-    """Which of the stock layer's results the method returns, if it is called in this way."""
-    attention = getattr(twins.stock, "self_attn", twins.stock)
-    is_self = any(
-        role.names[0] in ("src", "query") and role.names != ("query",) for role in roles.values()
-    )
-    found = set()
-    for batch, queries, keys in _SIZES:
-        sizes = batch, queries, queries if is_self else keys
-        values = [_sample(roles[position], attention, sizes, draw) for position in sorted(roles)]
-        given = {name: values[at] for at, role in roles.items() for name in role.names} | flags
-        actual = twins.run_archived(method.name, values)
-        stock = outcome(lambda: twins.stock(**given))  # noqa: B023
-        named = dict(zip(("output", "weights"), _as_tuple(stock), strict=False))
-        names = tuple(
-            None
-            if each is None
-            else next((key for key in named if are_close(each, named[key], _TOLERANCE)), "")
-            for each in _as_tuple(actual)
-        )
-        found.add(names)
-        if "" in names or len(found) > 1 or not isinstance(named["output"], Tensor):
-            return None
-    return found.pop()
-
-
-def _as_tuple(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
-
-
-def _flag_choices(stock: nn.Module, expression: Expression) -> list[dict[str, bool]]:
-    if not isinstance(stock, nn.MultiheadAttention):
-        return [{}]
-    fused = _named(expression, _FUSED_ATTENTION)
-    if _named(expression, "softmax") or any(term.arguments["need_weights"] for term in fused):
-        return [{}, {"average_attn_weights": False}]
-    return [{"need_weights": False}]
-
-
-def _arguments(
-    stock: nn.Module, roles: dict[int, _Role], flags: dict[str, bool]
-) -> tuple[Any, ...]:
-    declared = inspect.signature(stock.forward).parameters
-    given = {name: Argument(at) for at, role in roles.items() for name in role.names} | flags
-    count = max(index for index, name in enumerate(declared) if name in given) + 1
-    return tuple(given.get(name, each.default) for name, each in declared.items())[:count]
-
-
-def _would_newly_fuse(
-    stock: nn.Module, expression: Expression, roles: dict[int, _Role], flags: dict[str, bool]
-) -> bool:
-    """The fused kernel gives NaN for a row that is all masked, where the trace's gives numbers."""
-    is_masked = any(role.is_boolean for role in roles.values())
-    is_self = any(len(role.names) == 3 for role in roles.values())
-    may_fuse = is_masked and is_self and getattr(stock, "batch_first", False)
-    return may_fuse and "need_weights" in flags and not _named(expression, _FUSED_ATTENTION)
+    require({"query", "key"} <= set(sources))
+    require(all(isinstance(each, Argument) for each in sources.values()))
+    # Where only the weights are used, a trace may lack the values.
+    require("value" in sources or stock.kdim == stock.vdim)
+    sources.setdefault("value", sources["key"])
+    require(len(_named(expression, "softmax", "scaled_dot_product_attention")) == 1)
+    require(len(_named(expression, "dropout")) <= 1)
+    for masks in _mask_choices(expression, *sources.values()):
+        with contextlib.suppress(Mismatch):
+            steps = Steps(stock, sources, masks)
+            output = steps.sequence(steps.steps["query"], "output", stock.embed_dim)
+            mean = [steps.scores[0], *steps.scores[2:]]
+            known = [Held("output", output), Held("mean", mean), Held("weights", steps.scores)]
+            found = [steps.of(each) for each in results]
+            require(all(each in known for each in found))
+            require(known[1] not in found or known[2] not in found)
+            arguments: Settings = sources | {each.name: at for at, each in masks.items()}
+            if known[2] in found:
+                arguments["average_attn_weights"] = False
+            if not _named(expression, "softmax"):
+                arguments["need_weights"] = False
+                # The class would now use its fused kernel, which gives NaN for a row that is all
+                # masked, where this trace gives numbers.
+                may_fuse = stock.batch_first and len(set(sources.values())) == 1
+                require(not (may_fuse and any(each.is_boolean for each in masks.values())))
+            return arguments, ["output" if each == known[0] else "weights" for each in found]
+    raise Mismatch
 
 
 def match_attention(name: str, instance: Instance, expression: Expression) -> Match:
-    require(
-        all(_ALLOWED.fullmatch(term.name) for term in expression.terms) and not expression.effects
-    )
-    changed = (term.operands[0] for term in expression.terms if term.in_place)
-    require(all(operands(value, "zeros_like", "linear", "bmm") for value in changed))
-    is_attention = name == "MultiheadAttention"
-    settings = (_attention_settings if is_attention else _layer_settings)(instance, expression)
-    require(is_literal(list(settings.values())))
-    stock, method, draw = build(fitting_layer(name, instance, settings)), expression.method, Draw()
-    names = list(inspect.signature(stock.forward).parameters)
-    assignments = _assignments(names, _sequences(expression), len(method.body.inputs) - 1)
-    drops = bool(settings["dropout"])
-    with plain_session(), contextlib.closing(Twins(instance, stock, draw)) as twins:
-        twins.train(drops)
-        for roles, flags in itertools.product(assignments, _flag_choices(stock, expression)):
-            if returned := _results(twins, method, roles, flags, draw):
-                require(not _would_newly_fuse(stock, expression, roles, flags))
-                call = StockCall(_arguments(stock, roles, flags))
-                if is_attention:
-                    picked = returned if isinstance(expression.result, tuple) else returned[0]
-                    call = StockCall(call.arguments, ("output", "weights"), picked)
-                return Match(settings, call, drops or None)
-    raise Mismatch
+    settings, drops = _settings(instance, expression)
+    stock = build(fitting_layer(name, instance, settings)).train(drops)
+    returned = expression.result if isinstance(expression.result, tuple) else (expression.result,)
+    results = [each for each in returned if each is not None]
+    require(results and not expression.effects)
+    is_fused = operands(results[0], _FUSED_ATTENTION)
+    arguments, names = (_fused_call if is_fused else _plain_call)(stock, expression, results)
+    # One tensor that is returned twice stays one, and two stay two.
+    require(len(set(names)) == len(set(map(id, results))))
+    picked = tuple(None if each is None else names.pop(0) for each in returned)
+    wanted = picked if isinstance(expression.result, tuple) else picked[0]
+    call = StockCall(_arguments(stock, arguments), ("output", "weights"), wanted)
+    if settings["dropout"]:
+        return Match(settings, call, drops)
+    return Match(settings, call, guess="" if instance.training else LOST_DROPOUT)

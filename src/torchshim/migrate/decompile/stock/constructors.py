@@ -29,7 +29,11 @@ REFUSALS = (
 )
 """What a layer raises for arguments that it does not take."""
 
-_RENAMED = {"NonDynamicallyQuantizableLinear": "Linear"}
+_RENAMED = {
+    "NonDynamicallyQuantizableLinear": "Linear",
+    "_LinearWithBias": "Linear",
+    "NLLLoss2d": "NLLLoss",
+}
 # One number stands for all of these, where they are equal.
 _PER_DIMENSION = {"kernel_size", "stride", "padding", "output_padding", "dilation", "output_size"}
 _EMPTY = inspect.Parameter.empty
@@ -98,12 +102,14 @@ def _shortest(name: str, key: str, value: Any) -> Any:
     )
 
 
-def _shortest_call(name: str, settings: Settings) -> Layer:
+def shortest_call(name: str, settings: Settings) -> Layer:
     defaults = dict(parameters(name))
     required = [key for key, default in defaults.items() if default is _EMPTY]
     require(set(required) <= set(settings) <= set(defaults))
     values = {key: _shortest(name, key, settings[key]) for key in defaults if key in settings}
-    if "Pool" in name and values.get("stride") == values.get("kernel_size"):
+    # These set a missing stride to the kernel's size.
+    is_strided = name.startswith(("MaxPool", "AvgPool"))
+    if is_strided and values.get("stride") == values.get("kernel_size"):
         values.pop("stride", None)
     arguments = {key: value for key, value in values.items() if value != defaults[key]}
     is_obvious = next(iter(arguments), None) in ("p", "negative_slope") and not name.endswith(
@@ -170,7 +176,7 @@ def _has_same_state(instance: Instance, module: nn.Module) -> bool:
 
 def fitting_layer(name: str, instance: Instance, settings: Settings) -> Layer:
     """Raises `Mismatch` unless these settings build a layer that can hold the module's state."""
-    layer = _shortest_call(name, settings)
+    layer = shortest_call(name, settings)
     require(_has_same_state(instance, build(layer)))
     return layer
 

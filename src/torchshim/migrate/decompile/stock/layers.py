@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterator
 
 from torchshim.migrate.decompile.ir import Class, Instance, Program
+from torchshim.migrate.decompile.stock.attention import LOST_DROPOUT
 from torchshim.migrate.decompile.stock.calls import StockCall, passing_on, redirect_calls
 from torchshim.migrate.decompile.stock.constructors import is_library, stock_name
 from torchshim.migrate.decompile.stock.outlining import restore_calls
@@ -22,7 +23,7 @@ def _drop_idle_calls(program: Program) -> None:
         for cls in program.classes
         if is_library(cls) and stock_name(cls) and not cls.hooks and cls is not program.root.cls
         for method in forwards(cls)
-        if not method.body.ops and method.body.outputs[0].equals(None)
+        if method.is_traced and not method.body.ops and method.body.outputs[0].equals(None)
     ]
     redirect_calls(program, dict.fromkeys(idle))
     for cls, name in idle:
@@ -79,17 +80,16 @@ def _listed(paths: list[str]) -> str:
 def _keep_traced_modes(program: Program, findings: Findings) -> None:
     modules = program.root.named_modules(into_layers=False)
     layers = {each: ".".join(path) for path, each in modules if each.layer}
-    for mode, word in ((True, "training"), (False, "evaluation")):
-        traced = (each for each in layers if findings[each].training is mode)
-        fixed = [each for each in traced if each.training != mode]
+    if fixed := [each for each in layers if each.training and findings[each].training is False]:
         for instance in fixed:
-            instance.training = mode
-        if fixed:
-            program.notes.append(
-                f"the trace fixed {_listed([layers[each] for each in fixed])} in {word} mode, "
-                "against the archive's flag: load() starts there too, until train() or eval()"
-            )
-    if unknown := [path for each, path in layers.items() if findings[each].lost_dropout]:
+            instance.training = False
+        program.notes.append(
+            f"the trace fixed {_listed([layers[each] for each in fixed])} in evaluation mode, "
+            "against the archive's flag: load() starts there too, until train() or eval()"
+        )
+    if unknown := [
+        path for each, path in layers.items() if findings[each].layer.guess == LOST_DROPOUT
+    ]:
         program.notes.append(
             f"the trace kept no dropout rate for {_listed(unknown)}: it is 0 until you set it"
         )

@@ -6,12 +6,11 @@ import contextlib
 import re
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
-from torchshim._trees import map_leaves
 from torchshim.migrate.decompile.ir import Class, Function, Instance, Layer, Program
 from torchshim.migrate.decompile.stock import scripted
-from torchshim.migrate.decompile.stock.attention import match_attention
+from torchshim.migrate.decompile.stock.attention import match_attention, match_encoder_layer
 from torchshim.migrate.decompile.stock.calls import StockCall, passing_on
 from torchshim.migrate.decompile.stock.constructors import (
     CONTAINERS,
@@ -21,15 +20,18 @@ from torchshim.migrate.decompile.stock.constructors import (
     settings_from_state,
     stock_name,
 )
+from torchshim.migrate.decompile.stock.fingerprints import FORWARD, Fingerprints
 from torchshim.migrate.decompile.stock.recurrent import match_cell, match_recurrent
 from torchshim.migrate.decompile.stock.terms import Expression, Mismatch, require
-from torchshim.migrate.decompile.stock.traced import match_operator
+from torchshim.migrate.decompile.stock.traced import match_formula, match_operator
 from torchshim.migrate.decompile.stock.uses import PassedTensors
 
 _MATCHERS = {
     **dict.fromkeys(("LSTM", "GRU", "RNN"), match_recurrent),
     **dict.fromkeys(("LSTMCell", "GRUCell", "RNNCell"), match_cell),
-    **dict.fromkeys(("MultiheadAttention", "TransformerEncoderLayer"), match_attention),
+    **dict.fromkeys(("Identity", "Softsign", "Tanhshrink"), match_formula),
+    "MultiheadAttention": match_attention,
+    "TransformerEncoderLayer": match_encoder_layer,
 }
 # A trace that never called one of these has lost none of the settings that decide its results.
 _KNOWN_WITHOUT_CODE = re.compile(
@@ -38,6 +40,9 @@ _KNOWN_WITHOUT_CODE = re.compile(
 )
 # They look at their input's rank in Python, which leaves nothing in a trace.
 _RANK_DEPENDENT = re.compile(r"(BatchNorm|InstanceNorm|Dropout)\dd")
+_UNREACHED = "never called, so known only by its name"
+# An encoder layer's fingerprint covers this method of its attention.
+_CALLED_BY_PARENTS = {"merge_masks"}
 
 
 class Finding(NamedTuple):
@@ -47,12 +52,10 @@ class Finding(NamedTuple):
     stock: nn.Module
     calls: dict[str, StockCall]
     training: bool | None = None
-    lost_dropout: bool = False
 
 
 def forwards(cls: Class) -> list[Function]:
-    """A trace numbers the calls of a module, and a script the overloads of its method."""
-    return [each for name, each in cls.methods.items() if re.fullmatch(r"forward(__)?\d*", name)]
+    return [each for name, each in cls.methods.items() if FORWARD.fullmatch(name)]
 
 
 def _configuration(module: nn.Module) -> dict[str, Any]:
@@ -64,7 +67,7 @@ class _Prover:
         self.findings: dict[Instance, Finding] = {}
         self._visited: set[Instance] = set()
         self._passed = PassedTensors(program)
-        self._verdicts: dict[tuple[Class, str, str], bool] = {}
+        self._fingerprints = Fingerprints()
         outermost = (op for function in program.functions for op in function.body.ops)
         self._nests = any(op.kind == "aten::_nested_tensor_from_mask" for op in outermost)
 
@@ -79,13 +82,18 @@ class _Prover:
         }
         first, *others = matches.values()
         require(all((m.settings, m.training) == (first.settings, first.training) for m in others))
+        # It may be meant to drop, or to normalise by the batch, in evaluation too.
+        require(instance.training or not first.training)
         if first.training is not None or _RANK_DEPENDENT.fullmatch(name):
             # In a script, or in an author's own class, it may be meant to be as it is.
             require(is_library(instance.cls) and not instance.cls.constants)
-        layer = fitting_layer(name, instance, first.settings)
+        layer = fitting_layer(name, instance, first.settings)._replace(guess=first.guess)
         calls = {key: match.call for key, match in matches.items()}
-        lost_dropout = matcher is match_attention and not (first.training or instance.training)
-        return Finding(layer, build(layer), calls, first.training, lost_dropout)
+        stock = build(layer)
+        for method in (each for each in methods if not each.is_traced):
+            require(calls[method.name] == passing_on(method))
+            require(scripted.has_stock_parameters(method, stock))
+        return Finding(layer, stock, calls, first.training)
 
     def _has_stock_children(self, instance: Instance, stock: nn.Module) -> bool:
         for name, stock_child in stock.named_children():
@@ -94,27 +102,16 @@ class _Prover:
                 is_same = isinstance(stock_child, type(own.stock)) and own.training is None
                 if not is_same or _configuration(own.stock) != _configuration(stock_child):
                     return False
+                if any(own.calls[each.name] != passing_on(each) for each in forwards(child.cls)):
+                    return False
             elif child.cls.name not in CONTAINERS or forwards(child.cls):
                 return False
             if not self._has_stock_children(child, stock_child):
                 return False
         return True
 
-    def _passes_probes(self, instance: Instance, layer: Layer, methods: list[Function]) -> bool:
-        names = {id(value): name for name, value in instance.fields.items()}
-        described = map_leaves(
-            lambda value: names.get(id(value), id(value)) if isinstance(value, Tensor) else value,
-            scripted.attributes(instance),
-        )
-        key = instance.cls, repr(layer), repr(described)
-        if key not in self._verdicts:
-            self._verdicts[key] = False
-            with contextlib.suppress(Mismatch):
-                scripted.prove_by_probes(layer, instance, methods)
-                self._verdicts[key] = True
-        return self._verdicts[key]
-
-    def _probed(self, name: str, instance: Instance, methods: list[Function]) -> Finding:
+    def _scripted(self, name: str, instance: Instance, methods: list[Function]) -> Finding:
+        code = self._fingerprints.layer(instance.handle.type)
         below = (child for _, child in instance.named_modules() if child in self.findings)
         layers = {child: self.findings[child].layer for child in below}
         for settings in scripted.candidates(name, instance, layers):
@@ -122,22 +119,23 @@ class _Prover:
                 layer = fitting_layer(name, instance, settings)
                 stock = build(layer)
                 require(self._has_stock_children(instance, stock))
-                require(self._passes_probes(instance, layer, methods))
+                scripted.require_stock_code(code, instance, methods, layer, stock)
+                reached = {method for path, method in code.methods if not path}
+                require(set(instance.cls.methods) <= reached | _CALLED_BY_PARENTS)
                 return Finding(layer, stock, {each.name: passing_on(each) for each in methods})
         raise Mismatch
 
     def _prove(self, name: str, instance: Instance) -> Finding:
         cls, methods = instance.cls, forwards(instance.cls)
-        others = (each.name for each in cls.methods.values() if each not in methods)
-        require(is_library(cls) or all(hasattr(getattr(nn, name), other) for other in others))
-        if not methods:
-            require(_KNOWN_WITHOUT_CODE.fullmatch(name) and is_library(cls))
+        if not cls.methods:
+            require(_KNOWN_WITHOUT_CODE.fullmatch(name) and is_library(cls) and not cls.constants)
             layer = fitting_layer(name, instance, settings_from_state(name, instance))
+            layer = layer._replace(guess="" if name == "Identity" else _UNREACHED)
             return Finding(layer, build(layer), {})
-        try:
-            return self._matched(name, instance, methods)
-        except Mismatch:
-            return self._probed(name, instance, methods)
+        if len(methods) == len(cls.methods):
+            with contextlib.suppress(Mismatch):
+                return self._matched(name, instance, methods)
+        return self._scripted(name, instance, methods)
 
     def visit(self, instance: Instance) -> None:
         self._visited.add(instance)

@@ -40,17 +40,22 @@ def _gates(name: str) -> int:
     return {"LSTM": 4, "GRU": 3, "RNN": 1}[name.removesuffix("Cell")]
 
 
-def _is_zeros(value: Any, source: Any, batch_dimension: int) -> bool:
-    """Whether it is the state that the layer makes for itself. The operator checks its shape."""
-    if not (made := operands(value, "zeros")) or not isinstance(made[0], list):
+def _is_zeros(value: Any, leading: list[Any]) -> bool:
+    """Whether it is the state that the layer makes for itself. The operator checks its width."""
+    if not (made := operands(value, "zeros")) or not isinstance(made[0], list) or not made[0]:
         return False
-    measured = [operands(size, "size") for size in made[0] if not isinstance(size, int)]
-    return measured == [[source, batch_dimension]]
+    *sizes, width = made[0]
+    return isinstance(width, int) and [operands(each, "size") or each for each in sizes] == leading
 
 
-def _given_state(states: list[Any], source: Any, batch_dimension: int) -> tuple[Any, ...]:
-    """The argument of `forward` that holds the initial state, if there is one."""
-    if all(_is_zeros(state, source, batch_dimension) for state in states):
+def _given_state(states: list[Any], leading: list[Any]) -> tuple[Any, ...]:
+    """The argument of `forward` that holds the initial state, if there is one.
+
+    `leading` are the state's sizes but the last, with the operands of `size` for the batch.
+    """
+    if all(_is_zeros(state, leading) for state in states):
+        # A cell of a wider dtype would widen the results.
+        require(all(each.operands[1:] == states[0].operands[1:] for each in states))
         return ()
     if isinstance(states[0], Part) and states == [Part(states[0].whole, i) for i in (0, 1)]:
         return (states[0].whole,)
@@ -92,7 +97,8 @@ def match_recurrent(name: str, instance: Instance, expression: Expression) -> Ma
     require(is_literal([given["train"], *settings.values()]))
     states = given["hx"] if name == "LSTM" else [given["hx"]]
     require(isinstance(states, list))
-    state = _given_state(states, given["input"], 0 if given["batch_first"] else 1)
+    batch = [given["input"], 0 if given["batch_first"] else 1]
+    state = _given_state(states, [given["num_layers"] * (1 + given["bidirectional"]), batch])
     names = [("output", *_STATE_NAMES)[each.index] for each in results]
     gives = ("output", _STATE_NAMES if name == "LSTM" else "hidden")
     call = StockCall((given["input"], *state), gives, _returned(result, names))
@@ -139,7 +145,12 @@ def match_cell(name: str, instance: Instance, expression: Expression) -> Match:
     mapped = {weight.name: given for given, weight, _ in maps if isinstance(weight, Own)}
     require(set(mapped) == {"weight_ih", "weight_hh"})
     # A gate that nothing reads is still computed, since that happens in place.
-    require(all(operands(effect.operands[0], "item") for effect in expression.effects))
+    require(
+        sum(term.name.endswith("chunk") for term in expression.terms) <= 1 + (name == "GRUCell")
+    )
+    for effect in expression.effects:
+        chunks = operands(effect.operands[0], "item") if effect.name == "sigmoid" else None
+        require(name == "LSTMCell" and chunks and effect.operands[0].index == 3)
     source, states = mapped["weight_ih"], [mapped["weight_hh"]]
     require(isinstance(source, Argument))
     if name == "LSTMCell":
@@ -158,7 +169,8 @@ def match_cell(name: str, instance: Instance, expression: Expression) -> Match:
     expected = _cell_results(kind, projected, recurrent, _shape(states))
     results = _shape(_tensors_of(result))
     require(results and all(each in expected for each in results))
-    call = StockCall((source, *_given_state(states, source, 0)))
+    require(len(set(map(expected.index, results))) == len(set(map(id, _tensors_of(result)))))
+    call = StockCall((source, *_given_state(states, [[source, 0]])))
     if name == "LSTMCell":
         names = [_STATE_NAMES[expected.index(each)] for each in results]
         return Match(settings, StockCall(call.arguments, _STATE_NAMES, _returned(result, names)))

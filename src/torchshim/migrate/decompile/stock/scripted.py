@@ -1,34 +1,25 @@
-"""Reads a scripted layer's settings from its attributes, and proves them by running it."""
+"""Reads a scripted layer's settings from its attributes, and checks its code against them."""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from torchshim.migrate.decompile.ir import Function, Instance, Layer, Var
-from torchshim.migrate.decompile.stock.comparing import (
-    RAISED,
-    Twins,
-    are_close,
-    fresh,
-    outcome,
-    plain_session,
-)
+from torchshim.migrate.decompile.ir import Function, Instance, Layer
 from torchshim.migrate.decompile.stock.constructors import (
     Settings,
-    build,
+    own_tensors,
     parameters,
     settings_from_state,
-    spatial_rank,
 )
-from torchshim.migrate.decompile.stock.guard import own_code, unexpected_operators, vocabulary
-from torchshim.migrate.decompile.stock.probes import Draw, Probe, probes
+from torchshim.migrate.decompile.stock.fingerprints import Fingerprint, Path
+from torchshim.migrate.decompile.stock.known_code import is_known
 from torchshim.migrate.decompile.stock.terms import is_literal, require
+
+_MISSING = object()
 
 Layers = Mapping[Instance, Layer]
 
@@ -115,93 +106,57 @@ def candidates(name: str, instance: Instance, layers: Layers) -> Iterator[Settin
         yield from (known | each for each in _transformer(instance, layers))
     elif name == "MultiheadAttention":
         yield settings | _attention(instance)
+    elif name == "PairwiseDistance":
+        yield settings | {"p": attributes(instance).get("norm")}
     else:
         yield settings
 
 
-def _parameters(method: Function, stock: nn.Module) -> dict[str, Var]:
-    """The method's parameters by the stock names. An older torch had fewer optional ones."""
-    names = inspect.signature(stock.forward).parameters
-    return dict(zip(names, method.body.inputs[1:], strict=False))
+def has_stock_parameters(method: Function, stock: nn.Module) -> bool:
+    """An older torch had fewer optional ones."""
+    declared = list(inspect.signature(stock.forward).parameters.values())
+    own = [method.defaults.get(var.hint, inspect.Parameter.empty) for var in method.body.inputs[1:]]
+    are_optional = all(each.default is not each.empty for each in declared[len(own) :])
+    return are_optional and own == [each.default for each in declared[: len(own)]]
 
 
-def _overload(methods: list[Function], stock: nn.Module, probe: Probe) -> Function | None:
-    """The method that takes the probe, which may hold a packed sequence."""
-    is_packed = isinstance(next(iter(probe.values())), tuple)
-    for method in methods:
-        takes_packed = method.body.inputs[1].type.kind == "Tuple"
-        if takes_packed == is_packed and probe.keys() <= _parameters(method, stock).keys():
-            return method
-    return None
+def _described(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """A tensor is known by the names under which its module registers it."""
+    if isinstance(value, (list, tuple)):
+        return [_described(each, tensors) for each in value]
+    if isinstance(value, Tensor):
+        return {name for name, tensor in tensors.items() if tensor is value} or _MISSING
+    return "a module" if isinstance(value, (Instance, nn.Module)) else value
 
 
-def _gradients(result: torch.Tensor, module: nn.Module) -> Any:
-    return torch.autograd.grad(result.square().sum(), list(module.parameters()), allow_unused=True)
+def _is_same(archived: Any, stock: Any) -> bool:
+    """Tied tensors have several names."""
+    if isinstance(archived, list) and isinstance(stock, list):
+        return len(archived) == len(stock) and all(map(_is_same, archived, stock))
+    if isinstance(archived, set) and isinstance(stock, set):
+        return stock <= archived
+    return archived is not _MISSING and bool(archived == stock)
 
 
-def _may_refuse(stock: nn.Module, probe: Probe) -> bool:
-    """Whether torch's own class, once scripted, may refuse a probe that it takes in Python.
-
-    Older versions took no input without a batch, and a script's fused attention fails at times.
-    """
-    if any(isinstance(each, nn.MultiheadAttention) for each in stock.modules()):
-        batched = 3
-        if not stock.training and not torch.is_grad_enabled():
-            return True
-    elif isinstance(stock, (nn.RNNBase, nn.RNNCellBase)):
-        batched = 2 + isinstance(stock, nn.RNNBase)
-    else:
-        batched = rank + 2 if (rank := spatial_rank(type(stock).__name__)) else 0
-    first = next(iter(probe.values()))
-    return isinstance(first, torch.Tensor) and first.dim() < batched
+def _has_stock_value(instance: Instance, stock: nn.Module, path: Path) -> bool:
+    *home, name = path
+    owner = instance
+    for step in home:
+        require(step in owner.children)
+        owner = owner.children[step]
+    twin = stock.get_submodule(".".join(home))
+    tensors = own_tensors(owner, "parameter") | own_tensors(owner, "buffer")
+    twins = dict([*twin.named_parameters(recurse=False), *twin.named_buffers(recurse=False)])
+    archived = _described(owner.fields.get(name, _MISSING), tensors)
+    return name == "training" or _is_same(
+        archived, _described(getattr(twin, name, _MISSING), twins)
+    )
 
 
-def _both_return(twins: Twins, method: Function, probe: Probe) -> bool:
-    """Raises `Mismatch` unless both do the same with it. They may both refuse it."""
-    given, stock_given = fresh(probe), fresh(probe)
-    declared = _parameters(method, twins.stock).items()
-    values = [given.get(name, method.defaults.get(var.hint)) for name, var in declared]
-    result = twins.run_archived(method.name, values)
-    stock_result = outcome(lambda: twins.stock(**stock_given))
-    if result is RAISED or stock_result is RAISED:
-        require(result is stock_result or (result is RAISED and _may_refuse(twins.stock, probe)))
-        return False
-    require(are_close(result, stock_result) and twins.have_equal_buffers())
-    require(are_close(list(given.values()), list(stock_given.values())))
-    if torch.is_grad_enabled() and isinstance(twins.stock, nn.Embedding):
-        # Most of its settings show only here.
-        require(are_close(_gradients(result, twins.stock), _gradients(stock_result, twins.stock)))
-    return True
-
-
-def _require_same_parameters(method: Function, stock: nn.Module) -> None:
-    own = _parameters(method, stock)
-    require(0 < len(own) == len(method.body.inputs) - 1)
-    for name, each in inspect.signature(stock.forward).parameters.items():
-        if name in own:
-            require(method.defaults.get(own[name].hint, each.empty) == each.default)
-        else:
-            require(each.default is not each.empty)
-
-
-def prove_by_probes(layer: Layer, instance: Instance, methods: list[Function]) -> None:
-    """Raises `Mismatch` unless the methods do what the layer's `forward` does."""
-    name, stock = layer.name, build(layer)
-
-    for method in methods:
-        _require_same_parameters(method, stock)
-    require(not unexpected_operators(name, instance.cls, methods, stock))
-    inputs = (var for op in own_code(instance.cls, methods) for var in op.inputs)
-    reads_mode = any(var.path == ("training",) for var in inputs) or "training" in vocabulary(name)
-    modes = (False, True) if reads_mode or instance.children else (False,)
-    draw = Draw()
-    with plain_session(), contextlib.closing(Twins(instance, stock, draw)) as twins:
-        given = [(probe, _overload(methods, stock, probe)) for probe in probes(stock, draw)]
-        for training in modes:
-            twins.train(training)
-            proven = set()
-            for index, (probe, overload) in enumerate(given):
-                with torch.set_grad_enabled(index == 0):
-                    if overload is not None and _both_return(twins, overload, probe):
-                        proven.add(overload)
-            require(len(proven) == len(methods))
+def require_stock_code(
+    code: Fingerprint, instance: Instance, methods: list[Function], layer: Layer, stock: nn.Module
+) -> None:
+    """Raises `Mismatch` unless torch compiles `stock` to this code, which reads the same values."""
+    require(is_known(code, layer, stock))
+    require(all(has_stock_parameters(method, stock) for method in methods))
+    require(all(_has_stock_value(instance, stock, path) for path in code.attributes if path))

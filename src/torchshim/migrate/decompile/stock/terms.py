@@ -31,7 +31,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Part:
-    """One item of an argument that is a tuple."""
+    """One item of an argument that is a pair."""
 
     whole: Argument
     index: int
@@ -112,17 +112,20 @@ class Expression:
         inputs = [self._value(var) for var in op.inputs]
         if op.kind == "prim::ListConstruct":
             return [inputs]
-        if op.kind == "prim::TupleConstruct":
+        if op.kind == "prim::TupleConstruct" and not op.outputs[0].type.fields:
             return [tuple(inputs)]
         if op.kind in _CONVERSIONS and _is_size(inputs[0]):
             return inputs
         if op.kind == "prim::TupleUnpack" and isinstance(inputs[0], Argument):
-            return [Part(inputs[0], index) for index in range(len(op.outputs))]
+            require(len(op.outputs) == 2)
+            return [Part(inputs[0], 0), Part(inputs[0], 1)]
         if op.kind == "prim::ListUnpack":
             return [Term("item", {"list": inputs[0]}, index=i) for i in range(len(op.outputs))]
         if op.operator is None:
             raise Mismatch
         name = op.kind.removeprefix("aten::")
+        # A result that is written to `out` would change a tensor unseen.
+        require(op.written == op.inputs[: name.endswith("_")])
         arguments = dict(zip(op.arguments, inputs, strict=False))
         return [
             Term(name.removesuffix("_"), arguments, name.endswith("_"), index, op.operator.defaults)

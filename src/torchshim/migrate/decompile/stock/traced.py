@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchshim.migrate.decompile.ir import Instance
 from torchshim.migrate.decompile.stock.calls import StockCall
 from torchshim.migrate.decompile.stock.constructors import (
     Settings,
+    own_tensors,
     parameters,
     settings_from_state,
     spatial_rank,
@@ -39,11 +41,13 @@ _OPERATORS = {
     "AlphaDropout": "alpha_dropout",
     "AvgPool": "avg_pool{}d",
     "BatchNorm": "batch_norm",
+    "Bilinear": "bilinear",
     "ChannelShuffle": "channel_shuffle",
     "CircularPad": "pad",
     "ConstantPad": "pad|constant_pad_nd",
     "Conv": "_convolution|_convolution_mode|convolution|conv{}d",
     "ConvTranspose": "_convolution|convolution|conv_transpose{}d",
+    "CosineSimilarity": "cosine_similarity",
     "FeatureAlphaDropout": "feature_alpha_dropout",
     "Fold": "col2im",
     "GroupNorm": "group_norm",
@@ -53,12 +57,14 @@ _OPERATORS = {
     "LogSigmoid": "log_sigmoid",
     "LogSoftmax": "log_softmax",
     "MaxPool": "max_pool{0}d|max_pool{0}d_with_indices",
+    "PairwiseDistance": "pairwise_distance",
     "PixelShuffle": "pixel_shuffle",
     "PixelUnshuffle": "pixel_unshuffle",
     "RMSNorm": "rms_norm",
     "ReLU6": "hardtanh",
     "ReflectionPad": "pad|reflection_pad{}d",
     "ReplicationPad": "pad|replication_pad{}d",
+    "Softmax2d": "softmax",
     "SyncBatchNorm": "batch_norm",
     "Unfold": "im2col",
     "Upsample": r"upsample_(nearest|linear|bilinear|bicubic|trilinear)\dd",
@@ -66,7 +72,24 @@ _OPERATORS = {
     "UpsamplingNearest": "upsample_nearest2d",
     "ZeroPad": "pad|constant_pad_nd",
     **dict.fromkeys(("Dropout1d", "Dropout2d", "Dropout3d"), "feature_dropout"),
+    "BCELoss": "binary_cross_entropy",
+    "BCEWithLogitsLoss": "binary_cross_entropy_with_logits",
+    "CosineEmbeddingLoss": "cosine_embedding_loss",
+    "CrossEntropyLoss": "cross_entropy_loss",
+    "HingeEmbeddingLoss": "hinge_embedding_loss",
+    "HuberLoss": "huber_loss",
+    "KLDivLoss": "kl_div",
+    "L1Loss": "l1_loss",
+    "MSELoss": "mse_loss",
+    "MultiMarginLoss": "multi_margin_loss",
+    "NLLLoss": "nll_loss_nd",
+    "PoissonNLLLoss": "poisson_nll_loss",
+    "SmoothL1Loss": "smooth_l1_loss",
+    "SoftMarginLoss": "soft_margin_loss",
+    "TripletMarginLoss": "triplet_margin_loss",
 }
+_BROADCASTING = ("HuberLoss", "L1Loss", "MSELoss", "SmoothL1Loss")
+_REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
 _SETTING_NAMES = {"pad": "padding", "sizes": "unflattened_size"}
 _TENSORS = ("weight", "bias", "running_mean", "running_var")
 # They record torch.backends, and choose a kernel.
@@ -86,6 +109,7 @@ class Match(NamedTuple):
     settings: Settings
     call: StockCall
     training: bool | None = None
+    guess: str = ""
 
 
 class _Reading:
@@ -95,7 +119,8 @@ class _Reading:
         self.instance, self.term, self.effects = instance, term, effects
         self.family, self.rank = _family(name)
         self.left = dict(term.arguments)
-        self.input = self.left.pop("input" if "input" in self.left else _input_name(term))
+        self.inputs = [self.left.pop(key) for key in _input_names(name, term)]
+        self.guess = ""
         self.settings = settings_from_state(name, instance)
         self.training: bool | None = self.left.pop("train", self.left.pop("training", None))
 
@@ -104,8 +129,11 @@ class _Reading:
         require(all(self.left.pop(key, value) == value for key, value in values.items()))
 
 
-def _input_name(term: Term) -> str:
-    return "indices" if term.name == "embedding" else next(iter(term.arguments))
+def _input_names(name: str, term: Term) -> list[str]:
+    """The operator's arguments that `forward` requires too."""
+    declared = inspect.signature(getattr(nn, name).forward).parameters.values()
+    count = sum(each.default is each.empty for each in declared) - 1
+    return ["indices"] if term.name == "embedding" else list(term.arguments)[:count]
 
 
 def _family(name: str) -> tuple[str, int]:
@@ -125,7 +153,7 @@ def _convolution(reading: _Reading) -> None:
     sides = ("in_channels", "out_channels") if is_transposed else ("out_channels", "in_channels")
     reading.settings.update(zip(sides, (weight.shape[0], weight.shape[1] * groups), strict=True))
     reading.settings["kernel_size"] = tuple(weight.shape[2:])
-    padded = reading.input
+    padded = reading.inputs[0]
     if isinstance(padded, Term) and not is_transposed:
         old_modes = {
             f"reflection_pad{reading.rank}d": "reflect",
@@ -133,7 +161,7 @@ def _convolution(reading: _Reading) -> None:
         }
         mode = padded.arguments["mode"] if padded.name == "pad" else old_modes.get(padded.name)
         require(mode in ("reflect", "replicate", "circular"))
-        reading.input, amounts = padded.operands[:2]
+        reading.inputs[0], amounts = padded.operands[:2]
         require(is_literal(amounts) and len(amounts) == 2 * reading.rank)
         require(amounts[::2] == amounts[1::2])
         reading.expect(padding=[0] * reading.rank)
@@ -141,12 +169,25 @@ def _convolution(reading: _Reading) -> None:
 
 
 def _batch_norm(reading: _Reading) -> None:
+    """Without a momentum, it passes 0 unless it counts the batch, and then 1 over that count."""
+    momentum, counter = reading.left["momentum"], reading.instance.fields.get("num_batches_tracked")
     if not reading.settings["track_running_stats"]:
         require(reading.training)
         reading.training = None
     elif reading.training:
-        require(reading.effects and reading.effects[0].in_place)
+        require(reading.effects and reading.effects[0].in_place and isinstance(counter, Tensor))
         require(operands(reading.effects.pop(0), "add") == [Own("num_batches_tracked"), 1, 1])
+        if _is_reciprocal_of_recent(momentum, counter):
+            reading.guess = "momentum may have been None"
+    if momentum == 0 and not reading.training:
+        reading.left["momentum"] = None
+        reading.guess = "momentum was None or 0.0"
+
+
+def _is_reciprocal_of_recent(momentum: Any, counter: Any) -> bool:
+    """Checking a trace runs the model up to three more times, on the same counter."""
+    last = 0 if counter.is_meta or counter.numel() != 1 else int(counter)
+    return any(momentum == 1 / count for count in range(max(1, last - 3), last + 1))
 
 
 def _instance_norm(reading: _Reading) -> None:
@@ -169,7 +210,7 @@ def _pool(reading: _Reading) -> None:
     sizes = reading.left.get("output_size", [])
     require(isinstance(sizes, list))
     for index, size in enumerate(sizes):
-        if operands(size, "size") == [reading.input, index + 2]:
+        if operands(size, "size") == [reading.inputs[0], index + 2]:
             sizes[index] = None
 
 
@@ -192,6 +233,17 @@ def _upsample(reading: _Reading) -> None:
         require(bool(corners) == (mode == "bilinear"))
 
 
+def _loss(reading: _Reading) -> None:
+    require(isinstance(reading.left["reduction"], int))
+    require(reading.left["reduction"] in _REDUCTIONS)
+    reading.left["reduction"] = _REDUCTIONS[reading.left["reduction"]]
+    items = [(operands(each, "item") or [None])[0] for each in reading.inputs]
+    if reading.family in _BROADCASTING and (given := operands(items[0], "broadcast_tensors")):
+        require(items[1] is items[0] and [each.index for each in reading.inputs] == [0, 1])
+        require(isinstance(given[0], list) and len(given[0]) == 2)
+        reading.inputs = given[0]
+
+
 _READERS: dict[str, Callable[[_Reading], None]] = {
     "Conv": _convolution,
     "ConvTranspose": _convolution,
@@ -199,10 +251,12 @@ _READERS: dict[str, Callable[[_Reading], None]] = {
     "SyncBatchNorm": _batch_norm,
     "InstanceNorm": _instance_norm,
     "Embedding": _embedding,
+    "Softmax2d": lambda reading: reading.expect(dim=-3),
     "ReLU6": lambda reading: reading.expect(min_val=0, max_val=6),
     **dict.fromkeys(("Upsample", "UpsamplingBilinear", "UpsamplingNearest"), _upsample),
     **dict.fromkeys(("MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool"), _pool),
     **dict.fromkeys(_PAD_MODES, _pad),
+    **{name: _loss for name in _OPERATORS if name.endswith("Loss")},
 }
 
 
@@ -226,18 +280,42 @@ def _batched(value: Any) -> Any:
     outer = operands(value, "squeeze")
     if outer and outer[1:] == [0] and isinstance(inner := outer[0], Term):
         added = operands(inner.arguments.get("input"), "unsqueeze")
-        if added and added[1] == 0 and not inner.in_place:
+        if added and added[1] == 0 and not value.in_place:
             arguments = {**inner.arguments, "input": added[0]}
             return Term(inner.name, arguments, defaults=inner.defaults)
     return value
 
 
+def _formula_input(name: str, result: Any) -> Any:
+    """What a layer without settings or an operator of its own is applied to."""
+    if name == "Identity":
+        return result
+    if name == "Tanhshrink" and (parts := operands(result, "sub")):
+        require(operands(parts[1], "tanh") == parts[:1] and parts[2:] == [1])
+        return parts[0]
+    require(name == "Softsign" and (parts := operands(result, "div")) and len(parts) == 2)
+    added = operands(result.operands[1], "add") or [None]
+    require(operands(added[0], "abs") == result.operands[:1] and added[1:] == [1, 1])
+    require(type(added[1]) is int)
+    return result.operands[0]
+
+
+def match_formula(name: str, instance: Instance, expression: Expression) -> Match:
+    given = _formula_input(name, expression.result)
+    require(isinstance(given, Argument) and not expression.effects)
+    require(not any(term.in_place for term in expression.terms))
+    return Match({}, StockCall((given,)))
+
+
 def match_operator(name: str, instance: Instance, expression: Expression) -> Match:
     family, rank = _family(name)
     term, settings = expression.result, {}
+    # Of what works in place on the way to the result, only the last operator is explained below.
+    changes = (each for each in expression.terms if each.in_place and each is not term)
+    require(all(any(each is effect for effect in expression.effects) for each in changes))
     if family == "Linear":
         term = _as_linear(term)
-    elif rank and family in ("Conv", "ConvTranspose", "InstanceNorm", "Dropout"):
+    elif family in ("Conv", "ConvTranspose", "InstanceNorm") or name in ("Dropout1d", "Dropout3d"):
         term = _batched(term)
     elif "MaxPool" in family and isinstance(term, tuple) and len(term) == 2:
         term, indices = term
@@ -247,18 +325,18 @@ def match_operator(name: str, instance: Instance, expression: Expression) -> Mat
     pattern = _OPERATORS.get(name, _OPERATORS.get(family, "")).format(rank)
     require(isinstance(term, Term) and term.index == 0 and re.fullmatch(pattern, term.name))
     reading = _Reading(name, instance, term, list(expression.effects))
-    if family in _READERS:
-        _READERS[family](reading)
+    if read := _READERS.get(name, _READERS.get(family)):
+        read(reading)
     settings |= reading.settings | ({"inplace": True} if term.in_place else {})
+    registered = own_tensors(instance, "parameter") | own_tensors(instance, "buffer")
     for key, value in reading.left.items():
         setting = _SETTING_NAMES.get(key, key)
         if key in _TENSORS:
-            is_absent = instance.fields.get(key) is None
-            require(value == Own(key) or (value is None and is_absent))
+            require(value == (Own(key) if key in registered else None))
         elif setting in parameters(name):
             settings[setting] = value
         elif key not in _BACKEND_FLAGS:
             require(term.defaults and key in term.defaults and term.defaults[key] == value)
-    require(isinstance(reading.input, Argument) and not reading.effects)
+    require(all(isinstance(each, Argument) for each in reading.inputs) and not reading.effects)
     require(is_literal([reading.training, *settings.values()]))
-    return Match(settings, StockCall((reading.input,)), reading.training)
+    return Match(settings, StockCall(tuple(reading.inputs)), reading.training, reading.guess)

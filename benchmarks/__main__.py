@@ -12,6 +12,7 @@ NAMES = [
     "decompile",
     "decompile_growth",
     "decompile_memory",
+    "export",
     "loader",
     "dataloader",
     "frameworks",

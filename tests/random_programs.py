@@ -1,26 +1,20 @@
-"""Writes random modules that TorchScript compiles, for comparing it with the decompiler."""
+"""Writes random modules that TorchScript compiles, to compare it with decompiling and export."""
 
 import contextlib
 import random
 import re
 
-from random_grammar import (
-    ANNOTATIONS,
-    ERRORS,
-    EXPRESSIONS,
-    FORWARD_KINDS,
-    HEADER,
-    INCREMENTS,
-    LITERALS,
-    MUTATIONS,
-    STATE,
-)
+import random_export_grammar
+import random_grammar
+from random_grammar import ERRORS, FORWARD_KINDS, STATE
 
 
 class Writer:
+    grammar = random_grammar
+
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.lines = [HEADER]
+        self.lines = [self.grammar.HEADER]
         self.indent = 0
         self.names = 0
         self.callables = []
@@ -32,7 +26,7 @@ class Writer:
         return self.random.random() < probability
 
     def kind(self):
-        return self.random.choice([*ANNOTATIONS, "tensor", "int", "int"])
+        return self.random.choice([*self.grammar.ANNOTATIONS, "tensor", "int", "int"])
 
     def new_name(self, kind):
         self.names += 1
@@ -43,7 +37,7 @@ class Writer:
         return [name for name, each in known.items() if each == kind]
 
     def holder(self, kind):
-        return self.random.choice(self.holders(kind) or LITERALS[kind])
+        return self.random.choice(self.holders(kind) or self.grammar.LITERALS[kind])
 
     def fill(self, text, depth=2):
         def filled(match):
@@ -53,13 +47,17 @@ class Writer:
 
     def expression(self, kind, depth=2):
         if depth <= 0 or self.chance(0.25):
-            return self.holder(kind) if self.chance(0.8) else self.random.choice(LITERALS[kind])
+            return (
+                self.holder(kind)
+                if self.chance(0.8)
+                else self.random.choice(self.grammar.LITERALS[kind])
+            )
         calls = [text for text, result in self.callables if result == kind]
         if calls and self.chance(0.3):
             return self.fill(self.random.choice(calls), depth)
         if kind != "optional" and self.chance(0.1):
             return self.fill(f"(<{kind}> if <bool> else <{kind}>)", depth)
-        return self.fill(self.random.choice(EXPRESSIONS[kind]), depth)
+        return self.fill(self.random.choice(self.grammar.EXPRESSIONS[kind]), depth)
 
     def line(self, text):
         self.lines.append("    " * self.indent + self.fill(text, 3))
@@ -77,7 +75,7 @@ class Writer:
     def declare(self, kind=None):
         kind = kind or self.kind()
         name = self.new_name(kind)
-        self.line(f"{name}: {ANNOTATIONS[kind]} = <{kind}>")
+        self.line(f"{name}: {self.grammar.ANNOTATIONS[kind]} = <{kind}>")
         self.variables[name] = kind
 
     def assign(self):
@@ -88,13 +86,13 @@ class Writer:
         elif len(targets) > 1 and self.chance(0.25):
             first, second = self.random.sample(targets, 2)
             self.line(f"{first}, {second} = {second}, {self.random.choice([first, f'<{kind}>'])}")
-        elif kind in INCREMENTS and self.chance(0.3):
-            self.line(f"{self.random.choice(targets)} += {INCREMENTS[kind]}")
+        elif kind in self.grammar.INCREMENTS and self.chance(0.3):
+            self.line(f"{self.random.choice(targets)} += {self.grammar.INCREMENTS[kind]}")
         else:
             self.line(f"{self.random.choice(targets)} = <{kind}>")
 
     def mutate(self):
-        text = self.random.choice(MUTATIONS)
+        text = self.random.choice(self.grammar.MUTATIONS)
         if self.holders(re.match(r"<\$(\w+)>", text)[1]):
             self.line(text)
         else:
@@ -191,8 +189,10 @@ class Writer:
     def function(self, name, kinds, result, depth):
         """Writes a function or method, and gives the text of its arguments in a call."""
         parameters = {self.new_name(kind): kind for kind in kinds}
-        declared = [f"{each}: {ANNOTATIONS[kind]}" for each, kind in parameters.items()]
-        returned = ", ".join(ANNOTATIONS[kind] for kind in result)
+        declared = [
+            f"{each}: {self.grammar.ANNOTATIONS[kind]}" for each, kind in parameters.items()
+        ]
+        returned = ", ".join(self.grammar.ANNOTATIONS[kind] for kind in result)
         returned = returned if len(result) == 1 else f"Tuple[{returned}]"
         signature = ", ".join(["self"] * bool(self.attributes) + declared)
         self.result = result
@@ -212,7 +212,7 @@ class Writer:
         kinds = self.random.sample(sorted(STATE), 4)
         with self.block(f"class {name}(nn.Module):"):
             for kind in set(kinds) & {"optional"}:
-                self.line(f"{kind}_state: {ANNOTATIONS[kind]}")
+                self.line(f"{kind}_state: {self.grammar.ANNOTATIONS[kind]}")
             with self.block("def __init__(self):"):
                 self.line("super().__init__()")
                 for kind in kinds:
@@ -237,4 +237,53 @@ def program(seed):
         writer.callables.append(writer.helper("step", "self.step"))
         results = ["tensor", "int", writer.kind(), writer.kind()]
         writer.function("forward", FORWARD_KINDS, results, depth=3)
+    return "\n".join(writer.lines) + "\n"
+
+
+class ExportWriter(Writer):
+    """Keeps to what export can often do: state in buffers, and loops of a known length."""
+
+    grammar = random_export_grammar
+
+    def kind(self):
+        return self.random.choice(["tensor", "tensor", "row", "row", "int", "bool"])
+
+    def statement(self, depth, in_loop):
+        if depth > 0 and self.chance(0.35):
+            heads = [
+                "if <bool>:",
+                *["elif <bool>:"] * self.chance(0.2),
+                *["else:"] * self.chance(0.4),
+            ]
+            for head in heads:
+                with self.block(head):
+                    self.body(depth - 1, in_loop, may_leave=head != "else:" and not in_loop)
+        elif depth > 0 and self.chance(0.08):
+            with self.block(f"for _ in range({self.random.choice(self.grammar.COUNTS)}):"):
+                self.body(depth - 1, in_loop=True)
+        else:
+            changes = 3 if self.indent == 2 else 0.2  # Few branches can change a tensor in place.
+            steps = [self.assign, self.declare, self.mutate]
+            self.random.choices(steps, weights=[8, 3, changes])[0]()
+
+
+def export_program(seed):
+    """The source of a module `Model`, whose `forward` takes two tensors of n by 3."""
+    writer = ExportWriter(seed)
+    with writer.block("class Model(nn.Module):"):
+        with writer.block("def __init__(self):"):
+            writer.line("super().__init__()")
+            for number, name in enumerate(["first", "second"]):
+                writer.line(f"self.register_buffer('{name}', torch.arange(3.0) - {number})")
+        writer.attributes = {"self.first": "row", "self.second": "row"}
+        with writer.block("def forward(self, x, y):", x="tensor", y="tensor"):
+            writer.result = ["tensor", "row"]
+            writer.line("assert x.size(0) == y.size(0)")
+            for _ in range(4 if writer.chance(0.15) else 0):
+                writer.assign()
+                with writer.block("if <bool>:"):
+                    writer.give_result()
+            for _ in range(writer.random.randint(2, 5)):
+                writer.statement(depth=2, in_loop=False)
+            writer.give_result()
     return "\n".join(writer.lines) + "\n"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torchshim._checks import is_from, wrong_type
@@ -249,10 +250,11 @@ def version_of(tensor: Any) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def are_aliases(first: Any, second: Any) -> bool:
+def memory_of(tensor: Any) -> int:
+    """A number that a tensor has in common with its views only, for as long as it lives."""
     import torch
 
-    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+    return int((tensor.untyped_storage() if tensor.layout == torch.strided else tensor)._cdata)
 
 
 def has_known_values(tensor: Any) -> bool:
@@ -267,22 +269,115 @@ def assert_when_run(flag: Any, message: str) -> None:
     torch._assert_async(flag if flag.is_cpu else flag.cpu(), message)
 
 
+def example_values(shape_env: Any) -> dict[Any, int]:
+    """The example's value of each symbol that stands for a dynamic size."""
+    values = getattr(shape_env, "backed_var_to_val", None)  # `var_to_val` in older versions
+    values = shape_env.var_to_val if values is None else values
+    return {symbol: int(value) for symbol, value in values.items() if value.is_Integer}
+
+
+def as_python(expression: Any, names: dict[Any, str]) -> str:
+    """A sympy expression over sizes as text, with names in the place of some of its parts."""
+    import sympy  # type: ignore[import-untyped]
+    from torch.utils._sympy.printers import PythonPrinter
+
+    named = {part: sympy.Symbol(name, integer=True) for part, name in names.items()}
+    return str(PythonPrinter().doprint(expression.xreplace(named)))
+
+
+@contextlib.contextmanager
+def new_fake_mode() -> Iterator[None]:
+    """A context in which tensors have shapes but no values, and take no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    shapes = ShapeEnv()
+    # Without a graph, nothing claims the symbols that stand for a tensor's values.
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes),
+        shapes.ignore_fresh_unbacked_symbols(),
+    ):
+        yield
+
+
 def traced_apart(function: Any, outside: list[Any]) -> Any:
-    """A graph of `function()` over the values that it may read, apart from the export under way."""
+    """A graph of `function()` over the values that it may read, apart from any export under way."""
     from torch._higher_order_ops.utils import reenter_make_fx
-    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+    from torch.fx.experimental import proxy_tensor
 
+    make_fx: Any = reenter_make_fx if proxy_tensor.get_proxy_mode() else proxy_tensor.make_fx
+    with proxy_tensor.disable_proxy_modes_tracing():
+        return make_fx(lambda *_: function())(*outside)
+
+
+def placeholder(graph: Any, name: str, value: Any) -> Any:
+    """A new input of an fx graph, which knows the shape of the value that it stands for."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, extract_val
+
+    node = graph.placeholder(name)
     with disable_proxy_modes_tracing():
-        return reenter_make_fx(lambda *_: function())(*outside)
+        node.meta["val"] = extract_val(value)
+    return node
 
 
-def cond_of_graphs(flag: Any, then: Any, otherwise: Any, operands: list[Any]) -> Any:
+def cond_of_graphs(flag: Any, graphs: Any, outputs: Any, operands: list[Any]) -> list[Any]:
+    """Records a `torch.cond` without running its graphs. `outputs` has the results of each."""
     import torch
+    from torch._higher_order_ops.cond import _merge_output
+    from torch._higher_order_ops.utils import unique_graph_id
+    from torch.fx.experimental import proxy_tensor
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
     cond = torch.ops.higher_order.cond
     # It has no kernel for the key of our private generator, under which a program is checked.
     cond.fallthrough(torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode"))
-    return cond(flag, then, otherwise, tuple(operands))
+    fake_mode: Any = torch._guards.detect_fake_mode([flag, *outputs[0]])
+    with proxy_tensor.disable_proxy_modes_tracing():
+        merged: list[Any] = [_merge_output(a, b, fake_mode) for a, b in zip(*outputs, strict=True)]
+    for tensor, first, second in zip(merged, *outputs, strict=True):
+        for size, a, b in zip(tensor.shape, first.shape, second.shape, strict=True):
+            # Torch would assert that a choice between two dynamic sizes is at least 2.
+            if has_free_unbacked_symbols(size) and not (isinstance(a, int) and isinstance(b, int)):
+                ranges, symbol = fake_mode.shape_env.var_to_range, size.node.expr
+                ranges[symbol] = type(ranges[symbol])(0, ranges[symbol].upper)
+    mode: Any = proxy_tensor.get_proxy_mode()
+    if mode is not None:
+        tracer = mode.tracer
+        number, _ = unique_graph_id(mode, prefix="true_graph")
+        for side, graph in zip(("true", "false"), graphs, strict=True):
+            tracer.root.register_module(f"{side}_graph_{number}", graph)
+        given = tracer.unwrap_proxy(flag), *graphs, tuple(map(tracer.unwrap_proxy, operands))
+        proxy = tracer.create_proxy("call_function", cond, given, {})
+        proxy_tensor.track_tensor_tree(tuple(merged), proxy, constant=None, tracer=tracer)
+    return merged
+
+
+@contextlib.contextmanager
+def saving_without_copies() -> Iterator[None]:
+    """Makes `torch.export.save` write each weight from its own memory, and not copy it twice.
+
+    This holds for the whole process meanwhile.
+    """
+    from unittest.mock import patch
+
+    from torch.export.pt2_archive import _package
+
+    as_bytes, write_bytes = _package._get_raw_tensor_bytes, _package.PT2ArchiveWriter.write_bytes
+
+    def as_storage(tensor: Any) -> Any:
+        return tensor.untyped_storage() if tensor.is_cpu and tensor.numel() else as_bytes(tensor)
+
+    def write(writer: Any, name: str, data: Any) -> None:
+        if isinstance(data, bytes):
+            write_bytes(writer, name, data)
+        else:
+            writer.archive_file.write_record(name, data, data.nbytes())
+
+    with (
+        patch.object(_package, "_get_raw_tensor_bytes", as_storage),
+        patch.object(_package.PT2ArchiveWriter, "write_bytes", write),
+    ):
+        yield
 
 
 def remove_empty_grad_blocks(program: Any) -> None:

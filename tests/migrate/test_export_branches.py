@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 import torchshim as ts
+from torchshim.migrate.export import chains
+from torchshim.migrate.export.running import Run
 
 INPUTS = [torch.linspace(-1, 1, 8).view(2, 4) + shift for shift in (0.5, -0.5, 3.0, -3.0)]
 
@@ -172,3 +174,121 @@ class Counts(nn.Module):
 def test_what_a_cond_cannot_do_is_refused_though_the_example_takes_the_other_side(cls, message):
     with pytest.raises(ts.TorchError, match=message):
         scripted(cls()).export(INPUTS[0])
+
+
+def compiled(source):
+    function = torch.jit.CompilationUnit(source).f
+    return function, ts.load(io.BytesIO(function.save_to_buffer()))
+
+
+def early_returns(count, condition="x.sum() > {}"):
+    step = "  x, n = x + 1, x.size(0)\n  if {}:\n    return x.view(n, -1) * {}\n"
+    steps = (step.format(condition.format(2 * count), index) for index in range(count))
+    return f"def f(x):\n{''.join(steps)}  return -x\n"
+
+
+def nested(depth):
+    opened = [f"{' ' * n} x = x + 1\n{' ' * n} if x.sum() > {n}:\n" for n in range(depth)]
+    closed = [f"{' ' * n} x = x * 0.5\n" for n in range(depth, -1, -1)]
+    return f"def f(x):\n{''.join(opened + closed)} return x\n"
+
+
+def test_a_long_chain_of_early_returns_stays_shallow(monkeypatch):
+    monkeypatch.setattr(chains, "LONGEST", 2)
+    monkeypatch.setattr(chains, "LINKS", 2)
+    original, module = compiled(early_returns(6))
+    program = module.export(torch.ones(2, 1), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    assert max(name.count("_graph_") for name, _ in program.graph_module.named_modules()) <= 4
+    exported = reloaded(program).module()
+    for start in range(-2, 8):
+        assert_close(exported(x := torch.full((2, 1), float(start))), original(x))
+    assert_close(exported(x[:1] + 10), original(x[:1] + 10))
+
+
+def test_each_side_is_run_once(monkeypatch):
+    branches, branch = [], Run.branch
+    monkeypatch.setattr(Run, "branch", lambda *args: branches.append(0) or branch(*args))
+    compiled(nested(5))[1].export(torch.ones(2))
+    assert len(branches) == 5
+
+
+def test_a_chain_just_under_the_limit_exports():
+    original, module = compiled(early_returns(148, "x.size(1) > {}"))
+    assert_close(reloaded(module.export(INPUTS[0])).module()(INPUTS[1]), original(INPUTS[1]))
+
+
+@pytest.mark.parametrize("depth", [21, 90])
+def test_deep_nesting_is_refused_with_its_reason(depth):
+    with pytest.raises(ts.TorchError, match="nested (over 20 deep|too deeply)"):
+        compiled(nested(depth))[1].export(torch.ones(2))
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = torch.zeros(1), torch.ones(1), torch.full((1,), 2.0)
+
+
+class Aliases(Stateful):
+    def forward(self, x):
+        self.b.add_(1)
+        if x.sum() < 0:
+            self.a = self.b
+        return self.a * 1
+
+
+class AliasesAViewTwoBranchesDeep(Stateful):
+    def forward(self, x):
+        self.b.data.add_(1)
+        if x.sum() < 0:
+            self.a = self.b[:] if x.sum() < -1 else self.a * 2
+        return self.a * 1
+
+
+class AliasesACallEarlier(Stateful):
+    def forward(self, x):
+        self.c.add_(1)
+        result = self.a * 1
+        self.c = self.b if x.sum() < 0 else self.c * 1
+        self.b = self.a if x.sum() < -1 else self.b * 1
+        return result
+
+
+class GivesTwoTheSame(Stateful):
+    def forward(self, x):
+        self.a.add_(1)
+        if x.sum() < 0:
+            self.a = self.b = self.c * 2
+        return self.b * 1
+
+
+@pytest.mark.parametrize(
+    "cls", [Aliases, AliasesAViewTwoBranchesDeep, AliasesACallEarlier, GivesTwoTheSame]
+)
+def test_attributes_that_may_become_one_tensor_and_change_in_place_are_refused(cls):
+    with pytest.raises(ts.TorchError, match=r"branches\.py:\d+.* each its own copy"):
+        scripted(cls()).export(torch.ones(1))
+
+
+class Swaps(Stateful):
+    def forward(self, x):
+        self.a.add_(x)
+        if x.sum() < 0:
+            self.a, self.b = self.b, self.a
+        return self.a + 10 * self.b
+
+
+class SharesButNeverWrites(Stateful):
+    def forward(self, x):
+        self.c.add_(1)
+        self.b = self.b + self.c
+        if x.sum() < 0:
+            self.a = self.b
+        return self.a * 1
+
+
+@pytest.mark.parametrize("cls", [Swaps, SharesButNeverWrites])
+def test_attributes_whose_sharing_never_shows_are_exported(cls):
+    exported, model = scripted(cls()).export(torch.ones(1)).module(), cls()
+    for value in (1.0, -1.0, 2.0, 3.0, -2.0, -1.0, 1.0):
+        assert_close(exported(x := torch.tensor([value])), model(x))

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import tracemalloc
 from typing import NamedTuple
 
 import pytest
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from warm import warm_python
 
 from torchshim.cli import main
+from torchshim.migrate.export.program_file import save
 
 
 @pytest.fixture
@@ -103,3 +105,64 @@ def test_it_fails_in_one_line_and_writes_nothing(tmp_path, export, arguments, me
     said = export("m.pt", *arguments, status=2).err
     assert message in said and said.count("\n") == 1
     assert [path.name for path in tmp_path.iterdir()] == ["m.pt"]
+
+
+class Window(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.register_buffer("whole", torch.arange(6.0))
+        self.parts = [self.whole[2:4] if kind == "list" else torch.zeros(2)]
+        if kind == "buffer":
+            self.register_buffer("part", self.whole[1:3])
+        else:
+            self.part = self.whole[1:3] if kind == "attribute" else torch.zeros(2)
+
+    def forward(self, x):
+        self.part.add_(x)
+        self.parts[0].add_(x)
+        return self.whole * 1
+
+
+@pytest.mark.parametrize("kind", ["buffer", "attribute"])
+def test_tensors_that_share_storage_do_so_in_the_file(export, kind):
+    scripted(Window(kind)).save("m.pt")
+    export("m.pt", "m.pt2", "--input", "2")
+    program, model, x = torch.export.load("m.pt2").module(), Window(kind), torch.ones(2)
+    for _ in range(3):
+        torch.testing.assert_close(program(x), model(x))
+
+
+def test_sharing_that_the_file_would_lose_is_refused(export):
+    scripted(Window("list")).save("m.pt")
+    assert "memory that 'whole', " in export("m.pt", "m.pt2", "--input", "2", status=2).err
+
+
+class Greedy(nn.Module):
+    def forward(self, x):
+        return x + torch.ones(x.size(0) << 50).sum()
+
+
+def test_running_out_of_memory_says_so(export):
+    scripted(Greedy()).save("m.pt")
+    said = export("m.pt", "m.pt2", "--input", "2", status=2).err
+    assert "ran out of memory" in said and "rejects" not in said
+
+
+def test_saving_copies_no_weight(tmp_path):
+    layer = nn.Linear(1024, 2048)
+    program = torch.export.export(layer, (torch.ones(1024),))
+    with open(tmp_path / "m.pt2", "wb") as file:
+        tracemalloc.start()
+        try:
+            save(program, file, {})
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < layer.weight.nbytes / 2
+    assert torch.equal(torch.export.load(tmp_path / "m.pt2").state_dict["weight"], layer.weight)
+
+
+def test_a_full_disk_is_an_error(tmp_path):
+    scripted(nn.Linear(64, 64)).save(tmp_path / "m.pt")
+    result = run_cli("export", "m.pt", "/dev/full", "--input", "64", cwd=tmp_path, status=2)
+    assert "No space left" in result.stderr

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import base64
-import io
 import logging
 import os
 import warnings
@@ -16,7 +15,6 @@ from torchshim._trees import map_leaves
 from torchshim.cli import examples
 from torchshim.errors import TorchError
 from torchshim.jit.module import Module, load
-from torchshim.migrate.export.refusal import refusal
 from torchshim.tracing.example import Arguments
 
 if TYPE_CHECKING:
@@ -80,7 +78,7 @@ def _export(options: argparse.Namespace) -> None:
     module = load(options.model, options.device)
     if options.eval:
         module.eval()
-    import torch
+    from torchshim.migrate.export.program_file import save
 
     stated = examples.example_of(options, module) or Arguments((), {})
     logging.disable(logging.ERROR)
@@ -90,14 +88,9 @@ def _export(options: argparse.Namespace) -> None:
         notes.append("the archive is in training mode, and so is the program; --eval changes that")
     if options.imports:
         notes.append(f"import {', '.join(options.imports)} before loading it")
-    # torch's writer aborts the process if the disk fills up under it.
-    saved = io.BytesIO()
-    try:
-        torch.export.save(program, saved, extra_files=_as_text(module.extra_files, notes))
-    except Exception as error:
-        raise refusal(f"torch.export.save refused it: {str(error).strip()[:300]}") from error
+    extra_files = _as_text(module.extra_files, notes)
     with replacing(options.out) as file:
-        file.write(saved.getbuffer())
+        save(program, file, extra_files)
     print(printable(f"wrote {options.out}, which matches the original for {stated.describe()}"))
     for note in notes:
         print(printable(f"note: {note}"))

@@ -1,23 +1,27 @@
-"""Random scripted programs do the same once they are decompiled.
+"""Random scripted programs do the same once they are decompiled or exported.
 
 Set TORCHSHIM_RANDOM_PROGRAMS to the number of programs to try.
 """
 
 import importlib.util
+import io
 import os
 import random
 import re
 import sys
+import warnings
 
 import pytest
 import torch
 from random_grammar import ERRORS, STATE
-from random_programs import program
+from random_programs import export_program, program
 from support import archive_of, stock
 
 import torchshim
+from torchshim.migrate.export import chains
 
 PROGRAMS = int(os.environ.get("TORCHSHIM_RANDOM_PROGRAMS", "12"))
+EXPORTS = int(os.environ.get("TORCHSHIM_RANDOM_PROGRAMS", "3"))
 CALLS = 5
 RAISED = re.compile(rf"builtins\.({'|'.join(ERRORS)}): (.*)")
 # TorchScript may narrow a declared Optional to int, and then reject a later assignment.
@@ -87,3 +91,49 @@ def test_a_random_program_does_the_same(seed, tmp_path, monkeypatch):
     decompiled = torchshim.load(archive).to_python()
     for call, observed in zip(calls, expected, strict=True):
         assert observe(decompiled, call) == observed
+
+
+def rows(seed, size):
+    """Halves, so that a sum is exact and falls on the same side of a threshold in any order."""
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(-4, 5, (size, 3), generator=generator) / 2 for _ in range(2)]
+
+
+def exported(archive, example):
+    """The saved and loaded program, and export's notes."""
+    batch = {0: torch.export.Dim.DYNAMIC}
+    with warnings.catch_warnings(record=True) as caught, torchshim.load(archive) as module:
+        warnings.simplefilter("always")
+        torch.export.save(module.export(example, dynamic_shapes=[batch] * 2), saved := io.BytesIO())
+    saved.seek(0)
+    return torch.export.load(saved).module(), [str(each.message) for each in caught]
+
+
+@pytest.mark.parametrize("seed", range(EXPORTS))
+def test_an_exported_random_program_is_right_at_each_size_it_accepts(seed, tmp_path, monkeypatch):
+    if seed % 2:  # Short chains of branches are then cut as long ones are.
+        monkeypatch.setattr(chains, "LONGEST", 2)
+        monkeypatch.setattr(chains, "LINKS", 2)
+    archive = archive_from(export_program(seed), tmp_path / f"exported_{seed}.py", monkeypatch)
+    original = stock("load")(archive)
+    archive.seek(0)
+    try:
+        program, notes = exported(archive, rows(seed, 4))
+    except torchshim.TorchError as error:
+        # The check that export makes is its last defence, and should find nothing.
+        assert re.search(rf"exported_{seed}\.py(:|\", line )\d+", str(error)), error
+        return
+    for call, size in enumerate([4, 4, 1, 1, 1, 2, 2, 2, 0, 3, 6, 1, 2, 4]):
+        given, expected_arguments = rows(seed + call, size), rows(seed + call, size)
+        try:
+            result = program(*given)
+        except (AssertionError, RuntimeError) as error:
+            if re.search("Guard failed|the program rejects", str(error)):
+                assert size != 4 and any("the program rejects" in note for note in notes), error
+                continue
+            with pytest.raises(torch.jit.Error), torch.jit.optimized_execution(False):
+                original(*expected_arguments)
+            return  # A call that fails may leave the two in different states.
+        with torch.jit.optimized_execution(False):
+            expected = original(*expected_arguments)
+        torch.testing.assert_close((result, given), (expected, expected_arguments))

@@ -1,20 +1,20 @@
-"""A branch that a tensor's values decide: a runtime assert if one side raises, or else a cond.
+"""A branch that is decided when the program runs: an assert if one side raises, or else a cond.
 
-Both sides are first traced apart from the program, to learn what they give and change.
+Each side is first recorded apart from the program, which shows what it gives and changes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental import symbolic_shapes
 
 from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
-from torchshim.migrate.export import numbers
-from torchshim.migrate.export.cond import cond
+from torchshim.migrate.export import cond, numbers
+from torchshim.migrate.export.aliases import Aliases
 from torchshim.migrate.export.refusal import Unsupported
 from torchshim.migrate.export.state import Contents, is_same, slots_below
 
@@ -41,7 +41,21 @@ def known_truth(condition: Any) -> bool | None:
     return None if symbolic_shapes.guard_or_true(truth) else False
 
 
-def _as_flag(condition: Any) -> torch.Tensor:
+def depends_on_sizes(condition: Any) -> bool:
+    """Whether sizes alone decide it, and may decide it either way. A size may be 1, too."""
+    truth = None if isinstance(condition, torch.Tensor) else numbers.truth(condition)
+    if not isinstance(truth, torch.SymBool) or symbolic_shapes.has_free_unbacked_symbols(truth):
+        return False
+    expression = truth.node.expr
+    bounds = truth.node.shape_env.bound_sympy(expression)
+    try:
+        at_one = expression.subs(dict.fromkeys(expression.free_symbols, 1))
+    except ArithmeticError:
+        return True
+    return not (bounds.is_singleton() and at_one == bounds.lower)
+
+
+def as_flag(condition: Any) -> torch.Tensor:
     if not isinstance(condition, torch.Tensor):
         return numbers.as_tensor(numbers.truth(condition))
     return condition if condition.dtype == torch.bool else condition != 0
@@ -51,11 +65,26 @@ def _kind(leaf: Any) -> tuple[type, ...] | None:
     return next((kind for kind in _KINDS if isinstance(leaf, kind)), None)
 
 
+def _is_weight(value: Any) -> bool:
+    """Whether a recording can find it by use. Torch records `item()` only on a declared input."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return not symbolic_shapes.free_symbols(value) and value.numel() > 1
+
+
+class Trial(NamedTuple):
+    """A side that has been recorded. `values` are its results, and what it leaves in each slot."""
+
+    values: list[Any]
+    recording: cond.Recording
+    outputs: dict[tuple[int, str], torch.Tensor]  # of the recording, for the leaves that it made
+
+
 class Branch:
     """`shared` gains what the results would share memory with in TorchScript, but here do not."""
 
-    def __init__(self, operands: Sequence[Any], shared: list[Contents]) -> None:
-        self._operands, self._shared = operands, shared
+    def __init__(self, operands: Sequence[Any], aliases: Aliases, shared: list[Contents]) -> None:
+        self._operands, self._aliases, self._shared = operands, aliases, shared
         self._slots = slots_below(*operands)
         self._outside = [*map(Contents, operands), *(slot.before for slot in self._slots)]
         found = {id(leaf): leaf for each in self._outside for leaf in each.leaves.values()}
@@ -65,10 +94,12 @@ class Branch:
             for each in operands
             if isinstance(each, (torch.SymBool, torch.SymFloat))
         }
-        self._traced = [x for x in (found | self._boxes).values() if isinstance(x, _TRACED)]
+        self._found = {key: x for key, x in (found | self._boxes).items() if isinstance(x, _TRACED)}
+        # To declare every weight in every branch would take quadratic time.
+        given = set(map(id, operands))
+        self._declared = [x for key, x in self._found.items() if key in given or not _is_weight(x)]
 
     def _values(self, side: Side) -> list[Any]:
-        """A side's results, followed by what it would leave in each slot."""
         operands = [
             self._boxes[id(x)].item() if id(x) in self._boxes else x for x in self._operands
         ]
@@ -78,79 +109,102 @@ class Branch:
             for slot in self._slots:
                 slot.set(slot.before.value)
 
-    def _try(self, side: Side) -> list[Any] | ModelRaises:
+    def record(self, side: Side) -> Trial | ModelRaises:
         values: list[Any] = []
-        try:
-            _torch.traced_apart(lambda: values.extend(self._values(side)), self._traced)
-        except ModelRaises as raised:
-            return raised
-        return values
+        outputs: dict[tuple[int, str], torch.Tensor] = {}
 
-    def take(self, condition: Any, then: Side, otherwise: Side) -> tuple[Any, ...]:
-        flag, first, second = _as_flag(condition), self._try(then), self._try(otherwise)
+        def run() -> list[torch.Tensor]:
+            values.extend(self._values(side))
+            for index, value in enumerate(values):
+                for path, leaf in leaves(value):
+                    if isinstance(leaf, _TRACED) and id(leaf) not in self._found:
+                        outputs[index, path] = _output(leaf, leaf)
+            return list(outputs.values())
+
+        outcome: Trial | ModelRaises
+        try:
+            outcome = Trial(values, cond.Recording(run, self._declared), outputs)
+        except ModelRaises as raised:
+            outcome = raised
         if any(each.was_changed_in_place() for each in self._outside):
             raise Unsupported(f"{_BRANCH} changes a tensor, list or dict in place")
-        if isinstance(first, ModelRaises):
-            _torch.assert_when_run(flag.logical_not(), str(first))
-            return otherwise(*self._operands)
-        if isinstance(second, ModelRaises):
-            _torch.assert_when_run(flag, str(second))
-            return then(*self._operands)
-        values = self._choose(flag, then, otherwise, first, second)
-        count = len(values) - len(self._slots)
-        for slot, value in zip(self._slots, values[count:], strict=True):
-            slot.set(value)
-        return tuple(values[:count])
+        return outcome
 
-    def _choose(
-        self, flag: torch.Tensor, then: Side, otherwise: Side, first: list[Any], second: list[Any]
-    ) -> list[Any]:
-        """`first` and `second` are the values of the two sides when they were tried."""
-        differing = [index for index, value in enumerate(first) if value is not second[index]]
+    def _as_side(self, trial: Trial, open_leaves: dict[tuple[int, str], Any]) -> cond.Side:
+        """The leaves that the side did not make are constants, or come from outside."""
+        indices = {index for index, _ in open_leaves}
+        given = {(i, path): leaf for i in indices for path, leaf in leaves(trial.values[i])}
+        missing = [key for key in open_leaves if key not in trial.outputs]
+        if open_leaves and not missing:
+            return cond.Side([trial.recording], [trial.outputs[key] for key in open_leaves])
+
+        def fill() -> list[torch.Tensor]:
+            tensors = [_output(given.get(key, UNSET), open_leaves[key]) for key in missing]
+            return tensors or [numbers.as_tensor(True)]
+
+        rest = cond.Recording(fill, self._declared)
+        outputs = trial.outputs | dict(zip(missing, rest.outputs, strict=False))
+        tensors = [outputs[key] for key in open_leaves] or rest.outputs
+        return cond.Side([trial.recording, rest], tensors)
+
+    def choose(self, condition: Any, first: Trial, second: Trial, same_shapes: bool) -> Any:
+        """Adds the cond to the program, and returns the branch's results."""
+        pairs = enumerate(zip(first.values, second.values, strict=True))
+        differing = {index: (ours, theirs) for index, (ours, theirs) in pairs if ours is not theirs}
         open_leaves = {
             (index, path): leaf
-            for index in differing
-            for path, leaf in _differences(first[index], second[index]).items()
+            for index, pair in differing.items()
+            for path, leaf in _differences(*pair).items()
         }
-
-        def tensors_of(side: Side) -> tuple[torch.Tensor, ...]:
-            values = self._values(side)
-            given = {(i, path): leaf for i in differing for path, leaf in leaves(values[i])}
-            tensors = [_output(given.get(key, UNSET), like) for key, like in open_leaves.items()]
-            return tuple(tensors or [numbers.as_tensor(True)])
-
-        outputs = cond(flag, lambda: tensors_of(then), lambda: tensors_of(otherwise), self._traced)
+        sides = [self._as_side(trial, open_leaves) for trial in (first, second)]
+        for ours, theirs in zip(*(side.outputs for side in sides), strict=True):
+            _require_alike(ours, theirs, same_shapes)
+        outputs = cond.cond(as_flag(condition), *sides)
         if not open_leaves:  # The sides may hold asserts, which go with a cond that nothing reads.
             _torch.assert_when_run(outputs[0], "")
         chosen = {
             key: output if isinstance(like, torch.Tensor) else output.item()
             for (key, like), output in zip(open_leaves.items(), outputs, strict=False)
         }
-        values = list(first)
-        for index in differing:
-            value = _either(first[index], second[index])
+        values = list(first.values)
+        for index, pair in differing.items():
+            value = _either(*pair)
             parts = (chosen.get((index, path), leaf) for path, leaf in leaves(value))
             values[index] = _with_leaves(value, parts)
-        for given in (first, second):
-            self._note_sharing({index: given[index] for index in differing}, values)
-        return values
+        self._note_sharing(differing, chosen, values)
+        count = len(values) - len(self._slots)
+        for slot, value in zip(self._slots, values[count:], strict=True):
+            slot.set(value)
+        return tuple(values[:count])
 
-    def _note_sharing(self, given: dict[int, Any], merged: list[Any]) -> None:
+    def _note_sharing(
+        self, differing: dict[int, Any], chosen: dict[tuple[int, str], Any], merged: list[Any]
+    ) -> None:
         """A cond gives copies, where a side may give an operand, or one tensor twice."""
-        tensors = {
-            index: [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
-            for index, value in given.items()
-        }
-        inner = [tensor for each in tensors.values() for tensor in each]
-        outer = [each for each in self._traced if isinstance(each, torch.Tensor)]
-        for index, value in given.items():
-            own = tensors[index]
-            sources: list[Any] = [a for a in outer if any(_torch.are_aliases(a, b) for b in own)]
-            if isinstance(value, (list, dict)):
-                sources += [each.value for each in self._outside if each.value is value]
-            is_repeated = any(sum(_torch.are_aliases(a, b) for a in inner) > 1 for b in own)
-            if sources or is_repeated:
-                self._shared += map(Contents, [merged[index], *sources])
+        given = [
+            {(i, path): leaf for i, pair in differing.items() for path, leaf in leaves(pair[side])}
+            for side in (0, 1)
+        ]
+        tensors = {key: x for key, x in chosen.items() if isinstance(x, torch.Tensor)}
+        self._aliases.note_cond((x, given[0].get(k), given[1].get(k)) for k, x in tensors.items())
+        for tensor in tensors.values():
+            others = [x for x in (*self._found.values(), *tensors.values()) if x is not tensor]
+            if sources := self._aliases.among(others, tensor):
+                self._shared += map(Contents, [tensor, *sources])
+        for index, pair in differing.items():
+            containers = [value for value in pair if isinstance(value, (list, dict))]
+            for each in self._outside if containers else ():
+                if any(each.value is value for value in containers):
+                    self._shared += map(Contents, [merged[index], each.value])
+
+
+def _require_alike(first: torch.Tensor, second: torch.Tensor, same_shapes: bool) -> None:
+    if (first.dim(), first.dtype, first.device) != (second.dim(), second.dtype, second.device):
+        raise Unsupported(f"the sides of {_BRANCH} give tensors of another rank, dtype or device")
+    if same_shapes and not symbolic_shapes.statically_known_true(
+        symbolic_shapes.sym_eq(first.shape, second.shape)
+    ):
+        raise Unsupported("the sides of a branch on a size give tensors of different shapes")
 
 
 def _with_leaves(value: Any, parts: Iterator[Any]) -> Any:
@@ -184,7 +238,9 @@ def _differences(first: Any, second: Any) -> dict[str, Any]:
 
 def _output(leaf: Any, like: Any) -> torch.Tensor:
     if leaf is UNSET and isinstance(like, torch.Tensor):
-        return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+        # A size that the other side computes from values is not known here.
+        shape = [2 if symbolic_shapes.has_free_unbacked_symbols(n) else n for n in like.shape]
+        return torch.zeros(shape, dtype=like.dtype, device=like.device)
     if leaf is UNSET:
         return numbers.as_tensor(next(kind[0]() for kind in _KINDS if isinstance(like, kind)))
     if not isinstance(leaf, torch.Tensor):

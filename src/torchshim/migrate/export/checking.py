@@ -3,47 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from torchshim._memory import is_out_of_memory
 from torchshim.errors import TorchError
 from torchshim.jit.module import Module
+from torchshim.migrate.copies import scratch_copy
 from torchshim.migrate.export.refusal import refusal
-from torchshim.migrate.export.state import restored_afterwards
-from torchshim.tracing.comparison import Comparison
+from torchshim.migrate.export.sizes import Rejection
+from torchshim.migrate.export.state import Contents
+from torchshim.migrate.export.weights import OwnWeights, parted_by_saving
+from torchshim.tracing.comparison import Comparison, Model
 from torchshim.tracing.example import Arguments
 
 # State that is carried over wrongly may take a few calls to show.
 _CALLS_ON_THE_EXAMPLE = 3
 
-
-def _at_other_sizes(program: torch.export.ExportedProgram, example: Arguments) -> list[Arguments]:
-    """The example with its dynamic dimensions changed, by repeating or dropping slices."""
-    if not program.range_constraints:
-        return []
-    user_inputs = set(program.graph_signature.user_inputs)
-    inputs = (node.meta.get("val") for node in program.graph.nodes if node.name in user_inputs)
-    shapes = [fake.shape for fake in inputs if isinstance(fake, torch.Tensor)]
-    other: dict[Any, int] = {}
-    for shape, array in zip(shapes, example.arrays(), strict=True):
-        for size, actual in zip(shape, array.shape, strict=True):
-            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-                bounds = program.range_constraints[size.node.expr]
-                fitting = (n for n in (actual + 1, actual - 1) if bounds.lower <= n <= bounds.upper)
-                other.setdefault(size.node.expr, next(fitting, actual))
-    remaining = iter(shapes)
-
-    def resized(tensor: torch.Tensor) -> torch.Tensor:
-        for axis, size in enumerate(next(remaining)):
-            if isinstance(size, torch.SymInt) and (wanted := size.node.expr.subs(other)).is_number:
-                rows = torch.arange(int(wanted), device=tensor.device) % tensor.shape[axis]
-                tensor = tensor.index_select(axis, rows)
-        return tensor
-
-    return [example.fresh().map_arrays(resized)]
+Resized = tuple[Arguments, Rejection | None]
+"""The example at other sizes, and what would rule them out if the program may do so."""
 
 
 class Check:
@@ -52,23 +32,52 @@ class Check:
     def __init__(
         self, module: Module, method: str, example: Arguments, others: Sequence[Arguments]
     ) -> None:
-        self._module, self._method, self._example = copy.deepcopy(module), method, example
-        planned = [*[example] * _CALLS_ON_THE_EXAMPLE, *others]
-        with torch.no_grad():
-            self._comparisons = [Comparison(self._original, planned)]
+        self._module, self._method = module, method
+        with self._original() as original:
+            self._stated = Comparison(original, [*[example] * _CALLS_ON_THE_EXAMPLE, *others])
 
-    def _original(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._module.call(self._method, args, kwargs or None, hooks=True, as_torch=True)
+    @contextlib.contextmanager
+    def _original(self) -> Iterator[Model]:
+        with scratch_copy(self._module) as twin, torch.no_grad():
+            yield lambda *args, **kwargs: twin.call(
+                self._method, args, kwargs or None, hooks=True, as_torch=True
+            )
 
-    @torch.no_grad()
-    def require_match(self, program: torch.export.ExportedProgram, hint: str) -> None:
-        """Leaves the program's state as it was. `hint` follows the report of a difference."""
-        for arguments in _at_other_sizes(program, self._example):
-            with contextlib.suppress(TorchError):  # a size that the original rejects proves nothing
-                self._comparisons.append(Comparison(self._original, [arguments]))
-        runnable = program.module()
-        held = [*program.state_dict.values(), *program.constants.values(), *runnable.buffers()]
-        with restored_afterwards(held):
-            for comparison in self._comparisons:
-                if mismatch := comparison.mismatch(runnable):
-                    raise refusal(f"the exported program is wrong {mismatch}{hint}")
+    def _expected(self, resized: Sequence[Resized]) -> list[tuple[Comparison, Rejection | None]]:
+        found = []
+        with self._original() as original:
+            for arguments, rejection in resized:
+                try:
+                    found.append((Comparison(original, [arguments]), rejection))
+                except TorchError as error:  # A size that the original rejects proves nothing.
+                    if is_out_of_memory(error):
+                        raise
+        return found
+
+    def run(
+        self, program: Any, weights: OwnWeights, resized: Sequence[Resized], hint: str
+    ) -> Rejection | None:
+        """Returns sizes that the program must reject, or raises if it is wrong at any other.
+
+        It leaves the program with the module's state. `hint` follows the report of a difference.
+        """
+        series: list[list[tuple[Comparison, Rejection | None]]] = [[(self._stated, None)]]
+        if resized:
+            weights.release()
+            series.append(self._expected(resized))
+        weights.renew()
+        runnable, parted = program.module(), Contents(parted_by_saving(program))
+        for comparisons in series:
+            for comparison, rejection in comparisons:
+                with torch.no_grad():
+                    mismatch = comparison.mismatch(runnable)
+                if mismatch is None:
+                    continue
+                if rejection and not (mismatch.error and is_out_of_memory(mismatch.error)):
+                    return rejection
+                raise refusal(f"the exported program is wrong {mismatch}{hint}") from mismatch.error
+            weights.renew()
+        if parted.was_changed_in_place():
+            names = ", ".join(map(repr, parted.value))
+            raise refusal(f"it writes to memory that {names} share, which a .pt2 file would part")
+        return None

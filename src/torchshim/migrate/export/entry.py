@@ -12,11 +12,15 @@ import torch
 from torchshim import _torch
 from torchshim._checks import instance
 from torchshim._frames import user_stacklevel
+from torchshim._memory import is_out_of_memory, reporting_out_of_memory
 from torchshim.jit.module import Module
 from torchshim.migrate.export.checking import Check
 from torchshim.migrate.export.refusal import NotExportable, refusal
-from torchshim.migrate.export.state import restored_afterwards, slots_below
+from torchshim.migrate.export.running import Run
+from torchshim.migrate.export.sizes import Rejection
+from torchshim.migrate.export.transcript import Point
 from torchshim.migrate.export.translating import Translated
+from torchshim.migrate.export.weights import keep_shared_buffers_together
 from torchshim.tracing.example import Arguments
 
 _SHARED_WITH_THE_MODEL = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
@@ -24,13 +28,20 @@ _SATURATION = (
     ". The original's quantized kernels may have saturated, as they do on processors without VNNI "
     "for values beyond the calibrated range: give real inputs, as with --inputs"
 )
+_QUANTIZED = (
+    "the program does its quantized arithmetic in floating point, which is slower, "
+    "and rounds a few values in a million to the next step"
+)
 
 
-def _exportable(translated: Translated) -> torch.nn.Module:
+def _exportable(
+    translated: Translated, size_conds: bool, rejections: list[Rejection]
+) -> torch.nn.Module:
     """A module over the same layers, whose `forward` is the method, with its argument names."""
 
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _torch.with_savable_named_tuples(translated(*args, **kwargs))
+        arguments = translated.signature.bind(*args, **kwargs)
+        return _torch.with_savable_named_tuples(translated.call(arguments, size_conds, rejections))
 
     receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     parameters = [receiver, *translated.signature.parameters.values()]
@@ -40,27 +51,23 @@ def _exportable(translated: Translated) -> torch.nn.Module:
     vars(front).update({name: vars(model)[name] for name in _SHARED_WITH_THE_MODEL})
     for buffer in front.buffers():
         buffer.requires_grad_(False)  # state that an earlier call left in its autograd graph
+    keep_shared_buffers_together(front)
     return front
 
 
 def _capture(
-    translated: Translated, example: Arguments, dynamic_shapes: Any
+    front: torch.nn.Module, translated: Translated, example: Arguments, dynamic_shapes: Any
 ) -> torch.export.ExportedProgram:
-    front = _exportable(translated)
-    # A tensor in a list or object stays real, so a change to it is made as well as recorded.
-    held = {id(x): x for slot in slots_below(translated.model) for x in slot.before.leaves.values()}
-    faked = map(id, [*front.parameters(), *front.buffers()])
     try:
-        with restored_afterwards(held[key] for key in held.keys() - faked):
-            program = torch.export.export(
-                front, *example.fresh(), dynamic_shapes=dynamic_shapes, strict=False
-            )
+        program = torch.export.export(
+            front, *example.fresh(), dynamic_shapes=dynamic_shapes, strict=False
+        )
         _torch.remove_empty_grad_blocks(program)
         return program
     except NotExportable:
         raise
     except Exception as error:
-        if place := translated.run.fixed_by:
+        if translated.run and (place := translated.run.fixed_by):
             raise refusal("it fixes a size that was asked to be dynamic", place) from error
         raise refusal(
             f"torch.export refused it with {type(error).__name__}: {str(error).strip()[:500]}"
@@ -80,6 +87,61 @@ class Export(NamedTuple):
     notes: list[str]
 
 
+class _Attempts:
+    """Exports a method until the program is right at every size that it accepts.
+
+    A branch on a dynamic size is first kept as a cond. If that fails, each such branch takes the
+    example's side. Then any small size at which the program would be wrong is made to raise.
+    """
+
+    def __init__(
+        self, module: Module, method: str, example: Arguments, dynamic_shapes: Any, check: Check
+    ) -> None:
+        self._module, self._method, self._check = module, method, check
+        self._example, self._dynamic_shapes = example, dynamic_shapes
+        self._size_conds, self._rejections = True, list[Rejection]()
+
+    def _resized(self, translated: Translated, run: Run, point: Point) -> Arguments:
+        args, kwargs = self._example.fresh()
+        bound = translated.signature.bind(*args, **kwargs)
+        resized = run.sizes.resized(bound.arguments, point)
+        return Arguments(tuple(resized.values())[: len(args)], {n: resized[n] for n in kwargs})
+
+    def _try(self, translated: Translated) -> Export | None:
+        """None if it has found more sizes to reject."""
+        front = _exportable(translated, self._size_conds, self._rejections)
+        program = _capture(front, translated, self._example, self._dynamic_shapes)
+        rehearsals = translated.rehearsals()
+        run, small = rehearsals.run, rehearsals.small_sizes(self._rejections)
+        if small.rejections:
+            self._rejections += small.rejections
+            return None
+        near = run.sizes.next_point()
+        trials = [*([(None, near)] if near else []), *small.trials]
+        resized = [(self._resized(translated, run, point), rule) for rule, point in trials]
+        hint = _SATURATION if run.is_quantized else ""
+        if rejection := self._check.run(program, translated.weights, resized, hint):
+            self._rejections.append(rejection)
+            return None
+        notes = [*map(str, self._rejections), *rehearsals.notes_on_guards(), *run.notes]
+        return Export(program, notes + [_QUANTIZED] * run.is_quantized)
+
+    def next(self) -> Export | None:
+        """None if another attempt is needed."""
+        translated, export = Translated(self._module, self._method), None
+        try:
+            export = self._try(translated)
+        except NotExportable as error:
+            lacks_memory = error.__cause__ is not None and is_out_of_memory(error.__cause__)
+            if lacks_memory or not (translated.run and translated.run.tried_size_cond):
+                raise
+            self._size_conds, self._rejections = False, []
+        if export is None:
+            translated.weights.release()  # Torch's caches may hold on to the model.
+        return export
+
+
+@reporting_out_of_memory("exporting the model")
 def checked_export(
     module: Module,
     method: str,
@@ -89,18 +151,15 @@ def checked_export(
 ) -> Export:
     """Raises NotExportable, or the module's own error if it rejects the example."""
     require_method(module, method)
-    check, translated = Check(module, method, example, also_check), Translated(module, method)
-    program, notes = _capture(translated, example, dynamic_shapes), []
-    check.require_match(program, _SATURATION if translated.run.is_quantized else "")
+    check, found = Check(module, method, example, also_check), None
+    attempts = _Attempts(module, method, example, dynamic_shapes, check)
+    while found is None:
+        found = attempts.next()
+    program, notes = found
     if others := [name for name in module.methods if name != method and name[0] != "_"]:
         notes.append(
             f"the program is only {method}, and leaves out {', '.join(others)}: "
             "export each with --method or method="
-        )
-    if translated.run.is_quantized:
-        notes.append(
-            "the program does its quantized arithmetic in floating point, which is slower, "
-            "and rounds a few values in a million to the next step"
         )
     return Export(program, notes)
 

@@ -37,6 +37,11 @@ def _extreme(pick: Callable[[Any, Any], Any], *numbers: Any) -> Any:
     return functools.reduce(pick, numbers[0] if len(numbers) == 1 else numbers)
 
 
+def _magnitude(value: Any) -> Any:
+    """Torch cannot save a program that takes `abs` of a number."""
+    return abs(value) if isinstance(value, torch.Tensor) else torch.sym_max(value, -value)
+
+
 def _power(base: Any, exponent: Any) -> Any:
     return torch.sym_float(base) ** exponent
 
@@ -48,6 +53,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "float": lambda value: torch.sym_float(_number(value)),
     "min": functools.partial(_extreme, torch.sym_min),
     "max": functools.partial(_extreme, torch.sym_max),
+    "abs": _magnitude,
     "smaller": torch.sym_min,
     "larger": torch.sym_max,
     "math.sqrt": torch.sym_sqrt,

@@ -1,13 +1,14 @@
 """Edits a program so that its code reports to the `Run` that `torch.export` watches.
 
 Each branch becomes two functions, which `torch.cond` needs. The code also says which line of the
-archive it has reached, and leaves storing attributes and raising exceptions to the run.
+archive it has reached and which numbers it relies on, and leaves storing attributes and raising
+exceptions to the run.
 """
 
 from __future__ import annotations
 
 from torchshim.jit.source import SourceLocation
-from torchshim.migrate.decompile.editing import copy_of, users
+from torchshim.migrate.decompile.editing import Replacements, copy_of, rewrite, users
 from torchshim.migrate.decompile.ir import (
     ANY,
     UNDEFINED,
@@ -16,26 +17,22 @@ from torchshim.migrate.decompile.ir import (
     Function,
     Op,
     Program,
+    Type,
     Var,
     constant,
 )
-from torchshim.migrate.export import quantized
+from torchshim.migrate.export import chains, quantized
 
 RUN = "run_that_is_being_exported"
 """The global through which the generated code reaches its `Run`."""
 
 _ONLY_TALK = ("prim::Print", "aten::warn")
+_READ_SHAPE = ("aten::dim", "aten::size", "aten::len")
+_HAND_ON = ("prim::ListConstruct", "prim::TupleConstruct", "prim::unchecked_cast")
 
 
 def _ask(method: str, inputs: list[Var], *outputs: Var) -> Op:
     return Call("py::call", inputs, list(outputs), module=RUN, name=method)
-
-
-def _captured(block: Block) -> list[Var]:
-    """The values that a block takes from outside."""
-    own = {var for inner in block.nested() for var in inner.inputs}
-    own.update(var for op in block.walk() for var in op.outputs)
-    return [var for var in users(block) if var not in own and not var.is_constant]
 
 
 def _changed_attribute(op: Op) -> str | None:
@@ -63,6 +60,52 @@ def _obstacle(op: Op) -> str | None:
     return None
 
 
+def _is_number(type: Type) -> bool:
+    if type.kind in ("Optional", "Union"):
+        return any(map(_is_number, type.items))
+    return type.kind in ("Int", "Float", "Bool", "Number")
+
+
+def _numbers_taken(op: Op) -> list[Op]:
+    """Reports the numbers among an operator's inputs.
+
+    A list of them counts only beside a tensor, since one size of a shape may be all that is read.
+    """
+    variables = [*op.inputs, *op.outputs]
+    takes_lists = op.kind not in _HAND_ON and any(var.type.kind == "Tensor" for var in variables)
+    taken = [
+        var
+        for var in op.inputs
+        if not var.is_constant
+        and any(map(_is_number, var.type.parts() if takes_lists else [var.type]))
+    ]
+    is_arithmetic = op.outputs and not op.blocks and all(_is_number(v.type) for v in variables)
+    method = "pass_on" if is_arithmetic or op.kind in _HAND_ON else "rely_on"
+    return [_ask(method, taken)] if taken else []
+
+
+def _lists_given(op: Op) -> list[Op]:
+    """Reports the lists of tensors whose length may follow from a size, such as that of `split`."""
+    lists = (var for var in op.outputs if var.type.kind == "List" and op.operator)
+    has_tensor = any(var.type.kind == "Tensor" for var in op.inputs) and not op.written
+    counted = [var for var in lists if has_tensor and var.type.items[0].kind == "Tensor"]
+    return [_ask("rely_on", counted)] if counted else []
+
+
+def _report_squeezes(body: Block) -> None:
+    """The shape that a `squeeze` gives depends on whether a size is 1, which values may decide."""
+
+    def rule(op: Op, _: Replacements) -> list[Op] | None:
+        squeeze = op.inputs[0].made_by("aten::squeeze") if op.kind in _READ_SHAPE else None
+        if squeeze is None:
+            return None
+        report = _ask("rely_on_squeeze", list(squeeze.inputs))
+        report.source = op.source
+        return [report, op]
+
+    rewrite(body, rule)
+
+
 class _Rewriter:
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -77,12 +120,13 @@ class _Rewriter:
         for op, previous in zip(block.ops, [None, *block.ops], strict=False):
             if op.source is not None and op.source != place:
                 ops.append(self.reach(place := op.source))
-            if op.kind == "prim::If" and not any(each.jumps for each in op.blocks):
+            if chains.is_plain_branch(op):
                 ops += self.branch(op, previous, function)
             else:
                 for inner in op.blocks:
                     self.block(inner, function)
-                ops += self.instead_of(op)
+                ops += [] if self.program.callees(op) else _numbers_taken(op)
+                ops += [*self.instead_of(op), *_lists_given(op)]
             if op.blocks or self.program.callees(op):
                 place = None
         block.ops = ops
@@ -109,9 +153,13 @@ class _Rewriter:
             (condition,) = previous.inputs
         # The receiver stays first, which is how a call of its own `forward` is told from a layer's.
         first = function.body.inputs[:1]
-        operands = list(dict.fromkeys([*first, *(v for b in op.blocks for v in _captured(b))]))
+        operands = list(
+            dict.fromkeys([*first, *(v for b in op.blocks for v in chains.captured(b))])
+        )
+        then, otherwise = (sum(1 for _ in block.walk()) for block in op.blocks)
+        shorter = constant(then <= otherwise)
         sides = [constant(self.outlined(block, operands, function)) for block in op.blocks]
-        call = _ask("branch", [condition, *sides, *operands], results := Var(ANY))
+        call = _ask("branch", [condition, *sides, shorter, *operands], results := Var(ANY))
         return [call, Op("prim::TupleUnpack", [results], op.outputs)] if op.outputs else [call]
 
     def outlined(self, block: Block, operands: list[Var], outer: Function) -> Function:
@@ -145,5 +193,7 @@ def report_to_run(program: Program) -> list[SourceLocation]:
     """Takes branches that still have outputs. Returns the lines that `Run.reach` counts in."""
     rewriter = _Rewriter(program)
     for function in program.functions:
+        _report_squeezes(function.body)
+        chains.cut_chains(function.body)
         rewriter.function(function)
     return list(rewriter.places)

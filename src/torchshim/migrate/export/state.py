@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
+from torchshim.migrate.export.aliases import Aliases
 from torchshim.migrate.export.numbers import SYMBOLIC
 
 GENERATED = "torchshim_exported_model"
@@ -44,9 +44,12 @@ class Contents:
         self.value, self.leaves = value, dict(leaves(value))
         self._versions = self._current_versions()
 
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in self.leaves.values() if isinstance(leaf, torch.Tensor)]
+
     def _current_versions(self) -> list[int]:
-        tensors = (leaf for leaf in self.leaves.values() if isinstance(leaf, torch.Tensor))
-        return list(map(_torch.version_of, tensors))
+        return list(map(_torch.version_of, self.tensors))
 
     def equals(self, value: Any) -> bool:
         now = dict(leaves(value))
@@ -112,7 +115,39 @@ def _fits(slot: Slot) -> bool:
     return is_alike and all(map(is_same, old.shape, new.shape))
 
 
-def unexportable_change(slots: list[Slot]) -> tuple[str, str] | None:
+def _written_in_any_call(slots: list[Slot], rebound: list[Slot], aliases: Aliases) -> list[Slot]:
+    """The slots whose tensor is changed in place, in this call or after it has moved to another."""
+    written = [slot for slot in slots if slot.before.was_changed_in_place()]
+    known, moved = set(map(id, written)), set(map(id, rebound))
+    for target in written:  # It grows meanwhile.
+        for slot in slots if id(target) in moved else ():
+            is_source = any(aliases.may_share(target.value, old) for old in slot.before.tensors)
+            if is_source and id(slot) not in known:
+                known.add(id(slot))
+                written.append(slot)
+    return written
+
+
+def _lost_sharing(
+    slots: list[Slot], rebound: list[Slot], aliases: Aliases
+) -> tuple[str, str] | None:
+    """A buffer gets a copy of its new value, so it misses later changes to the tensor itself."""
+    written = set(map(id, _written_in_any_call(slots, rebound, aliases)))
+    for slot in rebound if written else ():
+        for other in slots:
+            # Two names for one buffer stay so, if they get one value.
+            is_twin = other.value is slot.value and other.before.value is slot.before.value
+            if is_twin or written.isdisjoint([id(slot), id(other)]):
+                continue
+            if any(aliases.may_share(slot.value, leaf) for _, leaf in leaves(other.value)):
+                return slot.name, (
+                    f"the model may set {slot.name!r} to the tensor of {other.name!r} and changes "
+                    "that in place, but a program would give each its own copy"
+                )
+    return None
+
+
+def unexportable_change(slots: list[Slot], aliases: Aliases) -> tuple[str, str] | None:
     """The name of an attribute whose change no exported program can make, and the reason."""
     limit = "but an exported program can update only buffers, and only at the same shape"
     for slot in slots:
@@ -124,13 +159,14 @@ def unexportable_change(slots: list[Slot]) -> tuple[str, str] | None:
             hint = "if only the first call does that, make one before exporting, or use --warm-up"
             return slot.name, f"the model sets {slot.name!r}, {limit}; {hint}"
         for other in slots:
-            shares = any(leaf is slot.before.value for leaf in other.before.leaves.values())
-            if shares and other.value is not slot.value:
+            shares = any(aliases.may_share(slot.before.value, x) for x in other.before.tensors)
+            is_twin = other.value is slot.value and other.before.value is slot.before.value
+            if shares and not is_twin:
                 return (
                     slot.name,
                     f"the model sets {slot.name!r}, whose tensor is also {other.name!r}",
                 )
-    return None
+    return _lost_sharing(slots, rebound, aliases)
 
 
 def update_buffers(slots: list[Slot], result: Any) -> Any:
@@ -141,11 +177,10 @@ def update_buffers(slots: list[Slot], result: Any) -> Any:
     """
     rebound = [slot for slot in slots if slot.is_buffer and slot.value is not slot.before.value]
 
+    memories = {_torch.memory_of(slot.before.value) for slot in rebound}
+
     def preserved(leaf: Any) -> Any:
-        buffers = (slot.before.value for slot in rebound)
-        is_view = isinstance(leaf, torch.Tensor) and any(
-            _torch.are_aliases(leaf, b) for b in buffers
-        )
+        is_view = isinstance(leaf, torch.Tensor) and _torch.memory_of(leaf) in memories
         return leaf.clone() if is_view else leaf
 
     result, values = map_leaves(preserved, (result, [slot.value for slot in rebound]))
@@ -153,15 +188,3 @@ def update_buffers(slots: list[Slot], result: Any) -> Any:
         slot.set(slot.before.value)
         slot.value.copy_(value.detach())
     return result
-
-
-@contextlib.contextmanager
-def restored_afterwards(values: Iterable[Any]) -> Iterator[None]:
-    """Undoes what the block changes in place in the tensors among the values."""
-    tensors = {each for each in values if isinstance(each, torch.Tensor)}
-    # Nothing can write to an expanded tensor.
-    writable = (each for each in tensors if each.layout != torch.strided or 0 not in each.stride())
-    saved = [(each, each.detach().clone()) for each in writable]
-    yield
-    for tensor, initial in saved:
-        tensor.detach().copy_(initial)

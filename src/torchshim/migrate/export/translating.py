@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import enum
+import inspect
+import warnings
+from collections import OrderedDict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
+from torchshim._frames import user_stacklevel
 from torchshim._trees import leaves, map_leaves
 from torchshim.jit.module import Module
 from torchshim.migrate.decompile.ir import Instance, NotDecompilable
@@ -17,8 +21,11 @@ from torchshim.migrate.decompile.reading import read_program
 from torchshim.migrate.decompile.stock.layers import recognise_layers
 from torchshim.migrate.decompile.writing.model_file import write_model
 from torchshim.migrate.export import numbers, quantized, rewriting, state
-from torchshim.migrate.export.refusal import refusal
+from torchshim.migrate.export.refusal import TOO_DEEP, refusal
+from torchshim.migrate.export.rehearsal import Rehearsals
 from torchshim.migrate.export.running import Run
+from torchshim.migrate.export.sizes import Rejection
+from torchshim.migrate.export.weights import OwnWeights
 
 
 def _share_tensors(model: torch.nn.Module, module: Instance) -> None:
@@ -57,27 +64,54 @@ class Translated:
             # Layers are recognised by running them, and a view's tensors have no values by now.
             skipped = recognise_layers if for_view else None
             run_passes(program, [p for p in PASSES if p.in_export and p.run is not skipped])
-            self.run = Run(rewriting.report_to_run(program))
+            self._places = rewriting.report_to_run(program)
             code, weights = write_model(program, ())
+            source = compile(numbers.keep_symbolic(code), "<exported model>", "exec")
         except NotDecompilable as error:
             raise refusal(str(error)) from error
-        scope: dict[str, Any] = {"__name__": state.GENERATED, rewriting.RUN: self.run}
-        scope |= numbers.GLOBALS
-        exec(compile(numbers.keep_symbolic(code), "<exported model>", "exec"), scope)
-        self.model: torch.nn.Module = scope["build"](
-            weights if for_view else copy.deepcopy(weights)
+        except RecursionError:
+            raise refusal(TOO_DEEP) from None
+        self._scope: dict[str, Any] = {"__name__": state.GENERATED, **numbers.GLOBALS}
+        exec(source, self._scope)
+        self.weights = OwnWeights({} if for_view else weights)
+        self.model: torch.nn.Module = self._scope["build"](
+            weights if for_view else dict(self.weights.values)
         )
+        self.run: Run | None = None
+        """The latest call."""
         if for_view:
             _share_tensors(self.model, program.root)
         _replace_native_objects(self.model)
         runs_hooks = method == "forward" and program.root.cls.hooks
         self._method = self.model if runs_hooks else getattr(self.model, method)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = self.signature.bind(*args, **kwargs)
+    def _call(self, run: Run) -> Any:
+        self._scope[rewriting.RUN] = run
+        return run.call(self.model, self._method)
+
+    def call(
+        self,
+        arguments: inspect.BoundArguments,
+        size_conds: bool = False,
+        rejections: Sequence[Rejection] = (),
+    ) -> Any:
+        """The checks for `rejections` come first, so that a rejected call changes no state."""
         arguments.apply_defaults()
-        result = self.run.call(self.model, self._method, arguments)
+        self.run = Run(self._places, arguments, size_conds=size_conds)
+        for rejection in rejections:
+            self.run.sizes.reject(rejection)
+        result = self._call(self.run)
         return map_leaves(lambda leaf: leaf.value if isinstance(leaf, enum.Enum) else leaf, result)
+
+    def rehearsals(self) -> Rehearsals:
+        """Of the latest call."""
+
+        def start(arguments: dict[str, Any]) -> Run:
+            bound = inspect.BoundArguments(self.signature, OrderedDict(arguments))
+            return Run(self._places, bound, is_rehearsal=True)
+
+        assert self.run is not None
+        return Rehearsals(self.model, self.run, start, self._call)
 
 
 def call_while_exporting(
@@ -87,4 +121,10 @@ def call_while_exporting(
     # The export records only what this thread does, and must not record the translation.
     with ThreadPoolExecutor(1) as aside:
         translated = aside.submit(Translated, module, method, for_view=True).result()
-    return translated(*args, **kwargs)
+        result = translated.call(translated.signature.bind(*args, **kwargs))
+        rehearsals = translated.rehearsals()
+        rejections = aside.submit(rehearsals.small_sizes).result().rejections
+    for rejection in rejections:
+        rehearsals.run.sizes.reject(rejection)
+        warnings.warn(str(rejection), stacklevel=user_stacklevel())
+    return result

@@ -1,0 +1,69 @@
+"""Which tensors may share memory in TorchScript, where a cond has made copies of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from torchshim import _torch
+
+
+class _Choice(NamedTuple):
+    """An output of a cond, and what each side would have given in its place."""
+
+    cond: int
+    output: torch.Tensor
+    sides: tuple[Any, Any]
+    origins: frozenset[int]
+
+
+class Aliases:
+    def __init__(self) -> None:
+        self._choices: dict[int, _Choice] = {}
+        self._conds = 0
+
+    def note_cond(self, outputs: Iterable[tuple[torch.Tensor, Any, Any]]) -> None:
+        """Takes each output with what the two sides give for it."""
+        self._conds += 1
+        for output, first, second in outputs:
+            memory = _torch.memory_of(output)
+            given = (self._origins(x) for x in (first, second) if isinstance(x, torch.Tensor))
+            origins = frozenset([memory]).union(*given)
+            self._choices[memory] = _Choice(self._conds, output, (first, second), origins)
+
+    def may_share(self, first: Any, second: Any) -> bool:
+        """Whether the two are views of one memory on any path through the conds."""
+        pending, seen = [(first, second)], set()
+        while pending:
+            pair = pending.pop()
+            if not all(isinstance(each, torch.Tensor) for each in pair):
+                continue
+            memories = tuple(map(_torch.memory_of, pair))
+            if memories[0] == memories[1]:
+                return True
+            choices = [self._choices.get(memory) for memory in memories]
+            if memories in seen or not any(choices):
+                continue
+            seen.add(memories)
+            # Two outputs of one cond come from the same side, so they are undone together.
+            last = max(choice.cond for choice in choices if choice)
+            options = [
+                choice.sides if choice and choice.cond == last else (tensor, tensor)
+                for choice, tensor in zip(choices, pair, strict=True)
+            ]
+            pending += zip(*options, strict=True)
+        return False
+
+    def among(self, values: Iterable[Any], tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Those of the values that may share the tensor's memory."""
+        origins = self._origins(tensor)
+        tensors = (value for value in values if isinstance(value, torch.Tensor))
+        near = (each for each in tensors if not origins.isdisjoint(self._origins(each)))
+        return [each for each in near if self.may_share(each, tensor)]
+
+    def _origins(self, tensor: torch.Tensor) -> frozenset[int]:
+        """The memories that it has on any path."""
+        memory = _torch.memory_of(tensor)
+        return self._choices[memory].origins if memory in self._choices else frozenset([memory])

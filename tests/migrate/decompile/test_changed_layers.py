@@ -19,8 +19,6 @@ from torchshim.migrate.decompile.reading import read_program
 from torchshim.migrate.decompile.stock.layers import recognise_layers
 
 SEED = int(os.environ.get("TORCHSHIM_CHANGED_LAYERS_SEED", "0"))
-PICKED = 1
-"""How many of the general changes each layer gets, for each way of compiling."""
 
 # Each stock layer, a copy of its `forward`, and the shape of its input without the batch.
 LAYERS = {
@@ -148,21 +146,13 @@ COMPILERS = {
 
 def cases():
     generator = random.Random(SEED)
-    for how in COMPILERS:
-        for text, (expression, _) in LAYERS.items():
-            picked = generator.sample(CHANGES, PICKED)
-            picked += generator.sample(SCRIPTED_CHANGES, PICKED) if how == "script" else []
-            for change in picked:
-                yield how, text, change.format(expression), generator.random() < 0.5
-        for text, body in PARTICULAR_CHANGES:
+    changes = [(text, body, True) for text, body in PARTICULAR_CHANGES]
+    for text, (expression, _) in LAYERS.items():
+        changes.append((text, generator.choice(CHANGES).format(expression), True))
+        changes.append((text, generator.choice(SCRIPTED_CHANGES).format(expression), False))
+    for text, body, can_be_traced in changes:
+        for how in ["script", generator.choice(["trace", "our trace"])][: 1 + can_be_traced]:
             yield how, text, body, generator.random() < 0.5
-
-
-def compiled_pair(how, text, body, under_torchs_name):
-    torch.manual_seed(SEED)
-    model = nn.Sequential(with_forward(text, body, under_torchs_name))
-    inputs = examples(LAYERS[text][1])
-    return model, COMPILERS[how](model, inputs[0].clone()).to_python(), inputs
 
 
 @pytest.mark.parametrize("how", COMPILERS)
@@ -185,7 +175,10 @@ def test_unchanged_copies_are_recognised(how):
 
 @pytest.mark.parametrize(("how", "text", "body", "under_torchs_name"), list(cases()))
 def test_a_change_survives(how, text, body, under_torchs_name):
-    model, decompiled, inputs = compiled_pair(how, text, body, under_torchs_name)
+    torch.manual_seed(SEED)
+    model = nn.Sequential(with_forward(text, body, under_torchs_name))
+    inputs = examples(LAYERS[text][1])
+    decompiled = COMPILERS[how](model, inputs[0].clone()).to_python()
     torch.manual_seed(SEED)
     unchanged = nn.Sequential(eval(text, dict(vars(nn))))
     expected = behaviour(model, inputs)

@@ -34,6 +34,12 @@ def convolutions(count, width):
     return nn.Sequential(*layers), (1, width, 4, 4)
 
 
+def quantized_layers(count, width):
+    quantize = torch.ao.quantization.quantize_dynamic
+    layers = (quantize(nn.Sequential(nn.Linear(width, width))) for _ in range(count))
+    return nn.Sequential(*layers), (1, width)
+
+
 def traced(model, shape):
     return torch.jit.trace(model, torch.randn(shape), check_trace=False)
 
@@ -47,9 +53,10 @@ def frozen(model, shape):
 
 
 CASES = [
-    ("400 linear layers", linear_layers, 400, 512),
-    ("2 linear layers", linear_layers, 2, 7168),
-    ("2 convolutions", convolutions, 2, 2400),
+    ("400 linear layers", linear_layers, 400, 512, (traced, scripted, frozen)),
+    ("2 linear layers", linear_layers, 2, 7168, (traced, scripted, frozen)),
+    ("2 convolutions", convolutions, 2, 2400, (traced, scripted, frozen)),
+    ("100 quantized layers", quantized_layers, 100, 2048, (scripted,)),
 ]
 
 
@@ -62,9 +69,9 @@ def main():
     baseline, rows = peak(), []
     with tempfile.TemporaryDirectory() as folder:
         path, out = Path(folder, "model.pt"), Path(folder, "out")
-        for name, make, count, width in CASES:
+        for name, make, count, width, compilers in CASES:
             model, shape = make(count, width)
-            for compile_model in (traced, scripted, frozen):
+            for compile_model in compilers:
                 torch.jit.save(compile_model(model.eval(), shape), path)
                 size, spec = path.stat().st_size, "x".join(map(str, shape))
                 peaks = [peak(way, path, out, spec) - baseline for way in ("command", "module")]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import linecache
 import sys
 import types
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,16 +36,23 @@ def executed(source: str) -> types.ModuleType:
     return sys.modules[name]
 
 
-def built(source: str, weights: dict[str, Any]) -> torch.nn.Module:
-    """Raises NotDecompilable unless each tensor has landed under its own name."""
+@contextlib.contextmanager
+def _refusing_errors() -> Iterator[None]:
     try:
-        model: torch.nn.Module = executed(source).build(weights)
+        yield
     except Exception as error:
         message = f"the decompiled model cannot be built: {type(error).__name__}: {error}"
         raise NotDecompilable(one_line(message)) from error
+
+
+@_refusing_errors()
+def built(source: str, weights: dict[str, Any]) -> torch.nn.Module:
+    """Raises NotDecompilable unless each tensor has landed under its own name."""
+    model: torch.nn.Module = executed(source).build(weights)
     return model
 
 
+@_refusing_errors()
 def with_record(source: str, weights: dict[str, Any]) -> dict[str, Any]:
     """The weights with what the constructors declare now, by which `load` knows a later edit."""
     code, recorded = executed(source), OrderedDict(weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import re
 from collections.abc import Mapping, Sequence
@@ -73,12 +74,13 @@ def _write(folder: Path, source: str, weights: dict[str, Any], extras: Mapping[s
 
 
 def _write_translation(
-    module: Module, folder: Path, imports: Sequence[str]
+    module: Module, folder: Path, imports: Sequence[str], try_building: bool
 ) -> tuple[str, list[str]]:
     """Returns the source and the notes, and keeps no reference to the module's tensors."""
     code, weights, notes = translate(module, imports)
     source = formatted(code)
-    built(source, weights)
+    if try_building:
+        built(source, weights)
     _write(folder, source, with_record(source, weights), _extra_files(module, notes))
     return source, notes
 
@@ -96,7 +98,8 @@ def publish(
     if example is not None:
         require_forward(module)
     with replacing_model(out, overwrite) as folder:
-        source, notes = _write_translation(module, folder, imports)
+        # Building packs quantized weights anew, so with an example it waits until there is room.
+        source, notes = _write_translation(module, folder, imports, try_building=example is None)
         if example is not None:
             gc.collect()  # the translation's objects refer to each other, and to the tensors
             if is_disposable:
@@ -105,6 +108,7 @@ def publish(
             else:
                 with scratch_copy(module) as twin:
                     comparison = run_original(twin, example)
+            ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed blocks that it cannot reuse
             weights = torch.load(folder / "weights.pt", weights_only=True)
             require_match(comparison, built(source, weights))
     return notes

@@ -15,7 +15,7 @@ from torchshim.migrate.copies import scratch_copy
 from torchshim.migrate.export.refusal import refusal
 from torchshim.migrate.export.sizes import Rejection
 from torchshim.migrate.export.state import Contents
-from torchshim.migrate.export.weights import OwnWeights, parted_by_saving
+from torchshim.migrate.export.weights import OwnWeights, parted_by_saving, return_freed_memory
 from torchshim.tracing.comparison import Comparison, Model
 from torchshim.tracing.example import Arguments
 
@@ -42,6 +42,7 @@ class Check:
             yield lambda *args, **kwargs: twin.call(
                 self._method, args, kwargs or None, hooks=True, as_torch=True
             )
+        return_freed_memory()
 
     def _expected(self, resized: Sequence[Resized]) -> list[tuple[Comparison, Rejection | None]]:
         found = []

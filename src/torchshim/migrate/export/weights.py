@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ from torchshim.migrate.copies import deep_copy
 
 def _is_strided(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the memory of freed tensors of a few MB, and often cannot use it for new ones."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 class OwnWeights:
@@ -32,6 +38,7 @@ class OwnWeights:
         """Nothing may read the tensors until `renew` is called."""
         for own, _ in self._storages.values():
             own.resize_(0)
+        return_freed_memory()
 
     def renew(self) -> None:
         """Gives each tensor the values of its original."""

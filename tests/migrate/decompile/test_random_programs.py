@@ -134,6 +134,12 @@ def test_an_exported_random_program_is_right_at_each_size_it_accepts(seed, tmp_p
             with pytest.raises(torch.jit.Error), torch.jit.optimized_execution(False):
                 original(*expected_arguments)
             return  # A call that fails may leave the two in different states.
-        with torch.jit.optimized_execution(False):
-            expected = original(*expected_arguments)
+        try:
+            with torch.jit.optimized_execution(False):
+                expected = original(*expected_arguments)
+        except RuntimeError as error:
+            # The interpreter can lose a variable that nested loops carry under two names.
+            if "Expected Tensor but got None" not in str(error):
+                raise
+            pytest.skip("TorchScript itself fails on the program")
         torch.testing.assert_close((result, given), (expected, expected_arguments))

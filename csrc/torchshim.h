@@ -224,7 +224,8 @@ ts_status ts_activation_abandon(ts_activation *activation);
 
 ts_new ts_session_new(ts_activation *activation, ts_request modules, int has_model);
 ts_status ts_session_output(ts_session *session, ts_request result);
-ts_status ts_session_enter(ts_session *session, size_t index, ts_request arguments);
+ts_status ts_session_enter(ts_session *session, size_t layer, ts_request arguments);
+ts_status ts_session_grad_block(ts_session *session, size_t number, int enabled);
 ts_status ts_session_leave(ts_session *session, size_t call, ts_request result);
 ts_reply ts_session_operator(ts_session *session, const char *kind, size_t size,
                              ts_request arguments);
@@ -267,6 +268,7 @@ ts_reply ts_plan_run(ts_plan *plan, ts_request inputs);
 ts_reply ts_object_at(uintptr_t address);
 ts_reply ts_object_type(ts_object *object);
 ts_reply ts_object_get(ts_object *object, const char *name, size_t size);
+ts_reply ts_object_containers(ts_object *object, const char *name, size_t size);
 ts_status ts_object_set(ts_object *object, const char *name, size_t size, ts_request value);
 ts_reply ts_object_deepcopy(ts_object *object, ts_request replacements);
 ts_reply ts_object_shallow_copy(ts_object *object);

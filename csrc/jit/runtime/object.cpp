@@ -23,6 +23,23 @@ bool contains_object(const c10::IValue &root, const c10::ivalue::Object *wanted)
   return found;
 }
 
+void add_containers(const c10::IValue &value, std::vector<uintptr_t> &addresses) {
+  if (value.isList() || value.isGenericDict()) {
+    addresses.push_back(reinterpret_cast<uintptr_t>(value.internalToPointer()));
+  }
+  if (value.isGenericDict()) {
+    for (const auto &entry : value.toGenericDict()) {
+      add_containers(entry.value(), addresses);
+    }
+  } else if (value.isList() || value.isTuple()) {
+    const auto items =
+        value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();
+    for (const c10::IValue &item : items) {
+      add_containers(item, addresses);
+    }
+  }
+}
+
 } // namespace
 
 void torchshim::require_intact(const c10::IValue &value, Check check, int depth) {
@@ -83,6 +100,23 @@ ts_reply ts_object_get(ts_object *handle, const char *name, size_t size) {
       fail(TS_KEY_ERROR, field);
     }
     write_value(reply, object.attr(field), handle->lock);
+  });
+}
+
+ts_reply ts_object_containers(ts_object *handle, const char *name, size_t size) {
+  return replying([&](Reply &reply) {
+    StateAccess access(deref(handle).lock, Access::Read);
+    const torch::jit::Object object(handle->object);
+    const std::string field(name, size);
+    if (!object.hasattr(field)) {
+      fail(TS_KEY_ERROR, field);
+    }
+    // Writing the value refuses one that is nested too deeply to recurse through.
+    Reply unsent;
+    write_value(unsent, object.attr(field), handle->lock);
+    std::vector<uintptr_t> addresses;
+    add_containers(object.attr(field), addresses);
+    reply.all(TS_LIST, addresses);
   });
 }
 

@@ -203,20 +203,23 @@ ts_status ts_session_output(ts_session *handle, ts_request result) {
   });
 }
 
-// With a dict of arguments, enters a call of the layer at `index`. Returns the number of the call,
-// or zero if the thread is not recording into this session. With a bool, enters the grad block of
-// that number and mode, which lasts until the next is entered.
-ts_status ts_session_enter(ts_session *handle, size_t index, ts_request arguments) {
+// The block lasts until the next one is entered.
+ts_status ts_session_grad_block(ts_session *handle, size_t number, int enabled) {
+  return guarded([&] {
+    Session &session = *deref(handle).session;
+    TracingState &state = state_of(session);
+    StateGuard guard(*session.activation->state);
+    session.layer_calls.switch_grad_block(state, {number, enabled != 0});
+  });
+}
+
+// Returns the number of the call, or zero if the thread is not recording into this session.
+ts_status ts_session_enter(ts_session *handle, size_t layer, ts_request arguments) {
   return guarded([&]() -> size_t {
     Session &session = *deref(handle).session;
     TracingState &state = state_of(session);
-    if (Cell(arguments).tag() == TS_BOOL) {
-      StateGuard guard(*session.activation->state);
-      session.layer_calls.switch_grad_block(state, {index, Cell(arguments).integer() != 0});
-      return 0;
-    }
     const bool is_recording = jit::tracer::getTracingState().get() == &state;
-    return is_recording ? session.layer_calls.enter(state, session.layers.at(index), arguments) + 1
+    return is_recording ? session.layer_calls.enter(state, session.layers.at(layer), arguments) + 1
                         : 0;
   });
 }

@@ -56,7 +56,7 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
 
     def enter_grad_block(self, number: int, enabled: bool) -> None:
         """Notes the grad mode that the code has set from here on. Number 0 is the caller's mode."""
-        check(lib.ts_session_enter(self._ptr, number, Variables(enabled)))
+        check(lib.ts_session_grad_block(self._ptr, number, enabled))
 
     def add_attribute(self, layer: int, name: str, value: object) -> None:
         """Does nothing if the layer has an attribute of that name."""

@@ -255,6 +255,10 @@ class Object(Handle, struct="ts_object"):
         except KeyError:
             raise KeyError(path) from None
 
+    def container_addresses(self, name: str) -> list[int]:
+        """Of each list and dict in a field, outer ones first. Equal ones are one container."""
+        return take_typed(lib.ts_object_containers(self._ptr, *utf8("name", name)))
+
     def __getitem__(self, path: str) -> Any:
         return self.read(path)
 

@@ -79,6 +79,7 @@ def on_module(c):
         lambda: c.use("Module", "method", c.one(*METHODS)),
         lambda: c.apply(any_method, c.choose("Module", "Module", "Object")),
         lambda: c.use("Module", c.choose("__getitem__", "__contains__", "read"), name),
+        lambda: c.use("Module", "container_addresses", name),
         lambda: c.use("Module", "__setitem__", name, c.argument()),
         lambda: c.apply(set_slot, c.choose("Module", "Module", "Object")),
         lambda: c.read(c.choose("Module", "Object"), "copy shallow_copy shallow_copy type"),

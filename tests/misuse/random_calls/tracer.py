@@ -51,6 +51,7 @@ def operate(c):
         lambda: fail_to_parse(c, a, b),
         lambda: a.sum().item(),
         a.relu_,
+        lambda: torch.no_grad()(torch.mul)(a, b),
     )
 
 

@@ -205,14 +205,19 @@ def weights_of(model: nn.Module) -> Any:
     return weights
 
 
+def rebuilt(old: Any, convert: Any, seen: dict[int, Any]) -> Any:
+    """A container of converted items. `seen` holds `old` too, so its id is not reused."""
+    items = [convert(x, seen) for x in (old.values() if isinstance(old, dict) else old)]
+    new = type(old)(zip(old, items, strict=True) if isinstance(old, dict) else items)
+    return seen.setdefault(id(old), (old, new))[1]
+
+
 def packed(value: Any, seen: dict[int, Any]) -> Any:
     """The value as plain data, with each object as `{None: (class name, state)}`."""
     state, kind = value, type(value).__name__
     is_ours = getattr(globals().get(kind), "__module__", "") == __name__
-    if type(value) in (list, tuple):
-        return type(value)(packed(item, seen) for item in value)
-    if type(value) is dict:
-        return {key: packed(item, seen) for key, item in value.items()}
+    if type(value) in (list, tuple, dict):
+        return rebuilt(value, packed, seen)
     if isinstance(value, torch.ScriptObject):
         state, kind = value.__getstate__()  # type: ignore[misc]
     elif isinstance(value, Tensor) and value.is_mkldnn:
@@ -228,12 +233,10 @@ def packed(value: Any, seen: dict[int, Any]) -> Any:
 
 def unpacked(data: Any, seen: dict[int, Any]) -> Any:
     """The reverse of `packed`. Objects are made without running their constructors."""
-    if type(data) in (list, tuple):
-        return type(data)(unpacked(item, seen) for item in data)
-    if not isinstance(data, dict):
+    if not isinstance(data, dict) and type(data) not in (list, tuple):
         return data
-    if list(data) != [None]:
-        return type(data)({key: unpacked(item, seen) for key, item in data.items()})
+    if not isinstance(data, dict) or list(data) != [None]:
+        return rebuilt(data, unpacked, seen)
     if id(data) not in seen:
         kind, state = unpacked(data[None], seen)
         if kind == "torch.mkldnn":

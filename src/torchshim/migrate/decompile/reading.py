@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -91,6 +92,7 @@ class _Reader:
         self.classes: dict[ClassType, Class] = {}
         self.functions: dict[tuple[str, str], Function] = {}
         self.instances: dict[Object, Instance] = {}
+        self.containers: dict[int, Any] = {}
         self.depth = 0
         self.has_seen_a_trace = False
         self.operators: dict[tuple[str, str], Operator] = {}
@@ -252,8 +254,24 @@ class _Reader:
             cls.members = {k: v for k, v in cls.members.items() if k not in _BOOKKEEPING}
             cls.methods = {k: v for k, v in cls.methods.items() if k not in _PICKLING}
         for name, member in cls.members.items():
-            instance.fields[name] = self.value(handle.read(name), member.type)
+            value = self.value(handle.read(name), member.type)
+            if isinstance(value, (list, dict, tuple, TupleValue)):
+                value = self.shared(value, iter(handle.container_addresses(name)))
+            instance.fields[name] = value
         return instance
+
+    def shared(self, value: Any, addresses: Iterator[int]) -> Any:
+        """The binding gives copies. This makes one list or dict again of each that is shared."""
+        if isinstance(value, TupleValue):
+            return TupleValue(value.type, self.shared(value.items, addresses))
+        if isinstance(value, tuple):
+            return tuple(self.shared(item, addresses) for item in value)
+        if not isinstance(value, (list, dict)):
+            return value
+        address = next(addresses)
+        for key in range(len(value)) if isinstance(value, list) else value:
+            value[key] = self.shared(value[key], addresses)
+        return self.containers.setdefault(address, value)
 
 
 def _alternative(value: Any, union: Type) -> Type:

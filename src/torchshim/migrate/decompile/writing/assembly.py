@@ -28,7 +28,7 @@ _IMPORTS = {
     "Tensor": "from torch import Tensor",
     "nn": "from torch import nn",
 }
-_OBJECT_CODEC = ("packed", "unpacked")
+_OBJECT_CODEC = ("rebuilt", "packed", "unpacked")
 
 
 @functools.cache
@@ -57,7 +57,7 @@ def _with_library(statements: list[ast.stmt]) -> list[ast.stmt]:
 
 
 def _is_for_objects(node: ast.AST) -> bool:
-    """Whether it is `packed` or `unpacked`, or a statement that calls one."""
+    """Whether it is a function that only objects need, or a statement that calls one."""
     if isinstance(node, ast.Assign):
         return any(name.id in _OBJECT_CODEC for name in _names([node]))
     return isinstance(node, ast.FunctionDef) and node.name in _OBJECT_CODEC

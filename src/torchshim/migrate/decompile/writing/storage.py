@@ -30,6 +30,20 @@ def _contents(value: Any, seen: set[Instance]) -> Iterator[Any]:
             yield from _contents(list(leaf.fields.values()), seen)
 
 
+def _mutable_parts(value: Any, seen: set[int]) -> Iterator[int]:
+    """The id of each list, dict and script object in a value, once for each place that has it."""
+    is_object = isinstance(value, Instance) and not value.cls.is_module
+    if is_object or isinstance(value, (list, dict)):
+        yield id(value)
+        if id(value) in seen:
+            return
+        seen.add(id(value))
+    parts = value.fields if is_object else value.items if isinstance(value, TupleValue) else value
+    if isinstance(parts, (list, tuple, dict)):
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            yield from _mutable_parts(part, seen)
+
+
 def _may_hold_objects(type: Type) -> bool:
     is_object = type.kind in ("Class", "Interface", "Enum", "Any") or bool(type.fields)
     return is_object or any(map(_may_hold_objects, type.items))
@@ -60,10 +74,11 @@ class Storage:
         self._parameters: dict[int, torch.nn.Parameter] = {}
         self._detached: dict[int, torch.Tensor] = {}
         self._objects: dict[Instance, dict[None, Any]] = {}
+        self._shared: dict[int, Any] = {}
         self._unnamed: list[tuple[dict[None, Any], ast.Name]] = []
         modules = list(self._unique_modules((), root))
-        held = _contents([list(module.fields.values()) for _, module, _ in modules], set())
-        self._holders = collections.Counter(leaf for leaf in held if isinstance(leaf, Instance))
+        held = tuple(v for _, each, _ in modules for v in each.fields.values())
+        self._holders = collections.Counter(_mutable_parts(held, set()))
         for path, module, _ in modules:
             self._store_parameters(path, module)
         for path, module, is_stock in modules:
@@ -74,8 +89,7 @@ class Storage:
         value = module.fields[name]
         if name in _CALIBRATION and any(map(_is_native, module.fields.values())):
             return True
-        objects = (leaf for leaf in _contents(value, set()) if isinstance(leaf, Instance))
-        return _is_bulky(value) or any(self._holders[each] > 1 for each in objects)
+        return _is_bulky(value) or any(self._holders[i] > 1 for i in _mutable_parts(value, set()))
 
     def ties(self, receiver: ast.expr) -> list[ast.stmt]:
         places = (
@@ -151,6 +165,7 @@ class Storage:
             return self._object(self._values.global_class(value.type), state)
         if isinstance(value, TupleValue):
             return self._object(self._values.global_class(value.type), self._data([*value.items]))
+        data = type(value)(map(self._data, value)) if isinstance(value, (list, tuple)) else value
         if isinstance(value, dict):
-            return {self._data(key): self._data(item) for key, item in value.items()}
-        return type(value)(map(self._data, value)) if isinstance(value, (list, tuple)) else value
+            data = {self._data(key): self._data(item) for key, item in value.items()}
+        return self._shared.setdefault(id(value), data) if self._holders[id(value)] > 1 else data

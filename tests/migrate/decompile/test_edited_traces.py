@@ -195,6 +195,7 @@ def commented(archive):
         (lambda self, x: self.fc(x).float(), "wide", "was float32"),
         (lambda self, x: F.dropout(x, 0.5, self.training), "self.training", "was False"),
         (lambda self, x: self.norm(x), "training=self.training", "was False"),
+        (lambda self, x: self.average(x), "momentum=None", "momentum was None or 0.0"),
         (lambda self, x: self.frozen(x), "self.", "frozen on purpose"),
         (lambda self, x: F.scaled_dot_product_attention(x, x, x), "x", "no dropout in training"),
         (lambda self, x: x + self.fc(self.drop(x)), "self.drop(", "its input is not used later"),
@@ -202,6 +203,8 @@ def commented(archive):
 )
 def test_a_guess_has_a_comment_on_its_line(trace, function, code, comment):
     layers = dict(fc=nn.Linear(4, 4), norm=NormAct(3), frozen=FrozenNorm(), drop=nn.Dropout())
+    layers["average"] = nn.BatchNorm1d(3, momentum=None)
+    layers = {name: layers[name] for name in layers if name in function.__code__.co_names}
     ((line, said),) = commented(trace(Function(function, **layers).eval(), X)).items()
     assert code in line and said == comment
 

@@ -65,7 +65,7 @@ PASSES = (
     Pass(restore_loops, after=(normalise,)),
     Pass(share_conditions, after=(restore_loops,)),
     Pass(simplify_all, after=(restore_loops,)),
-    Pass(restore_shared_members, after=(normalise,), before=(improve_hints,), in_export=False),
+    Pass(restore_shared_members, after=(normalise,), before=(improve_hints, recognise_layers)),
     Pass(improve_hints, before=(unbox_sizes,)),
     Pass(unbox_sizes, after=(simplify_all,)),
     Pass(restore_numbers, after=(unbox_sizes,), before=(recognise_layers, name_enumerations)),

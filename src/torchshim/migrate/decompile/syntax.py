@@ -68,7 +68,7 @@ def assign(target: ast.expr, value: ast.expr) -> ast.stmt:
 def guessed(node: N, comment: str) -> N:
     """Marks a node, or the last argument of a call, whose line then gets the comment."""
     parts = [*node.args, *(k.value for k in node.keywords)] if isinstance(node, ast.Call) else []
-    vars(parts[-1] if parts else node)["guess"] = comment
+    vars(parts[-1] if parts else node).update({"guess": comment} if comment else {})
     return node
 
 

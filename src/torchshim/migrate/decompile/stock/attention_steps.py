@@ -22,14 +22,7 @@ from torchshim.migrate.decompile.stock.layouts import (
     length,
     viewed,
 )
-from torchshim.migrate.decompile.stock.terms import (
-    Argument,
-    Mismatch,
-    Own,
-    Term,
-    operands,
-    require,
-)
+from torchshim.migrate.decompile.stock.terms import Argument, Mismatch, Own, Term, operands, require
 
 ROLES = ("query", "key", "value")
 _FLOATING_DTYPES = (5, 6, 7, 15)

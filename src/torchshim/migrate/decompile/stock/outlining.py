@@ -56,7 +56,7 @@ def restore_calls(program: Program) -> None:
         given = op.arguments.get("indices", op.inputs[0])
         method = _as_method(op, owner, given, cls)
         with contextlib.suppress(Mismatch):
-            match_operator(bare[cls], cls.instances[0], Expression(method, {}))
+            match_operator(bare[cls], cls.instances[0], Expression(method))
             cls.methods[method.name] = method
             inputs, name = [owner, given], method.name
             return [Op("prim::CallMethod", inputs, op.outputs, name=name, source=op.source)]

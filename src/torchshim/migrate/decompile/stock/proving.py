@@ -24,7 +24,6 @@ from torchshim.migrate.decompile.stock.fingerprints import FORWARD, Fingerprints
 from torchshim.migrate.decompile.stock.recurrent import match_cell, match_recurrent
 from torchshim.migrate.decompile.stock.terms import Expression, Mismatch, require
 from torchshim.migrate.decompile.stock.traced import match_formula, match_operator
-from torchshim.migrate.decompile.stock.uses import PassedTensors
 
 _MATCHERS = {
     **dict.fromkeys(("LSTM", "GRU", "RNN"), match_recurrent),
@@ -66,7 +65,6 @@ class _Prover:
     def __init__(self, program: Program) -> None:
         self.findings: dict[Instance, Finding] = {}
         self._visited: set[Instance] = set()
-        self._passed = PassedTensors(program)
         self._fingerprints = Fingerprints()
         outermost = (op for function in program.functions for op in function.body.ops)
         self._nests = any(op.kind == "aten::_nested_tensor_from_mask" for op in outermost)
@@ -76,10 +74,7 @@ class _Prover:
         # The fused layer takes nested tensors even with gradients, where the class refuses them.
         require(name != "TransformerEncoderLayer" or not self._nests)
         matcher = _MATCHERS.get(name, match_operator)
-        matches = {
-            each.name: matcher(name, instance, Expression(each, self._passed.of(instance, each)))
-            for each in methods
-        }
+        matches = {each.name: matcher(name, instance, Expression(each)) for each in methods}
         first, *others = matches.values()
         require(all((m.settings, m.training) == (first.settings, first.training) for m in others))
         # It may be meant to drop, or to normalise by the batch, in evaluation too.

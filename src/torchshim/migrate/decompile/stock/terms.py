@@ -72,18 +72,12 @@ def _is_size(value: Any) -> bool:
 
 
 class Expression:
-    """A method's `result`, all of its `terms`, and those that it runs only for their `effects`.
+    """A method's `result`, its `terms`, and those that it runs only for their `effects`."""
 
-    `tied` names the module's own tensors that callers pass as arguments, by position.
-    """
-
-    def __init__(self, method: Function, tied: dict[int, str]) -> None:
+    def __init__(self, method: Function) -> None:
         self.method = method
         self._receiver, *inputs = method.body.inputs
-        self._values: dict[Var, Any] = {
-            var: Own(tied[position]) if position in tied else Argument(position)
-            for position, var in enumerate(inputs)
-        }
+        self._values: dict[Var, Any] = {var: Argument(at) for at, var in enumerate(inputs)}
         for op in method.body.ops:
             self._values.update(zip(op.outputs, self._results(op), strict=True))
         self.result = self._value(method.body.outputs[0])

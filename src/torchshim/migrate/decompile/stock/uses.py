@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from torchshim.migrate.decompile.analyses.call_graph import call_sites
 from torchshim.migrate.decompile.ir import Class, Function, Instance, Program, Var
 
 _MISSING = object()
@@ -54,39 +53,3 @@ def has_attribute(stock: nn.Module, instance: Instance, name: str) -> bool:
         return instance.cls.members[name].role != "attribute"
     is_fixed = not isinstance(value, (list, dict))
     return is_fixed and type(value) is type(stock_value) and value == stock_value
-
-
-class PassedTensors:
-    """A trace reads a tied weight in one module, and passes it to the others as an argument."""
-
-    def __init__(self, program: Program) -> None:
-        self._calls = call_sites(program)
-        # Anything may be given to the root's methods, and through an interface.
-        self._open = set(program.root.cls.methods.values())
-        for op in program.ops:
-            if op.kind == "prim::CallMethod" and op.inputs[0].type.cls is None:
-                self._open.update(program.callees(op))
-
-    def _argument(self, method: Function, index: int) -> Any:
-        calls = () if method in self._open else self._calls[method]
-        given = (self._value(caller, op.inputs[index]) for caller, op in calls)
-        first = next(given, None)
-        return first if first is not None and all(value is first for value in given) else None
-
-    def _value(self, method: Function, var: Var) -> Any:
-        """The attribute that a variable surely holds, or None."""
-        inputs = method.body.inputs
-        if var in inputs[1:]:
-            return self._argument(method, inputs.index(var))
-        if method.owner is None or len(method.owner.instances) != 1 or var.root is not inputs[0]:
-            return None
-        value: Any = method.owner.instances[0]
-        for name in var.path:
-            value = value.fields.get(name) if isinstance(value, Instance) else None
-        return value
-
-    def of(self, instance: Instance, method: Function) -> dict[int, str]:
-        """The names of the module's tensors that a method always gets, by their positions."""
-        own = {id(v): name for name, v in instance.fields.items() if isinstance(v, Tensor)}
-        given = (self._argument(method, index) for index in range(1, len(method.body.inputs)))
-        return {position: own[id(v)] for position, v in enumerate(given) if id(v) in own}

@@ -61,10 +61,11 @@ def stock_layer(layer: Layer) -> Recipe:
         order = [*(name for name in declared if name in parts), *parts]
         named = {name: parts[name] for name in order if name not in positional}
         cls = syntax.attribute(syntax.name("nn"), layer.name)
-        return syntax.call(cls, [parts[name] for name in positional], named)
+        call = syntax.call(cls, [parts[name] for name in positional], named)
+        return syntax.guessed(call, layer.guess)
 
     parts = tuple((name, _argument(value)) for name, value in layer.arguments.items())
-    return Recipe(("layer", layer.name, *positional), parts, write, defaults)
+    return Recipe(("layer", layer.name, layer.guess, *positional), parts, write, defaults)
 
 
 def _initialiser(name: str, tensor: torch.Tensor, role: str) -> tuple[str, str]:

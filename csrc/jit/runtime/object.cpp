@@ -23,6 +23,15 @@ bool contains_object(const c10::IValue &root, const c10::ivalue::Object *wanted)
   return found;
 }
 
+// The caller holds the object's lock.
+c10::IValue field_of(const ts_object &handle, const std::string &name) {
+  const torch::jit::Object object(handle.object);
+  if (!object.hasattr(name)) {
+    fail(TS_KEY_ERROR, name);
+  }
+  return object.attr(name);
+}
+
 void add_containers(const c10::IValue &value, std::vector<uintptr_t> &addresses) {
   if (value.isList() || value.isGenericDict()) {
     addresses.push_back(reinterpret_cast<uintptr_t>(value.internalToPointer()));
@@ -94,28 +103,19 @@ ts_reply ts_object_type(ts_object *object) {
 ts_reply ts_object_get(ts_object *handle, const char *name, size_t size) {
   return replying([&](Reply &reply) {
     StateAccess access(deref(handle).lock, Access::Read);
-    const torch::jit::Object object(handle->object);
-    const std::string field(name, size);
-    if (!object.hasattr(field)) {
-      fail(TS_KEY_ERROR, field);
-    }
-    write_value(reply, object.attr(field), handle->lock);
+    write_value(reply, field_of(*handle, {name, size}), handle->lock);
   });
 }
 
 ts_reply ts_object_containers(ts_object *handle, const char *name, size_t size) {
   return replying([&](Reply &reply) {
     StateAccess access(deref(handle).lock, Access::Read);
-    const torch::jit::Object object(handle->object);
-    const std::string field(name, size);
-    if (!object.hasattr(field)) {
-      fail(TS_KEY_ERROR, field);
-    }
+    const c10::IValue field = field_of(*handle, {name, size});
     // Writing the value refuses one that is nested too deeply to recurse through.
     Reply unsent;
-    write_value(unsent, object.attr(field), handle->lock);
+    write_value(unsent, field, handle->lock);
     std::vector<uintptr_t> addresses;
-    add_containers(object.attr(field), addresses);
+    add_containers(field, addresses);
     reply.all(TS_LIST, addresses);
   });
 }

@@ -18,10 +18,11 @@ from torchshim.jit.module import Module
 from torchshim.migrate.decompile.ir import Instance, NotDecompilable
 from torchshim.migrate.decompile.pipeline import PASSES, run_passes
 from torchshim.migrate.decompile.reading import read_program
+from torchshim.migrate.decompile.recursion import room_to_recurse
 from torchshim.migrate.decompile.stock.layers import recognise_layers
 from torchshim.migrate.decompile.writing.model_file import write_model
 from torchshim.migrate.export import numbers, quantized, rewriting, state
-from torchshim.migrate.export.refusal import TOO_DEEP, refusal
+from torchshim.migrate.export.refusal import refusal
 from torchshim.migrate.export.rehearsal import Rehearsals
 from torchshim.migrate.export.running import Run
 from torchshim.migrate.export.sizes import Rejection
@@ -59,18 +60,17 @@ class Translated:
     def __init__(self, module: Module, method: str, *, for_view: bool = False) -> None:
         self.signature = module.method(method).python_signature(as_torch=True)
         try:
-            program = read_program(module)
-            program.exported_method = method
-            # Layers are recognised by running them, and a view's tensors have no values by now.
-            skipped = recognise_layers if for_view else None
-            run_passes(program, [p for p in PASSES if p.in_export and p.run is not skipped])
-            self._places = rewriting.report_to_run(program)
-            code, weights = write_model(program, ())
-            source = compile(numbers.keep_symbolic(code), "<exported model>", "exec")
+            with room_to_recurse():
+                program = read_program(module)
+                program.exported_method = method
+                # Recognising layers reads tensors' values, which a view's tensors lack by now.
+                skipped = recognise_layers if for_view else None
+                run_passes(program, [p for p in PASSES if p.in_export and p.run is not skipped])
+                self._places = rewriting.report_to_run(program)
+                code, weights = write_model(program, ())
+                source = compile(numbers.keep_symbolic(code), "<exported model>", "exec")
         except NotDecompilable as error:
             raise refusal(str(error)) from error
-        except RecursionError:
-            raise refusal(TOO_DEEP) from None
         self._scope: dict[str, Any] = {"__name__": state.GENERATED, **numbers.GLOBALS}
         exec(source, self._scope)
         self.weights = OwnWeights({} if for_view else weights)

@@ -16,11 +16,18 @@ AttributesOf = Callable[[Any], dict[str, Any]]
 """Gives those plain attributes of a layer that its module is to have too."""
 
 
-def _class_name(name: str) -> str:
+def _identifier(name: str) -> str:
     name = re.sub(r"\W", "_", name, flags=re.ASCII)
-    return (
-        f"__torch__.{name if name.isidentifier() and not keyword.iskeyword(name) else '_' + name}"
-    )
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
+
+
+def _class_name(cls: type) -> str:
+    """A bare name from `torch.nn` stands for that very class, so a namesake gets its module."""
+    from torch import nn
+
+    is_namesake = vars(nn).get(cls.__name__, cls) is not cls
+    parts = [*(cls.__module__.split(".") if is_namesake else ()), cls.__name__]
+    return ".".join(["__torch__", *map(_identifier, parts)])
 
 
 def _present(slots: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +54,7 @@ class Mirror:
         self.specialized: set[int] = set()
         """The positions of the layers that a trace has called with anything but tensors."""
         if model is None:
-            self.entries.append((_class_name("Traced"), False, {}, {}, {}, {}))
+            self.entries.append(("__torch__.Traced", False, {}, {}, {}, {}))
         else:
             self._visit(model, 0)
 
@@ -74,5 +81,5 @@ class Mirror:
         for name, value in vars(layer).items():
             if is_script_object(value):  # such as a quantized layer's packed weights
                 attributes[name] = shared_object(value)
-        name, parameters = _class_name(type(layer).__name__), _present(layer._parameters)
+        name, parameters = _class_name(type(layer)), _present(layer._parameters)
         return name, bool(layer.training), parameters, buffers, attributes

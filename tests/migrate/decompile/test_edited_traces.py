@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from decompiling import assert_same_calls, decompiled, source_of
+from decompiling import assert_same_calls, decompiled, imported, source_of
 from support import archive_of, stock
 from torch import nn
 from torch.testing import assert_close
@@ -141,6 +141,29 @@ PRECISE = {
         lambda self, p: self.fc((p[:, None] * self.rate).sin()), rate=torch.tensor([1.001])
     ),
     "constant": lambda: weighted(lambda self, p: (p * torch.tensor([1.001])).sin()),
+    "complex table": lambda: weighted(
+        lambda self, p: self.fc(torch.view_as_real(self.turns * column(p).sin())[..., 1]),
+        turns=torch.polar(torch.ones(8, 1), column(POSITIONS)),
+    ),
+    "masked": lambda: weighted(
+        lambda self, p: (
+            self.fc(column(p).sin())
+            .masked_fill(p[:4] > 1001, torch.finfo(self.fc.weight.dtype).min)
+            .masked_fill(p[:4] < 1001, torch.tensor(torch.finfo(self.fc.weight.dtype).min))
+            .softmax(-1)
+        )
+    ),
+    "loss": lambda: weighted(
+        lambda self, p: F.binary_cross_entropy(
+            self.fc(column(p).sin())[:, 0].sigmoid(), (p > 1003).float()
+        )
+    ),
+    "attention mask": lambda: weighted(
+        lambda self, p: self.attention(
+            *[self.fc(column(p).sin())] * 3, attn_mask=(p[:, None] - p).float()
+        )[0],
+        attention=nn.MultiheadAttention(4, 2),
+    ),
     "stored": lambda: weighted(
         lambda self, p: (self.fc.weight * 1).index_add(0, p[:4] - 1000, column(p[:4]).sin())
     ),
@@ -159,6 +182,43 @@ def test_a_cast_rounds_nothing_that_may_have_been_meant_as_float32(trace, name):
     for dtype in (torch.bfloat16, torch.float16, torch.float64):
         actual = decompiled(archive).to(dtype)(POSITIONS)
         assert_close(actual.float(), expected, rtol=0.02, atol=0.05)
+
+
+class Tables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.scale = nn.Linear(4, 4), nn.Parameter(torch.rand(4))
+        self.register_buffer("frequencies", torch.tensor([1.0, 0.5, 0.25, 0.125]))
+
+    def forward(self, positions):
+        x = (positions[:, None] * self.frequencies.float()).cos()
+        x = F.layer_norm(x.float() * 0.1 + 100, (4,), self.scale.float())
+        return self.fc(x.to(self.fc.weight.dtype))
+
+
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_a_cast_of_a_frozen_model_rounds_only_its_layers(is_traced):
+    source = Tables().eval()
+    compiled = stock("trace")(source, POSITIONS) if is_traced else stock("script")(source)
+    model = decompiled(archive_of(stock("freeze")(compiled))).bfloat16()
+    assert_close(model(POSITIONS).float(), source(POSITIONS), rtol=0.02, atol=0.02)
+
+
+class Dropout(nn.Dropout):
+    def forward(self, x):
+        return F.dropout(x, self.p, False)
+
+
+def test_a_namesake_that_fixes_its_mode_is_no_stock_layer(trace):
+    assert not isinstance(decompiled(trace(nn.Sequential(Dropout()).eval(), X))[0], nn.Dropout)
+
+
+def test_a_state_dict_holds_all_that_a_cast_or_a_frozen_layer_needs(trace, tmp_path):
+    source = Function(lambda self, x: self.fc(x.float().sin()), fc=nn.Linear(4, 4))
+    ts.decompile(trace(source.requires_grad_(False), X), tmp_path / "out")
+    torch.save(source.state_dict(), tmp_path / "out" / "weights.pt")
+    model = imported(tmp_path / "out").load()
+    assert torch.equal(model(X), source(X)) and not model.fc.weight.requires_grad
 
 
 def test_a_cast_back_before_a_layer_is_found(trace):
@@ -196,6 +256,7 @@ def commented(archive):
         (lambda self, x: F.dropout(x, 0.5, self.training), "self.training", "was False"),
         (lambda self, x: self.norm(x), "training=self.training", "was False"),
         (lambda self, x: self.average(x), "momentum=None", "momentum was None or 0.0"),
+        (lambda self, x: self.spectral(x), "dot(", "never updated"),
         (lambda self, x: self.frozen(x), "self.", "frozen on purpose"),
         (lambda self, x: F.scaled_dot_product_attention(x, x, x), "x", "no dropout in training"),
         (lambda self, x: x + self.fc(self.drop(x)), "self.drop(", "its input is not used later"),
@@ -203,6 +264,7 @@ def commented(archive):
 )
 def test_a_guess_has_a_comment_on_its_line(trace, function, code, comment):
     layers = dict(fc=nn.Linear(4, 4), norm=NormAct(3), frozen=FrozenNorm(), drop=nn.Dropout())
+    layers["spectral"] = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
     layers["average"] = nn.BatchNorm1d(3, momentum=None)
     layers = {name: layers[name] for name in layers if name in function.__code__.co_names}
     ((line, said),) = commented(trace(Function(function, **layers).eval(), X)).items()

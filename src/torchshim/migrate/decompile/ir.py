@@ -376,7 +376,8 @@ class Class:
     def keep_precision(self, name: str) -> None:
         """Casting the module will not round the floating tensors that this member holds."""
         values = (leaf for each in self.instances for leaf in leaves(each.fields[name]))
-        dtypes = [v.dtype for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]
+        held = (value.dtype for value in values if isinstance(value, torch.Tensor))
+        dtypes = [each.to_real() for each in held if each.is_floating_point or each.is_complex]
         if (least := max(dtypes, key=lambda d: d.itemsize, default=None)) and least.itemsize > 2:
             self.members[name] = self.members[name]._replace(least_dtype=least)
 
@@ -453,6 +454,8 @@ class Program:
     is_frozen: bool
     was_traced: bool
     exported_method: str | None = None
+    precise_constants: set[int] = field(default_factory=set)
+    """The ids of the tensors in a frozen program that are no layer's weights."""
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -24,6 +24,7 @@ from torchshim.migrate.decompile.rewrites.enumerations import name_enumerations
 from torchshim.migrate.decompile.rewrites.hints import improve_hints
 from torchshim.migrate.decompile.rewrites.indexing import merge_indexing
 from torchshim.migrate.decompile.rewrites.library import call_torch_itself
+from torchshim.migrate.decompile.rewrites.limits import follow_the_limits
 from torchshim.migrate.decompile.rewrites.loops import restore_iteration, restore_loops
 from torchshim.migrate.decompile.rewrites.normal_form import normalise
 from torchshim.migrate.decompile.rewrites.overflow import wrap_overflow
@@ -78,6 +79,7 @@ PASSES = (
     Pass(drop_repeats, after=(unbox_sizes,), before=(merge_repeated_calls,)),
     Pass(name_enumerations, after=(call_torch_itself,), before=(restore_exits,)),
     Pass(keep_plain_tensors_precise, before=(follow_the_device,), in_export=False),
+    Pass(follow_the_limits, before=(follow_the_device,), in_export=False),
     Pass(follow_the_device, after=(drop_unused_code,)),
     # Until their methods are merged, two calls of a module can differ in what they are given.
     Pass(

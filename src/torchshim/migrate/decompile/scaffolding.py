@@ -71,8 +71,10 @@ def at_least(
 
     def changed(old: Tensor) -> Tensor:
         new, is_kept = change(old), not tensors or any(old is each for each in tensors)
-        is_rounded = old.is_floating_point() and new.itemsize < dtype.itemsize
-        return old.to(new.device, dtype) if is_kept and is_rounded else new
+        is_wider = old.is_floating_point() and old.itemsize > dtype.itemsize
+        least = dtype if is_wider else old.dtype
+        is_rounded = new.itemsize < least.itemsize or new.is_complex() != least.is_complex
+        return old.to(new.device, least) if is_kept and is_rounded else new
 
     return changed
 

@@ -104,6 +104,12 @@ def number_to_tensor(number: complex) -> torch.Tensor:
     return torch.tensor(number, dtype=dtypes.get(type(number)))
 
 
+def within_range(tensor: torch.Tensor, number: float) -> float:
+    """The nearest number that the tensor's dtype can hold."""
+    largest = torch.finfo(tensor.dtype).max if tensor.is_floating_point() else math.inf
+    return max(-largest, min(number, largest))
+
+
 def equal_lists(a: list[Any], b: list[Any]) -> bool:
     """`a == b`, without taking it for granted that an item equals itself."""
     return len(a) == len(b) and all(x == y for x, y in zip(a, b, strict=True))

@@ -62,8 +62,12 @@ NEED_ONE_DTYPE = NEED_THE_WEIGHTS_DTYPE | kinds(
     "_convolution_mode convolution conv_transpose1d conv_transpose2d conv_transpose3d bilinear "
     "layer_norm group_norm batch_norm instance_norm prelu lstm gru rnn_tanh rnn_relu matmul mm bmm "
     "mv dot inner addmm addbmm baddbmm einsum tensordot cross linalg_cross cdist lerp grid_sampler "
-    "scaled_dot_product_attention"
+    "scaled_dot_product_attention cross_entropy_loss nll_loss_nd binary_cross_entropy "
+    "embedding_bag linalg_solve linalg_solve_triangular linalg_lstsq cholesky_solve complex polar"
 )
+NORMALISE = kinds("layer_norm group_norm batch_norm instance_norm")
+# These fail on a number that the dtype of their first input cannot hold.
+FILL = kinds("masked_fill index_fill fill full_like new_full clamp clamp_min clamp_max")
 STORE = kinds("index_put scatter scatter_add scatter_reduce index_add index_copy masked_scatter")
 # Rounding an operand of these loses about as much as rounding their result does.
 TOLERATE_ROUNDING = kinds(

@@ -15,7 +15,7 @@ import torch
 from torchshim.migrate.decompile import traits
 from torchshim.migrate.decompile.analyses.effects import tags_of
 from torchshim.migrate.decompile.analyses.flows import Read, flows, reachable
-from torchshim.migrate.decompile.ir import TENSOR, Instance, Op, Program, Var
+from torchshim.migrate.decompile.ir import TENSOR, Instance, Layer, Op, Program, Var
 
 _PACK = traits.kinds(prim="TupleConstruct ListConstruct")
 _UNPACK = traits.kinds(prim="TupleUnpack ListUnpack")
@@ -66,16 +66,28 @@ def _items(operand: Operand) -> Iterator[Operand]:
         yield from [] if is_number else [operand]
 
 
+def _parameters(layer: Layer) -> list[str]:
+    return list(inspect.signature(getattr(torch.nn, layer.name).forward).parameters)
+
+
 def alike_operands(op: Op) -> list[Operand]:
-    """The tensors that must all have one dtype, which is that of its weights if it has any."""
+    """The tensors that must all have one dtype, if they are floating."""
     names: Iterable[str] = ()
     if (module := _stock_layer(op)) and module.layer and is_layer(op):
-        names = inspect.signature(getattr(torch.nn, module.layer.name).forward).parameters
+        names = _parameters(module.layer)
     elif op.kind in traits.NEED_ONE_DTYPE or op.kind.removesuffix("_") in traits.STORE:
         names = op.arguments
     named = zip(range(len(op.inputs)), names, strict=False)
-    floating = (position for position, name in named if not name.endswith(_NOT_FLOATING))
+    skipped = _NOT_FLOATING if op.operator and op.kind != "aten::binary_cross_entropy" else ()
+    floating = (position for position, name in named if not name.endswith(skipped))
     return [item for position in floating for item in _items(Operand(op, position))]
+
+
+def may_not_be_floating(operand: Operand) -> bool:
+    """Whether it is passed to a stock layer as a mask or a target, which need not be floating."""
+    if (module := _stock_layer(operand.op)) is None or module.layer is None:
+        return False
+    return _parameters(module.layer)[operand.position].endswith(_NOT_FLOATING)
 
 
 def dtype_giver(op: Op) -> Var | None:

@@ -16,6 +16,7 @@ _EXPRESSIONS = {
     "py::or_zero": "_0 if _1 else 0",
     "py::truncating_div": "math.trunc(_0 / _1)",
     "py::cast": "_0.to(_1)",
+    "py::cast_if_floating": "_0.to(_1) if _0.is_floating_point() else _0",
     "py::div": "_0 / _1",
     "py::sub": "_0 - _1",
     "py::in": "_1 in _0",

@@ -28,7 +28,7 @@ def _name(var: Var, op: Op | None) -> str:
     return f"{op.kind.partition('::')[2].strip('_')}_{roles[0]}"
 
 
-def _hoist(cls: Class, are_weights: bool) -> None:
+def _hoist(program: Program, cls: Class) -> None:
     names: dict[Any, str] = {}
     scope = Names.of_members(cls)
 
@@ -39,7 +39,7 @@ def _hoist(cls: Class, are_weights: bool) -> None:
         if (key := identity(var)) not in names:
             names[key] = scope.new(_name(var, op))
             cls.add_attribute(names[key], var.type, var.constant)
-            if not are_weights:
+            if not program.is_frozen or id(var.constant) in program.precise_constants:
                 cls.keep_precision(names[key])
         return reached(receiver, (names[key],), var.type)
 
@@ -54,4 +54,4 @@ def _hoist(cls: Class, are_weights: bool) -> None:
 def hoist_constants(program: Program) -> None:
     for cls in program.classes:
         if cls.is_module:
-            _hoist(cls, are_weights=program.is_frozen)
+            _hoist(program, cls)

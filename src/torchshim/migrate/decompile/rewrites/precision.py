@@ -6,7 +6,7 @@ The archive has float32 both for `x.float()` and for `x.to(y.dtype)`. So each su
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import torch
 
@@ -17,6 +17,7 @@ from torchshim.migrate.decompile.analyses.precision import (
     alike_operands,
     dtype_giver,
     is_layer,
+    may_not_be_floating,
 )
 from torchshim.migrate.decompile.editing import Replacements, rewrite, users
 from torchshim.migrate.decompile.ir import (
@@ -28,6 +29,7 @@ from torchshim.migrate.decompile.ir import (
     Type,
     Var,
     constant,
+    leaves,
     pure_call,
 )
 from torchshim.migrate.decompile.reading import new_op
@@ -54,10 +56,26 @@ def keep_plain_tensors_precise(program: Program) -> None:
 
 def _is_plain_tensor(program: Program, var: Var) -> bool:
     """Whether it is a float32 tensor with dimensions that a cast of the model leaves alone."""
-    if isinstance(var.constant, torch.Tensor):
-        is_float = var.constant.dtype == torch.float32
-        return is_float and var.constant.dim() > 0 and not program.is_frozen
+    if isinstance(tensor := var.constant, torch.Tensor):
+        is_plain = not program.is_frozen or id(tensor) in program.precise_constants
+        return is_plain and tensor.dtype in (torch.float32, torch.complex64) and tensor.dim() > 0
     return var.member is not None and var.member.least_dtype == torch.float32
+
+
+def _tensor_constants(ops: Iterable[Op]) -> set[int]:
+    values = (leaf for op in ops for var in op.inputs for leaf in leaves(var.constant))
+    return {id(value) for value in values if isinstance(value, torch.Tensor)}
+
+
+def _frozen_tables(program: Program) -> set[int]:
+    """Freezing folds `table.float()` away, so only a constant that a layer takes may be rounded."""
+    layers = [
+        op for op in program.ops if op.kind in traits.NEED_ONE_DTYPE or "weight" in op.arguments
+    ]
+    lists = (
+        made for op in layers for var in op.inputs if (made := var.made_by("prim::ListConstruct"))
+    )
+    return _tensor_constants(program.ops) - _tensor_constants([*layers, *lists])
 
 
 def _is_activation(var: Var, wide: set[Hashable]) -> bool:
@@ -81,8 +99,15 @@ class _Plan:
             for number, (op, position) in enumerate(held):
                 self.baked[op] = position
                 lines[op] = op.source and (method.qualified_name, number, op.source)
-        plain = (var for op in program.ops for var in op.inputs if _is_plain_tensor(program, var))
-        starts = [*(var for op in self.baked for var in op.outputs), *plain]
+        starts = self._starts(program)
+        if program.is_frozen:
+            # The weights of a norm that is given a wide tensor were cast for it.
+            wide = Precision(program).wide(starts)
+            norms = (
+                op for op in program.ops if op.kind in traits.NORMALISE and op.inputs[0] in wide
+            )
+            program.precise_constants |= _tensor_constants(norms)
+            starts = self._starts(program)
         edited = (m for m in methods if m.is_traced or program.is_frozen) if starts else ()
         self.groups = {
             op: found for m in edited for op in m.body.walk() if (found := alike_operands(op))
@@ -92,6 +117,12 @@ class _Plan:
         self.wide: set[Hashable] = set()
         if starts:
             self._decide(Precision(program), starts, lines)
+
+    def _starts(self, program: Program) -> list[Var]:
+        """The values that are wide whatever they are made from."""
+        casts = (op for op in program.ops if any(v.constant is torch.float32 for v in op.inputs))
+        plain = (var for op in program.ops for var in op.inputs if _is_plain_tensor(program, var))
+        return [*(var for op in casts for var in op.outputs), *plain]
 
     def _decide(self, precision: Precision, starts: list[Var], lines: dict[Op, Hashable]) -> None:
         wide = precision.wide(starts)
@@ -145,7 +176,12 @@ class _Method:
             self.plan.narrow.add(var)
             return
         user.inputs[operand.position] = result = Var(TENSOR)
-        self.casts.setdefault(user, []).append(self.cast(var, like, user, result))
+        cast = self.cast(var, like, user, result)
+        if may_not_be_floating(operand):
+            cast.kind = "py::cast_if_floating"
+        if like is not None and like.is_constant and var in self.plan.wide:
+            cast.guess(1, like, "the layer was not float32")
+        self.casts.setdefault(user, []).append(cast)
 
     def reconcile(self, op: Op, group: list[Operand]) -> None:
         """None of these casts does anything in the dtype that the model was saved in."""
@@ -177,6 +213,7 @@ def follow_the_dtype(program: Program) -> None:
     tensors = [tensor for tensor in weights(program) if tensor.is_floating_point()]
     # Beside weights of another precision, float32 is a deliberate cast.
     if {tensor.dtype for tensor in tensors} == {torch.float32}:
+        program.precise_constants = _frozen_tables(program) if program.is_frozen else set()
         plan = _Plan(program)
         for cls, method in module_methods(program) if plan.wide or plan.baked else ():
             _Method(plan, cls, method, tensors[0].device).run()

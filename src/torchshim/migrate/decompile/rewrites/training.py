@@ -41,6 +41,15 @@ def _while_training(flag: Var, ops: list[Op], value: Var | None = None, name: st
     return Op("prim::If", [flag], [Var(FLOAT, name) for _ in given], blocks)
 
 
+def _is_stale_vector(op: Op) -> bool:
+    """Whether it is spectral norm's product with a vector that only training would update."""
+    if op.kind not in ("aten::dot", "aten::vdot"):
+        return False
+    vector = (op.inputs[0].made_by("aten::clone") or op).inputs[0]
+    is_spectral = vector.role == "buffer" and vector.path[-1].endswith("_u")
+    return is_spectral and _is_in_mode(_beside(vector, "training"), False)
+
+
 class _Modes:
     """For one traced method."""
 
@@ -100,6 +109,8 @@ class _Modes:
         return [branch]
 
     def rule(self, op: Op, _: Replacements) -> list[Op] | None:
+        if _is_stale_vector(op):
+            op.guess(0, op.inputs[0], "never updated")
         for position, (name, var) in enumerate(op.arguments.items()):
             if var.is_constant and op.operator and not is_authored(op.source):
                 if name in _FLAGS and not op.arguments.get("dropout", var).equals(0.0):
@@ -162,8 +173,8 @@ def follow_the_mode(program: Program) -> None:
     has_layers = any(cls.is_module and cls is not program.root.cls for cls in program.classes)
     if has_layers and program.was_traced:
         program.notes.append(
-            ".train() reaches layers, dropout and norms, but a trace has lost each "
-            "`if self.training` of the model's own"
+            ".train() reaches stock layers, dropout and batch norm, but a trace has lost every "
+            "other `if self.training`"
         )
     if dropouts:
         program.notes.append(

@@ -48,6 +48,17 @@ def _holds_tensors(type: Type, seen: frozenset[Class] = frozenset()) -> bool:
     return type == TENSOR or any(_holds_tensors(item, seen) for item in type.items)
 
 
+def _is_frozen(module: Instance) -> bool:
+    """Whether it has parameters, and none of them learns."""
+    learns = {
+        value.requires_grad
+        for _, each in module.named_modules()
+        for name, value in each.fields.items()
+        if each.cls.members[name].role == "parameter" and value is not None
+    }
+    return learns == {False}
+
+
 def _is_empty(cls: Class) -> bool:
     """Whether it is one of torch's layers that a trace never called, and kept nothing of."""
     is_stock = cls.qualified_name.startswith("torch.nn.")
@@ -93,7 +104,7 @@ class Modules:
 
     def _recipe(self, module: Instance) -> Recipe:
         if module.layer is not None:
-            return recipes.stock_layer(module.layer)
+            return recipes.stock_layer(module.layer, _is_frozen(module))
         if (group := self._groups.get(module)) is None:
             children = {name: self._value(module, name) for name in module.fields}
             if _is_empty(module.cls):

@@ -49,7 +49,7 @@ def _argument(value: Any) -> Recipe:
     return stock_layer(value) if isinstance(value, Layer) else fixed(syntax.literal(value))
 
 
-def stock_layer(layer: Layer) -> Recipe:
+def stock_layer(layer: Layer, is_frozen: bool = False) -> Recipe:
     declared = inspect.signature(getattr(torch.nn, layer.name)).parameters
     plain = (bool, int, float, str, type(None))
     defaults = {
@@ -62,10 +62,13 @@ def stock_layer(layer: Layer) -> Recipe:
         named = {name: parts[name] for name in order if name not in positional}
         cls = syntax.attribute(syntax.name("nn"), layer.name)
         call = syntax.call(cls, [parts[name] for name in positional], named)
-        return syntax.guessed(call, layer.guess)
+        syntax.guessed(call, layer.guess)
+        return syntax.template("_0.requires_grad_(False)", call) if is_frozen else call
 
     parts = tuple((name, _argument(value)) for name, value in layer.arguments.items())
-    return Recipe(("layer", layer.name, layer.guess, *positional), parts, write, defaults)
+    return Recipe(
+        ("layer", layer.name, layer.guess, is_frozen, *positional), parts, write, defaults
+    )
 
 
 def _initialiser(name: str, tensor: torch.Tensor, role: str) -> tuple[str, str]:
@@ -74,7 +77,7 @@ def _initialiser(name: str, tensor: torch.Tensor, role: str) -> tuple[str, str]:
     The archive has lost how its source made them, so these are the usual choices.
     """
     if role == "attribute":
-        return "placeholder", "_0"
+        return "placeholder" if tensor.numel() else "torch.empty", "_0"
     if role == "parameter" and tensor.dim() > 1 and tensor.numel() and tensor.dtype in _RANDOM:
         return "torch.empty", "nn.init.xavier_uniform_(_0)"
     return "torch.ones" if _STARTS_AT_ONE.search(name) else "torch.zeros", "_0"

@@ -1,5 +1,6 @@
 """`torchshim export`."""
 
+import inspect
 import logging
 import sys
 import tracemalloc
@@ -148,6 +149,10 @@ def test_running_out_of_memory_says_so(export):
     assert "ran out of memory" in said and "rejects" not in said
 
 
+@pytest.mark.skipif(
+    "serialize_state_dict" not in inspect.signature(serialize).parameters,
+    reason="this torch's serializer pickles the weights once more, and then drops them",
+)
 def test_saving_copies_no_weight(tmp_path):
     layer = nn.Linear(1024, 2048)
     program = torch.export.export(layer, (torch.ones(1024),))

@@ -74,6 +74,8 @@ def _comment_on_arguments(statement: ast.stmt) -> None:
 def _add_comments(statements: list[ast.stmt], indent: int = 0) -> None:
     """`ast` has no comments, so each statement with a guess becomes a name that holds its text."""
     for index, statement in enumerate(statements):
+        if not syntax.comment_on(statement):
+            continue
         bodies = [vars(statement)[key] for key in ("body", "orelse") if key in vars(statement)]
         for body in bodies:
             _add_comments(body, indent + 4)

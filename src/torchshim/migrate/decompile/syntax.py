@@ -93,7 +93,8 @@ def clone(node: N, replacements: Sequence[ast.expr] = ()) -> N:
         if replacements and isinstance(item, ast.Name) and _PLACEHOLDER.fullmatch(item.id):
             return clone(replacements[int(item.id[1:])])
         twin = type(item)(**{key: copied(value) for key, value in ast.iter_fields(item)})
-        vars(twin).update(guess=guess_of(item))
+        if "guess" in vars(item):
+            vars(twin)["guess"] = guess_of(item)
         return ast.copy_location(twin, item)
 
     result: N = copied(node)

@@ -41,6 +41,7 @@ class Draft:
     """The operator of each statement that has a body."""
     kinds: dict[ast.expr, str] = field(default_factory=dict)
     is_traced: bool = False
+    has_guesses: bool = False
     reads: collections.Counter[str] = field(default_factory=collections.Counter)
 
     def new_local(self, local: Local) -> str:

@@ -105,7 +105,7 @@ class Folder:
                 node = test
         locals_ = self.draft.locals
         names = (n.id for n in ast.walk(node) if isinstance(n, ast.Name) and n.id in locals_)
-        text = ast.unparse(node) + syntax.comment_on(node)
+        text = ast.unparse(node) + (syntax.comment_on(node) if self.draft.has_guesses else "")
         return len(text) + sum(len(locals_[n].hint or "x_") - len(n) for n in names)
 
     def may_move(self, position: int, effect: Effect) -> bool:

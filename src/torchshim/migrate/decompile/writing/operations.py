@@ -71,6 +71,7 @@ class Operations:
         args = [self.read(var) for var in op.inputs]
         for position, comment in op.guesses:
             syntax.guessed(args[position], comment)
+            self.draft.has_guesses = True
         if (written := self._structural(op, args) or plain.spell(op, args)) is None:
             written = tensors.spell(op, args)
             self.draft.tensor_calls.add(written)

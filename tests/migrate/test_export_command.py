@@ -11,6 +11,7 @@ import torch
 from models import Convolutional
 from support import run_cli, run_python, scripted
 from torch import Tensor, nn
+from torch._export.serde.serialize import serialize
 from warm import warm_python
 
 from torchshim.cli import main

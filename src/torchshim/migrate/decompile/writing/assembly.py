@@ -92,7 +92,7 @@ def _shadowed(statements: list[ast.stmt]) -> dict[str, set[str]]:
             names = {node.id for node in _names(scope.body)}
             local = {name[1:] for name in names if name[0] == "="}
             local |= {argument.arg for argument in scope.args.args + scope.args.kwonlyargs}
-            for name in names:
+            for name in (name for name in names if name[0] != "="):
                 found.setdefault(name, set()).update(local)
     return found
 

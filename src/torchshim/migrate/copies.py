@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -102,3 +103,8 @@ def scratch_copy(module: Module) -> Iterator[Module]:
             if not torch.equal(memory, before):
                 memory.copy_(before)
         constants.clear()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the memory of freed tensors of a few MB, and often cannot use it for new ones."""
+    ctypes.CDLL(None).malloc_trim(0)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 import torch
 
 from torchshim.jit.module import Module
-from torchshim.migrate.copies import scratch_copy
+from torchshim.migrate.copies import return_freed_memory, scratch_copy
 from torchshim.migrate.decompile.checking import require_forward, require_match, run_original
 from torchshim.migrate.decompile.folders import replacing_model
 from torchshim.migrate.decompile.formatting import formatted
 from torchshim.migrate.decompile.in_memory import built, with_record
 from torchshim.migrate.decompile.pipeline import translate
+from torchshim.migrate.sink import Sink
 from torchshim.tracing.example import Arguments
 
 _LONGEST_NAME = 255
@@ -46,28 +46,11 @@ def _extra_files(module: Module, notes: list[str]) -> dict[str, bytes]:
     return files
 
 
-class _Sink:
-    """torch's writer ends the process if a write fails. This keeps the failure for later."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.flush = file, lambda: None
-        self.failures: list[BaseException] = []
-
-    def write(self, data: bytes) -> int:
-        try:
-            if not self.failures:
-                self.file.write(data)
-        except BaseException as error:
-            self.failures.append(error)
-        return len(data)
-
-
 def _write(folder: Path, source: str, weights: dict[str, Any], extras: Mapping[str, bytes]) -> None:
     (folder / "model.py").write_text(source, encoding="utf-8")
     with open(folder / "weights.pt", "wb") as file:
-        torch.save(weights, sink := _Sink(file))  # type: ignore[arg-type]
-        if sink.failures:
-            raise sink.failures.pop()
+        torch.save(weights, sink := Sink(file))  # type: ignore[arg-type]
+        sink.raise_failure()
     for path, content in extras.items():
         (folder / "extra" / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / "extra" / path).write_bytes(content)
@@ -108,7 +91,7 @@ def publish(
             else:
                 with scratch_copy(module) as twin:
                     comparison = run_original(twin, example)
-            ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed blocks that it cannot reuse
+            return_freed_memory()
             weights = torch.load(folder / "weights.pt", weights_only=True)
             require_match(comparison, built(source, weights))
     return notes

@@ -11,11 +11,11 @@ import torch
 from torchshim._memory import is_out_of_memory
 from torchshim.errors import TorchError
 from torchshim.jit.module import Module
-from torchshim.migrate.copies import scratch_copy
+from torchshim.migrate.copies import return_freed_memory, scratch_copy
 from torchshim.migrate.export.refusal import refusal
 from torchshim.migrate.export.sizes import Rejection
 from torchshim.migrate.export.state import Contents
-from torchshim.migrate.export.weights import OwnWeights, parted_by_saving, return_freed_memory
+from torchshim.migrate.export.weights import OwnWeights, parted_by_saving
 from torchshim.tracing.comparison import Comparison, Model
 from torchshim.tracing.example import Arguments
 

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 import torch
 
 from torchshim import _torch
 from torchshim._trees import leaves
-from torchshim.migrate.copies import deep_copy
+from torchshim.migrate.copies import deep_copy, return_freed_memory
 
 
 def _is_strided(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta
-
-
-def return_freed_memory() -> None:
-    """glibc keeps the memory of freed tensors of a few MB, and often cannot use it for new ones."""
-    ctypes.CDLL(None).malloc_trim(0)
 
 
 class OwnWeights:

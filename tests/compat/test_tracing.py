@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import pickle
 import warnings
 
 import pytest
@@ -160,6 +161,45 @@ def test_an_exported_method_that_cannot_be_compiled_runs_and_says_so():
         assert_close(through_torchs_loader(ours)(x), model(x))
     whole = compat.trace_module(model, dict.fromkeys(["forward", "unit", "unused_layer"], x))
     assert_close(through_torchs_loader(whole).unit(-x), model.unit(-x))
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("offset", torch.ones(2))
+        self.count = 0
+
+    def forward(self, x):
+        return x + self.offset
+
+    @torch.jit.export
+    def remember(self, x):
+        self.offset = F.normalize(x + self.offset, dim=0)
+        self.count += 1 if self.training else 10
+        return self.count
+
+    @torch.jit.export
+    def twice(self):
+        self.count *= 2
+        return self.count
+
+
+@pytest.mark.parametrize(
+    "duplicate", [lambda view: view, copy.deepcopy, lambda view: pickle.loads(pickle.dumps(view))]
+)
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential])
+def test_an_exported_method_that_runs_as_python_shares_the_traces_state(wrap, duplicate):
+    def results(model):
+        layer = next(each for each in model.modules() if hasattr(each, "count"))
+        seen = [layer.remember(x), model(x), layer.twice(), layer.remember(x)]
+        layer.offset = -x
+        model.eval()
+        return [*seen, layer.remember(2 * x), model(x), layer.count]
+
+    x = torch.tensor([3.0, 4.0])
+    with pytest.warns(UserWarning, match="remember cannot be compiled"):
+        traced = compat.trace(wrap(Remembering()), x)
+    assert_close(results(duplicate(traced)), results(wrap(Remembering())))
 
 
 class Scaling(nn.Module):

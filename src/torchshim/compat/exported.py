@@ -16,6 +16,7 @@ import torch
 from torchshim._frames import user_stacklevel
 from torchshim._text import one_line
 from torchshim._torch import is_exported, is_torch
+from torchshim.compat.python_methods import call_sharing_state
 from torchshim.compat.scripted.modules import scripted_copy
 from torchshim.compat.scripted.user_code import may_branch
 from torchshim.compat.spelling import Uncompilable, spell_method
@@ -103,6 +104,6 @@ def view_with_exported_methods(model: TracedModel, module: Module) -> Any:
     view = module.to_torch()
     scripted: Any = eager and scripted_copy(model.model)
     for path, name, advice in eager:
-        method = getattr(scripted.get_submodule(path), name)
+        method = functools.partial(call_sharing_state, view, scripted, path, name)
         setattr(view.get_submodule(path), name, EagerMethod(method, advice))
     return view

@@ -1,0 +1,45 @@
+"""Runs an exported method as Python, on a scripted copy that shares its state with the trace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torchshim._torch import is_torch
+from torchshim.jit.sharing import native_module
+from torchshim.tracing.layer_calls import is_script_scalar
+
+
+def _shared_attributes(view: Any, scripted: Any, owner: Any) -> Iterator[tuple[Any, Any, str]]:
+    """The trace's layer, the copy's dict and the name, for each tensor or scalar that both have."""
+    for path, layer in scripted.named_modules():
+        if native_module(layer) is not None:
+            continue
+        traced = view.get_submodule(path)
+        module: Any = native_module(traced)
+        for holder in (layer._parameters, layer._buffers, vars(layer)):
+            for name, value in holder.items():
+                # As in torch, the layers that the method calls stay in the mode of their trace.
+                if name == "training" and layer is not owner:
+                    continue
+                if (is_torch(value) or is_script_scalar(value)) and name in module:
+                    yield traced, holder, name
+
+
+def call_sharing_state(
+    view: Any, scripted: Any, path: str, method: str, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Stored pickles name this function."""
+    owner = scripted.get_submodule(path)
+    shared = [
+        (traced, holder, name, getattr(traced, name))
+        for traced, holder, name in _shared_attributes(view, scripted, owner)
+    ]
+    for _, holder, name, value in shared:
+        holder[name] = value
+    try:
+        return getattr(owner, method)(*args, **kwargs)
+    finally:
+        for traced, holder, name, value in shared:
+            if holder[name] is not value:
+                setattr(traced, name, holder[name])

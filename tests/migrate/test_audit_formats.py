@@ -211,6 +211,14 @@ def test_a_deeply_nested_pickle_needs_no_recursion(tmp_path):
     assert audited(tmp_path, with_record("data.pkl", nested)).format == "damaged"
 
 
+@pytest.mark.parametrize("garbage", [b"\xff\xff", b"\0\0"])
+def test_damage_anywhere_in_the_zip_index_hides_no_archive(tmp_path, garbage):
+    for data in (archive(), zipped({"notes.txt": "first", "model.pt": archive()})):
+        start = zipfile.ZipFile(io.BytesIO(data)).start_dir
+        for at in range(start, len(data) - 1):
+            assert audited(tmp_path, data[:at] + garbage + data[at + 2 :]).fails_check, at - start
+
+
 def test_random_damage_never_raises_or_changes_what_an_archive_needs(tmp_path):
     generator, refused = random.Random(0), 0
 

@@ -9,7 +9,7 @@ from typing import IO
 
 from torchshim._formats import onnx
 from torchshim._formats.kinds import Kind
-from torchshim._formats.zips import ZIP_ERRORS, kind_of_zip
+from torchshim._formats.zips import ZIP_ERRORS, kind_of_zip, open_zip
 
 HEAD_SIZE = 512
 
@@ -51,7 +51,7 @@ def recognise(file: IO[bytes]) -> tuple[Kind, zipfile.ZipFile | None]:
         return kind, None
     # The index is at the end, so it also reveals an archive whose start is damaged.
     try:
-        archive = zipfile.ZipFile(file)
+        archive = open_zip(file)
     except ZIP_ERRORS:
         return Kind.CUT_ZIP if kind is Kind.ZIP else kind, None
     return kind_of_zip(archive), archive

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
+import struct
 import zipfile
 import zlib
+from typing import IO
 
 from torchshim._formats.kinds import Kind
 
@@ -15,6 +18,28 @@ _PT2_RECORDS = {"archive_format", "serialized_exported_program.json"}
 _TENSOR_DATA = re.compile(
     r"data/|constants/|tensors/|\.data/\w+\.storage$|serialized_(state_dict|constants|example)"
 )
+_END_RECORD = struct.Struct("<10xH10x")
+_ZIP64_END_RECORDS = struct.Struct("<32xQ36x")
+_LONGEST_ENDING = _ZIP64_END_RECORDS.size + _END_RECORD.size + 0xFFFF  # with a comment
+
+
+def _stated_entry_count(file: IO[bytes]) -> int:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_ENDING))
+    ending = file.read()
+    end = ending.rindex(b"PK\x05\x06", 0, len(ending) - _END_RECORD.size + 4)
+    zip64 = ending[:end][-_ZIP64_END_RECORDS.size :]
+    if len(zip64) == _ZIP64_END_RECORDS.size and zip64.startswith(b"PK\x06\x06"):
+        return int(_ZIP64_END_RECORDS.unpack(zip64)[0])
+    return int(_END_RECORD.unpack_from(ending, end)[0])
+
+
+def open_zip(file: IO[bytes]) -> zipfile.ZipFile:
+    """After a garbled length in the index, `zipfile` alone leaves the later entries out."""
+    archive = zipfile.ZipFile(file)
+    # Some writers let a count of 65,535 or more wrap around, so it may be too low.
+    if len(archive.infolist()) < _stated_entry_count(file):
+        raise zipfile.BadZipFile("its index lacks entries")
+    return archive
 
 
 def records_of(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:

@@ -202,6 +202,36 @@ def test_an_exported_method_that_runs_as_python_shares_the_traces_state(wrap, du
     assert_close(results(duplicate(traced)), results(wrap(Remembering())))
 
 
+class Collecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.counts = [torch.ones(2)], {"rows": 1}
+
+    def forward(self, x):
+        return x + 1
+
+    @torch.jit.export
+    def collect(self, x):
+        self.rows.append(F.normalize(x, dim=0))
+        self.counts["rows"] += 1
+
+    @torch.jit.export
+    def mean(self):
+        self.rows.append(self.rows[-1])
+        return torch.stack(self.rows).sum(0) / self.counts["rows"]
+
+
+def test_a_method_that_runs_as_python_shares_lists_and_dicts_with_compiled_ones():
+    def results(model):
+        return [(model.collect(x * step), model.mean()) for step in (1, -1, 2)]
+
+    x = torch.tensor([3.0, 4.0])
+    with pytest.warns(UserWarning, match="collect cannot be compiled") as heard:
+        traced = compat.trace(Collecting(), x)
+    assert not any("mean" in str(each.message) for each in heard)
+    assert_close(results(traced), results(Collecting()))
+
+
 class Scaling(nn.Module):
     def forward(self, x, factor: float = 1.0):
         return x * factor

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from torchshim._torch import is_torch
+from torchshim._torch import is_script_object
 from torchshim.jit.sharing import native_module
-from torchshim.tracing.layer_calls import is_script_scalar
 
 
 def _shared_attributes(view: Any, scripted: Any, owner: Any) -> Iterator[tuple[Any, Any, str]]:
-    """The trace's layer, the copy's dict and the name, for each tensor or scalar that both have."""
+    """The trace's layer, the copy's dict and the name, for each attribute that both have."""
     for path, layer in scripted.named_modules():
         if native_module(layer) is not None:
             continue
@@ -22,7 +21,7 @@ def _shared_attributes(view: Any, scripted: Any, owner: Any) -> Iterator[tuple[A
                 # As in torch, the layers that the method calls stay in the mode of their trace.
                 if name == "training" and layer is not owner:
                     continue
-                if (is_torch(value) or is_script_scalar(value)) and name in module:
+                if name in module and not is_script_object(value):
                     yield traced, holder, name
 
 
@@ -41,5 +40,6 @@ def call_sharing_state(
         return getattr(owner, method)(*args, **kwargs)
     finally:
         for traced, holder, name, value in shared:
-            if holder[name] is not value:
+            # The trace gave a copy of each list and dict, which the method may have changed.
+            if holder[name] is not value or isinstance(value, (list, dict, tuple)):
                 setattr(traced, name, holder[name])

@@ -302,15 +302,14 @@ def test_findings_whatever_the_filters(action):
     assert warnings.warn is plain_warn
 
 
-def test_a_replaced_buffer_is_a_finding():
-    class Counter(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("total", torch.zeros(1))
+@pytest.mark.parametrize("consumer", [torch.from_dlpack, np.from_dlpack])
+def test_a_tensor_that_leaves_through_dlpack_is_a_finding_unless_paused(consumer):
+    def shared(x):
+        return consumer(x)
 
-        def forward(self, x):
-            self.total = self.total + x
-            return self.total
-
-    with pytest.warns(torch.jit.TracerWarning, match="replaced its buffer 'total'"):
-        ts.trace(Counter(), torch.ones(1))
+    with pytest.warns(torch.jit.TracerWarning, match="DLPack"), ts.TracingSession() as session:
+        x = session.input(torch.ones(2))
+        with session.paused():
+            consumer(x)
+        shared(x)
+    assert [finding.line for finding in session.findings] == [line_of(shared, "consumer(x)")]

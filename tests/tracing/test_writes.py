@@ -210,3 +210,24 @@ def test_a_buffer_whose_trace_is_gone_is_converted_as_usual():
     gc.collect()
     before = model.running_mean
     assert model.double().running_mean.dtype == torch.float64 and before.dtype == torch.float32
+
+
+def writes_result(x):
+    y = x * 2
+    torch.dropout(y, 0.5, False).add_(1)
+    return y
+
+
+def writes_input(x):
+    y = x * 2
+    dropped = torch.dropout(y, 0.5, False)
+    y[0] = 5
+    return dropped
+
+
+def test_in_evaluation_a_write_reaches_both_sides_of_dropout():
+    for function in (writes_result, writes_input):
+        module = ts.trace(function, torch.ones(2))
+        for each in (module, reloaded(module)):
+            for step in range(4):  # the executor optimizes after the first calls
+                assert_close(each(torch.ones(2) * step), function(torch.ones(2) * step))

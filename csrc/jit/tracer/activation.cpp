@@ -4,6 +4,7 @@
 
 #include "state.h"
 #include "workarounds/argument_stash.h"
+#include "workarounds/idle_dropout.h"
 #include "workarounds/tracer_hooks.h"
 
 namespace torchshim {
@@ -62,6 +63,7 @@ std::string deactivate(Activation &activation) {
   if (!displaced) {
     jit::tracer::setTracingState(nullptr);
   }
+  set_dropout_distinct(false);
   shared.owned->recorder = {};
   drain_argument_stash(shared);
   return problem;

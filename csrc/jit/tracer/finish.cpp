@@ -96,6 +96,8 @@ void clean_up(const std::shared_ptr<jit::Graph> &graph) {
       prefer_detach(node);
     } else if (node->kind() == c10::aten::type_as) {
       declare_alias(node);
+    } else if (hides_write(node)) {
+      node->input(0)->replaceAllUsesAfterNodeWith(node, node->output());
     } else if (node->kind() == c10::aten::set_data) {
       require_visible_writes(node);
     } else if (node->kind() == c10::prim::CallFunction && !node->inputs().empty()) {
@@ -185,6 +187,7 @@ GraphRef finish_trace(Session &session, const std::string &method, bool keep_gra
   if (!exposed) {
     forget_all_values(*shared.state);
   }
+  read_assigned_attributes(*shown->graph, session);
   const std::vector<at::Tensor> state = settle_constants(*shown->graph, session);
   clean_up(shown->graph);
   if (exposed) {
@@ -200,6 +203,7 @@ GraphRef finish_trace(Session &session, const std::string &method, bool keep_gra
   if (!shown->graph->outputs().empty()) {
     define_methods(session, method, keep_graph ? shown->graph->copy() : shown->graph, state);
   }
+  apply_assignments(session);
   if (!keep_graph) {
     return nullptr;
   }

@@ -41,6 +41,12 @@ bool is_fixed_tensor(const Session &session, const jit::Value *value) {
     if (!slot.isTensor() || slot.toTensor().requires_grad()) {
       return false;
     }
+    const auto replaces_it = [&](const Assignment &assignment) {
+      return assignment.layer->getAttr(assignment.name).is(slot);
+    };
+    if (std::ranges::any_of(session.assignments, replaces_it)) {
+      return false;
+    }
     // A frozen parameter may be trained later.
     const auto &owner = node->input()->type()->expectRef<c10::ClassType>();
     if (owner.is_parameter(owner.getAttributeSlot(node->s(c10::attr::name)))) {

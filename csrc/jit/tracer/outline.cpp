@@ -103,6 +103,7 @@ public:
       if (is_call_mark(node)) {
         ends_call(node) ? end_call(node) : begin_call(node);
       } else if (!is_repeatable(node)) {
+        read_before_assignment(node);
         define(node->outputs(), append_copy(node, bodies_.back())->outputs(), bodies_.back());
       }
     }
@@ -158,6 +159,14 @@ private:
       slot_values_[node->output()] = slot;
     }
     return is_fixed;
+  }
+
+  // A slot is read where it is first needed, which must not be after it has got another tensor.
+  void read_before_assignment(const jit::Node *node) {
+    if (node->kind() == c10::prim::SetAttr && slot_values_.contains(node->input(0))) {
+      const ObjectPtr owner = slot_values_[node->input(0)].toObject();
+      read_slot(place_of(owner->getAttr(node->s(c10::attr::name))), bodies_.back());
+    }
   }
 
   static Place place_of(const c10::IValue &slot) {

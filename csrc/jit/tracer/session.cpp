@@ -6,6 +6,7 @@
 #include "jit/runtime/call.h"
 #include "jit/runtime/ivalue.h"
 #include "workarounds/current_state.h"
+#include "workarounds/idle_dropout.h"
 
 using namespace torchshim;
 
@@ -192,6 +193,7 @@ ts_new ts_session_new(ts_activation *handle, ts_request modules, int has_model) 
     }
     session->activation->session = session;
     session->activation->state->in_session = true;
+    set_dropout_distinct(true);
     return std::make_unique<ts_session>(std::move(session));
   });
 }

@@ -20,12 +20,20 @@ struct Mirror {
   std::unordered_set<const c10::ivalue::Object *> compiled;
 };
 
+// The traced code gave a layer's attribute another tensor.
+struct Assignment {
+  ObjectPtr layer;
+  std::string name;
+  at::Tensor tensor;
+};
+
 struct Session : Mirror {
   std::shared_ptr<Activation> activation;
   LayerCalls layer_calls;
   // The graph's first input, once anything needs the module.
   std::shared_ptr<jit::Wrap<jit::Value>> self;
   std::unordered_map<std::string, c10::IValue> fixed_inputs;
+  std::vector<Assignment> assignments;
 };
 
 // Whether a variable of this name would hide something that an archive's code needs.
@@ -40,6 +48,13 @@ void capture_constant(const at::Tensor &constant, Activation &activation);
 // Called once the trace has ended. Returns the tensors of those constants that are state: the
 // trace writes to their memory, and the next call must see that.
 std::vector<at::Tensor> settle_constants(jit::Graph &graph, const Session &session);
+
+// Where the trace took the earlier tensor of an assigned attribute for a constant, makes it read
+// the attribute instead.
+void read_assigned_attributes(jit::Graph &graph, const Session &session);
+
+// Leaves the attributes as the traced call left those of the model.
+void apply_assignments(Session &session);
 
 // Gives the root module a method that runs the trace. With `keep_graph` it returns the flat trace
 // as it should be shown; without, the method takes the graph and the state must not be used.

@@ -13,4 +13,8 @@ bool may_write(const jit::Use &use);
 
 bool may_be_written(const jit::Value *value);
 
+// Whether the node is a dropout in evaluation, whose input and result are one tensor, and a write
+// to one of them is read through the other. libtorch's optimizer could drop or move that write.
+bool hides_write(const jit::Node *node);
+
 } // namespace torchshim

@@ -1,4 +1,4 @@
-"""Sees a tracing thread's uses of `no_grad`, its relatives and `Tensor.data`.
+"""Sees a tracing thread's uses of `no_grad`, its relatives, `Tensor.data` and DLPack.
 
 None of them runs an operator, so libtorch's tracer misses them. Reading the grad mode at each
 operator would not do: under an outer `no_grad`, an inner one leaves it as it was. So while a thread
@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 class Watcher(Protocol):
     def call(self, member: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Runs a member of a grad mode's context manager, which is the first of `args`."""
+        """Runs a member of a tensor or of a grad mode's context manager, the first of `args`."""
 
     def got_data(self, tensor: Any, data: Any) -> None: ...
 
@@ -73,6 +73,7 @@ def _overrides(torch: Any) -> list[tuple[type, str, _Method | _Data]]:
     managers = torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode
     members = [(manager, name) for manager in managers for name in ("__enter__", "__exit__")]
     members += [(torch.set_grad_enabled, "__init__"), (torch.set_grad_enabled, "__call__")]
+    members += [(torch.Tensor, "__dlpack__")]
     return [
         (torch.Tensor, "data", _Data(torch.Tensor.data)),
         *((owner, name, _Method(name, getattr(owner, name))) for owner, name in members),

@@ -43,7 +43,8 @@ def _wrap_apply(torch: Any) -> None:
     torch.nn.Module._apply = apply
 
 
-def keep_shared(buffers: Iterable[Any]) -> None:
-    for buffer in buffers:
-        _wrap_apply(sys.modules["torch"])
-        _shared[id(buffer)] = buffer
+def keep_shared(layers: Iterable[Any]) -> None:
+    for buffer in (each for layer in layers for each in layer._buffers.values()):
+        if buffer is not None:
+            _wrap_apply(sys.modules["torch"])
+            _shared[id(buffer)] = buffer

@@ -62,6 +62,14 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
         """Does nothing if the layer has an attribute of that name."""
         check(lib.ts_session_attribute(self._ptr, layer, *utf8("name", name), Variables(value)))
 
+    def is_constant(self, tensor: object) -> bool:
+        """Whether the trace has used the tensor without knowing where it came from."""
+        return bool(check(lib.ts_session_is_constant(self._ptr, Variables(tensor))))
+
+    def assign(self, layer: int, name: str, tensor: object) -> None:
+        """Makes each call end by storing the tensor in an attribute that the layer has."""
+        check(lib.ts_session_assign(self._ptr, layer, *utf8("name", name), Variables(tensor)))
+
     def compile_method(self, layer: int, source: str) -> None:
         """Gives a layer a method that is written in TorchScript text."""
         check(lib.ts_session_compile(self._ptr, layer, *utf8("source", source)))

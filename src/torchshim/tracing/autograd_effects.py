@@ -1,4 +1,7 @@
-"""Records what the traced code tells autograd: its grad modes, and its uses of `Tensor.data`."""
+"""Records what the traced code tells autograd: its grad modes, and its uses of `Tensor.data`.
+
+It also warns where a tensor leaves torch through DLPack.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +18,17 @@ from torchshim._torch import is_torch
 from torchshim._workarounds import autograd_calls
 from torchshim.errors import TraceError
 from torchshim.jit.module_builder import ModuleBuilder
+from torchshim.jit.tracing_state import TracingState
 from torchshim.jit.warning_listener import Listener
 from torchshim.tensor import Tensor
 
 _UNKNOWN_MODE = (
     "the trace is made without gradients, so it cannot tell whether this block switches them off "
     "or follows the caller, and lets it follow: trace with gradients on to keep the block"
+)
+_LEFT_THROUGH_DLPACK = (
+    "Handing a tensor over through DLPack might cause the trace to be incorrect: whatever is made "
+    "from it will be a constant, so compute it with torch operators, or splice it in"
 )
 
 
@@ -100,7 +108,10 @@ class AutogradEffects:
     ) -> Any:
         before = self._block
         result = original(manager, *args, **kwargs)
-        if member == "__init__":  # only set_grad_enabled acts here, so it needs no `with`
+        if member == "__dlpack__":
+            if TracingState.current() is not None:  # it is not paused
+                self._listener.hear(_LEFT_THROUGH_DLPACK, sys._getframe())
+        elif member == "__init__":  # only set_grad_enabled acts here, so it needs no `with`
             self._outside[manager] = before
             self._switch(self._after_plain_call(manager.mode))
         elif member == "__enter__":

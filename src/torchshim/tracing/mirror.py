@@ -16,7 +16,7 @@ AttributesOf = Callable[[Any], dict[str, Any]]
 """Gives those plain attributes of a layer that its module is to have too."""
 
 
-def _identifier(name: str) -> str:
+def identifier(name: str) -> str:
     name = re.sub(r"\W", "_", name, flags=re.ASCII)
     return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
 
@@ -27,7 +27,7 @@ def _class_name(cls: type) -> str:
 
     is_namesake = vars(nn).get(cls.__name__, cls) is not cls
     parts = [*(cls.__module__.split(".") if is_namesake else ()), cls.__name__]
-    return ".".join(["__torch__", *map(_identifier, parts)])
+    return ".".join(["__torch__", *map(identifier, parts)])
 
 
 def _present(slots: dict[str, Any]) -> dict[str, Any]:
@@ -49,8 +49,6 @@ class Mirror:
         """Where each layer is in `layers`, by its `id`."""
         self.entries: list[tuple[Any, ...]] = []
         """What `ModuleBuilder` takes for each layer."""
-        self.buffers: list[tuple[Any, str, Any]] = []
-        """Each layer, the name of one of its buffers, and the tensor that this was."""
         self.specialized: set[int] = set()
         """The positions of the layers that a trace has called with anything but tensors."""
         if model is None:
@@ -72,7 +70,6 @@ class Mirror:
 
     def _own_slots(self, layer: Any) -> tuple[Any, ...]:
         buffers = _present(layer._buffers)
-        self.buffers.extend((layer, name, tensor) for name, tensor in buffers.items())
         transient = [name for name in buffers if name in layer._non_persistent_buffers_set]
         attributes = {name: buffers.pop(name) for name in transient}
         attributes |= self._attributes_of(layer)

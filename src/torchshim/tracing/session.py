@@ -22,6 +22,7 @@ from torchshim.jit.module_builder import ModuleBuilder
 from torchshim.jit.sharing import native_module
 from torchshim.jit.tracing_state import TracingState
 from torchshim.tensor import Tensor, is_array
+from torchshim.tracing.assignments import Assignments
 from torchshim.tracing.autograd_effects import AutogradEffects
 from torchshim.tracing.layer_calls import LayerCalls
 from torchshim.tracing.mirror import Mirror
@@ -60,14 +61,15 @@ class TracingSession:
         self._builder: ModuleBuilder | None = None
         self._finished: tuple[Graph, Module | None] | None = None
         self._input_names = {"self"}
-        self._buffers: list[tuple[Any, str, Any]] = []
+        self._assignments: Assignments | None = None
         self._watchers: list[AutogradEffects | LayerCalls] = []
 
     def __enter__(self) -> TracingSession:
         if self._activation is not None:
             raise TraceError("a session records once and cannot be nested: make a new one")
-        mirror = self._mirror()
-        self._buffers = mirror.buffers
+        self._assignments = self._model_assignments()
+        self._assignments.begin()
+        mirror = self._assignments.mirror
         activation = Activation(self._state, quiet=self._quiet)
         try:
             activation.begin()
@@ -84,21 +86,21 @@ class TracingSession:
             self._abandon()
             raise
 
-    def _mirror(self) -> Mirror:
-        return Mirror(self._model)
+    def _model_assignments(self) -> Assignments:
+        return Assignments(Mirror(self._model))
 
     def _new_builder(self, activation: Activation, mirror: Mirror) -> ModuleBuilder:
         return ModuleBuilder(activation, mirror.entries, self._model is not None)
 
     def _exit(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        builder, activation = self._builder, self._activation
-        if builder is None or activation is None:
+        builder, activation, assignments = self._builder, self._activation, self._assignments
+        if builder is None or activation is None or assignments is None:
             return
         activation.end(error)
         if error is None:
-            self._report_replaced_buffers(activation)
+            assignments.repeat(builder)
             self._finished = builder.finish(self._method, keep_graph=self._keeps_graph)
-            keep_shared(tensor for _, _, tensor in self._buffers)
+            keep_shared(assignments.mirror.layers)
 
     def _abandon(self) -> None:
         if self._activation is None:
@@ -145,10 +147,13 @@ class TracingSession:
         """Declares the next input: a tensor, or tuples, lists and dicts of them.
 
         Go on with the result. It holds the same tensors, except that one which the trace already
-        knows is replaced by a new view of its memory.
+        knows is replaced by a new view of its memory, and a plain attribute of the model by a copy.
         """
         builder, _ = self._recording()
         name = self._new_input_name(name)
+        if held := self._assignments and self._assignments.held_among(example):
+            with self.paused():
+                example = map_leaves(lambda x: x.clone() if id(x) in held else x, example)
         bound = iter(builder.add_input(name, example))
         self._input_names.add(name)
 
@@ -218,15 +223,6 @@ class TracingSession:
     def _unknown_view(self, leaf: Any) -> Any:
         """A tensor that the trace knows must keep its meaning, so a new role gets a new view."""
         return leaf.view_as(leaf) if is_torch(leaf) and self._state.has_value(leaf) else leaf
-
-    def _report_replaced_buffers(self, activation: Activation) -> None:
-        for owner, name, tensor in self._buffers:
-            if owner._buffers.get(name) is not tensor:
-                activation.listener.hear(
-                    f"{type(owner).__name__} replaced its buffer {name!r}, which a trace does not "
-                    "repeat: update it in place instead",
-                    sys._getframe(),
-                )
 
     def _raise_warning_errors(self) -> None:
         if self._activation is not None:

@@ -12,6 +12,7 @@ from torchshim.jit.activation import Activation
 from torchshim.jit.module import Module
 from torchshim.jit.module_builder import ModuleBuilder
 from torchshim.jit.sharing import native_module
+from torchshim.tracing.assignments import Assignments
 from torchshim.tracing.example import Arguments
 from torchshim.tracing.layer_calls import parameter_names
 from torchshim.tracing.mirror import AttributesOf, Mirror
@@ -72,6 +73,7 @@ class TracedModel:
     ) -> None:
         self.model: Any = model if native_module(model) is None else None
         self.mirror = Mirror(self.model, attributes_of)
+        self.assignments = Assignments(self.mirror)
         self.builder: ModuleBuilder | None = None
         """Of the latest trace."""
         self._options = strict, force_outplace
@@ -101,8 +103,8 @@ class _MethodSession(TracingSession):
         super().__init__(traced.model, strict, outplace)
         self._traced, self._method = traced, method
 
-    def _mirror(self) -> Mirror:
-        return self._traced.mirror
+    def _model_assignments(self) -> Assignments:
+        return self._traced.assignments
 
     def _new_builder(self, activation: Activation, mirror: Mirror) -> ModuleBuilder:
         modules = self._traced.builder or mirror.entries

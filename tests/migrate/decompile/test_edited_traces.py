@@ -102,6 +102,39 @@ def test_either_mode_is_that_of_the_source(trace, name, traced_in_training):
         assert_close(*results)
 
 
+def in_place_residual(self, x):
+    x = x * 2
+    x += self.drop(x).sin()
+    return x
+
+
+RESIDUALS = {
+    "layer": lambda self, x: x + self.fc(self.drop(x)),
+    "function": lambda self, x: self.fc(F.dropout(x, 0.5, self.training)) + x,
+    "channels": lambda self, x: F.dropout1d(x, 0.5, self.training).sin() * x,
+    "alpha": lambda self, x: F.alpha_dropout(x, 0.5, self.training) - x,
+    "alpha channels": lambda self, x: F.feature_alpha_dropout(x, 0.5, self.training) - x,
+    "twice": lambda self, x: self.drop(x) * self.drop(x),
+    "both used again": lambda self, x: (y := self.drop(x)) * self.fc(y) + x,
+    "weight": lambda self, x: F.linear(x, self.drop(self.fc.weight)) + self.fc(x),
+    "in place": in_place_residual,
+}
+
+
+@pytest.mark.parametrize("name", RESIDUALS)
+def test_our_trace_tells_dropouts_input_from_its_result(name):
+    source = Function(RESIDUALS[name], fc=nn.Linear(4, 4), drop=nn.Dropout()).eval()
+    archive = archive_of(ts.trace(source, X))
+    assert "its input is not used later" not in source_of(archive)
+    model = decompiled(archive)
+    for mode in (False, True):
+        results = []
+        for each in (model, source):
+            torch.manual_seed(0)
+            results.append(each.train(mode)(X + 1))
+        assert_close(*results)
+
+
 class Rotary(nn.Module):
     def __init__(self):
         super().__init__()
@@ -259,7 +292,7 @@ def commented(archive):
         (lambda self, x: self.spectral(x), "dot(", "never updated"),
         (lambda self, x: self.frozen(x), "self.", "frozen on purpose"),
         (lambda self, x: F.scaled_dot_product_attention(x, x, x), "x", "no dropout in training"),
-        (lambda self, x: x + self.fc(self.drop(x)), "self.drop(", "its input is not used later"),
+        (lambda self, x: (y := self.drop(x)) + self.fc(y), "drop(", "its input is not used later"),
     ],
 )
 def test_a_guess_has_a_comment_on_its_line(trace, function, code, comment):

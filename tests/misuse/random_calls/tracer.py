@@ -62,6 +62,18 @@ def open_session(c):
     return session, session.input(torch.ones(2))
 
 
+def trace_assignments(c):
+    model = torch.nn.Identity()
+    model.first, model.rest = torch.ones(2), ts.Tensor(c.tensor()).torch()
+    model.register_buffer("total", torch.zeros(2))
+    with ts.TracingSession(model) as session:
+        x = session.input(torch.ones(2))
+        session.output(x + model.total + model.first)
+        for name in ("first", "rest", "total"):
+            setattr(model, name, c.choose(x, x * 2, model.rest, None))
+    return session.module(torch.ones(2))
+
+
 def splice(c, session):
     x = ts.Tensor(c.tensor()).torch()
     with session.paused():
@@ -94,6 +106,8 @@ def on_state(c):
 
 
 def on_session(c):
+    if c.chance(0.1):
+        c.call(trace_assignments, c)
     if not c.pools["TracingSession"] or c.chance(0.15):
         c.call(open_session, c)
         return

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import operator
+from collections import deque
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -37,7 +38,7 @@ class Parts:
         self.slots: list[tuple[Object, str, Any]] = []
         for function in functions:
             for variable in _variables_of(function):
-                if not isinstance(variable, (list, dict, tuple)):
+                if not isinstance(variable, (list, deque, dict, tuple)):
                     self._visit(variable)
         self._visit(constants)
 
@@ -58,7 +59,7 @@ class Parts:
             self._visit_compiled(compiled)
         elif isinstance(value, torch.nn.Module):
             self._visit(vars(value))
-        elif isinstance(value, (list, dict, tuple)):
+        elif isinstance(value, (list, deque, dict, tuple)):
             if not isinstance(value, tuple):
                 self.containers.append(value)
             for item in list(value.values() if isinstance(value, dict) else value):
@@ -78,9 +79,10 @@ class Parts:
         return {*map(id, objects), *(slot[0] for slot in self.slots)}
 
 
-def _restore_list(live: list[Any], saved: list[Any]) -> None:
+def _restore_list(live: list[Any] | deque[Any], saved: list[Any]) -> None:
     if len(live) != len(saved) or any(map(operator.is_not, live, saved)):
-        live[:] = saved
+        live.clear()
+        live.extend(saved)
 
 
 def _restore_dict(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
@@ -109,7 +111,9 @@ class SavedState:
     def __init__(self, parts: Parts) -> None:
         self._slots = parts.slots
         self._tensors = [(tensor, tensor.data, tensor.data.clone()) for tensor in parts.tensors]
-        self._lists = [(each, list(each)) for each in parts.containers if isinstance(each, list)]
+        self._lists = [
+            (each, list(each)) for each in parts.containers if not isinstance(each, dict)
+        ]
         self._dicts = [(each, dict(each)) for each in parts.containers if isinstance(each, dict)]
         self._generators = [(each, each.get_state()) for each in parts.generators]
 

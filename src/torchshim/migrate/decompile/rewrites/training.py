@@ -143,7 +143,10 @@ def _is_ambiguous(program: Program, op: Op, readers: Readers) -> bool:
     """A trace shows dropout's result also where the source used the value before dropout."""
     reads = (user for var in op.outputs for user in readers[var])
     is_shared = sum(getattr(user, "kind", "") != "aten::size" for user in reads) > 1
-    return is_shared and not is_authored(op.source) and _is_idle_dropout(program, op)
+    if not is_shared or is_authored(op.source) or not _is_idle_dropout(program, op):
+        return False
+    # Where the input is used later, the tracer has told the two apart.
+    return all(readers[var][-1:] in ([], [op]) for var in op.inputs if var.type == TENSOR)
 
 
 def _listed(places: list[str]) -> str:

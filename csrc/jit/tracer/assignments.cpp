@@ -1,0 +1,66 @@
+// Repeats the traced code's assignments to its model's attributes, at the end of each call.
+#include "session.h"
+#include "workarounds/current_state.h"
+
+using namespace torchshim;
+
+void torchshim::read_assigned_attributes(jit::Graph &graph, const Session &session) {
+  std::unordered_map<const c10::TensorImpl *, jit::Node *> stores;
+  // The graph's last stores are those of the assignments, in the same order.
+  auto store = graph.nodes().rbegin();
+  for (auto each = session.assignments.rbegin(); each != session.assignments.rend(); ++each) {
+    while (store->kind() != c10::prim::SetAttr) {
+      ++store;
+    }
+    stores[each->layer->getAttr(each->name).unsafeToTensorImpl()] = *store++;
+  }
+  for (jit::Node *node : graph.nodes()) {
+    const at::Tensor *tensor = tensor_constant(node);
+    if (const auto found = tensor ? stores.find(tensor->unsafeGetTensorImpl()) : stores.end();
+        found != stores.end()) {
+      // Before the first store, since the constant may itself be what a later one assigns.
+      jit::WithInsertPoint start(found->second->input(0)->node()->next());
+      node->output()->replaceAllUsesWith(
+          graph.insertGetAttr(found->second->input(0), found->second->s(c10::attr::name)));
+    }
+  }
+}
+
+void torchshim::apply_assignments(Session &session) {
+  for (const auto &[layer, name, tensor] : std::exchange(session.assignments, {})) {
+    layer->setAttr(name, tensor);
+  }
+}
+
+ts_status ts_session_is_constant(ts_session *handle, ts_request cell) {
+  return guarded([&] {
+    const Session &session = *deref(handle).session;
+    const at::Tensor tensor(Cell(cell).tensor());
+    StateGuard guard(*session.activation->state);
+    CurrentState current(session.activation->state->state);
+    TracingState &state = state_of(session);
+    return session.activation->captured.contains(tensor.unsafeGetTensorImpl()) ||
+           (state.hasValue(tensor) &&
+            state.getValue(tensor)->node()->kind() == c10::prim::Constant);
+  });
+}
+
+// Called between the end of the recording and ts_session_finish.
+ts_status ts_session_assign(ts_session *handle, size_t layer, const char *name, size_t size,
+                            ts_request cell) {
+  return guarded([&] {
+    Session &session = *deref(handle).session;
+    OwnedState &shared = *session.activation->state;
+    const Assignment assignment{
+        session.layers.at(layer), {name, size}, at::Tensor(Cell(cell).tensor())};
+    StateGuard guard(shared);
+    CurrentState current(shared.state);
+    TracingState &state = *shared.state;
+    require_traceable(state, assignment.layer);
+    require_traceable(state, assignment.tensor);
+    jit::Value *value = state.getValue(assignment.tensor);
+    state.graph->insertNode(
+        state.graph->createSetAttr(state.getValue(assignment.layer), assignment.name, value));
+    session.assignments.push_back(assignment);
+  });
+}

@@ -1,0 +1,143 @@
+"""Finds the traced code's assignments, as in `self.total = self.total + x`, and repeats them.
+
+An assignment runs no operator. So the tensors that the layers hold are compared before and after.
+"""
+
+from __future__ import annotations
+
+import collections
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+from torchshim._checks import MAX_NESTING
+from torchshim.errors import TraceError
+from torchshim.jit.module_builder import ModuleBuilder
+from torchshim.tracing.mirror import Mirror, identifier
+
+_Keys = tuple[Hashable, ...]
+_CONTAINERS = (tuple, list, dict, collections.deque)
+_REGISTRIES = ("_parameters", "_buffers")
+
+
+class _Place(NamedTuple):
+    """A layer's position in the mirror, then an attribute's name and any subscripts."""
+
+    layer: int
+    keys: _Keys
+
+
+def _tensors_in(container: Any, outer: tuple[int, ...] = ()) -> Iterator[tuple[_Keys, Any]]:
+    if len(outer) > MAX_NESTING:
+        return
+    tensor_class = sys.modules["torch"].Tensor
+    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+        if isinstance(item, tensor_class):
+            yield (key,), item
+        elif isinstance(item, _CONTAINERS) and item and id(item) not in outer:
+            for keys, tensor in _tensors_in(item, (*outer, id(item))):
+                yield (key, *keys), tensor
+
+
+def _held_tensors(mirror: Mirror) -> dict[_Place, Any]:
+    return {
+        _Place(position, keys[1:] if keys[0] in _REGISTRIES else keys): tensor
+        for position, layer in enumerate(mirror.layers)
+        for keys, tensor in _tensors_in(vars(layer))
+    }
+
+
+def _version(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+class Assignments:
+    """For one traced module, which may get several methods."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self.mirror = mirror
+        self._slots = {
+            _Place(position, (name,)): name
+            for position, (_, _, *slots, _) in enumerate(mirror.entries)
+            for names in slots
+            for name in names
+        }
+        self._held: dict[_Place, Any] = {}
+        self._versions: dict[_Place, int] = {}
+        # For a tensor that is no slot, whether an earlier method read it and whether it changed it.
+        self._earlier: dict[_Place, tuple[bool, bool]] = {}
+
+    def begin(self) -> None:
+        self._held = _held_tensors(self.mirror)
+        self._versions = {p: _version(t) for p, t in self._held.items() if p not in self._slots}
+
+    def held_among(self, example: object) -> set[int]:
+        """The ids of the example's tensors that are also plain attributes."""
+        plain = {id(self._held[place]) for place in self._versions}
+        return plain and plain & {id(tensor) for _, tensor in _tensors_in([example])}
+
+    def _describe(self, place: _Place) -> str:
+        name, *subscripts = place.keys
+        owner = type(self.mirror.layers[place.layer]).__name__
+        return f"{owner}.{name}" + "".join(f"[{key!r}]" for key in subscripts)
+
+    def _require_one_method(self, place: _Place, is_read: bool, is_changed: bool) -> None:
+        was_read, was_changed = self._earlier.get(place, (False, False))
+        if (was_read and is_changed) or (was_changed and is_read):
+            raise TraceError(
+                f"one traced method changes {self._describe(place)} and another reads it, but "
+                "each would have its own copy: register it as a buffer or, if only its first "
+                "use changes it, call the model once beforehand"
+            )
+        self._earlier[place] = was_read or is_read, was_changed or is_changed
+
+    def _require_repeatable(
+        self, place: _Place, now: dict[_Place, Any], twins: list[_Place]
+    ) -> None:
+        if place not in now:
+            raise TraceError(
+                f"the traced code took the tensor out of {self._describe(place)}, which a trace "
+                "cannot repeat: assign another tensor, or update it in place"
+            )
+        for twin in twins:
+            if now.get(twin) is not now[place]:
+                raise TraceError(
+                    f"the traced code assigns to {self._describe(place)}, which was the same "
+                    f"tensor as {self._describe(twin)}, so the trace cannot tell which of them it "
+                    "read: give one of them a clone"
+                )
+
+    def _add_slot(self, builder: ModuleBuilder, place: _Place) -> None:
+        layer = self.mirror.layers[place.layer]
+        name = identifier("_".join(map(str, place.keys)))
+        taken = {each for other, each in self._slots.items() if other.layer == place.layer}
+        while name in taken or ((name,) != place.keys and hasattr(layer, name)):
+            name += "_"
+        builder.add_attribute(place.layer, name, self._held[place])
+        self._slots[place] = name
+
+    def repeat(self, builder: ModuleBuilder) -> None:
+        """Ends the recording with each assignment that the trace or its user could notice."""
+        held, now = self._held, _held_tensors(self.mirror)
+        places_of = collections.defaultdict(list)
+        for place, tensor in held.items():
+            places_of[id(tensor)].append(place)
+        replaced = [place for place in held if now.get(place) is not held[place]]
+        # An assignment may be the only reader of another attribute, as in a shift register.
+        while due := [p for p in replaced if p in self._slots or builder.is_constant(held[p])]:
+            for place in due:
+                self._require_repeatable(place, now, places_of[id(held[place])])
+                if place not in self._slots:
+                    self._require_one_method(place, True, True)
+                    self._add_slot(builder, place)
+                builder.assign(place.layer, self._slots[place], now[place])
+                replaced.remove(place)
+            # A layer's own method no longer does all that calling the layer did.
+            self.mirror.specialized.update(range(len(self.mirror.layers)))
+        for place, version in self._versions.items():
+            if place not in self._slots:
+                is_changed = now.get(place) is not held[place] or _version(held[place]) != version
+                self._require_one_method(place, builder.is_constant(held[place]), is_changed)
+        for place in now.keys() - held.keys():
+            self._require_one_method(place, False, True)
+        self._held, self._versions = {}, {}

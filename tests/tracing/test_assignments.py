@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 STEPS = [torch.tensor([[1.0, 2.0]]) * step for step in (1, -3, 5, 2)]
+ZERO = torch.zeros(1, 2)
 
 
 class Stateful(nn.Module):
@@ -72,6 +73,11 @@ def grow(self, x):
     return self.cache["keys"].mean(0, keepdim=True)
 
 
+def reset(self, x):
+    y, self.a = x + self.a, ZERO
+    return y
+
+
 def read_around_layer(self, x):
     before = self.inner.a
     return self.inner(self.inner(x)) + before * self.inner.a
@@ -86,6 +92,7 @@ MODELS = {
     "tuple": lambda: Stateful(recur, cell=nn.LSTMCell(2, 2), hidden=(row(), row())),
     "deque": lambda: Stateful(shift, frames=collections.deque([row(1.0), row(2.0), row()], 3)),
     "dict": lambda: Stateful(grow, cache={"keys": row()}),
+    "reset": lambda: Stateful(reset, a=row(3.0)),
     "outer reader": lambda: Stateful(read_around_layer, inner=Stateful(accumulate, a=row())),
 }
 FORMS = {
@@ -146,6 +153,42 @@ def test_a_block_without_gradients_covers_state_that_will_have_one():
 def test_an_attribute_that_is_assigned_but_never_read_is_no_state():
     model = nn.utils.spectral_norm(nn.Linear(2, 2)).eval()
     assert "SetAttr" not in str(ts.trace(model, row()).to_torch().graph)
+
+
+def prepare_once(self, x):
+    if not self.is_ready:
+        self.a, self.is_ready = self.a * 2, True
+    return x * self.a
+
+
+@pytest.mark.parametrize("buffers", [["a"], []])
+def test_an_assignment_that_only_the_first_call_makes_is_not_repeated(buffers):
+    source = Stateful(prepare_once, buffers, a=row(3.0), is_ready=False)
+    with pytest.warns(torch.jit.TracerWarning, match=r"Stateful\.a, which a second call does not"):
+        traced = ts.trace(source, row())
+    assert_close([traced(x) for x in STEPS], [source(x) for x in STEPS])
+
+
+def test_the_second_call_leaves_nothing_behind():
+    def step(self, x):
+        self.a, self.calls = self.a + self.norm(x.expand(2, 2) + torch.rand(2, 2)), self.calls + 1
+        return self.a
+
+    seen = []
+    for run in (ts.trace, lambda model, x: model(x)):
+        torch.manual_seed(0)
+        run(model := Stateful(step, ["a"], a=row(), calls=0, norm=nn.BatchNorm1d(2)), row(7.0))
+        seen.append((model.state_dict(), model.calls, model.a.requires_grad, torch.rand(1)))
+    assert_close(*seen)
+
+
+def test_a_session_repeats_an_assignment_and_says_so():
+    source = MODELS["buffer"]()
+    with pytest.warns(torch.jit.TracerWarning, match="each call of the trace will repeat"):
+        with ts.TracingSession(source) as session:
+            session.output(source(session.input(row(7.0))))
+    assert [finding.file for finding in session.findings] == [__file__]
+    assert_close([session.module(x) for x in STEPS], [source(x) for x in STEPS])
 
 
 def forget(self, x):

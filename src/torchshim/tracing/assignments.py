@@ -7,17 +7,29 @@ from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from torchshim._checks import MAX_NESTING
+from torchshim._interrupts import call_then_clean_up
+from torchshim._torch import is_torch
+from torchshim._trees import map_leaves
 from torchshim.errors import TraceError
 from torchshim.jit.module_builder import ModuleBuilder
+from torchshim.jit.warning_listener import Listener
 from torchshim.tracing.mirror import Mirror, identifier
 
 _Keys = tuple[Hashable, ...]
 _CONTAINERS = (tuple, list, dict, collections.deque)
 _REGISTRIES = ("_parameters", "_buffers")
+_MADE_ONCE = (
+    ", which a second call does not, so the trace leaves that out and always starts from the "
+    "earlier tensor: to trace the later calls, call the model once beforehand"
+)
+_ALWAYS_MADE = (
+    ", which each call of the trace will repeat: if only the model's first call does so, call it "
+    "once beforehand"
+)
 
 
 class _Place(NamedTuple):
@@ -45,6 +57,10 @@ def _held_tensors(mirror: Mirror) -> dict[_Place, Any]:
         for position, layer in enumerate(mirror.layers)
         for keys, tensor in _tensors_in(vars(layer))
     }
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if is_torch(leaf) else leaf
 
 
 def _version(tensor: Any) -> int:
@@ -116,17 +132,58 @@ class Assignments:
         builder.add_attribute(place.layer, name, self._held[place])
         self._slots[place] = name
 
-    def repeat(self, builder: ModuleBuilder) -> None:
+    def _made_once(self, replaced: list[_Place], call: Callable[[], object]) -> set[_Place]:
+        """The assignments that a second call leaves out, such as one that fills a cache."""
+        from torchshim.tracing.randomness import Replay
+        from torchshim.tracing.verify.saved_state import Parts, SavedState
+
+        def observe() -> set[_Place]:
+            # With new tensor objects, even storing the same tensor again is seen.
+            for position, name in {(place.layer, place.keys[0]) for place in replaced}:
+                members = vars(self.mirror.layers[position])
+                for holder in (members, *(members[registry] for registry in _REGISTRIES)):
+                    if name in holder:
+                        holder[name] = map_leaves(_detached, holder[name])
+            before = _held_tensors(self.mirror)
+            try:
+                Replay(0).call(call)
+            except Exception:
+                return set()  # The model has no later calls from which the trace could differ.
+            after = _held_tensors(self.mirror)
+            return {place for place in replaced if after.get(place) is before.get(place)}
+
+        saved = SavedState(Parts(self.mirror.layers[-1:], []))
+        return call_then_clean_up(saved.restore, observe)
+
+    def _warn(self, listener: Listener, place: _Place, consequence: str) -> None:
+        listener.hear(f"the code assigned to {self._describe(place)}{consequence}", sys._getframe())
+
+    def repeat(
+        self, builder: ModuleBuilder, listener: Listener, call_again: Callable[[], object] | None
+    ) -> None:
         """Ends the recording with each assignment that the trace or its user could notice."""
         held, now = self._held, _held_tensors(self.mirror)
         places_of = collections.defaultdict(list)
         for place, tensor in held.items():
             places_of[id(tensor)].append(place)
+
+        def matters(place: _Place) -> bool:
+            return place in self._slots or builder.is_constant(held[place])
+
         replaced = [place for place in held if now.get(place) is not held[place]]
+        written = {p for p, version in self._versions.items() if _version(held[p]) != version}
+        if call_again and any(map(matters, replaced)):
+            once = self._made_once(replaced, call_again)
+            for place in filter(matters, replaced):
+                if place in once:
+                    self._warn(listener, place, _MADE_ONCE)
+            replaced = [place for place in replaced if place not in once]
         # An assignment may be the only reader of another attribute, as in a shift register.
-        while due := [p for p in replaced if p in self._slots or builder.is_constant(held[p])]:
+        while due := list(filter(matters, replaced)):
             for place in due:
                 self._require_repeatable(place, now, places_of[id(held[place])])
+                if call_again is None:
+                    self._warn(listener, place, _ALWAYS_MADE)
                 if place not in self._slots:
                     self._require_one_method(place, True, True)
                     self._add_slot(builder, place)
@@ -134,10 +191,8 @@ class Assignments:
                 replaced.remove(place)
             # A layer's own method no longer does all that calling the layer did.
             self.mirror.specialized.update(range(len(self.mirror.layers)))
-        for place, version in self._versions.items():
-            if place not in self._slots:
-                is_changed = now.get(place) is not held[place] or _version(held[place]) != version
-                self._require_one_method(place, builder.is_constant(held[place]), is_changed)
-        for place in now.keys() - held.keys():
-            self._require_one_method(place, False, True)
+        for place in (now.keys() | held.keys()) - self._slots.keys():
+            is_read = place in held and builder.is_constant(held[place])
+            is_changed = place not in held or place in replaced or place in written
+            self._require_one_method(place, is_read, is_changed)
         self._held, self._versions = {}, {}

@@ -46,6 +46,8 @@ class TracingSession:
     _quiet = False
     _keeps_graph = True
     _method = "forward"
+    _call_again: Callable[[], object] | None = None
+    """Runs the traced code once more, where that code is a call and not a `with` block."""
 
     def __init__(
         self, model: object = None, strict: bool = True, force_outplace: bool = False
@@ -98,18 +100,23 @@ class TracingSession:
             return
         activation.end(error)
         if error is None:
-            assignments.repeat(builder)
+            self._stop_watchers()
+            assignments.repeat(builder, activation.listener, self._call_again)
             self._finished = builder.finish(self._method, keep_graph=self._keeps_graph)
             keep_shared(assignments.mirror.layers)
+
+    def _stop_watchers(self) -> None:
+        while self._watchers:
+            self._watchers[-1].stop()
+            self._watchers.pop()
 
     def _abandon(self) -> None:
         if self._activation is None:
             return
         self._activation.abandon()
         # On another thread it cannot end, and its own thread may still finish it.
-        while self._activation.closed and self._watchers:
-            self._watchers[-1].stop()
-            self._watchers.pop()
+        if self._activation.closed:
+            self._stop_watchers()
         if self._activation.closed and self._builder is not None:
             self._builder.close()
             self._builder = None

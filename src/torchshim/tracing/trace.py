@@ -58,6 +58,7 @@ def record(session: TracingSession, function: Callable[..., Any], arguments: Arg
             raise TraceError("the traced code returned None: return the tensors that it computes")
         return session.output(result)
 
+    session._call_again = lambda: arguments.passed_to(function)
     return session._call_recording(run)
 
 
@@ -120,7 +121,7 @@ def trace(
     *,
     strict: bool = True,
 ) -> Module:
-    """Calls a function or `nn.Module` once, and returns a module that repeats its operators.
+    """Calls a function or `nn.Module`, and returns a module that repeats its operators.
 
     `example_inputs` is a tuple of positional arguments, or one tensor. A plain argument, such as
     a flag, is fixed: the module raises for another value. Check the result with `verify`.

@@ -231,7 +231,7 @@ ts_reply ts_session_operator(ts_session *session, const char *kind, size_t size,
                              ts_request arguments);
 ts_status ts_session_splice(ts_session *session, ts_graph *operation, ts_request arguments,
                             ts_request results);
-ts_status ts_session_is_constant(ts_session *session, ts_request tensor);
+ts_status ts_session_is_constant(ts_session *session, uintptr_t impl);
 ts_status ts_session_assign(ts_session *session, size_t layer, const char *name, size_t size,
                             ts_request tensor);
 ts_reply ts_session_finish(ts_session *session, const char *method, size_t size, int keep_graph);

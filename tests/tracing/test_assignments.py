@@ -78,6 +78,11 @@ def reset(self, x):
     return y
 
 
+def read_in_fork(self, x):
+    self.a = torch._C.wait(torch._C.fork(lambda y: y + self.a, x))
+    return self.a * 2
+
+
 def read_around_layer(self, x):
     before = self.inner.a
     return self.inner(self.inner(x)) + before * self.inner.a
@@ -93,6 +98,7 @@ MODELS = {
     "deque": lambda: Stateful(shift, frames=collections.deque([row(1.0), row(2.0), row()], 3)),
     "dict": lambda: Stateful(grow, cache={"keys": row()}),
     "reset": lambda: Stateful(reset, a=row(3.0)),
+    "fork": lambda: Stateful(read_in_fork, a=row()),
     "outer reader": lambda: Stateful(read_around_layer, inner=Stateful(accumulate, a=row())),
 }
 FORMS = {
@@ -153,6 +159,16 @@ def test_a_block_without_gradients_covers_state_that_will_have_one():
 def test_an_attribute_that_is_assigned_but_never_read_is_no_state():
     model = nn.utils.spectral_norm(nn.Linear(2, 2)).eval()
     assert "SetAttr" not in str(ts.trace(model, row()).to_torch().graph)
+
+
+def test_the_model_may_hold_anything_that_the_call_does_not_use():
+    freed, loop = torch.ones(4), []
+    freed.untyped_storage().resize_(0)
+    loop += [loop, loop, row()]
+    odd = [freed, row().to_sparse(), row().to("meta"), nn.UninitializedParameter(), loop]
+    source = Stateful(accumulate, a=row(), odd=odd)
+    traced = ts.trace(source, row(7.0))
+    assert_close([traced(x) for x in STEPS], [source(x) for x in STEPS])
 
 
 def prepare_once(self, x):

@@ -14,16 +14,16 @@ void torchshim::read_assigned_attributes(jit::Graph &graph, const Session &sessi
     }
     stores[each->layer->getAttr(each->name).unsafeToTensorImpl()] = *store++;
   }
-  for (jit::Node *node : graph.nodes()) {
+  for_each_node(graph.block(), [&](jit::Node *node) {
     const at::Tensor *tensor = tensor_constant(node);
     if (const auto found = tensor ? stores.find(tensor->unsafeGetTensorImpl()) : stores.end();
         found != stores.end()) {
-      // Before the first store, since the constant may itself be what a later one assigns.
+      // Before the first store, since the constant may itself be what a store assigns.
       jit::WithInsertPoint start(found->second->input(0)->node()->next());
       node->output()->replaceAllUsesWith(
           graph.insertGetAttr(found->second->input(0), found->second->s(c10::attr::name)));
     }
-  }
+  });
 }
 
 void torchshim::apply_assignments(Session &session) {
@@ -32,16 +32,11 @@ void torchshim::apply_assignments(Session &session) {
   }
 }
 
-ts_status ts_session_is_constant(ts_session *handle, ts_request cell) {
+// It takes an address, because a tensor that the trace never used need not be fit for use.
+ts_status ts_session_is_constant(ts_session *handle, uintptr_t impl) {
   return guarded([&] {
-    const Session &session = *deref(handle).session;
-    const at::Tensor tensor(Cell(cell).tensor());
-    StateGuard guard(*session.activation->state);
-    CurrentState current(session.activation->state->state);
-    TracingState &state = state_of(session);
-    return session.activation->captured.contains(tensor.unsafeGetTensorImpl()) ||
-           (state.hasValue(tensor) &&
-            state.getValue(tensor)->node()->kind() == c10::prim::Constant);
+    const Activation &activation = *deref(handle).session->activation;
+    return activation.captured.contains(reinterpret_cast<const c10::TensorImpl *>(impl));
   });
 }
 
@@ -58,6 +53,9 @@ ts_status ts_session_assign(ts_session *handle, size_t layer, const char *name, 
     TracingState &state = *shared.state;
     require_traceable(state, assignment.layer);
     require_traceable(state, assignment.tensor);
+    if (!state.hasValue(assignment.tensor)) { // it becomes a constant, which no hook hears now
+      session.activation->captured[assignment.tensor.unsafeGetTensorImpl()] = {assignment.tensor};
+    }
     jit::Value *value = state.getValue(assignment.tensor);
     state.graph->insertNode(
         state.graph->createSetAttr(state.getValue(assignment.layer), assignment.name, value));

@@ -8,6 +8,7 @@ from torchshim._checks import utf8
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take_typed
+from torchshim._torch import tensor_impl
 from torchshim.jit.activation import Activation
 from torchshim.jit.ir import Graph
 from torchshim.jit.module import Module
@@ -64,7 +65,7 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
 
     def is_constant(self, tensor: object) -> bool:
         """Whether the trace has used the tensor without knowing where it came from."""
-        return bool(check(lib.ts_session_is_constant(self._ptr, Variables(tensor))))
+        return bool(check(lib.ts_session_is_constant(self._ptr, tensor_impl(tensor))))
 
     def assign(self, layer: int, name: str, tensor: object) -> None:
         """Makes each call end by storing the tensor in an attribute that the layer has."""

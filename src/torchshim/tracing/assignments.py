@@ -42,9 +42,9 @@ class _Place(NamedTuple):
 def _tensors_in(container: Any, outer: tuple[int, ...] = ()) -> Iterator[tuple[_Keys, Any]]:
     if len(outer) > MAX_NESTING:
         return
-    tensor_class = sys.modules["torch"].Tensor
+    torch = sys.modules["torch"]
     for key, item in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(item, tensor_class):
+        if isinstance(item, torch.Tensor) and not torch.nn.parameter.is_lazy(item):
             yield (key,), item
         elif isinstance(item, _CONTAINERS) and item and id(item) not in outer:
             for keys, tensor in _tensors_in(item, (*outer, id(item))):

@@ -27,6 +27,13 @@ def _variables_of(function: Any) -> list[Any]:
     return found
 
 
+def _has_values(tensor: torch.Tensor) -> bool:
+    """Sharded training frees the memory of a tensor that is not in use, but keeps its shape."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_meta:
+        return False
+    return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0
+
+
 class Parts:
     """Everything changeable in the models that some callables are, or refer to."""
 
@@ -47,7 +54,7 @@ class Parts:
             return
         self._seen[id(value)] = value
         if isinstance(value, torch.Tensor):
-            if value.layout == torch.strided and not value.is_meta:
+            if _has_values(value):
                 self.tensors.append(value)
         elif isinstance(value, Tensor):
             self._visit(value.torch())

@@ -233,7 +233,7 @@ ts_status ts_session_splice(ts_session *session, ts_graph *operation, ts_request
                             ts_request results);
 ts_status ts_session_is_constant(ts_session *session, uintptr_t impl);
 ts_status ts_session_assign(ts_session *session, size_t layer, const char *name, size_t size,
-                            ts_request tensor);
+                            ts_request tensor, int needs_copy);
 ts_reply ts_session_finish(ts_session *session, const char *method, size_t size, int keep_graph);
 
 // ---- jit/tracer/inputs.cpp ----

@@ -126,6 +126,21 @@ def test_verify_agrees(name):
     assert ts.verify(ts.trace(source, row(7.0)), source, row(3.0), vary=["values"]) == []
 
 
+@pytest.mark.parametrize("buffers", [["a"], []])
+def test_a_call_of_the_trace_leaves_the_models_assigned_state_alone(buffers):
+    def step(self, x):
+        self.a += x
+        self.a = self.a * 2
+        return self.a + 1
+
+    source = Memory(step, buffers, a=row())
+    examples = dict.fromkeys(["forward", "peek"], row(7.0))
+    traced = compat.trace_module(source, examples, check_trace=False)  # the check calls both
+    eager = copy.deepcopy(source)
+    assert_close(*([(each(x), each.peek(x)) for x in STEPS] for each in (traced, eager)))
+    assert_close(source.a, row(14.0))
+
+
 def test_the_state_is_exported():
     source = nn.Sequential(MODELS["tuple"]())
     program = ts.trace(source, row(7.0)).export(row()).module()

@@ -27,8 +27,16 @@ void torchshim::read_assigned_attributes(jit::Graph &graph, const Session &sessi
 }
 
 void torchshim::apply_assignments(Session &session) {
-  for (const auto &[layer, name, tensor] : std::exchange(session.assignments, {})) {
-    layer->setAttr(name, tensor);
+  std::ranges::copy(std::exchange(session.assignments, {}),
+                    std::back_inserter(session.past_assignments));
+  for (const Assignment &each : session.past_assignments) {
+    each.layer->setAttr(each.name, each.needs_copy ? ordinary_copy(each.tensor) : each.tensor);
+  }
+}
+
+void torchshim::share_assigned_tensors(const Mirror &mirror) {
+  for (const Assignment &each : mirror.past_assignments) {
+    each.layer->setAttr(each.name, each.tensor);
   }
 }
 
@@ -42,12 +50,12 @@ ts_status ts_session_is_constant(ts_session *handle, uintptr_t impl) {
 
 // Called between the end of the recording and ts_session_finish.
 ts_status ts_session_assign(ts_session *handle, size_t layer, const char *name, size_t size,
-                            ts_request cell) {
+                            ts_request cell, int needs_copy) {
   return guarded([&] {
     Session &session = *deref(handle).session;
     OwnedState &shared = *session.activation->state;
     const Assignment assignment{
-        session.layers.at(layer), {name, size}, at::Tensor(Cell(cell).tensor())};
+        session.layers.at(layer), {name, size}, at::Tensor(Cell(cell).tensor()), needs_copy != 0};
     StateGuard guard(shared);
     CurrentState current(shared.state);
     TracingState &state = *shared.state;

@@ -108,14 +108,6 @@ void replace_bools_as_numbers(jit::Node *user) {
   }
 }
 
-// A copy that can be written and saved for a backward pass, whichever mode the trace is made in.
-at::Tensor ordinary_copy(const at::Tensor &tensor) {
-  require_backed(tensor);
-  Untraced untraced;
-  c10::InferenceMode ordinary(false);
-  return tensor.clone();
-}
-
 const void *memory_of(const at::Tensor &tensor) {
   return has_plain_memory(tensor) ? static_cast<void *>(tensor.storage().unsafeGetStorageImpl())
                                   : tensor.unsafeGetTensorImpl();
@@ -189,6 +181,13 @@ void settle_tensor(jit::Node *node, const at::Tensor tensor, const Activation &a
 }
 
 } // namespace
+
+at::Tensor ordinary_copy(const at::Tensor &tensor) {
+  require_backed(tensor);
+  Untraced untraced;
+  c10::InferenceMode ordinary(false);
+  return tensor.clone();
+}
 
 void capture_constant(const at::Tensor &constant, Activation &activation) {
   require_backed(constant);

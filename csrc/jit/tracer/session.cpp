@@ -179,6 +179,7 @@ ts_new ts_session_new(ts_activation *handle, ts_request modules, int has_model) 
     session->activation->require_recording();
     if (Cell(modules).tag() == TS_HANDLE) {
       static_cast<Mirror &>(*session) = *dynamic_cast<ts_session &>(Cell(modules).handle()).session;
+      share_assigned_tensors(*session);
     } else {
       const auto traced_unit = freed_under_gil(new TracedUnit);
       session->unit = {traced_unit, &traced_unit->unit};

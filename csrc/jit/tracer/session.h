@@ -7,6 +7,15 @@
 
 namespace torchshim {
 
+// The traced code gave a layer's attribute another tensor.
+struct Assignment {
+  ObjectPtr layer;
+  std::string name;
+  at::Tensor tensor;
+  // The code also writes to the attribute in place, so the module and the model cannot share it.
+  bool needs_copy = false;
+};
+
 // The TorchScript modules that stand for a model. Each traced method of it has its own session.
 struct Mirror {
   std::shared_ptr<jit::CompilationUnit> unit;
@@ -18,13 +27,8 @@ struct Mirror {
   std::vector<ObjectPtr> layers; // children first
   // The model's layers that were TorchScript already.
   std::unordered_set<const c10::ivalue::Object *> compiled;
-};
-
-// The traced code gave a layer's attribute another tensor.
-struct Assignment {
-  ObjectPtr layer;
-  std::string name;
-  at::Tensor tensor;
+  // Those of the methods that have been traced, oldest first.
+  std::vector<Assignment> past_assignments;
 };
 
 struct Session : Mirror {
@@ -55,6 +59,12 @@ void read_assigned_attributes(jit::Graph &graph, const Session &session);
 
 // Leaves the attributes as the traced call left those of the model.
 void apply_assignments(Session &session);
+
+// Takes the copies back before another method is traced, which knows a slot by the model's tensor.
+void share_assigned_tensors(const Mirror &mirror);
+
+// A copy that can be written and saved for a backward pass, whichever mode the trace is made in.
+at::Tensor ordinary_copy(const at::Tensor &tensor);
 
 // Gives the root module a method that runs the trace. With `keep_graph` it returns the flat trace
 // as it should be shown; without, the method takes the graph and the state must not be used.

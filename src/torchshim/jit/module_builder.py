@@ -67,9 +67,13 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
         """Whether the trace has used the tensor without knowing where it came from."""
         return bool(check(lib.ts_session_is_constant(self._ptr, tensor_impl(tensor))))
 
-    def assign(self, layer: int, name: str, tensor: object) -> None:
-        """Makes each call end by storing the tensor in an attribute that the layer has."""
-        check(lib.ts_session_assign(self._ptr, layer, *utf8("name", name), Variables(tensor)))
+    def assign(self, layer: int, name: str, tensor: object, *, needs_copy: bool) -> None:
+        """Makes each call end by storing the tensor in an attribute that the layer has.
+
+        The attribute starts as that tensor or, with `needs_copy`, as a copy of it.
+        """
+        request = Variables(tensor)
+        check(lib.ts_session_assign(self._ptr, layer, *utf8("name", name), request, needs_copy))
 
     def compile_method(self, layer: int, source: str) -> None:
         """Gives a layer a method that is written in TorchScript text."""

@@ -85,11 +85,11 @@ class Assignments:
 
     def begin(self) -> None:
         self._held = _held_tensors(self.mirror)
-        self._versions = {p: _version(t) for p, t in self._held.items() if p not in self._slots}
+        self._versions = {place: _version(tensor) for place, tensor in self._held.items()}
 
     def held_among(self, example: object) -> set[int]:
         """The ids of the example's tensors that are also plain attributes."""
-        plain = {id(self._held[place]) for place in self._versions}
+        plain = {id(tensor) for place, tensor in self._held.items() if place not in self._slots}
         return plain and plain & {id(tensor) for _, tensor in _tensors_in([example])}
 
     def _describe(self, place: _Place) -> str:
@@ -187,7 +187,9 @@ class Assignments:
                 if place not in self._slots:
                     self._require_one_method(place, True, True)
                     self._add_slot(builder, place)
-                builder.assign(place.layer, self._slots[place], now[place])
+                builder.assign(
+                    place.layer, self._slots[place], now[place], needs_copy=place in written
+                )
                 replaced.remove(place)
             # A layer's own method no longer does all that calling the layer did.
             self.mirror.specialized.update(range(len(self.mirror.layers)))

@@ -340,7 +340,6 @@ ts_status ts_sampler_size(ts_sampler *sampler);
 ts_status ts_sampler_length(ts_sampler *sampler);
 ts_status ts_sampler_index(ts_sampler *sampler);
 ts_status ts_sampler_epoch(ts_sampler *sampler);
-ts_status ts_sampler_epoch_changes(ts_sampler *sampler);
 ts_status ts_sampler_set_epoch(ts_sampler *sampler, size_t epoch);
 ts_status ts_sampler_reset(ts_sampler *sampler, size_t size);
 ts_reply ts_sampler_next(ts_sampler *sampler, size_t batch_size);
@@ -377,14 +376,14 @@ ts_new ts_dataset_from_host(ts_request fetch);
 // ---- data/gatherer.cpp ----
 
 ts_new ts_gatherer_new(ts_dataset *dataset, size_t batch_size, int pin_memory);
-ts_reply ts_gatherer_gather(ts_gatherer *gatherer, const void *rows, size_t count);
+ts_reply ts_gatherer_gather(ts_gatherer *gatherer, const char *rows, size_t count);
 
 // ---- data/loader.cpp and data/jobs.cpp ----
 
 ts_new ts_loader_new(ts_dataset *dataset, ts_sampler *sampler, ts_options *options, int with_mask,
                      int pin_memory);
 ts_status ts_loader_set_dataset(ts_loader *loader, ts_dataset *dataset);
-ts_reply ts_loader_begin(ts_loader *loader, size_t epoch, size_t position, size_t size,
+ts_status ts_loader_begin(ts_loader *loader, size_t epoch, size_t position, size_t size,
                          ts_request stream);
 ts_reply ts_loader_next(ts_loader *loader, size_t pass, size_t received, int interrupted);
 ts_status ts_loader_join(ts_loader *loader);

@@ -45,7 +45,7 @@ public:
   ColumnReader(Columns columns, size_t rows, const Batching &batching)
       : columns_(std::move(columns)), rows_(rows), batching_(batching),
         width_(columns_->size() + batching.with_mask) {
-    const size_t batch_rows = batching.rows_may_repeat
+    const size_t batch_rows = batching.one_at_a_time
                                   ? batching.batch_size
                                   : std::clamp<size_t>(rows, 1, batching.batch_size);
     double batch_bytes = 0; // an expanded column's size may not fit an integer
@@ -60,8 +60,8 @@ public:
       fail(TS_VALUE_ERROR, "a batch may take at most 16 TiB: use a smaller batch_size");
     }
     const size_t job_bytes = batching.workers == 0 ? kJobBytes : kWorkerJobBytes;
-    batches_per_job_ =
-        std::clamp<size_t>(job_bytes / (batch_rows * row_bytes_), 1, kMaxBatchesPerJob);
+    batches_per_job_ = std::clamp<size_t>(job_bytes / (batch_rows * row_bytes_), 1,
+                                          batching.one_at_a_time ? 1 : kMaxBatchesPerJob);
     const size_t max_spares = batches_per_job_ * (batching.max_jobs + 1) + 2;
     for (const Column &column : *columns_) {
       pools_.push_back(
@@ -71,6 +71,7 @@ public:
   }
 
   size_t max_rows() const override { return rows_; }
+  bool is_current() const override { return std::ranges::all_of(*columns_, &Column::is_current); }
   size_t batches_per_job() const override { return batches_per_job_; }
 
   void load(Batches &out) const override {

@@ -34,6 +34,17 @@ at::Tensor rows_of(const at::Tensor &tensor, c10::IntArrayRef rows) {
 
 } // namespace
 
+bool Part::is_current() const {
+  if (original.expired()) {
+    return !tensor.defined(); // a NumPy array has no original
+  }
+  // Locking the pointer would take the GIL. The caller holds the tensor.
+  const c10::TensorImpl &now = *original._unsafe_get_target(), &then = *tensor.unsafeGetTensorImpl();
+  return now.unsafe_storage().is_alias_of(then.unsafe_storage()) && now.dtype() == then.dtype() &&
+         now.storage_offset() == then.storage_offset() && now.sizes() == then.sizes() &&
+         now.strides() == then.strides() && !now.requires_grad();
+}
+
 Column::Column(std::vector<Part> parts, Route route)
     : parts_(std::move(parts)), route_(std::move(route)), by_address_(parts_.at(0).layout) {
   by_address_->row_stride = 1;

@@ -13,12 +13,18 @@ struct Part {
   at::Tensor tensor;
   HostObject owner;
   const char *address = nullptr;
+  // The user's own tensor, of which `tensor` is an alias.
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> original{
+      at::TensorBase().getIntrusivePtr()};
 
   std::vector<int64_t> sizes;
   c10::ScalarType dtype;
   RowLayout layout;
   // On a GPU, sparse or lazily conjugated: torch's own index_select does the work.
   bool needs_operator = false;
+
+  // False once the user has given their tensor other memory or another shape.
+  bool is_current() const;
 
   // Read for each job, since share_memory_() moves a tensor's data.
   const char *base() const {
@@ -43,6 +49,7 @@ public:
   const Route &route() const { return route_; }
   int64_t rows() const { return starts_.back(); }
   bool needs_operator() const { return front().needs_operator; }
+  bool is_current() const { return std::ranges::all_of(parts_, &Part::is_current); }
 
   // The address of each part, for `gather`.
   std::vector<const char *> bases() const;

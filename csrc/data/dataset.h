@@ -13,7 +13,8 @@ struct Batching {
   size_t max_jobs = 0;
   bool with_mask = false;
   bool pin_memory = false;
-  bool rows_may_repeat = false; // so that a batch can be longer than the dataset
+  // The caller names each batch's rows, so a batch may be longer than the dataset.
+  bool one_at_a_time = false;
 };
 
 class BatchReader;
@@ -64,6 +65,8 @@ class BatchReader {
 public:
   virtual ~BatchReader() = default;
   virtual size_t max_rows() const { return SIZE_MAX; }
+  // False once an array has changed in a way that the reader does not follow.
+  virtual bool is_current() const { return true; }
   virtual size_t batches_per_job() const = 0;
   virtual void load(Batches &out) const = 0;
   // Does what must happen on the thread that takes the batches.

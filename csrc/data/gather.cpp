@@ -26,6 +26,9 @@ constexpr size_t kMaxCachedBytes = 6 << 20;
 // Rows of exactly `Bytes`, for which the copy is one move.
 template <size_t Bytes>
 void gather_fixed(const char *base, int64_t stride, const int64_t *rows, size_t count, char *out) {
+  for (size_t i = 0; i < std::min(count, kIndexSlack); ++i) {
+    prefetch(base + rows[i] * stride);
+  }
   for (size_t i = 0; i < count; ++i, out += Bytes) {
     prefetch(base + rows[i + kIndexSlack] * stride);
     std::memcpy(out, base + rows[i] * stride, Bytes);
@@ -38,6 +41,12 @@ void gather_blocks(const char *base, int64_t stride, size_t bytes, const int64_t
                    size_t count, char *out) {
   const size_t ahead = std::clamp<size_t>(kPrefetchBytes / bytes, 1, kIndexSlack);
   const size_t last = bytes - Block;
+  // Without this, a single small batch would wait for each of its first rows in turn.
+  for (size_t i = 0; i < std::min(count, ahead); ++i) {
+    for (size_t offset = 0; offset < bytes; offset += Block) {
+      prefetch(base + rows[i] * stride + offset);
+    }
+  }
   for (size_t i = 0; i < count; ++i, out += bytes) {
     const char *row = base + rows[i] * stride;
     const char *later = base + rows[i + ahead] * stride;

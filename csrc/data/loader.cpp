@@ -182,10 +182,10 @@ ts_status ts_loader_set_dataset(ts_loader *handle, ts_dataset *dataset) {
   });
 }
 
-// Returns (pass, batches). `stream` is None, or the three numbers of a torch.Stream for workers.
-ts_reply ts_loader_begin(ts_loader *handle, size_t epoch, size_t position, size_t size,
+// Returns the pass's number. `stream` is None, or the three numbers of a torch.Stream for workers.
+ts_status ts_loader_begin(ts_loader *handle, size_t epoch, size_t position, size_t size,
                          ts_request stream) {
-  return replying([&](Reply &reply) {
+  return guarded([&] {
     ts_loader &loader = deref(handle);
     const auto lock = loader.enter();
     require_workers(loader);
@@ -200,7 +200,7 @@ ts_reply ts_loader_begin(ts_loader *handle, size_t epoch, size_t position, size_
     loader.delivery = {};
     loader.prefetching = false;
     loader.start_prefetching();
-    reply.tuple(pass, (rows + batch_size - 1) / batch_size);
+    return pass;
   });
 }
 

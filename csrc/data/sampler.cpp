@@ -109,16 +109,11 @@ ts_status ts_sampler_epoch(ts_sampler *handle) {
   return figure(handle, [](SharedSampler &shared) { return shared.sampler().epoch(); });
 }
 
-ts_status ts_sampler_epoch_changes(ts_sampler *handle) {
-  return figure(handle, [](SharedSampler &shared) { return shared.epoch_changes; });
-}
-
 ts_status ts_sampler_set_epoch(ts_sampler *handle, size_t epoch) {
   return guarded([&] {
     locked(handle, [&](SharedSampler &shared) {
       shared.sampler().set_epoch(epoch);
       shared.needs_reset = true;
-      ++shared.epoch_changes;
     });
   });
 }

@@ -32,7 +32,6 @@ public:
   // Guards all of the above, and these.
   std::mutex mutex;
   size_t size = 0;
-  size_t epoch_changes = 0;
   bool needs_reset = false; // libtorch applies a new epoch only in reset()
 };
 

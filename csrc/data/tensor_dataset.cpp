@@ -22,6 +22,7 @@ Part torch_part(const at::Tensor &source, bool fix_size) {
   Part part;
   // Its sizes are its own, so the user may go on to reshape theirs.
   part.tensor = source.detach();
+  part.original = source.getIntrusivePtr();
   part.sizes = source.sizes().vec();
   part.dtype = source.scalar_type();
   part.needs_operator =

@@ -40,5 +40,11 @@ def call_then_clean_up(
     A `cleanup` that raises is called again, so it must be safe to repeat from any point.
     """
 
+def look_up(indices: list[Any], rows: bytes, /) -> bytes | None:
+    """The items of a list at these positions. Both `rows` and the result are arrays of int64.
+
+    Returns None unless each position is in the list, and holds a plain int.
+    """
+
 def next_thread_number() -> int:
     """Uses up one of the numbers that Python gives out, in order, to each thread that enters it."""

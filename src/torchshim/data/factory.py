@@ -8,12 +8,11 @@ from typing import Any
 from torchshim._checks import flag
 from torchshim.data.loader import DistributedRandomTensorDataLoader
 from torchshim.data.options import DataLoaderOptions
+from torchshim.data.passes import Transform, checked_transform
 from torchshim.data.python_dataset import Collate, require_dataset
-from torchshim.data.ranks import GivenRanks
 from torchshim.data.samplers import ElasticSampler
 from torchshim.data.sources import Reading
 from torchshim.data.tensor_dataset import TensorDataset, is_table
-from torchshim.data.transforms import Transform, checked_transform
 
 
 def _can_pin() -> bool:
@@ -54,10 +53,10 @@ def make_data_loader(
     if is_table(dataset):
         dataset = TensorDataset.from_table(dataset)
     require_dataset(dataset)
-    given = GivenRanks(num_replicas, rank)
     sampler = ElasticSampler(
         len(dataset),
-        *(given.in_process_group() or given.in_environment()),
+        num_replicas,
+        rank,
         seed=seed,
         shuffle=shuffle,
         remainder=remainder,
@@ -67,5 +66,5 @@ def make_data_loader(
     pins = flag("pin_memory", pin_memory) and _can_pin()
     reading = Reading(collate_fn, flag("with_mask", with_mask), pins)
     loader = object.__new__(DistributedRandomTensorDataLoader)
-    loader._set_up(dataset, sampler, options, reading, checked_transform(transform), given)
+    loader._set_up(dataset, sampler, options, reading, checked_transform(transform))
     return loader

@@ -6,9 +6,9 @@ import copyreg
 from typing import Any
 
 from torchshim._native.handle import Handle
-from torchshim.data.places import require_state
+from torchshim.data.sampler_state import require_state
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2
 
 
 class Rebuildable(Handle):
@@ -31,7 +31,8 @@ class Rebuildable(Handle):
         }
         others = {name: value for name, value in vars(self).items() if name not in ours}
         state = {"version": PICKLE_VERSION, "settings": self._settings(), "attributes": others}
-        return copyreg.__newobj__, (type(self),), state  # type: ignore[attr-defined]
+        # Pickle refuses `__newobj__` for a sampler, whose `__class__` need not be its type.
+        return copyreg._reconstructor, (type(self), object, None), state  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_state(state, PICKLE_VERSION)

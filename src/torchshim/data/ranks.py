@@ -17,6 +17,13 @@ def _from_environment(name: str, default: int) -> int:
     return int(text) if text else default
 
 
+def this_rank(samplers_rank: int | None) -> int:
+    """Whose state this process saves. Without a process group, a sampler may know."""
+    if (ranks := GivenRanks(None, None).in_process_group()) is not None:
+        return ranks[1]
+    return _from_environment("RANK", 0) if samplers_rank is None else samplers_rank
+
+
 class GivenRanks(NamedTuple):
     """What the user said. None is left to the job."""
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import weakref
+import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchshim._checks import flag, instance, integer
 from torchshim._native import _ffi
 from torchshim._native.library import check, constants, ffi, lib, take, take_typed
-from torchshim._workarounds.frameworks import framework_sharding_again
+from torchshim.data.cursor import Cursor, Place, Progress, Resume, Span
 from torchshim.data.pickling import Rebuildable
-from torchshim.data.places import MAX_EPOCH, Cursor, Place, Resume, resume_from, state_at
+from torchshim.data.ranks import GivenRanks
+from torchshim.data.sampler_state import MAX_EPOCH, read_state, state_at
 
 if TYPE_CHECKING:
     from torchshim._arrays import Array
@@ -29,8 +31,19 @@ class _Shared:
     """What changes in a sampler, for all its aliases."""
 
     ranks: tuple[int, int]  # how many, and this one
-    resume: Resume = dataclasses.field(default_factory=Resume)
-    reader: Cursor | weakref.WeakMethod[Callable[[], Place]] | None = None  # the latest one
+    given: GivenRanks | None = None  # if the process group decides the rest
+    is_loaders: bool = False  # the cursor is a bound loader's, which an iteration must not move
+    cursor: Cursor = dataclasses.field(default_factory=Cursor)
+
+
+class _RowProgress(Progress):
+    """Counts the rows of an iteration, without slowing it down."""
+
+    block: Iterator[int] = iter(())
+
+    @property
+    def handed(self) -> int:
+        return self.fetched - operator.length_hint(self.block)
 
 
 def _checked_ranks(num_replicas: int, rank: int) -> tuple[int, int]:
@@ -46,7 +59,7 @@ class Sampler(Rebuildable):
     _max_size: ClassVar[int]
     _shared: _Shared
     _shuffle: bool = True
-    _uneven: bool = False
+    _remainder: str
 
     def _create(
         self,
@@ -62,11 +75,35 @@ class Sampler(Rebuildable):
 
     @property
     def _ranks(self) -> tuple[int, int]:
+        """A launcher or trainer may start the process group only after the sampler was made."""
         self._require_open()
-        return self._shared.ranks
+        shared = self._shared
+        if (ranks := shared.given and shared.given.in_process_group()) and ranks != shared.ranks:
+            check(lib.ts_sampler_set_ranks(self._ptr, *_checked_ranks(*ranks)))
+            shared.ranks = ranks
+        return shared.ranks
 
-    def _epoch_changes(self) -> int:
-        return check(lib.ts_sampler_epoch_changes(self._ptr))
+    @property
+    def _cursor(self) -> Cursor:
+        self._require_open()
+        return self._shared.cursor
+
+    def _in_step(self) -> _ffi.ts_sampler:
+        """The native sampler, with the ranks and the epoch that this one has now."""
+        if self._ranks and check(lib.ts_sampler_epoch(self._ptr)) != (epoch := self.epoch):
+            check(lib.ts_sampler_set_epoch(self._ptr, epoch))
+        return self._ptr
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self) -> type:
+            """With several ranks it passes for a `DistributedSampler`, which nobody shards again."""
+            if self.closed or "torch" not in sys.modules or self.num_replicas == 1:
+                return type(self)
+            from torchshim.data.frameworks.sharding import as_distributed_sampler
+
+            return as_distributed_sampler(type(self))
 
     @property
     def size(self) -> int:
@@ -84,75 +121,66 @@ class Sampler(Rebuildable):
     @property
     def index(self) -> int:
         """Where `next` stands, counted over all ranks as libtorch does: from `rank * len(self)`."""
-        return check(lib.ts_sampler_index(self._ptr))
+        return check(lib.ts_sampler_index(self._in_step()))
 
     @property
     def epoch(self) -> int:
-        return check(lib.ts_sampler_epoch(self._ptr))
+        return self._cursor.upcoming()[0]
 
     def set_epoch(self, epoch: int) -> None:
         """Goes to the start of an epoch's order, and names a loader's next pass."""
-        check(lib.ts_sampler_set_epoch(self._ptr, integer("epoch", epoch, 0, MAX_EPOCH)))
+        self._cursor.named = integer("epoch", epoch, 0, MAX_EPOCH)
+        check(lib.ts_sampler_set_epoch(self._ptr, self.epoch))
 
     def reset(self, new_size: int | None = None) -> None:
         """Goes back to the start of the current epoch's order."""
         size = self.size if new_size is None else integer("new_size", new_size, 0, self._max_size)
-        check(lib.ts_sampler_reset(self._ptr, size))
+        check(lib.ts_sampler_reset(self._in_step(), size))
 
     def next(self, batch_size: int) -> list[int] | None:
         """Up to `batch_size` more rows, or None at the end."""
         count = min(integer("batch_size", batch_size, 1, 2**64 - 1), max(len(self), 1))
         count = integer("batch_size", count, 1, _MAX_LIST_LENGTH)
-        return take_typed(lib.ts_sampler_next(self._ptr, count))
+        return take_typed(lib.ts_sampler_next(self._in_step(), count))
 
     def __len__(self) -> int:
         """Rows for this rank in one epoch."""
-        return check(lib.ts_sampler_length(self._ptr))
-
-    def __iter__(self) -> Iterator[int]:
-        if self.num_replicas > 1 and (advice := framework_sharding_again()):
-            raise ValueError(
-                f"this {type(self).__name__} gives one rank's rows already, and sharing those out "
-                f"again would lose the others. Make it for one rank, or {advice}"
-            )
-        start = self._next_start()
-        cursor = Cursor(start, self.num_replicas, self.size, self._epoch_changes())
-        self._shared.reader = cursor
-        return self._rows(cursor)
-
-    def _rows(self, cursor: Cursor) -> Iterator[int]:
-        for first in itertools.count(0, _ITERATION_BLOCK):
-            rows = take(lib.ts_sampler_slice(self._ptr, *cursor.start, first, _ITERATION_BLOCK))
-            cursor.fetched, cursor.block = first + len(rows), iter(rows)
-            yield from cursor.block
-            if len(rows) < _ITERATION_BLOCK:
-                cursor.exhausted = True
-                return
+        return check(lib.ts_sampler_length(self._in_step()))
 
     def _next_start(self) -> Place:
-        """A loaded place holds until an iteration has gone from it to the end."""
-        reader = self._shared.reader
-        if isinstance(reader, Cursor) and reader.place.epoch > reader.start.epoch:
-            self._shared.resume = Resume()
-        return self._shared.resume.start(self.epoch, self.size)
+        return self._cursor.next_start(self.size)
 
-    def _take_loaded_place(self) -> Resume | None:
-        """For a native loader, which then keeps the place itself."""
-        self._next_start()
-        resume, self._shared.resume = self._shared.resume, Resume()
-        return resume if resume.is_loaded else None
+    def _span(self, start: Place, batch_size: int, drop_last: bool) -> Span:
+        """What is left of an epoch from `start` on, for this rank."""
+        size, (replicas, rank) = self.size, self._ranks
+        fewest, extra = divmod(size - start.position, replicas)
+        most = fewest + (extra > 0 and self._remainder != "drop")
+        own = fewest + (rank < extra) if self._remainder == "uneven" else most
+        batches, longest = (
+            (n + (not drop_last) * (batch_size - 1)) // batch_size for n in (own, most)
+        )
+        return Span(start, size, replicas, batch_size, batches, longest, False, self._shuffle)
 
-    def _report_place_of(self, place: Callable[[], Place]) -> None:
-        self._shared.reader = weakref.WeakMethod(place)
+    def __iter__(self) -> Iterator[int]:
+        progress = _RowProgress()
+        if self._shared.is_loaders:
+            return self._rows(progress, Place(self.epoch, 0))
+        self._cursor.add(progress)
+        start = self._next_start()
+        self._cursor.settle(progress, self._span(start, 1, False))
+        return self._rows(progress, start)
 
-    def _place(self) -> Place:
-        reader = self._shared.reader
-        if isinstance(reader, Cursor):
-            if reader.epoch_changes == self._epoch_changes():
-                return reader.place
-        elif reader is not None and (place := reader()):
-            return place()
-        return self._next_start()
+    def _rows(self, progress: _RowProgress, start: Place) -> Iterator[int]:
+        try:
+            for first in itertools.count(0, _ITERATION_BLOCK):
+                rows = take(lib.ts_sampler_slice(self._ptr, *start, first, _ITERATION_BLOCK))
+                progress.fetched, progress.block = first + len(rows), iter(rows)
+                yield from progress.block
+                if len(rows) < _ITERATION_BLOCK:
+                    progress.finished = True
+                    return
+        finally:
+            progress.iterating = False
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the rows that the latest iteration has given, as a loader's state.
@@ -160,33 +188,39 @@ class Sampler(Rebuildable):
         It assumes that every rank has had as many. `next` has a cursor of its own, which is not
         counted.
         """
-        return state_at(self._place(), self._order_key())
+        return state_at(self._cursor.place(self.size), self._order_key())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration finish the epoch of any rank's state.
 
         Raises ValueError if the state is for another order of rows.
         """
-        resume = resume_from(state, self._order_key(), self.size)
-        Sampler.set_epoch(self, resume.epoch)
-        self._shared.resume, self._shared.reader = resume, None
+        self._load(read_state(state, self._order_key(), self.size)[0])
+
+    def _load(self, resume: Resume, part_length: int = 0) -> None:
+        self._cursor.load(resume, part_length)
+        self._shared.is_loaders = False
+        check(lib.ts_sampler_set_epoch(self._ptr, resume.epoch))
 
     def _settings(self) -> dict[str, Any]:
-        self._next_start()
+        epoch, resume = self._cursor.upcoming()
+        given = self._shared.given
         return {
             "layout": (self.size, *self._ranks),
+            "given_ranks": given and tuple(given),
             "arguments": self._arguments(),
-            "epoch": self.epoch,
+            "epoch": epoch,
             "taken": self.index - self.rank * Sampler.__len__(self),
-            "resume": tuple(self._shared.resume),
+            "resume": tuple(resume),
         }
 
     def _rebuild(self, settings: dict[str, Any]) -> None:
         self._initialize(*settings["layout"], **settings["arguments"])
-        Sampler.set_epoch(self, settings["epoch"])
+        self._cursor.load(Resume(*settings["resume"]), epoch=settings["epoch"])
         for first in range(0, settings["taken"], _ITERATION_BLOCK):
             Sampler.next(self, min(settings["taken"] - first, _ITERATION_BLOCK))
-        self._shared.resume = Resume(*settings["resume"])
+        if given := settings.get("given_ranks"):
+            self._shared.given = GivenRanks(*given)
 
     def _arguments(self) -> dict[str, Any]:
         """What the constructor takes after the size and the ranks."""
@@ -219,6 +253,7 @@ class DistributedRandomSampler(Sampler, struct="ts_sampler"):
         allow_duplicates = flag("allow_duplicates", allow_duplicates)
         self._create(lib.ts_sampler_new_random, size, num_replicas, rank, allow_duplicates)
         self._allow_duplicates = allow_duplicates
+        self._remainder = "pad" if allow_duplicates else "drop"
 
     def _summary(self) -> str:
         return f"{super()._summary()}, allow_duplicates={self._allow_duplicates}"
@@ -241,6 +276,9 @@ class DistributedRandomSampler(Sampler, struct="ts_sampler"):
 class ElasticSampler(Sampler, struct="ts_sampler"):
     """One order for all ranks, from size, seed and epoch alone, in constant memory.
 
+    The ranks that are not given come from `torch.distributed` as soon as that is running, and
+    until then from RANK and WORLD_SIZE.
+
     When the rows do not divide evenly, `remainder` says whether to "pad" by repeating the first
     rows of the order, "drop" its last rows, or leave the ranks "uneven".
 
@@ -249,15 +287,14 @@ class ElasticSampler(Sampler, struct="ts_sampler"):
 
     _max_size = 2**60
     _seed: int
-    _remainder: str
     _weights: Array | None = None
     _weights_digest: str | None = None
 
     def __init__(
         self,
         size: int,
-        num_replicas: int = 1,
-        rank: int = 0,
+        num_replicas: int | None = None,
+        rank: int | None = None,
         *,
         seed: int = 0,
         shuffle: bool = True,
@@ -275,16 +312,13 @@ class ElasticSampler(Sampler, struct="ts_sampler"):
             weights = checked_weights(weights, integer("size", size))
         address = ffi.NULL if weights is None else ffi.from_buffer(weights)
         settings = seed, shuffle, _REMAINDERS[remainder], address
-        self._create(lib.ts_sampler_new_elastic, size, num_replicas, rank, *settings)
+        given = GivenRanks(num_replicas, rank)
+        ranks = given.in_process_group() or given.in_environment()
+        self._create(lib.ts_sampler_new_elastic, size, *ranks, *settings)
+        self._shared.given = given if None in given else None
         self._seed, self._shuffle, self._remainder = seed, shuffle, remainder
-        self._uneven = remainder == "uneven"
         if weights is not None:
             self._weights, self._weights_digest = weights, digest_of(weights)
-
-    def _set_ranks(self, num_replicas: int, rank: int) -> None:
-        if (ranks := _checked_ranks(num_replicas, rank)) != self._ranks:
-            check(lib.ts_sampler_set_ranks(self._ptr, *ranks))
-            self._shared.ranks = ranks
 
     def _arguments(self) -> dict[str, Any]:
         return {

@@ -65,10 +65,10 @@ def source_for(dataset: Any, reading: Reading, has_workers: bool) -> Source:
             raise ValueError("a TensorDataset does its own batching, so it takes no collate_fn")
         return _of_columns(TensorDataset.cast(dataset), reading.with_mask)
     if _is_default(reading.collate_fn):
-        from torchshim.data.nesting import Nest
+        from torchshim.data.adapters.registry import Plan
 
-        if (nest := Nest(dataset)).columns:
-            build = functools.partial(_with_mask, nest.build) if reading.with_mask else nest.build
-            native = nest.to_native(fix_sizes=has_workers)
-            return Source(dataset, native, torch_wrapper(), build, nest.is_current)
+        if (plan := Plan(dataset, has_routes=True)).layout.columns:
+            build = functools.partial(_with_mask, plan.build) if reading.with_mask else plan.build
+            native = plan.to_native(fix_sizes=has_workers)
+            return Source(dataset, native, torch_wrapper(), build, plan.guards.hold_for_a_new_pass)
     return Source(dataset, PythonDataset(dataset, *reading))

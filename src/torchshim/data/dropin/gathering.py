@@ -1,22 +1,18 @@
-"""Whole batches of a dataset, gathered in C++ on the calling thread."""
+"""Whole batches of a dataset, gathered in C++ on the calling thread as each is asked for."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
-import torch
 
-from torchshim._arrays import Array
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
-from torchshim._native.library import ffi, lib, take
+from torchshim._native.library import lib, take
 from torchshim._torch import torch_wrapper
+from torchshim.data.adapters.registry import Plan
 from torchshim.data.columns import NativeColumns
-from torchshim.data.nesting import Nest
-
-_MAX_WATCHED_TENSORS = 32
-_MAX_BATCHES_AHEAD = 256
+from torchshim.data.indices import look_up
 
 
 class Gatherer(Handle, struct="ts_gatherer"):
@@ -27,82 +23,57 @@ class Gatherer(Handle, struct="ts_gatherer"):
     def __init__(self, columns: NativeColumns, batch_size: int, pin_memory: bool) -> None:
         self._own(lib.ts_gatherer_new(columns._ptr, batch_size, pin_memory))
 
-    def gather(self, rows: Array) -> list[tuple[torch.Tensor, ...]]:
-        batches: list[tuple[torch.Tensor, ...]] = take(
-            lib.ts_gatherer_gather(self._ptr, ffi.from_buffer(rows), rows.size), torch_wrapper()
-        )
-        return batches
-
 
 class Gathering:
-    """A dataset as it was at the start of a pass."""
-
-    def __init__(self, nest: Nest) -> None:
-        self.nest = nest
-        self._columns: NativeColumns | None = None
-        self._gatherers: dict[tuple[int, bool], Gatherer] = {}
-
-    def gather(self, run: Any, pin_memory: bool) -> list[Any]:
-        """At least the first batch of a run, or none if that has other indices than rows'."""
-        if not isinstance(run, np.ndarray) or run.dtype != np.int64:
-            return []
-        count, width = run.shape
-        # Batches of many sizes share a few pools of memory.
-        key = width if count > 1 else 1 << (width - 1).bit_length(), pin_memory
-        if (gatherer := self._gatherers.get((width, pin_memory), self._gatherers.get(key))) is None:
-            self._columns = self._columns or self.nest.to_native(fix_sizes=False)
-            gatherer = self._gatherers[key] = Gatherer(self._columns, *key)
-        try:
-            return list(map(self.nest.build, gatherer.gather(np.ascontiguousarray(run))))
-        except IndexError:
-            return self.gather(run[:1], pin_memory) if count > 1 else []
-
-
-class Ahead:
-    """Batches that were gathered before their turn. A write to the dataset's tensors drops them."""
-
-    def __init__(self, gathering: Gathering, pin_memory: bool) -> None:
-        self._gathering, self._pin_memory = gathering, pin_memory
-        parts = {id(part): part for column in gathering.nest.columns for part in column.parts}
-        self._tensors = [part for part in parts.values() if isinstance(part, torch.Tensor)]
-        self._can_watch = len(self._tensors) <= _MAX_WATCHED_TENSORS and not any(
-            tensor.is_inference() for tensor in self._tensors
-        )
-        self._versions: list[tuple[torch.Tensor, int]] = []
-        self._ready: list[Any] = []  # in reverse order
-
-    def take(self) -> Any:
-        """The next batch, or None."""
-        for tensor, version in self._versions:
-            if tensor._version != version:
-                self._ready, self._can_watch = [], False  # the loop will probably write again
-        return self._ready.pop() if self._ready else None
-
-    def start(self, run: Any) -> Any:
-        """The first batch of a run, or None if it has other indices than rows'."""
-        run = run[: _MAX_BATCHES_AHEAD if self._can_watch else 1]
-        self._versions = [(t, t._version) for t in self._tensors] if len(run) > 1 else []
-        self._ready = self._gathering.gather(run, self._pin_memory)[::-1]
-        return self._ready.pop() if self._ready else None
-
-
-class GatheringCache:
-    """Keeps a dataset's native form, and the batches' memory, from one pass to the next."""
+    """Keeps a dataset's native form, and the batches' memory, for as long as the dataset stays."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self._gathering: Gathering | None = None
+        self._plan: Plan | None = None
 
-    def refreshed(self) -> Gathering | None:
-        """None if the dataset cannot be gathered in C++."""
-        if self._gathering is None or not self._gathering.nest.is_current():
-            self._gathering = Gathering(Nest(self.dataset))
-        return self.latest()
+    def _make_plan(self) -> Plan:
+        plan = Plan(self.dataset, has_routes=False)
+        self._gatherers: dict[tuple[int, bool], Gatherer] = {}
+        self._columns: NativeColumns | None = None
+        self._plan = plan
+        return plan
 
-    def latest(self) -> Gathering | None:
-        if self._gathering is None:
-            return self.refreshed()
-        return self._gathering if self._gathering.nest.columns else None
+    def is_native(self) -> bool:
+        plan = self._plan
+        if plan is None or not plan.guards.hold_for_a_new_pass():
+            plan = self._make_plan()
+        return bool(plan.layout.columns)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"dataset": self.dataset, "_gathering": None}
+    def _gatherer_for(self, plan: Plan, key: tuple[int, bool]) -> Gatherer:
+        """Batches of many sizes share a pool for each power of two, and a larger one starts anew."""
+        self._columns = self._columns or plan.to_native(fix_sizes=False)
+        if key > max(self._gatherers, default=key):
+            self._gatherers = {}
+        self._gatherers[key] = gatherer = Gatherer(self._columns, 1 << key[0], key[1])
+        return gatherer
+
+    def gather(self, indices: bytes, pin_memory: bool) -> Any:
+        """The batch, or None if torch's own code must make it or raise its error."""
+        plan = self._plan
+        if plan is None or not plan.guards.hold():
+            plan = self._make_plan()
+        layout, rows = plan.layout, indices
+        for each in layout.picks:
+            if not (picked := look_up(each, rows)):
+                return None
+            rows = picked
+        if not (count := len(rows) >> 3) or not layout.columns:
+            return None
+        key = (count - 1).bit_length(), pin_memory
+        gatherer = self._gatherers.get(key) or self._gatherer_for(plan, key)
+        try:
+            tensors = take(lib.ts_gatherer_gather(gatherer._ptr, rows, count), torch_wrapper())
+        except IndexError:
+            return None
+        if tensors is None or (
+            layout.checks
+            and not all(check(np.frombuffer(rows, np.int64)) for check in layout.checks)
+        ):
+            self._plan = None  # the dataset has changed, so the next batch makes a new plan
+            return None
+        return plan.build(tensors)

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import warnings
+import weakref
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from torch.utils import data
 
-from torchshim._frames import user_stacklevel
-from torchshim._workarounds.frameworks import rebuilding_framework
-from torchshim.data.dropin import rebuilding
-from torchshim.data.dropin.bookmark import Bookmark, randomness_of
-from torchshim.data.dropin.elastic_bookmark import ElasticBookmark, our_sampler_of
-from torchshim.data.dropin.gathering import Gathering, GatheringCache
+from torchshim.data.cursor import Progress
+from torchshim.data.dropin.gathering import Gathering
+from torchshim.data.dropin.inspection import Inspection
 from torchshim.data.dropin.known_samplers import is_stock_batching
-from torchshim.data.dropin.order import Order, runs_as_given, runs_to_gather
-from torchshim.data.dropin.passes import LoaderPass, NativePass, Open, TorchPass, WrappedPass
-from torchshim.data.dropin.randomness import samplers_in
-from torchshim.data.dropin.torch_iterators import has_own_iterator, index_sampler_of
+from torchshim.data.dropin.loader_pass import LoaderPass
+from torchshim.data.dropin.opening import Opener
+from torchshim.data.dropin.resumer import Resumer
+from torchshim.data.dropin.sampler_chain import samplers_in
+from torchshim.data.dropin.saved import Saved, replayed_order
+from torchshim.data.dropin.torch_iterators import has_own_iterator
+from torchshim.data.frameworks.accelerate import watch_accelerate
+from torchshim.data.passes import Transform, checked_transform, transformed
+from torchshim.data.python_dataset import Collate
+from torchshim.data.randomness import saved_randomness
 from torchshim.data.samplers import Sampler
 from torchshim.data.tensor_dataset import TensorDataset, is_frame, is_table
-from torchshim.data.transforms import Transform, checked_transform
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -40,7 +41,7 @@ def _as_dataset(given: Any, sampler: object) -> Any:
     if is_frame(given):
         return TensorDataset.from_table(given)
     if not is_table(given):
-        return rebuilding.original_of(given)
+        return given
     innermost = samplers_in(sampler)[-1]
     if innermost is not None and not isinstance(innermost, _NUMBERING):
         return given  # the sampler may yield the dict's keys
@@ -52,20 +53,40 @@ def _as_dataset(given: Any, sampler: object) -> Any:
     return TensorDataset.from_table(given)
 
 
+class Collation:
+    """A `collate_fn` and then a transform, for a library that copies a loader into its own."""
+
+    def __init__(self, collate_fn: Collate, transform: Transform) -> None:
+        self.collate_fn, self.transform = collate_fn, transform
+
+    def __call__(self, examples: Any) -> Any:
+        return transformed(self.collate_fn(examples), self.transform)
+
+
+class _Timeout(float):
+    """A loader's `timeout`, which tells a copy that a framework makes whose copy it is."""
+
+    loader: weakref.ref[DataLoader[Any]]
+
+    def __reduce__(self) -> Any:
+        return float, (float(self),)
+
+
 @dataclasses.dataclass
 class _Extras:
     """All that we add to a loader, under one name that no subclass is likely to use."""
 
-    cache: GatheringCache
-    bookmark: Bookmark | ElasticBookmark
+    gathering: Gathering
     transform: Transform | None
-    copied_by: str | None = None  # a framework, since the latest pass of this loader
+    resumer: Resumer = dataclasses.field(init=False)
+    copy: weakref.ref[DataLoader[Any]] | None = None  # that a framework reads in its place
+    is_read_ahead: bool = False  # by one batch, by Accelerate
+    why_not_resumable: str | None = None
 
 
 def _add_extras(loader: DataLoader[Any], transform: Transform | None) -> None:
-    ours = our_sampler_of(loader)
-    bookmark = Bookmark() if ours is None else ElasticBookmark(ours)
-    vars(loader)["_torchshim"] = _Extras(GatheringCache(loader.dataset), bookmark, transform)
+    extras = vars(loader)["_torchshim"] = _Extras(Gathering(loader.dataset), transform)
+    extras.resumer = Resumer(_inspected(loader))
 
 
 def _transform_of(loader: DataLoader[Any]) -> Transform | None:
@@ -73,25 +94,30 @@ def _transform_of(loader: DataLoader[Any]) -> Transform | None:
     return loader.transform if type(loader) is DataLoader else loader._torchshim.transform
 
 
-def _gathering_of(loader: DataLoader[Any]) -> Gathering | None:
+def _is_native(loader: DataLoader[Any]) -> bool:
     attributes, extras = vars(loader), loader._torchshim
     if attributes["batch_sampler"] is not None:
         is_default = attributes["collate_fn"] is data.default_collate
     else:  # a BatchSampler as the sampler has each list of indices go to the dataset whole
         is_converting = attributes["collate_fn"] is data.default_convert
         is_default = is_converting and is_stock_batching(loader.sampler)
-    if extras.cache.dataset is not loader.dataset:
-        extras.cache = GatheringCache(loader.dataset)
-    return extras.cache.refreshed() if is_default and not has_own_iterator(loader) else None
+    if extras.gathering.dataset is not loader.dataset:
+        extras.gathering = Gathering(loader.dataset)
+    return is_default and not has_own_iterator(loader) and extras.gathering.is_native()
 
 
-def _warn_if_copied(extras: _Extras) -> None:
-    if extras.copied_by is not None:
-        warnings.warn(
-            f"{extras.copied_by} reads a copy of this loader, so this loader's state neither "
-            f"follows nor resumes that run: see frameworks.md in torchshim's manual",
-            stacklevel=user_stacklevel(),
-        )
+def _inspected(loader: DataLoader[Any]) -> Inspection:
+    return Inspection(loader, _is_native(loader), _transform_of(loader))
+
+
+def _in_use(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """The loader whose state is this one's: itself, or the copy that a framework reads."""
+    copy = loader._torchshim.copy and loader._torchshim.copy()
+    if copy is not None:
+        return _in_use(copy)
+    if loader._torchshim.why_not_resumable:
+        raise ValueError(loader._torchshim.why_not_resumable)
+    return loader
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -127,7 +153,7 @@ class DataLoader(data.DataLoader[T_co]):
         in_order: bool = True,
         transform: Transform | None = None,
     ) -> None:
-        is_ours = isinstance(collate_fn, rebuilding.Collation)
+        is_ours = isinstance(collate_fn, Collation)
         if is_ours and transform in (None, collate_fn.transform):
             collate_fn, transform = collate_fn.collate_fn, collate_fn.transform
         super().__init__(
@@ -153,64 +179,103 @@ class DataLoader(data.DataLoader[T_co]):
         if transform is not None:
             self.transform = checked_transform(transform)
         _add_extras(self, transform)
-        vars(self)["native"] = self.native  # Fabric's wrapper shows only what is stored here
+        if (
+            type(self).native is DataLoader.native
+        ):  # Fabric's wrapper shows only what is stored here
+            vars(self)["native"] = self._torchshim.resumer.inspection.is_native
+        original = timeout.loader() if isinstance(timeout, _Timeout) else None
+        is_sharded = isinstance(self.sampler, data.DistributedSampler)
+        if original is not None and original.dataset is self.dataset and is_sharded:
+            original._torchshim.copy = weakref.ref(self)  # as Lightning and Fabric make one
 
     @property
     def native(self) -> bool:
         """Whether whole batches are gathered in C++, in which case no worker is started."""
-        return _gathering_of(self) is not None
+        return vars(self)["_own_native"] if "_own_native" in vars(self) else _is_native(self)
+
+    @native.setter
+    def native(self, value: Any) -> None:
+        vars(self)["_own_native"] = value  # a subclass may use the name for something else
+
+    @property
+    def collate_fn(self) -> Any:
+        collate_fn = vars(self)["collate_fn"]
+        transform = _transform_of(self) if "_torchshim" in vars(self) else None
+        return collate_fn if transform is None else Collation(collate_fn, transform)
+
+    @collate_fn.setter
+    def collate_fn(self, collate_fn: Any) -> None:
+        vars(self)["collate_fn"] = collate_fn
+
+    @property
+    def timeout(self) -> float:
+        watch_accelerate()  # which reads this just before it copies a loader
+        timeout: float = vars(self)["timeout"]
+        return timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        vars(self)["timeout"] = timeout = _Timeout(seconds)
+        timeout.loader = weakref.ref(self)
 
     def __iter__(self) -> Any:
-        self._torchshim.copied_by = None
-        gathering, transform = _gathering_of(self), _transform_of(self)
-        open_runs = runs_as_given if gathering is None else runs_to_gather
-        order = Order(index_sampler_of(self), open_runs, randomness_of(self))
-        open_pass: Open = functools.partial(TorchPass, self, order)
-        if gathering is not None:
-            open_pass = functools.partial(NativePass, self, order, gathering)
-        begun = self._torchshim.bookmark.begin(self, order, open_pass)
-        if isinstance(begun, LoaderPass) and transform is None:
-            return begun
-        return WrappedPass(order, begun, transform)
+        extras, progress = self._torchshim, Progress()
+        extras.copy = None
+        extras.resumer.follow(inspection := _inspected(self))
+        gathering = extras.gathering if inspection.is_native else None
+        opener = Opener(self, inspection, extras.resumer.epochs, gathering)
+        return LoaderPass(progress, extras.resumer, extras.resumer.begin(opener, progress))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the batches handed out so far, in values that JSON can hold."""
-        _warn_if_copied(self._torchshim)
-        return self._torchshim.bookmark.state_dict(self)
+        loader = _in_use(self)
+        progress = loader._latest_progress
+        is_ahead = loader._torchshim.is_read_ahead and progress and not progress.finished
+        return loader._state_after(progress.handed - 1 if progress and is_ahead else None)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass finish the saved one. It leaves the global generators as they are.
+        """Makes all later batches those of the run that saved the state.
 
-        Raises ValueError if the state is from a loader with other batches.
+        On the rank that saved it, it restores the generators that the data may draw from. Raises
+        ValueError if the state is from a loader with other batches, or with another split.
         """
-        self._torchshim.bookmark.load_state_dict(self, state)
-        _warn_if_copied(self._torchshim)
+        loader = _in_use(self)
+        loader._torchshim.resumer.follow(_inspected(loader))
+        loader._torchshim.resumer.load_state_dict(state)
+
+    # These serve the files in `frameworks/`.
+    @property
+    def _latest_progress(self) -> Progress | None:
+        return self._torchshim.resumer.cursor.current()
+
+    def _state_after(self, batches: int | None, in_step: bool = False) -> dict[str, Any]:
+        return self._torchshim.resumer.state_dict(batches, in_step)
+
+    def _keep_history(self) -> None:
+        self._torchshim.resumer.keeps_history = True
+
+    def _load_batch_count(self, batches: int) -> None:
+        """Makes the next pass skip that many batches of whatever order it draws."""
+        resumer = self._torchshim.resumer
+        randomness = saved_randomness(resumer.inspection.rank, {})
+        resumer.load(Saved(randomness, replayed_order({}, {}, batches, batches), batches=batches))
+
+    def _copy_with(self, dataset: Any, **arguments: Any) -> DataLoader[Any]:
+        copy = DataLoader[Any](dataset, **arguments)
+        self._torchshim.copy = weakref.ref(copy)
+        return copy
 
     def __getstate__(self) -> dict[str, Any]:
         """Our part is stored as a state, so that a pickle names none of our inner classes."""
         extras = self._torchshim
-        state = extras.bookmark.loaded_state(self)
+        is_loaded = extras.resumer.loaded and extras.resumer.inspection.our_sampler is None
+        state = extras.resumer.state_dict() if is_loaded else None
         return {**vars(self), "_iterator": None, "_torchshim": (extras.transform, state)}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         transform, state = attributes["_torchshim"]
         vars(self).update((k, v) for k, v in attributes.items() if k != "_torchshim")
+        self.timeout = attributes["timeout"]
         _add_extras(self, transform)
         if state is not None:
-            self._torchshim.bookmark.load_state_dict(self, state)
-
-    if not TYPE_CHECKING:  # or a type checker would take any attribute for one that exists
-
-        def __getattribute__(self, name: str) -> Any:
-            value = super().__getattribute__(name)
-            if name not in rebuilding.PARTS or (extras := vars(self).get("_torchshim")) is None:
-                return value
-            if framework := rebuilding_framework():
-                extras.copied_by = framework
-                if name == "batch_sampler" and extras.bookmark.is_loaded:
-                    _warn_if_copied(extras)
-            if framework == "Accelerate" and self.batch_sampler is not None and self.native:
-                return rebuilding.native_part(self, name, extras.cache, _transform_of(self))
-            if name == "collate_fn" and (transform := _transform_of(self)) is not None:
-                return rebuilding.Collation(value, transform)
-            return value
+            self._torchshim.resumer.load_state_dict(state)

@@ -1,144 +1,272 @@
-"""The indices of one pass, and how far the pass has come."""
+"""The indices of one pass, drawn from the sampler no sooner than torch would draw them."""
 
 from __future__ import annotations
 
-import collections
+import itertools
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchshim.data.dropin.known_samplers import known_runs
-from torchshim.data.dropin.randomness import Randomness, Snapshot
-from torchshim.data.nesting import as_rows
-from torchshim.data.places import Place
+import numpy as np
+
+from torchshim.data.cursor import Place, Span
+from torchshim.data.dropin.draw_log import DrawLog
+from torchshim.data.dropin.epochs import Epochs
+from torchshim.data.generators import GLOBAL_NAMES
+from torchshim.data.indices import as_rows
 from torchshim.data.samplers import Sampler
+from torchshim.data.variables import Snapshot, Variables, only
 
-Run = Any
-"""Consecutive batches: an array with one in each row, or a tuple of one as a sampler gave it."""
+Mark = dict[str, Any]
+"""How far something has been read, in values that `encoding.packed` takes."""
 
-
-def as_run(indices: Any) -> Run:
-    rows = as_rows(indices)
-    return (indices,) if rows is None or not rows.size else rows.reshape(1, -1)
-
-
-def runs_to_gather(batch_sampler: Any) -> Iterator[Run]:
-    return known_runs(batch_sampler) or map(as_run, batch_sampler)
-
-
-def runs_as_given(index_sampler: Any) -> Iterator[Run]:
-    return zip(index_sampler)
-
-
-class Order:
-    """Draws from the sampler no sooner than it is told to, and notes what a replay will need.
-
-    Torch's iterators take it for their sampler.
-    """
-
-    def __init__(
-        self, sampler: Any, open_runs: Callable[[Any], Iterator[Run]], randomness: Randomness
-    ) -> None:
-        self._sampler, self._open_runs, self.randomness = sampler, open_runs, randomness
-        self.is_open_for_good = False  # torch's workers open their sampler twice
-        self._may_count_epochs = randomness.epoch is not None and randomness.is_random
-        self.handed = 0  # batches that the user has had
-        self.finished = False  # the user's loop has ended
-        self.iterating = True
-        self.at_first_draw: Snapshot | None = None
-        self.start: tuple[Place, int] | None = None  # in one of our samplers, and its epoch changes
-        self.our_sampler: Sampler | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return self.iterating and not self.finished
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __iter__(self) -> Order:
-        if not self.is_open_for_good:
-            self.at_opening = self.randomness.snapshot()
-            self.sampler_states = self.randomness.sampler_states()
-            self.at_first_draw = None
-            self.drawn = self.taken = self._dropped = 0
-            self.exhausted = False
-            self.first_batch: Any = None
-            self._latest_run: Run = (None,)
-            self._waiting = collections.deque[Run]()
-            self._runs = self._open_runs(self._sampler)
-            self.epoch = self.randomness.epoch
-        return self
-
-    @property
-    def latest_batch(self) -> Any:
-        return self._latest_run[-1]
-
-    def draw_until(self, batches: int) -> None:
-        while self.drawn < batches and not self.exhausted:
-            if is_first := self.at_first_draw is None:
-                self.at_first_draw = self.randomness.snapshot()
-                if (ours := self.our_sampler) is not None:
-                    self.start = ours._next_start(), ours._epoch_changes()
-            if (run := next(self._runs, None)) is None:
-                self.exhausted = True
-            else:
-                self._waiting.append(run)
-                self.drawn, self._latest_run = self.drawn + len(run), run
-                if is_first:
-                    self.first_batch = as_list(run[0])
-            if is_first or self._may_count_epochs:
-                self.epoch = self.randomness.epoch
-
-    def run_from(self, batch: int) -> Run:
-        """Batches that were drawn, from this one on. Those before it are forgotten."""
-        waiting = self._waiting
-        while waiting:
-            if (offset := batch - self._dropped) < len(waiting[0]):
-                return waiting[0][offset:]
-            self._dropped += len(waiting.popleft())
-        return ()
-
-    def __next__(self) -> Any:
-        if self.drawn == self.taken > 0 and not (self.exhausted or self._may_count_epochs):
-            # The usual case, where the general path would show in the time of a small batch.
-            if (run := next(self._runs, None)) is None:
-                self.exhausted = True
-                raise StopIteration
-            self._latest_run = run
-            self.drawn = self.taken = self.taken + 1
-            return run[0]
-        self.draw_until(self.taken + 1)
-        if not (run := self.run_from(self.taken)):
-            raise StopIteration
-        self.taken += 1
-        return run[0]
-
-
-class Orders:
-    """A loader's passes. A loop may peek at its own loader, or evaluate on it."""
-
-    def __init__(self) -> None:
-        self._newest: Order | None = None
-        # Open passes, each with the batches that it had given as the newest began, and whether
-        # that looked like a loop at work rather than an iterator that was left lying.
-        self._earlier: list[tuple[Order, int, bool]] = []
-
-    def add(self, order: Order) -> None:
-        earlier = [(o, handed) for o, handed, _ in self._earlier]
-        earlier += [(self._newest, 1)] if self._newest is not None else []
-        self._earlier = [(o, o.handed, o.handed > before) for o, before in earlier if o.is_open]
-        self._newest = order
-
-    def current(self) -> Order | None:
-        """The pass that a state is about."""
-        for order, handed, was_at_work in reversed(self._earlier):
-            is_resting = was_at_work and not (self._newest is not None and self._newest.is_open)
-            if order.is_open and (order.handed > handed or is_resting):
-                return order
-        return self._newest
+_END = object()
+_LOGGED_DRAWS = 64
 
 
 def as_list(indices: Any) -> Any:
-    """Indices in a form that does not depend on how they were drawn."""
-    rows = as_rows(indices)
-    return indices if rows is None else rows.tolist()
+    """Indices as torch's fetcher takes them, also if they were drawn for the native gather."""
+    return np.frombuffer(indices, np.int64).tolist() if type(indices) is bytes else indices
+
+
+def _version_1_check(indices: Any) -> int:
+    rows = as_rows(indices := as_list(indices))
+    return zlib.crc32(ascii(indices if rows is None else rows.tolist()).encode())
+
+
+class OrderDiffers(ValueError):
+    def __init__(self, from_the_start: bool) -> None:
+        self.from_the_start = from_the_start
+        advice = (
+            "Make the loader as it was made then. A sampler of your own may need a seed, an "
+            "`epoch`, or state_dict() and load_state_dict()"
+            if from_the_start
+            else "It draws from a generator that other code uses too: give it one of its own"
+        )
+        super().__init__(
+            f"the sampler does not give the saved pass's order again, so resuming would miss or "
+            f"repeat rows. {advice}"
+        )
+
+
+class Order:
+    """Numbered batches of indices. For the native gather, a batch is the bytes of int64 rows."""
+
+    def __init__(self, sampler: Any, variables: Variables, epochs: Epochs, is_native: bool) -> None:
+        self.sampler, self.variables, self._epochs = sampler, variables, epochs
+        self._is_native = is_native
+        self.is_open_for_good = False  # torch's workers open their sampler twice
+        self._is_replaying = False
+
+    def open(self) -> None:
+        if self.is_open_for_good:
+            return
+        if not self._is_replaying:
+            self._epochs.settle()
+        # Batches that were drawn and may yet be needed, each with the count of the rows before it.
+        self.waiting: dict[int, tuple[Any, int]] = {}
+        self.drawn = self.rows = 0
+        self.exhausted = False
+        self._opened, self._first = self.variables.snapshot(), Snapshot()
+        self._open_sampler()
+        self.epoch = self.epoch_as_left = self._epochs.current
+
+    def _open_sampler(self) -> None:
+        self._batches: Iterator[Any] = iter(self.sampler)
+
+    def _before_first_draw(self) -> None:
+        if not self._is_replaying:
+            self._epochs.settle()
+        self._first = only(self.variables.snapshot(), "epoch", "generator", *GLOBAL_NAMES)
+        self.epoch = self._epochs.current
+
+    @property
+    def epochs_at_opening(self) -> Snapshot:
+        return only(self._first or self._opened, "epoch")
+
+    def note_epoch(self) -> None:
+        """A sampler or stream may count epochs itself, which is no call of `set_epoch`."""
+        if self.epoch is not None:
+            self.epoch_as_left = self._epochs.current
+
+    def _next_indices(self) -> Any:
+        return next(self._batches, _END)
+
+    def _took(self, indices: Any) -> Any:
+        """Accounts for a batch, and returns the form in which it waits."""
+        rows = as_rows(indices) if self._is_native else None
+        return indices if rows is None else rows.tobytes()
+
+    def draw(self) -> bool:
+        """Adds the next batch to `waiting`. Returns False once there is none."""
+        if self.exhausted:
+            return False
+        if not self.drawn:
+            self._before_first_draw()
+        indices, first_row = self._next_indices(), self.rows
+        self.note_epoch()
+        if indices is _END:
+            self.exhausted = True
+            return False
+        self.waiting[self.drawn], self.drawn = (self._took(indices), first_row), self.drawn + 1
+        return True
+
+    def mark(self, received: int | None) -> Mark:
+        """`received` is the one batch in `waiting` that the user may have had."""
+        return {
+            "opened": self._opened,
+            "first": self._first,
+            "drawn": self.drawn + self.exhausted,
+            "pending": [number for number in self.waiting if number != received],
+            "uses": [],  # the generators that decide the order
+        }
+
+    def reopen(self, mark: Mark, states: Snapshot | None = None) -> None:
+        """Opens the sampler as the saved pass did."""
+        self._is_replaying, self.is_open_for_good = True, False
+        self.variables.restore(only(mark["opened"], "epoch", "generator", *GLOBAL_NAMES))
+        self.variables.restore(states or {})
+        self.open()
+        self._is_replaying, self.is_open_for_good = False, True
+
+    def resume(self, mark: Mark, now: Snapshot, is_own: bool) -> None:
+        """Draws the saved pass again, and leaves only its pending batches waiting."""
+        self._replay(mark, None, is_own)
+
+    def _replay(self, mark: Mark, states: Snapshot | None, is_own: bool) -> None:
+        self.reopen(mark, states)
+        self.variables.restore(mark["first"])
+        log, pending = dict(mark.get("log", ())), mark["pending"]
+        first_check, latest_check = mark.get("version 1 checks", (None, None))
+        latest, self._is_replaying = None, True
+        while self.drawn < mark["drawn"]:
+            self.variables.restore(log.get(number := self.drawn, {}))
+            if not self.draw():
+                break
+            latest = self.waiting[number][0]
+            if not number and is_own and not self._starts_as(mark, latest, first_check):
+                raise OrderDiffers(from_the_start=True)
+            if number not in pending:
+                del self.waiting[number]
+        self._is_replaying = False
+        if self.drawn + self.exhausted < mark["drawn"]:
+            raise OrderDiffers(from_the_start=True)
+        if is_own and latest_check not in (None, latest_check and _version_1_check(latest)):
+            raise OrderDiffers(from_the_start=False)
+        self._renumber()
+
+    def _starts_as(self, mark: Mark, indices: Any, version_1_check: int | None) -> bool:
+        return version_1_check is None or version_1_check == _version_1_check(indices)
+
+    def _renumber(self) -> None:
+        """Unordered workers leave gaps between the pending batches."""
+        numbers = itertools.count(self.drawn - len(self.waiting))
+        self.waiting = dict(zip(numbers, self.waiting.values(), strict=False))
+
+
+class CheckedOrder(Order):
+    """The order of any sampler. A checksum of all its batches proves a replay right."""
+
+    may_be_spent = False  # its loaded state may be that of the end of the pass before
+
+    def _open_sampler(self) -> None:
+        self._log = DrawLog(self.variables, _LOGGED_DRAWS)
+        self._checks = [0, 0]  # after the first batch, and after the latest
+        self._batches = self._log.run(-1, lambda: iter(self.sampler))
+        self._log.entries.clear()
+
+    def _next_indices(self) -> Any:
+        take: Callable[[], Any] = super()._next_indices
+        if self.drawn:
+            return self._log.run(self.drawn, take) if self._log.watched else take()
+        indices = self._log.run(0, take)
+        if indices is _END and self.may_be_spent:
+            self._opened = self.variables.snapshot()
+            self._open_sampler()
+            self._before_first_draw()
+            indices = self._log.run(0, take)
+        # Looking at a generator takes time, and a sampler that uses one nearly always begins so.
+        self._log.watched = sorted(self._log.used)
+        return indices
+
+    def _took(self, indices: Any) -> Any:
+        rows = as_rows(indices)
+        data = ascii(indices).encode() if rows is None else rows.tobytes()
+        check = zlib.crc32(data, self._checks[1])
+        self._checks = [self._checks[0] if self.drawn else check, check]
+        return data if self._is_native and rows is not None else indices
+
+    def mark(self, received: int | None) -> Mark:
+        details = {"checks": self._checks, "log": list(self._log.entries)}
+        return super().mark(received) | details | {"uses": sorted(self._log.used)}
+
+    def _starts_as(self, mark: Mark, indices: Any, version_1_check: int | None) -> bool:
+        is_same = "checks" not in mark or mark["checks"][0] == self._checks[0]
+        return is_same and super()._starts_as(mark, indices, version_1_check)
+
+    def resume(self, mark: Mark, now: Snapshot, is_own: bool) -> None:
+        # The first try is without the sampler's state, which may hold the end of the pass before.
+        saved_states = only(mark["opened"], "state"), only(now, "state sampler")
+        tries = [None, *saved_states] if self.variables.stateful and is_own else [None]
+        starts_alike = False
+        for states in tries:
+            try:
+                self._replay(mark, states, is_own)
+            except OrderDiffers as error:
+                starts_alike |= not error.from_the_start
+                continue
+            if not is_own or self._checks == mark.get("checks", self._checks):
+                return
+            starts_alike = True
+        if starts_alike or len(tries) == 1 or mark["pending"]:
+            raise OrderDiffers(from_the_start=not starts_alike)
+        # Only the sampler's own state says where it stands.
+        self.reopen(mark, saved_states[1])
+        self.drawn, self._checks, self._first = (
+            mark["drawn"],
+            mark.get("checks", [0, 0]),
+            mark["first"],
+        )
+
+
+class ElasticOrder(Order):
+    """The order of one of our samplers, which resumes by itself."""
+
+    span: Span | None = None
+
+    def __init__(self, ours: Sampler, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ours = ours
+
+    def _before_first_draw(self) -> None:
+        super()._before_first_draw()
+        self.span = self._ours._span(self._ours._next_start(), 1, False)
+
+    def _took(self, indices: Any) -> Any:
+        self.rows += 1 if self.sampler is self._ours else len(indices)
+        return super()._took(indices)
+
+    def is_renamed(self) -> bool:
+        return self._ours._cursor.named is not None
+
+    def is_past(self) -> bool:
+        return self.span is not None and self._ours.epoch != self.span.start.epoch
+
+    def place(self, received: int | None, is_over: bool) -> Place:
+        """Raises ValueError if the batches that the user has had are not the first ones."""
+        pending = [number for number in self.waiting if number != received]
+        if pending and len(pending) != self.drawn - pending[0]:
+            raise ValueError(
+                "with in_order=False, the batches so far are not a prefix of the epoch, so no "
+                "state of an ElasticSampler can resume it exactly: save between epochs"
+            )
+        rows = self.waiting[pending[0]][1] if pending else self.rows
+        return self.span.place_after(rows, is_over) if self.span else self._ours._next_start()
+
+    def tasks(self, received: int | None) -> list[Any]:
+        """The indices that workers were given, but whose batches the user has not had."""
+        waiting = () if self._is_native else self.waiting.items()
+        return [indices for number, (indices, _) in waiting if number != received]
+
+    def resume(self, mark: Mark, now: Snapshot, is_own: bool) -> None:
+        self.reopen(mark)

@@ -1,16 +1,17 @@
-"""The private parts of torch's DataLoader, which only this file knows."""
+"""The private parts of torch's DataLoader."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, dataloader
+from torch._utils import ExceptionWrapper
+from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, dataloader, graph_settings
 
 from torchshim._checks import overrides
-from torchshim._torch import pinned
-from torchshim.data.dropin.order import Order
+from torchshim.data.generators import copy_with_state, state_of
 
 _is_profiling = torch._C._autograd._profiler_enabled
 
@@ -27,17 +28,33 @@ def has_own_iterator(loader: Any) -> bool:
     return overrides(loader, dataloader.DataLoader, "_get_iterator")
 
 
-def can_do_without_workers(loader: Any) -> bool:
-    """Torch refuses these settings of a loader unless it has workers."""
-    return not (loader.multiprocessing_context or loader.persistent_workers or loader.timeout)
+def seed_generator_of(loader: Any) -> Any:
+    return loader.generator or torch.default_generator
 
 
-class _Settings:
-    """The loader as torch's iterators should see it: with our order, and without the transform."""
+class Settings:
+    """The loader as torch's iterators should see it: with our feed, and without the transform.
 
-    def __init__(self, loader: Any, order: Order) -> None:
-        self._loader, self._index_sampler = loader, order
+    `seeding` is the state from which the workers' seed is drawn. If it is given, the loader's own
+    generator is left as it is.
+    """
+
+    def __init__(self, loader: Any, feed: Any, seeding: bytes | None) -> None:
+        self._loader, self._index_sampler, self.seeding = loader, feed, seeding
         self.collate_fn = vars(loader)["collate_fn"]
+        self.timeout = float(vars(loader)["timeout"])
+        generator = seed_generator_of(loader)
+        self._generator = generator if seeding is None else copy_with_state(generator, seeding)
+
+    @property
+    def generator(self) -> Any:
+        """Torch reads this just as it draws, which may be after the sampler has."""
+        self.seeding = self.seeding or state_of(self._generator)
+        return (
+            self._loader.generator
+            if self._generator is torch.default_generator
+            else self._generator
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -47,58 +64,76 @@ class _Settings:
         return type(self._loader)  # for a subclass's `_get_iterator` that calls `super()`
 
 
-class _NoWorkers(dataloader._BaseDataLoaderIter):
-    """Uses the sampler and the generators as torch's iterator would, and starts no process."""
+class NoWorkers(dataloader._BaseDataLoaderIter):
+    """Uses the sampler and the generators as torch's iterator would, and reads nothing."""
 
     def __init__(self, settings: Any) -> None:
         super().__init__(settings)
         if settings.num_workers:
             self._reset(settings, first_iter=True)
+        elif isinstance(self._dataset, (IterDataPipe, MapDataPipe)):
+            graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
+        self.pins = self._pin_memory
+
+    def open_fetcher(self) -> Any:
+        arguments = self._dataset, self._auto_collation, self._collate_fn, self._drop_last
+        self._dataset_fetcher = dataloader._DatasetKind.create_fetcher(
+            self._dataset_kind, *arguments
+        )
+        return self._dataset_fetcher
 
     def _shutdown_workers(self) -> None:
         """Programs call this on a loader's persistent iterator."""
 
 
-def _opened(loader: Any, order: Order, is_native: bool) -> Any:
-    settings: Any = _Settings(loader, order)
+def kept_iterator(loader: Any, has_workers: bool) -> Any:
+    """The iterator that `persistent_workers` has kept, if it is of the kind that is needed."""
     kept = loader._iterator
-    if kept is not None and isinstance(kept, _NoWorkers) == is_native:
-        kept._index_sampler = order
+    return kept if kept is not None and isinstance(kept, NoWorkers) != has_workers else None
+
+
+def drop_kept_iterator(loader: Any) -> None:
+    loader._iterator = None
+
+
+def feed_of(iterator: Any) -> Any:
+    return iterator._index_sampler
+
+
+def open_iterator(loader: Any, settings: Settings, by_torch: bool) -> Any:
+    if (kept := kept_iterator(loader, by_torch)) is not None:
+        kept._index_sampler = feed_of(settings)
         kept._reset(settings)
         return kept
-    opened = _NoWorkers(settings) if is_native else type(loader)._get_iterator(settings)
+    opened = type(loader)._get_iterator(settings) if by_torch else NoWorkers(settings)
     if loader.persistent_workers:
         loader._iterator = opened
     return opened
 
 
-class Opened(NamedTuple):
-    iterator: Any
-    fetch: Callable[[], Any]
-    # Its attribute that counts the batches given or failed on. Without one, each batch is taken
-    # from the order just as it is asked for.
-    counter: str | None
+def next_from_workers(iterator: Any) -> Any:
+    return iterator._next_data()
 
 
-def open_iterator(loader: Any, order: Order) -> Opened:
-    iterator = _opened(loader, order, is_native=False)
-    if is_stream(loader) or (loader.num_workers and not loader.in_order):
-        return Opened(iterator, iterator.__next__, "_num_yielded")
-    is_plain = not overrides(iterator, dataloader._BaseDataLoaderIter, "__next__")
-
-    def fetch() -> Any:
-        # `__next__` only adds a mark for the profiler, which costs more than all our counting.
-        return iterator._next_data() if is_plain and not _is_profiling() else next(iterator)
-
-    return Opened(iterator, fetch, "_rcvd_idx" if loader.num_workers else None)
+def with_profiler_mark(iterator: Any, read: Callable[..., Any], *arguments: Any) -> Any:
+    """The mark that torch's `__next__` always makes costs more than all our counting."""
+    if not _is_profiling():
+        return read(*arguments)
+    with torch.autograd.profiler.record_function(iterator._profile_name):
+        return read(*arguments)
 
 
-def open_without_workers(loader: Any, order: Order) -> tuple[Callable[[Any], Any], bool]:
-    """Torch's way from indices to a batch, and whether batches are to be pinned."""
-    opened = _opened(loader, order, is_native=True)
-    fetcher = dataloader._DatasetKind.create_fetcher(
-        opened._dataset_kind, loader.dataset, opened._auto_collation, opened._collate_fn, False
-    )
-    if opened._pin_memory:
-        return lambda indices: pinned(fetcher.fetch(indices)), True
-    return fetcher.fetch, False
+def captured_error(worker: int) -> ExceptionWrapper:
+    """The exception being handled, in the form that torch sends to the loop's process."""
+    return ExceptionWrapper(where=f"in DataLoader worker process {worker}")
+
+
+def replace_fetchers(dataset: Any, open_ours: Callable[[Callable[[], Any], Any], Any]) -> None:
+    """Makes this worker process read `dataset` through what `open_ours` returns."""
+    create = dataloader._DatasetKind.create_fetcher
+
+    def create_fetcher(kind: int, given: Any, auto: bool, collate_fn: Any, drop_last: bool) -> Any:
+        open_torchs = functools.partial(create, kind, given, auto, collate_fn, drop_last)
+        return open_ours(open_torchs, collate_fn) if given is dataset else open_torchs()
+
+    dataloader._DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]

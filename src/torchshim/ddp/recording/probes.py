@@ -23,9 +23,8 @@ from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
 from torchshim.data.dropin.loader import DataLoader
-from torchshim.data.dropin.passes import NativePass, TorchPass, WrappedPass
 from torchshim.data.loader import DistributedRandomTensorDataLoader
-from torchshim.data.passes import Pass, TransformedPass
+from torchshim.data.passes import Pass
 from torchshim.ddp.recording.timeline import OTHER, Phase, Timeline, Track
 
 _COLLECTIVES = (
@@ -266,8 +265,7 @@ def _install() -> None:
         (dataloader._BaseDataLoaderIter, "__next__"),
         (DistributedRandomTensorDataLoader, "__iter__"),
         (DataLoader, "__iter__"),
-        *((each, "__next__") for each in (Pass, TransformedPass)),
-        *((each, "__next__") for each in (NativePass, TorchPass, WrappedPass)),
+        (Pass, "__next__"),
     ]
     # gloo blocks in `wait`. NCCL does not, but puts the collective on the stream in the call.
     waiting = [

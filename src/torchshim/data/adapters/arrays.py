@@ -1,0 +1,44 @@
+"""A tensor or a NumPy array, which is a dataset of its rows.
+
+Whatever `default_collate` would treat in a way of its own, such as a tensor that needs gradients,
+is left to it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchshim._arrays import torch_dtype_name
+from torchshim.data.adapters.layout import Guards, Layout, NotNative
+from torchshim.data.columns import Column
+
+
+def describe_tensor(tensor: Any, guards: Guards) -> Layout:
+    def facts() -> object:
+        if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or not tensor.ndim:
+            return None
+        if tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+            return None
+        return tensor.shape, tensor.dtype, tensor.data_ptr(), tensor.stride()
+
+    # The shim checks the same at each batch, where Python would be too slow.
+    known = facts()
+    guards.at_each_pass.append(lambda: facts() == known)
+    if known is None:
+        raise NotNative
+    return Layout(0, [Column((tensor,))], len(tensor))
+
+
+def describe_array(array: Any, guards: Guards) -> Layout:
+    if type(array) not in (np.ndarray, np.memmap) or not array.ndim:
+        raise NotNative
+    try:
+        torch_dtype_name(array)
+    except TypeError:
+        raise NotNative from None
+    known = array.shape, array.strides, array.dtype
+    guards.at_each_batch.append(lambda: (array.shape, array.strides, array.dtype) == known)
+    return Layout(0, [Column((array,))], len(array))

@@ -1,0 +1,77 @@
+"""One pass over a `DataLoader`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torchshim.data.cursor import Progress
+from torchshim.data.dropin.readers import Reader
+from torchshim.data.dropin.resumer import Resumer
+from torchshim.data.passes import Pass
+
+
+class LoaderPass(Pass):
+    def __init__(
+        self, progress: Progress, resumer: Resumer, reader: Reader | Callable[[], Reader]
+    ) -> None:
+        super().__init__(progress, resumer.inspection.transform)
+        self._resumer, self._reader = resumer, reader
+        self._inspection = resumer.inspection
+        self._is_plain = False  # nothing remains to be done around a read
+
+    def _fetch(self, attempt: int) -> None:
+        progress, reader = self._progress, self._reader
+        try:
+            if self._is_plain:
+                reader.read(progress, self._fetched)  # type: ignore[union-attr]
+            else:
+                self._read_with_care()
+        except StopIteration:
+            if not progress.finished:
+                self._resumer.randomness.note_pause()
+            progress.failed, progress.finished = 0, True
+            raise
+
+    def _read_with_care(self) -> None:
+        progress, resumer = self._progress, self._resumer
+        if not isinstance(self._reader, Reader):
+            self._reader = self._reader()
+        variables = self._inspection.variables
+        if resumer.later:
+            variables.restore(resumer.later.pop())
+        # Lightning reads a stream's first batch before any of its callbacks can ask for a history.
+        is_first, is_stream = not progress.history, self._inspection.is_stream
+        if resumer.keeps_history or (is_first and is_stream):
+            progress.failed = 0
+            progress.history.append((progress.handed, resumer.capture(progress)))
+        self._reader.read(progress, self._fetched)
+        if is_first and not self._inspection.is_native:
+            variables.find_generators()
+        self._is_plain = not (resumer.later or resumer.keeps_history or is_stream)
+
+    def __len__(self) -> int:
+        return len(self._inspection.index_sampler)
+
+    # These two are private in torch's iterators, but programs use them.
+    @property
+    def _num_yielded(self) -> int:
+        return self._progress.handed
+
+    def _shutdown_workers(self) -> None:
+        if isinstance(self._reader, Reader):
+            self._reader.iterator._shutdown_workers()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(vars(self).get("_reader"), "iterator", None), name)
+
+    def __reduce__(self) -> NoReturn:
+        # The class of error is torch's.
+        raise NotImplementedError(
+            "a pass cannot be copied or pickled: save the loader's state_dict()"
+        )
+
+    def __del__(self) -> None:
+        self._progress.iterating = False
+        if isinstance(self._reader, Reader):
+            self._reader.close()

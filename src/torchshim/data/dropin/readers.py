@@ -1,0 +1,298 @@
+"""The ways in which a pass gets its batches: in C++, in Python, from a stream or from workers."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from typing import Any, NamedTuple
+
+from torchshim._torch import pinned
+from torchshim.data.cursor import Progress
+from torchshim.data.dropin.gathering import Gathering
+from torchshim.data.dropin.order import Mark, Order, as_list
+from torchshim.data.dropin.streams import Stream
+from torchshim.data.dropin.torch_iterators import (
+    Settings,
+    feed_of,
+    index_sampler_of,
+    is_stream,
+    kept_iterator,
+    next_from_workers,
+    open_iterator,
+    with_profiler_mark,
+)
+from torchshim.data.dropin.worker import Report, WorkerStart
+from torchshim.data.variables import Variables, variables_of_dataset
+
+
+class Start(NamedTuple):
+    """What a reader takes over from a saved pass."""
+
+    mark: Mark  # of that pass's reader, or empty
+    is_same_pass: bool = False
+    may_have_ended: bool = False  # the saved loop may have come to its end after the save
+
+
+class Feed:
+    """What torch's iterator takes for its sampler. Persistent workers keep it between passes."""
+
+    def __init__(self, order: Order, seeding: bytes | None) -> None:
+        self.order, self.seeding = order, seeding
+        self._resent = collections.deque(order.waiting if order.is_open_for_good else ())
+        self.is_stopped = False
+
+    def __iter__(self) -> Feed:
+        self.order.open()
+        return self
+
+    def __len__(self) -> int:
+        return len(self.order.sampler)
+
+    def _next_number(self) -> int:
+        if self._resent:
+            return self._resent.popleft()
+        if self.is_stopped or not self.order.draw():
+            raise StopIteration
+        return self.order.drawn - 1
+
+    def __next__(self) -> Any:
+        return self.order.waiting[self._next_number()][0]
+
+
+class Reader:
+    """`read` puts the next batch in `out` and counts it, or raises. Ctrl-C loses no batch."""
+
+    _by_torch = False
+
+    def __init__(self, loader: Any, order: Order, start: Start) -> None:
+        self.feed = self._new_feed(loader, order, start)
+        kept = kept_iterator(loader, self._by_torch)
+        settings = Settings(loader, self.feed, self.feed.seeding)
+        self._adjust(loader, settings)
+        self.iterator = open_iterator(loader, settings, self._by_torch)
+        self.feed.seeding = settings.seeding if kept is None else self._kept_seeding
+        self._is_kept = loader.persistent_workers
+
+    def _new_feed(self, loader: Any, order: Order, start: Start) -> Feed:
+        kept = kept_iterator(loader, self._by_torch)
+        self._kept_seeding = None if kept is None else feed_of(kept).seeding
+        return Feed(order, start.mark.get("seeding"))
+
+    def _adjust(self, loader: Any, settings: Any) -> None:
+        pass
+
+    def read(self, progress: Progress, out: list[Any]) -> None:
+        raise NotImplementedError
+
+    def received(self, progress: Progress) -> int | None:
+        """The number of the batch that was read last, if the user has had it."""
+        return progress.fetched - 1 if progress.handed == progress.fetched else None
+
+    def mark(self, progress: Progress) -> Mark:
+        return {"seeding": self.feed.seeding, "is_kept": self._is_kept}
+
+    def close(self) -> None:
+        """Lets go of the workers and the dataset's iterator. `mark` still works."""
+        self.iterator = None
+
+
+class IndexReader(Reader):
+    """Reads each batch of a map-style dataset when it is asked for, in the loop's process."""
+
+    def __init__(
+        self,
+        loader: Any,
+        order: Order,
+        start: Start,
+        gathering: Gathering | None,
+        variables: Variables,
+    ) -> None:
+        super().__init__(loader, order, start)
+        self._order, self._gathering, self._variables = order, gathering, variables
+        self._fetcher, self._pins = self.iterator.open_fetcher(), self.iterator.pins
+        # Torch draws this many batches ahead for its workers, which moves the generators on.
+        self._lead = loader.num_workers * (loader.prefetch_factor or 0)
+        while len(order.waiting) < self._lead and order.draw():
+            pass
+
+    def _fetch_in_python(self, indices: Any) -> Any:
+        indices = as_list(indices) if self._gathering else indices
+        self._variables.make_missing_generators(lambda: self._fetcher.fetch(indices))
+        batch = self._fetcher.fetch(indices)
+        return pinned(batch) if self._pins else batch
+
+    def read(self, progress: Progress, out: list[Any]) -> None:
+        number, order, batch = progress.fetched, self._order, None
+        order.waiting.pop(number - 1, None)
+        while order.drawn <= number + self._lead and order.draw():
+            pass
+        if (waiting := order.waiting.get(number)) is None:
+            raise StopIteration
+        try:
+            if self._gathering is not None and type(waiting[0]) is bytes:
+                batch = self._gathering.gather(waiting[0], self._pins)
+            if batch is None:
+                batch = with_profiler_mark(self.iterator, self._fetch_in_python, waiting[0])
+        except Exception:
+            progress.fetched, progress.failed = number + 1, 1
+            raise
+        progress.fetched, progress.failed, out[:] = number + 1, 0, (batch,)
+
+
+class StreamReader(Reader):
+    """Reads an `IterableDataset` in the loop's process."""
+
+    def __init__(self, loader: Any, order: Order, start: Start) -> None:
+        super().__init__(loader, order, start)
+        self._variables = variables_of_dataset(loader.dataset, vars(loader)["collate_fn"], True)
+        indices = next(iter(index_sampler_of(loader)))
+        self._stream: Any = Stream(
+            loader.dataset, self._variables, self.iterator.open_fetcher, indices
+        )
+        saved = start.mark.get("stream")
+        if saved and start.is_same_pass:
+            self._stream.resume(saved)
+        else:
+            if saved:
+                variables = self._variables
+                with Variables(variables.generators).undoing_draws():
+                    epochs = Variables(epoch_holders=order.variables.epoch_holders)
+                    named = epochs.snapshot()
+                    epochs.restore(start.mark["epochs"])
+                    self._stream.finish(saved, start.may_have_ended)
+                    epochs.restore(named)
+            self._stream.open()
+        self._marks = self._stream.mark, self._stream.mark  # before the latest batch, and after
+
+    def read(self, progress: Progress, out: list[Any]) -> None:
+        number, order, before = progress.fetched, self.feed.order, self._stream.mark
+        if not order.drawn:
+            order.draw()  # which settles the epoch
+        try:
+            batch = with_profiler_mark(self.iterator, self._stream.fetch)
+        except Exception as error:
+            self._marks = before, self._stream.mark
+            if not isinstance(error, StopIteration):
+                progress.fetched, progress.failed = number + 1, 1
+            raise
+        finally:
+            order.note_epoch()
+        batch, marks = pinned(batch) if self.iterator.pins else batch, (before, self._stream.mark)
+        self._marks, progress.fetched, progress.failed, out[:] = marks, number + 1, 0, (batch,)
+
+    def mark(self, progress: Progress) -> Mark:
+        epochs = self.feed.order.epochs_at_opening
+        stream = self._marks[self.received(progress) is not None]
+        return super().mark(progress) | {"stream": stream, "epochs": epochs}
+
+    def close(self) -> None:
+        self.iterator = self._stream = None
+
+
+class _WorkerFeed(Feed):
+    """It also keeps each worker's mark, as of the latest batch that the loop has taken."""
+
+    def __init__(self, order: Order, seeding: bytes | None, marks: list[Mark], turn: int) -> None:
+        super().__init__(order, seeding)
+        self.marks, self.turn = marks, turn
+        self._skipped_turns = turn
+        self.latest: Report | None = None  # not yet in the marks, since the user may not have it
+
+    def __next__(self) -> Any:
+        if self._skipped_turns:
+            self._skipped_turns -= 1
+            return None
+        number = self._next_number()
+        return number, self.order.waiting[number][0]
+
+    def with_report(self, report: Report | None) -> tuple[list[Mark], int]:
+        if report is None or report.number is None:
+            return self.marks, self.turn
+        marks = self.marks.copy()
+        marks[report.worker] = marks[report.worker] | report.changes
+        return marks, (report.worker + 1) % len(marks)
+
+    def take(self, report: Report | None) -> None:
+        self.marks, self.turn = self.with_report(self.latest)
+        if self.latest is not None and self.latest.number is not None:
+            self.order.waiting.pop(self.latest.number, None)
+        self.latest = report
+
+
+def finish_workers_tasks(iterator: Any) -> None:
+    """Torch's persistent workers finish a pass's open tasks too, which moves their generators on."""
+    feed = feed_of(iterator)
+    feed.is_stopped = True
+    with contextlib.suppress(StopIteration):
+        while True:
+            feed.take(next_from_workers(iterator))
+    feed.take(None)
+
+
+class WorkerReader(Reader):
+    """Takes batches from torch's worker processes."""
+
+    _by_torch = True
+    feed: _WorkerFeed
+
+    def _new_feed(self, loader: Any, order: Order, start: Start) -> Feed:
+        seeding = super()._new_feed(loader, order, start).seeding
+        marks, turn = start.mark.get("workers", ()), start.mark.get("turn", 0)
+        if (kept := kept_iterator(loader, True)) is not None:
+            finish_workers_tasks(kept)
+            marks = feed_of(kept).marks
+        if len(marks) != loader.num_workers:
+            marks, turn = [{}] * loader.num_workers, 0
+        if not start.is_same_pass:
+            marks, turn = [mark | {"is_over": True} for mark in marks], 0
+        return _WorkerFeed(order, seeding, marks, turn if loader.in_order else 0)
+
+    def _adjust(self, loader: Any, settings: Any) -> None:
+        indices = next(iter(index_sampler_of(loader))) if is_stream(loader) else None
+        settings.worker_init_fn = WorkerStart(loader.worker_init_fn, self.feed.marks, indices)
+
+    def read(self, progress: Progress, out: list[Any]) -> None:
+        # As in torch, a newer pass over persistent workers takes this one along.
+        self.feed = feed = feed_of(self.iterator)
+        if feed.latest is not None and not feed.latest.has_batch:
+            feed.take(None)
+        while (report := feed.latest) is None or not report.has_batch:
+            feed.take(with_profiler_mark(self.iterator, next_from_workers, self.iterator))
+        fetched, batch, error = progress.fetched + 1, report.batch, report.error
+        progress.fetched, progress.failed, out[:], report.has_batch, report.batch, report.error = (
+            fetched,
+            int(error is not None),
+            () if error else (batch,),
+            False,
+            None,
+            None,
+        )
+        if error is not None:
+            error.reraise()
+
+    def received(self, progress: Progress) -> int | None:
+        latest = self.feed.latest
+        is_received = latest and not latest.has_batch and progress.handed == progress.fetched
+        return latest.number if latest and is_received else None
+
+    def mark(self, progress: Progress) -> Mark:
+        feed = self.feed
+        marks, turn = feed.with_report(None if self.received(progress) is None else feed.latest)
+        return super().mark(progress) | {"workers": marks, "turn": turn}
+
+
+class SubclassReader(Reader):
+    """Takes batches from the iterator that a subclass makes, which only lets it count them."""
+
+    _by_torch = True
+
+    def read(self, progress: Progress, out: list[Any]) -> None:
+        number = progress.fetched
+        self.feed.order.waiting.pop(number - 1, None)
+        try:
+            batch = next(self.iterator)
+        except Exception as error:
+            if not isinstance(error, StopIteration):
+                progress.fetched, progress.failed = number + 1, 1
+            raise
+        progress.fetched, progress.failed, out[:] = number + 1, 0, (batch,)

@@ -1,0 +1,222 @@
+"""Where a `DataLoader` stands, and how its next pass begins once a state is loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchshim.data.cursor import Cursor, Progress, Resume
+from torchshim.data.dropin.epochs import Epochs
+from torchshim.data.dropin.inspection import Inspection
+from torchshim.data.dropin.opening import Opener
+from torchshim.data.dropin.order import ElasticOrder, Order
+from torchshim.data.dropin.readers import Reader
+from torchshim.data.dropin.saved import Saved
+from torchshim.data.dropin.state_format import from_state, to_state
+from torchshim.data.generators import GLOBAL_NAMES
+from torchshim.data.randomness import Randomness
+from torchshim.data.splits import Splits
+from torchshim.data.variables import Snapshot, only
+
+
+def _has_had_all(order: Order, progress: Progress) -> bool:
+    with contextlib.suppress(TypeError):  # a sampler need not have a length
+        return progress.handed >= len(order.sampler)
+    return False
+
+
+class Resumer:
+    def __init__(self, inspection: Inspection) -> None:
+        self.cursor, self.epochs = Cursor(), Epochs()
+        self.randomness = Randomness(inspection.variables)
+        self._splits = Splits(inspection.split_roots)
+        self._readers = weakref.WeakKeyDictionary[Progress, Reader]()
+        self.loaded: Saved | None = None
+        self._resumed: tuple[Progress, Saved] | None = None
+        self.later: list[Snapshot] = []  # to restore before the next reads, in reverse order
+        self.keeps_history = False
+        self.order_is_shared = (
+            False  # a framework makes the samplers' generators equal on all ranks
+        )
+        self.follow(inspection)
+
+    def follow(self, inspection: Inspection) -> None:
+        inspection.variables.unplaced = self.randomness.variables.unplaced
+        self.inspection, self.randomness.variables = inspection, inspection.variables
+        self.epochs.holders = inspection.variables.epoch_holders.values()
+
+    def capture(self, progress: Progress | None) -> Saved:
+        seen, reader = self.inspection, progress and self._readers.get(progress)
+        if reader is None and self.loaded is not None:
+            return self.loaded
+        saved = Saved(self.randomness.saved(seen.rank), part_length=self.cursor.part_length)
+        saved.splits, saved.next_epoch = self._splits.saved(), self.epochs.current
+        if self.order_is_shared:
+            saved.randomness["synchronized"] = list(
+                only(seen.variables.generators, "generator sampler")
+            )
+        if seen.our_sampler is not None:
+            saved.place = seen.our_sampler._next_start()
+        if progress is not None and reader is not None:
+            self._add_pass(saved, progress, reader)
+        return saved
+
+    def _add_pass(self, saved: Saved, progress: Progress, reader: Reader) -> None:
+        order, received = reader.feed.order, reader.received(progress)
+        saved.reader, saved.epoch = reader.mark(progress), order.epoch
+        if saved.next_epoch == (order.epoch if progress.finished else order.epoch_as_left):
+            saved.next_epoch = None
+        if not progress.finished:
+            saved.order, saved.batches = order.mark(received), progress.handed
+            # A loop over zip() drops its pass after the last batch, without asking for another.
+            # Where there is an epoch, the one that the resumed loop names settles the matter.
+            is_dropped = not progress.iterating and order.epoch is None
+            saved.is_left = is_dropped and _has_had_all(order, progress)
+            saved.is_left |= self.cursor.was_left_as_usual(progress)
+        elif not (saved.reader["is_kept"] or "stream" in saved.reader):
+            saved.reader = {}
+        if isinstance(order, ElasticOrder) and order.span is not None:
+            if progress.is_open or not order.is_renamed():
+                saved.place = order.place(received, progress.finished)
+            saved.reader |= {"tasks": order.tasks(received), "epoch": order.span.start.epoch}
+
+    def state_dict(self, batches: int | None = None, in_step: bool = False) -> dict[str, Any]:
+        """With `batches`, the state from before a framework read more than that many.
+
+        `in_step` says that the loop will do the step again that it was in.
+        """
+        progress = self.cursor.current()
+        saved = self.capture(progress)
+        if progress is not None and batches in dict(progress.history):
+            if batches < progress.handed or not progress.finished:
+                first, *rest = (each for count, each in progress.history if count >= batches)
+                rest += [] if in_step or batches == progress.handed else [saved]
+                later = [only(each.randomness["now"], *GLOBAL_NAMES) for each in rest]
+                saved = dataclasses.replace(first, randomness=first.randomness | {"later": later})
+        if not saved.is_under_way and saved is not self.loaded:
+            self.randomness.note_pause()
+        return to_state(saved, self.inspection)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.load(from_state(state, self.inspection))
+
+    def load(self, saved: Saved) -> None:
+        seen, randomness = self.inspection, saved.randomness
+        if randomness["rank"] == seen.rank or seen.samplers_rank is not None:
+            self._splits.require_same(saved.splits, seen.split_roots)
+        workers = 0 if "stream" in saved.reader else len(saved.reader.get("workers", ()))
+        if (
+            seen.is_stream
+            and saved.is_under_way
+            and saved.reader.keys() & {"stream", "workers"}
+            and workers != seen.workers
+        ):
+            raise ValueError(
+                f"the state is for num_workers={workers}, but this loader has {seen.workers}, "
+                f"and each worker reads its own part of an IterableDataset"
+            )
+        seen.variables.require_restorable(randomness["now"])
+        # A sampler's state from within a pass would be that of where it was read ahead to.
+        is_drawn = saved.is_under_way and saved.order is not None and saved.order["drawn"]
+        now = {
+            k: v for k, v in randomness["now"].items() if not (is_drawn and "state sampler" in k)
+        }
+        self.randomness.load(randomness | {"now": now}, seen.rank)
+        self.cursor.load(Resume(), saved.part_length)
+        if seen.our_sampler is not None and saved.place is not None:
+            seen.our_sampler._load(Resume(*saved.place, is_loaded=True))
+        self.loaded, self._resumed = saved, None
+        self._load_epochs(saved)
+        self.epochs.claim()
+
+    def _load_epochs(self, saved: Saved) -> None:
+        if saved.next_epoch is not None or saved.epoch is None:
+            self.epochs.load(saved.next_epoch, None)
+        elif saved.is_under_way:
+            self.epochs.load(saved.epoch, None)
+        else:
+            self.epochs.load(saved.epoch + 1, saved.epoch)
+
+    def leave_loaded_pass(self) -> None:
+        if self.loaded is not None and self.loaded.is_under_way:
+            self.loaded = dataclasses.replace(self.loaded, is_left=True)
+
+    def _is_same_pass(self, saved: Saved) -> bool:
+        if (ours := self.inspection.our_sampler) is not None:
+            start = ours._next_start()
+            is_begun = saved.is_under_way and start.epoch == saved.reader.get("epoch", start.epoch)
+            return is_begun or start.position > 0
+        if not saved.is_under_way or saved.epoch is None:
+            return saved.is_under_way
+        epoch = self.epochs.meant()
+        return (epoch if epoch is not None else saved.next_epoch) in (None, saved.epoch)
+
+    def _is_past(self, order: Order) -> bool:
+        """Whether the loop has named another epoch than this pass's."""
+        if isinstance(order, ElasticOrder):
+            return order.is_past()
+        return self.epochs.meant() not in (None, order.epoch)
+
+    def _only_peeked_at(self) -> Saved | None:
+        """A look at one batch between loading a state and the loop does not use the state up."""
+        if self._resumed is None:
+            return None
+        (progress, saved), self._resumed = self._resumed, None
+        order = self._readers[progress].feed.order
+        had = saved.batches if saved.is_under_way and saved.place is None else 0
+        is_used = progress.finished or _has_had_all(order, progress) or progress.handed > had + 1
+        if is_used or self.cursor.was_left_as_usual(progress) or self._is_past(order):
+            return None
+        if not (saved.is_under_way or saved.randomness["quiet"] or (saved.place or (0, 0))[1]):
+            return None
+        if (ours := self.inspection.our_sampler) is not None:
+            ours._cursor.newest = None  # workers may have read it to its end
+        return saved
+
+    def begin(self, opener: Opener, progress: Progress) -> Reader | Callable[[], Reader]:
+        """A loaded state may wait for the first batch, as `set_epoch` may come after `iter()`."""
+        self._splits.refresh(self.inspection.split_roots)
+        peeked = None if self.loaded else self._only_peeked_at()
+        if self.loaded and self.cursor.newest and self.loaded.batches == self.loaded.part_length > 0:
+            self.leave_loaded_pass()  # the loop had no batch left to take of it
+        self.cursor.add(progress)
+        if (saved := self.loaded or peeked) is None:
+            self.epochs.expect_a_new_pass()
+            self.randomness.note_new_pass()
+            self._readers[progress] = reader = opener.open()
+            return reader
+        if peeked:
+            self.loaded, self.cursor.part_length = saved, saved.part_length
+            self._load_epochs(saved)
+            self.epochs.claim_unless_named()
+        is_same = self._is_same_pass(saved)
+        restored = self.randomness.resume(
+            saved.randomness, self.inspection.rank, is_same, bool(peeked)
+        )
+        resume = functools.partial(self._resume, opener, progress, restored, bool(peeked))
+        may_be_named = self.epochs.current is not None and self.epochs.named() is None
+        return resume if is_same or may_be_named else resume()
+
+    def _resume(
+        self, opener: Opener, progress: Progress, restored: set[str], is_last_try: bool
+    ) -> Reader:
+        if (saved := self.loaded) is None:  # another pass has used it since
+            reader = opener.open()
+        elif self._is_same_pass(saved):
+            self.epochs.settle()
+            reader = opener.reopen(saved, restored, progress)
+            self.epochs.claim()
+            later = saved.randomness["later"]
+            self.later = [
+                {k: each[k] for k in restored & each.keys()} for each in (*later[::-1], {})
+            ]
+        else:
+            reader = opener.open_after(saved, restored)
+        self.epochs.note_unnamed_pass()
+        self._readers[progress], self.loaded = reader, None
+        self._resumed = None if is_last_try or saved is None else (progress, saved)
+        return reader

@@ -1,0 +1,204 @@
+"""Reading an `IterableDataset` so that it can be resumed, in a worker or in the loop's process.
+
+A mark holds the latest state that the stream gave, or else the start of the pass, and the number
+of batches read since. Resuming reads those again, and checks the last few against checksums.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchshim._checks import is_from
+from torchshim.data.dropin.draw_log import DrawLog
+from torchshim.data.dropin.order import Mark
+from torchshim.data.generators import GLOBAL_NAMES
+from torchshim.data.reachable import reachable
+from torchshim.data.variables import Variables, frozen_state, has_state, only, only_generators
+
+_CHECKED_BATCHES = 4
+_CHECKED_ITEMS = 16
+_CHECKED_NUMBERS = 256
+_STATE_BYTES_PER_BATCH = 2**16  # a larger state is taken less often
+
+
+def _checksum(batch: Any, running: int = 0) -> int:
+    """Of a sample of a batch's values, since it is taken of every batch."""
+    if isinstance(batch, torch.Tensor):
+        is_plain = type(batch) is torch.Tensor and batch.is_cpu and batch.layout == torch.strided
+        if not is_plain or batch.is_nested or batch.is_quantized:
+            return running
+        numbers = batch.detach().reshape(-1)[:: batch.numel() // _CHECKED_NUMBERS + 1]
+        return zlib.crc32(repr(numbers.tolist()).encode(), running)
+    if isinstance(batch, np.ndarray) and batch.dtype.kind != "O":
+        return zlib.crc32(batch.flat[:: batch.size // _CHECKED_NUMBERS + 1].tobytes(), running)
+    if isinstance(batch, (Mapping, list, tuple)):
+        for item in itertools.islice(
+            batch.values() if isinstance(batch, Mapping) else batch, _CHECKED_ITEMS
+        ):
+            running = _checksum(item, running)
+    elif isinstance(batch, (str, bytes, int, float, np.generic)):
+        running = zlib.crc32(ascii(batch).encode(), running)
+    return running
+
+
+def _hugging_face_streams(dataset: Any) -> list[Any]:
+    parts = reachable({"dataset": dataset}).values()
+    return [part for part in parts if is_from("datasets", "IterableDataset", part)]
+
+
+def forget_loaded_state(dataset: Any) -> None:
+    """A Hugging Face stream would start every later pass of the epoch from a state it was given."""
+    for stream in _hugging_face_streams(dataset):
+        stream.load_state_dict(None)
+
+
+def _state_is_whole(dataset: Any) -> bool:
+    """A shuffled Hugging Face stream leaves the rows in its buffer out of its state."""
+    inner = reachable(dict(enumerate(each._ex_iterable for each in _hugging_face_streams(dataset))))  # type: ignore[arg-type]
+    buffers = "datasets.iterable_dataset", "BufferShuffledExamplesIterable"
+    return not any(is_from(*buffers, part) for part in inner.values())
+
+
+class Stream:
+    """One pass. `open_fetcher` gives torch's fetcher, which calls `iter(dataset)`."""
+
+    def __init__(
+        self, dataset: Any, variables: Variables, open_fetcher: Callable[[], Any], indices: Any
+    ) -> None:
+        self._dataset, self._variables, self._open_fetcher = dataset, variables, open_fetcher
+        self._indices = indices
+        self._may_use_state = _state_is_whole(dataset)
+        self._has_loaded_state = False
+
+    def _begin(self) -> None:
+        self._log = DrawLog(self._variables, _CHECKED_BATCHES)
+        self._log.watched = list(only(self._variables.generators, *GLOBAL_NAMES))
+        self._fetcher = self._log.run(-1, self._open_fetcher)
+        self._log.entries.clear()
+
+    def open(self) -> None:
+        start = self._variables.snapshot()
+        self._begin()
+        self.mark: Mark = {
+            "start": start,
+            "anchor": None,  # the stream's and its iterator's states, and the generators' then
+            "earlier": None,  # the anchor before, and the batches between the two
+            "since": 0,
+            "checks": [],
+            "log": [],
+            "uses": sorted(self._log.used),
+            "ended": False,
+        }
+
+    def _anchor(self) -> Any:
+        mark, owners = self.mark, (self._dataset, self._fetcher.dataset_iter)
+        if not self._may_use_state or not any(map(has_state, owners)):
+            return None
+        if (anchor := mark["anchor"]) is not None:
+            # A state from after the end need not say that the next pass starts afresh.
+            size = sum(len(state or b"") for state in anchor[:2])
+            if self._fetcher.ended or mark["since"] < size // _STATE_BYTES_PER_BATCH:
+                return None
+        states = [frozen_state(each) if has_state(each) else None for each in owners]
+        return [*states, self._variables.generator_states()] if any(states) else None
+
+    def fetch(self) -> Any:
+        mark = self.mark
+        since, check = mark["since"] + 1, None
+        try:
+            batch = self._log.run(
+                mark["since"], functools.partial(self._fetcher.fetch, self._indices)
+            )
+            if (anchor := self._anchor()) is None:
+                check = _checksum(batch)
+            else:
+                earlier = mark["anchor"] and [mark["anchor"], since]
+                mark, since = mark | {"anchor": anchor, "earlier": earlier, "checks": []}, 0
+                self._log.entries.clear()
+            return batch
+        except StopIteration:
+            mark, since = mark | {"ended": True}, mark["since"]
+            raise
+        finally:
+            checks = mark["checks"]
+            if since > mark["since"]:
+                checks = [*checks, check][-_CHECKED_BATCHES:]
+            self.mark = mark | {
+                "since": since,
+                "checks": checks,
+                "log": list(self._log.entries),
+                "uses": sorted(self._log.used),
+                "ended": mark["ended"] or self._fetcher.ended,
+            }
+            if self._has_loaded_state:
+                self._has_loaded_state = False
+                forget_loaded_state(self._dataset)
+
+    def _go_to(self, mark: Mark, anchor: Any, batches: int) -> list[int | None]:
+        """Returns the checksums of the last batches that it has read again."""
+        forget_loaded_state(self._dataset)
+        self._variables.restore(mark["start"])
+        if anchor is not None:
+            self._variables.restore(only(anchor[2], "generator"))
+            if anchor[0] is not None:
+                self._dataset.load_state_dict(anchor[0].thawed())
+        self._begin()
+        if anchor is not None:
+            if anchor[1] is not None:
+                self._fetcher.dataset_iter.load_state_dict(anchor[1].thawed())
+            self._variables.restore(only(anchor[2], *GLOBAL_NAMES))
+        self._has_loaded_state, log, checks = True, dict(mark["log"]), list[int | None]()
+        for number in range(batches):
+            self._variables.restore(only_generators(log.get(number, {})))
+            try:
+                batch = self._fetcher.fetch(self._indices)
+                if number >= batches - _CHECKED_BATCHES:
+                    checks.append(_checksum(batch))
+            except StopIteration:
+                break
+            except Exception:  # the loop went on after this error
+                checks = [*checks, None][-_CHECKED_BATCHES:]
+        return checks
+
+    def _has_more(self) -> bool:
+        with contextlib.suppress(StopIteration):
+            self._fetcher.fetch(self._indices)
+            return True
+        return False
+
+    def resume(self, mark: Mark) -> None:
+        """Raises ValueError if the stream does not give the saved batches again."""
+        if mark["ended"]:
+            self.finish(mark, may_have_ended=False)
+            if mark["anchor"] is None:
+                self._begin()
+            self._fetcher.ended = True
+        elif self._go_to(mark, mark["anchor"], mark["since"]) != mark["checks"]:
+            raise ValueError(
+                "the IterableDataset does not give the saved pass's batches again, so resuming "
+                "would miss or repeat rows. Seed it, let it shuffle with a generator of its own, "
+                "or give it state_dict() and load_state_dict()"
+            )
+        self._log.entries.extend(map(tuple, mark["log"]))
+        self._log.used.update(mark["uses"])
+        self.mark = mark
+
+    def finish(self, mark: Mark, may_have_ended: bool) -> None:
+        """Leaves a stream that has a state as the saved pass left it, for the next pass."""
+        if (anchor := mark["anchor"]) is None:
+            return
+        batches = mark["since"]
+        if not (mark["ended"] or batches) and mark["earlier"]:
+            anchor, batches = mark["earlier"]  # a stream may take up its state only as it is read
+        self._go_to(mark, anchor, batches)
+        if (mark["ended"] or may_have_ended) and self._has_more() and not mark["ended"]:
+            self._go_to(mark, anchor, batches)
+        forget_loaded_state(self._dataset)

@@ -1,0 +1,1 @@
+"""What the loaders need from each training framework, and what they must tell it."""

@@ -1,0 +1,171 @@
+"""What changes as batches are read, and decides later ones: generators, epochs and states."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import operator
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torchshim.data.generators import (
+    GLOBAL_NAMES,
+    copy_with_state,
+    global_generators,
+    is_generator,
+    set_state,
+    state_of,
+)
+from torchshim.data.reachable import reachable
+
+Snapshot = dict[str, Any]
+"""Values by name: one of `GLOBAL_NAMES`, "generator <path>", "epoch <n>" or "state <n>"."""
+
+
+class Frozen(bytes):
+    """A copy of what a user's `state_dict()` gave."""
+
+    @classmethod
+    def of(cls, state: object) -> Frozen:
+        return cls(pickle.dumps(state))
+
+    def thawed(self) -> Any:
+        return pickle.loads(self)
+
+
+def has_state(value: object) -> bool:
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+def frozen_state(value: Any) -> Frozen | None:
+    """Torch never asks for a state, so an object that has none yet must not stop a loop."""
+    try:
+        return Frozen.of(value.state_dict())
+    except Exception:
+        return None
+
+
+def epoch_of(holder: object) -> Any:
+    for name in ("epoch", "_epoch"):
+        if hasattr(epoch := getattr(holder, name, None), "__index__"):
+            with contextlib.suppress(TypeError):
+                return epoch if isinstance(epoch, int) else operator.index(epoch)
+    return None
+
+
+def set_epoch(holder: Any, epoch: int) -> None:
+    if hasattr(holder, "set_epoch"):
+        holder.set_epoch(epoch)
+    else:
+        with contextlib.suppress(AttributeError):  # a property may only report another's epoch
+            setattr(holder, "epoch" if hasattr(holder, "epoch") else "_epoch", epoch)
+
+
+def only(snapshot: Snapshot, *prefixes: str) -> Snapshot:
+    return {name: value for name, value in snapshot.items() if name.startswith(prefixes)}
+
+
+def only_generators(snapshot: Snapshot) -> Snapshot:
+    return only(snapshot, "generator", *GLOBAL_NAMES)
+
+
+@dataclasses.dataclass
+class Variables:
+    generators: dict[str, Any] = dataclasses.field(default_factory=dict)
+    epoch_holders: dict[str, Any] = dataclasses.field(default_factory=dict)
+    stateful: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Where generators were looked for, since a dataset may make one as it is first read.
+    roots: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    unplaced: Snapshot = dataclasses.field(default_factory=dict)  # restored before they existed
+
+    @classmethod
+    def of(
+        cls, roots: Mapping[str, Any], global_names: Iterable[str], skipped: Iterable[Any] = ()
+    ) -> Variables:
+        variables = cls(global_generators(global_names), roots=roots)
+        variables.find_generators(skipped)
+        return variables
+
+    def find_generators(self, skipped: Iterable[Any] = ()) -> None:
+        shared = {id(each): name for name, each in global_generators().items()}
+        known = set(map(id, self.generators.values()))
+        for path, value in reachable(self.roots, skipped).items():
+            if is_generator(value) and id(value) not in known:
+                self.generators[shared.get(id(value), f"generator {path}")] = value
+
+    def __or__(self, other: Variables) -> Variables:
+        """Only the right side is searched again."""
+        known = set(map(id, self.generators.values()))
+        return Variables(
+            self.generators | {k: v for k, v in other.generators.items() if id(v) not in known},
+            self.epoch_holders | other.epoch_holders,
+            self.stateful | other.stateful,
+            other.roots,
+        )
+
+    def name_of(self, generator: object) -> str | None:
+        return next((name for name, each in self.generators.items() if each is generator), None)
+
+    def generator_states(self, names: Iterable[str] | None = None) -> Snapshot:
+        found = self.generators
+        return {name: state_of(found[name]) for name in (found if names is None else names)}
+
+    def snapshot(self) -> Snapshot:
+        snapshot = self.unplaced | self.generator_states()
+        for name, holder in self.epoch_holders.items():
+            snapshot[name] = None if (epoch := epoch_of(holder)) is None else int(epoch)
+        for name, value in self.stateful.items():
+            snapshot[name] = frozen_state(value)
+        return snapshot
+
+    def require_restorable(self, snapshot: Snapshot) -> None:
+        """Raises ValueError now for what would otherwise fail halfway, or in the next pass."""
+        for name in snapshot.keys() & self.generators.keys():
+            copy_with_state(self.generators[name], snapshot[name])
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """An object's own state comes last, so that it has the last word."""
+        for name, value in snapshot.items():
+            if (generator := self.generators.get(name)) is not None:
+                set_state(generator, value)
+            elif name.startswith("generator dataset"):
+                self.unplaced[name] = value
+            elif name in self.epoch_holders and value not in (
+                None,
+                epoch_of(self.epoch_holders[name]),
+            ):
+                set_epoch(self.epoch_holders[name], value)
+        for name, owner in self.stateful.items():
+            if (state := snapshot.get(name)) is not None:
+                owner.load_state_dict(state.thawed())
+
+    def make_missing_generators(self, read: Callable[[], object]) -> None:
+        """Restores the generators that the dataset makes as it is first read, by reading it."""
+        if self.unplaced:
+            snapshot = self.snapshot()
+            with contextlib.suppress(Exception):  # the real read will raise it
+                read()
+            self.find_generators()
+            self.restore(snapshot)
+            self.unplaced = {}
+
+    @contextlib.contextmanager
+    def undoing_draws(self) -> Iterator[None]:
+        before = self.generator_states()
+        try:
+            yield
+        finally:
+            self.restore(before)
+
+
+def variables_of_dataset(dataset: Any, collate_fn: Any, is_stream: bool = False) -> Variables:
+    """What reading a dataset in Python may change. A stream's own state is its reader's concern."""
+    variables = Variables.of({"dataset": dataset, "collate_fn": collate_fn}, GLOBAL_NAMES)
+    if has_state(dataset) and not is_stream:
+        variables.stateful["state dataset"] = dataset
+    # Hugging Face keeps its epoch in shared memory instead, where a worker must not set it.
+    if isinstance(inspect.getattr_static(dataset, "epoch", None), int):
+        variables.epoch_holders["epoch dataset"] = dataset
+    return variables

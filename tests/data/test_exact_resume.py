@@ -1,0 +1,106 @@
+"""With `state_dict` and `load_state_dict` alone, all later batches equal the uninterrupted run's."""
+
+import json
+import os
+import random
+
+import pytest
+from loading import SAMPLINGS, loader_of, seed_all
+from random_runs import HUGGING_FACE, LOOPS, MAPS, STREAMS, noise, restore, run
+from torch.utils import data
+
+import torchshim as ts
+
+pytestmark = [pytest.mark.isolated, pytest.mark.filterwarnings("error::UserWarning:torchshim")]
+SCALE = int(os.environ.get("TORCHSHIM_RESUME_SCALE", "1"))
+
+
+def with_noise(batch):
+    return batch, noise()
+
+
+def check(case, make, rng, saves):
+    """`make` takes the class of loader. Torch's is the oracle for the uninterrupted run."""
+    loop, has_dropout, checkpoints = LOOPS[case["loop"]], rng.random() < 0.6, []
+    seed_all(1)
+    whole = run(loop, make(ts.DataLoader), has_dropout, checkpoints=checkpoints)
+    if "transform" not in case and "bound" not in case:
+        seed_all(1)
+        assert whole == run(loop, make(data.DataLoader), has_dropout), case
+    for done, counters, state, generators in rng.sample(checkpoints, min(saves, len(checkpoints))):
+        by_hand = rng.choice([None, None, "before", "after"])
+        seed_all(rng.choice([1, 99]))
+        loader = make(ts.DataLoader)
+        if by_hand == "before":
+            restore(generators)
+        loader.load_state_dict(json.loads(json.dumps(state)))
+        if by_hand == "after":
+            restore(generators)
+        again = []
+        resumed = run(loop, loader, has_dropout, counters, again, done)
+        assert resumed == whole[done:], (case, has_dropout, done, counters, by_hand)
+        if again and rng.random() < 0.3:
+            done, counters, state, _ = rng.choice(again)
+            (loader := make(ts.DataLoader)).load_state_dict(state)
+            resumed = run(loop, loader, has_dropout, counters, None, done)
+            assert resumed == whole[done:], (case, has_dropout, done, counters, "again")
+
+
+def workers_of(rng, has_workers):
+    if not has_workers:
+        return {}
+    return {
+        "num_workers": rng.choice([1, 2, 3]),
+        "persistent_workers": rng.random() < 0.5,
+        "prefetch_factor": rng.choice([1, 2]),
+        "multiprocessing_context": "fork",
+    }
+
+
+def random_case(rng, kinds, has_workers):
+    case = {"dataset": rng.choice(list(kinds)), "loop": rng.choice(list(LOOPS))}
+    options = workers_of(rng, has_workers) | {"drop_last": rng.random() < 0.2}
+    options["batch_size"] = rng.choice([2, 3, 4, 5])
+    if rng.random() < 0.15:
+        case["transform"] = options["transform"] = with_noise
+    return case | {"options": options}
+
+
+@pytest.mark.parametrize(("has_workers", "cases", "saves"), [(False, 200, 3), (True, 30, 2)])
+def test_any_dataset_and_sampler(has_workers, cases, saves):
+    for seed in range(cases * SCALE):
+        rng = random.Random(seed)
+        case = random_case(rng, MAPS, has_workers) | {"sampling": rng.choice(list(SAMPLINGS))}
+        if case["sampling"] == "elastic" and case["loop"] == "no set_epoch":
+            continue  # its state names the next epoch, which such a loop would never reach
+
+        def make(cls, case=case):
+            return loader_of(cls, MAPS[case["dataset"]](), case["sampling"], **case["options"])
+
+        check(case, make, rng, saves)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "has_workers", "cases"),
+    [("own", False, 100), ("own", True, 25), ("hub", False, 25), ("hub", True, 8)],
+)
+def test_any_stream(kinds, has_workers, cases):
+    kinds = STREAMS if kinds == "own" else HUGGING_FACE
+    for seed in range(cases * SCALE):
+        rng = random.Random(seed)
+        case = random_case(rng, kinds, has_workers)
+        check(case, lambda cls, c=case: cls(kinds[c["dataset"]](), **c["options"]), rng, 2)
+
+
+def test_the_bound_loader():
+    for seed in range(100 * SCALE):
+        rng = random.Random(seed)
+        loop = rng.choice(["epochs", "reseeding", "drawing first", "limited", "endless"])
+        case = {"dataset": rng.choice(list(MAPS)), "loop": loop, "bound": True}
+        options = {"transform": rng.choice([None, with_noise]), "drop_last": rng.random() < 0.2}
+        options |= {"num_replicas": 2, "rank": 1} if rng.random() < 0.5 else {}
+
+        def make(_, case=case, options=options):
+            return ts.make_data_loader(MAPS[case["dataset"]](), 3, **options)
+
+        check(case, make, rng, 3)

@@ -378,6 +378,10 @@ ts_new ts_dataset_from_host(ts_request fetch);
 ts_new ts_gatherer_new(ts_dataset *dataset, size_t batch_size, int pin_memory);
 ts_reply ts_gatherer_gather(ts_gatherer *gatherer, const char *rows, size_t count);
 
+// ---- data/torch_shuffle.cpp ----
+
+ts_status ts_torch_shuffle(uintptr_t cpu_generator, void *rows, size_t count);
+
 // ---- data/loader.cpp and data/jobs.cpp ----
 
 ts_new ts_loader_new(ts_dataset *dataset, ts_sampler *sampler, ts_options *options, int with_mask,

@@ -19,6 +19,8 @@ PyObject *bridge_take(ts_reply reply, PyObject *wrap);
 PyObject *bridge_new_capsule(void *managed, int versioned);
 PyObject *bridge_consume_capsule(PyObject *module, PyObject *arguments);
 
+PyObject *bridge_gather_planned(PyObject *module, PyObject *planned);
+PyObject *bridge_index_table(PyObject *module, PyObject *items);
 PyObject *bridge_look_up(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 PyObject *bridge_call_then_clean_up(PyObject *module, PyObject *arguments);

@@ -1,34 +1,100 @@
 // Reads a batch's entries from a list of indices, such as the one that random_split makes.
 #include "bridge.h"
 
-PyObject *bridge_look_up(PyObject *Py_UNUSED(module), PyObject *const *arguments,
-                         Py_ssize_t count) {
-  if (count != 2 || !PyList_Check(arguments[0]) || !PyBytes_Check(arguments[1])) {
-    return PyErr_Format(PyExc_TypeError, "look_up() needs a list and bytes");
-  }
-  const Py_ssize_t length = PyBytes_Size(arguments[1]) / (Py_ssize_t)sizeof(int64_t);
-  PyObject *result = PyBytes_FromStringAndSize(NULL, length * (Py_ssize_t)sizeof(int64_t));
+// A list's items are scattered in memory. While an entry is the same object as before, its value
+// is taken from here instead. Entries are small, since reading them is what takes the time.
+typedef struct {
+  int32_t item;  // its distance from the table's origin
+  int32_t value; // or -1, if either does not fit
+} Entry;
+
+typedef struct {
+  intptr_t origin;
+  Entry entries[];
+} Table;
+
+static intptr_t distance(const Table *table, const PyObject *item) {
+  return ((intptr_t)item - table->origin) / (intptr_t)sizeof(void *);
+}
+
+// How CPython lays a list out. The stable ABI leaves that open, so `items_of` checks it.
+typedef struct {
+  PyVarObject head;
+  PyObject **items;
+  Py_ssize_t allocated;
+} List;
+
+// Calling PyList_GetItem for each row would take a tenth of a small batch's time.
+static PyObject *const *items_of(PyObject *list) {
+  const List *known = (const List *)list;
+  const Py_ssize_t last = PyList_Size(list) - 1;
+  const int fits = last >= 0 && known->allocated > last && known->allocated <= 4 * last + 16 &&
+                   known->items[last] == PyList_GetItem(list, last);
+  return fits ? known->items : NULL;
+}
+
+// Returns -1, which is no row, for anything but a plain int.
+static int64_t value_of(PyObject *item) {
+  int overflow;
+  return PyLong_CheckExact(item) ? PyLong_AsLongLongAndOverflow(item, &overflow) : -1;
+}
+
+PyObject *bridge_index_table(PyObject *Py_UNUSED(module), PyObject *items) {
+  const Py_ssize_t length = PyTuple_Size(items);
+  const Py_ssize_t bytes = (Py_ssize_t)sizeof(Table) + length * (Py_ssize_t)sizeof(Entry);
+  PyObject *result = length < 0 ? NULL : PyBytes_FromStringAndSize(NULL, bytes);
   if (result == NULL) {
     return NULL;
   }
-  const int64_t *rows = (const int64_t *)PyBytes_AsString(arguments[1]);
-  int64_t *found = (int64_t *)PyBytes_AsString(result);
-  // The items are scattered in memory, so all are requested before the first is read.
+  Table *table = (Table *)PyBytes_AsString(result);
+  table->origin = 0;
   for (Py_ssize_t i = 0; i < length; ++i) {
-    const PyObject *item = PyList_GetItem(arguments[0], rows[i]);
-    __builtin_prefetch(item);
-    found[i] = (intptr_t)item;
+    PyObject *item = PyTuple_GetItem(items, i);
+    const int64_t value = value_of(item);
+    if (table->origin == 0 && value > 256) { // smaller ints lie apart, in Python's own library
+      table->origin = (intptr_t)item;
+    }
+    const intptr_t offset = distance(table, item);
+    const int fits = table->origin != 0 && offset == (int32_t)offset && value == (int32_t)value;
+    table->entries[i] = fits ? (Entry){(int32_t)offset, (int32_t)value} : (Entry){0, -1};
   }
-  int is_plain = 1;
-  for (Py_ssize_t i = 0; is_plain && i < length; ++i) {
-    PyObject *item = (PyObject *)found[i];
-    is_plain = item != NULL && PyLong_CheckExact(item);
-    found[i] = is_plain ? PyLong_AsSsize_t(item) : 0;
+  return result;
+}
+
+PyObject *bridge_look_up(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                         Py_ssize_t count) {
+  if (count != 3 || !PyList_Check(arguments[0]) || !PyBytes_Check(arguments[1]) ||
+      !PyBytes_Check(arguments[2])) {
+    return PyErr_Format(PyExc_TypeError, "look_up() needs a list and two bytes objects");
   }
-  if (is_plain && !PyErr_Occurred()) {
-    return result;
+  PyObject *list = arguments[0];
+  const Table *table = (const Table *)PyBytes_AsString(arguments[1]);
+  const size_t table_bytes = (size_t)PyBytes_Size(arguments[1]);
+  const uint64_t *rows = (const uint64_t *)PyBytes_AsString(arguments[2]);
+  const size_t known = table_bytes == 0 ? 0 : (table_bytes - sizeof(Table)) / sizeof(Entry);
+  const size_t length = (size_t)PyBytes_Size(arguments[2]) / sizeof(int64_t);
+  const size_t limit = (size_t)PyList_Size(list);
+  PyObject *const *items = items_of(list);
+  for (size_t i = 0; i < length; ++i) {
+    if (items == NULL || rows[i] >= limit) {
+      Py_RETURN_NONE;
+    }
+    __builtin_prefetch(items + rows[i], 0, 2);
+    __builtin_prefetch(table->entries + (rows[i] < known ? rows[i] : 0), 0, 2);
   }
-  PyErr_Clear();
-  Py_DECREF(result);
-  Py_RETURN_NONE;
+  PyObject *result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(length * sizeof(int64_t)));
+  if (result == NULL) {
+    return NULL;
+  }
+  int64_t *found = (int64_t *)PyBytes_AsString(result);
+  for (size_t i = 0; i < length; ++i) {
+    PyObject *item = items[rows[i]];
+    const Entry entry = rows[i] < known ? table->entries[rows[i]] : (Entry){0, -1};
+    const int is_known = entry.value >= 0 && entry.item == distance(table, item);
+    if ((found[i] = is_known ? entry.value : value_of(item)) < 0) {
+      Py_DECREF(result);
+      Py_RETURN_NONE;
+    }
+  }
+  return result;
 }

@@ -48,6 +48,8 @@ static PyMethodDef methods[] = {
     {"take_typed", (PyCFunction)(void (*)(void))take, METH_FASTCALL, NULL},
     {"consume_capsule", bridge_consume_capsule, METH_VARARGS, NULL},
     {"call_then_clean_up", bridge_call_then_clean_up, METH_VARARGS, NULL},
+    {"gather_planned", bridge_gather_planned, METH_O, NULL},
+    {"index_table", bridge_index_table, METH_O, NULL},
     {"look_up", (PyCFunction)(void (*)(void))bridge_look_up, METH_FASTCALL, NULL},
     {"next_thread_number", next_thread_number, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -107,6 +107,12 @@ def tensor_impl(tensor: Any) -> int:
     return address
 
 
+def generator_impl(generator: Any) -> int:
+    """The address of a torch generator's GeneratorImpl."""
+    address: int = generator._cdata
+    return address
+
+
 @functools.cache
 def torch_wrapper() -> int:
     """The address of the function that gives a native tensor its one `torch.Tensor`."""

@@ -40,10 +40,20 @@ def call_then_clean_up(
     A `cleanup` that raises is called again, so it must be safe to repeat from any point.
     """
 
-def look_up(indices: list[Any], rows: bytes, /) -> bytes | None:
+def gather_planned(planned: list[Any], /) -> Any:
+    """Gathers the batch at the last offset of `[job, *offsets]`, and removes that offset.
+
+    Raises IndexError if there is none, or if Python must see to this batch.
+    """
+
+def index_table(items: tuple[Any, ...], /) -> bytes:
+    """The addresses and values of a list's items. It is valid for as long as `items` lives."""
+
+def look_up(indices: list[Any], table: bytes, rows: bytes, /) -> bytes | None:
     """The items of a list at these positions. Both `rows` and the result are arrays of int64.
 
-    Returns None unless each position is in the list, and holds a plain int.
+    Returns None unless each position is in the list, and holds a plain int of at least 0. `table`
+    only saves time, so it may be empty or out of date.
     """
 
 def next_thread_number() -> int:

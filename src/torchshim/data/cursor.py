@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import collections
+import threading
 from typing import Any, NamedTuple
+
+from torchshim._native import _bridge
 
 _FREE_PEEKS = 2
 
@@ -31,6 +34,12 @@ class _Batches(list[Any]):
     popped = property(list.pop)
 
 
+class _Planned(list[Any]):
+    """A job for the native gather, and then its batches. Each is gathered as it is taken."""
+
+    gathered = property(_bridge.gather_planned)
+
+
 class Progress:
     """How far one pass has come. It outlives the iterator, without holding its loader.
 
@@ -42,6 +51,8 @@ class Progress:
         self.failed = 0  # 1 while the latest of them has failed and the loop has not gone on
         self.untransformed = _Batches()  # in reverse order
         self.ready = _Batches()  # in reverse order
+        self.planned = _Planned()
+        self.lock = threading.RLock()
         self.finished = False  # the user's loop has ended
         self.iterating = True  # the iterator still exists
         self.cut_short = False
@@ -52,7 +63,8 @@ class Progress:
     @property
     def handed(self) -> int:
         """Batches that the user has had. One that failed counts once the loop goes on."""
-        return self.fetched - self.failed - len(self.untransformed) - len(self.ready)
+        waiting = len(self.untransformed) + len(self.ready) + max(len(self.planned) - 1, 0)
+        return self.fetched - self.failed - waiting
 
     @property
     def is_open(self) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import array
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,7 +46,7 @@ def as_rows(indices: Any) -> Array | None:
 
 def look_up(indices: Any, rows: bytes) -> bytes | None:
     """`indices[row]` for each int64 in `rows`, or None unless each of those names one row."""
-    if type(indices) is list and (found := _bridge.look_up(indices, rows)) is not None:
+    if type(indices) is list and (found := _bridge.look_up(indices, b"", rows)) is not None:
         return found
     positions = np.frombuffer(rows, np.int64)
     try:
@@ -58,3 +60,13 @@ def look_up(indices: Any, rows: bytes) -> bytes | None:
     except (IndexError, OverflowError):
         return None
     return None if picked is None else picked.tobytes()
+
+
+def look_up_in(indices: Any) -> Callable[[bytes], bytes | None]:
+    """`look_up` for indices that are read at every batch. For a list it takes 16 bytes a row."""
+    if type(indices) is not list or type(indices[0] if indices else None) is not int:
+        return functools.partial(look_up, indices)
+    items = tuple(indices)
+    find = functools.partial(_bridge.look_up, indices, _bridge.index_table(items))
+    vars(find)["items"] = items  # the table holds their addresses
+    return find

@@ -55,31 +55,27 @@ class _Parts:
 
 class _Pass(Pass):
     def __init__(self, loader: DistributedRandomTensorDataLoader, progress: Progress) -> None:
-        super().__init__(progress, loader._parts.transform)
+        super().__init__(progress, loader._parts.transform, loader._parts.details.randomness)
         self._loader, self._timeout = loader, loader._parts.options.timeout
-        self._planned = loader._next_span()
-        self._number = loader._launch(self._planned)  # the workers start at once
+        self._launched = loader._next_span()
+        self._number = loader._launch(self._launched)  # the workers start at once
         self._has_reported_failure = False
-        self._waiting_since = 0.0
+        self._waiting_since: float | None = None
 
     def _settle(self) -> Span:
         """`set_epoch` or a new process group may have changed the rows since the launch."""
-        if (span := self._loader._next_span()) != self._planned:
-            self._number, self._planned = self._loader._launch(span), span
+        if (span := self._loader._next_span()) != self._launched:
+            self._number, self._launched = self._loader._launch(span), span
         self._loader._parts.sampler._cursor.settle(self._progress, span)
         return span
 
-    def _fetch(self, attempt: int) -> None:
+    def _fetch(self) -> None:
         progress = self._progress
         if progress.cut_short and not progress.is_complete:
             raise ClosedError("a newer pass, a loaded state, join() or close() ended this pass")
         if progress.fetched >= (progress.span or self._settle()).batches:
-            if not (progress.finished or progress.cut_short):
-                self._loader._parts.details.randomness.note_pause()
-            progress.failed, progress.finished = 0, True
             raise StopIteration
-        if not attempt:
-            self._waiting_since = time.monotonic()
+        since, self._waiting_since = self._waiting_since or time.monotonic(), None
         # A batch that failed is loaded again, unless the user has seen its error.
         retry, self._has_reported_failure = not self._has_reported_failure, False
         try:
@@ -89,18 +85,20 @@ class _Pass(Pass):
             raise
         if fetched is not None:
             progress.fetched, progress.failed, self._fetched[:] = fetched[0], 0, fetched[1][::-1]
-        elif self._timeout is not None and time.monotonic() - self._waiting_since >= self._timeout:
+        elif self._timeout is not None and time.monotonic() - since >= self._timeout:
             raise LoaderTimeout(f"timeout: no batch came within {self._timeout:g} s")
+        else:
+            self._waiting_since = since
 
     def __length_hint__(self) -> int:
-        return self._planned.batches - self._progress.handed
+        return self._launched.batches - self._progress.handed
 
     def __reduce__(self) -> NoReturn:
         # A copy would end this pass when it is dropped.
         raise TypeError("a pass cannot be copied or pickled: save the loader's state_dict()")
 
     def __repr__(self) -> str:
-        span, handed = self._planned, self._progress.handed
+        span, handed = self._launched, self._progress.handed
         return f"<Pass over epoch {span.start.epoch}, {handed} of {span.batches} batches>"
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchshim._checks import wrong_type
 from torchshim.data.cursor import Progress
+
+if TYPE_CHECKING:
+    from torchshim.data.randomness import Randomness
 
 Transform = Callable[[Any], Any]
 
@@ -33,13 +35,13 @@ class Pass:
     resumes exactly.
     """
 
-    def __init__(self, progress: Progress, transform: Transform | None) -> None:
-        self._progress, self._transform = progress, transform
-        self._ready = progress.ready
+    def __init__(self, progress: Progress, transform: Transform | None, randomness: Randomness) -> None:
+        self._progress, self._transform, self._randomness = progress, transform, randomness
+        self._ready, self._planned = progress.ready, progress.planned
         self._fetched = progress.ready if transform is None else progress.untransformed
-        self._lock = threading.RLock()
+        self._lock = progress.lock
 
-    def _fetch(self, attempt: int) -> None:
+    def _fetch(self) -> None:
         """Adds the next batches to `_fetched` and counts them, or raises StopIteration.
 
         It may return without a batch, so that Ctrl-C and other threads get their turn.
@@ -50,19 +52,33 @@ class Pass:
         return self
 
     def __next__(self) -> Any:
-        ready, attempt = self._ready, 0
+        ready = self._ready
         while True:
-            if ready:
-                try:
-                    return ready.popped
-                except IndexError:
-                    pass  # another thread was quicker
-            with self._lock:
-                if not (ready or self._fetched):
-                    self._fetch(attempt)
-                if self._transform is not None and self._fetched and not ready:
-                    self._transform_next(self._transform)
-            attempt += 1
+            if not ready:
+                if self._planned:
+                    try:
+                        return self._planned.gathered
+                    except IndexError:
+                        pass
+                with self._lock:
+                    try:
+                        if not (ready or self._fetched):
+                            self._fetch()
+                    except StopIteration:
+                        self._finish()
+                        raise
+                    if self._transform is not None and self._fetched and not ready:
+                        self._transform_next(self._transform)
+            try:
+                return ready.popped
+            except IndexError:
+                pass  # no batch has come yet, or another thread was quicker
+
+    def _finish(self) -> None:
+        progress = self._progress
+        if not (progress.finished or progress.cut_short):
+            self._randomness.note_pause()
+        progress.failed, progress.finished = 0, True
 
     def _transform_next(self, transform: Transform) -> None:
         progress, waiting = self._progress, self._fetched

@@ -29,7 +29,7 @@ def _checksum(indices: Any) -> int | None:
 
 
 class Splits:
-    """Checksums of the splits' indices, as the loader was made and as its latest pass began.
+    """Checksums of the splits' indices, as the loader was made and as last seen.
 
     Both count, since a program may change the indices as it goes, and again after resuming.
     """

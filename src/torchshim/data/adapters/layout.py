@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,13 @@ class Layout(NamedTuple):
     # Whether the indices that were copied into the columns' routes still hold for these rows.
     checks: tuple[RowCheck, ...] = ()
 
+    def holds_for(self, rows: bytes) -> bool:
+        return all(check(np.frombuffer(rows, np.int64)) for check in self.checks)
+
+
+def _are_same(now: Collection[Any], before: tuple[Any, ...]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
 
 class Guards:
     """All that the adapters have read of a dataset, so that a change can be noticed."""
@@ -38,6 +46,7 @@ class Guards:
     def __init__(self, describe: Callable[[Any, Guards], Layout]) -> None:
         self._describe = describe
         self.attributes: list[tuple[object, str, object]] = []
+        self.lists: list[tuple[list[Any], tuple[Any, ...]]] = []
         self.at_each_batch: list[Callable[[], bool]] = []
         self.at_each_pass: list[Callable[[], bool]] = []
 
@@ -52,23 +61,27 @@ class Guards:
     def items(self, owner: object, name: str) -> Any:
         """An attribute that is a short list, tuple or dict."""
         container = self.attribute(owner, name)
-        if not isinstance(container, tuple):
-            views = [container, container.values()] if isinstance(container, dict) else [container]
-            for view in views:
-                self._watch_items(view)
+        if isinstance(container, list):
+            self.lists.append((container, tuple(container)))
+        elif isinstance(container, dict):
+            keys, values = tuple(container), tuple(container.values())
+            self.at_each_batch.append(
+                lambda: tuple(container) == keys and _are_same(container.values(), values)
+            )
+        elif not isinstance(container, tuple):
+            raise NotNative
         return container
 
-    def _watch_items(self, view: Any) -> None:
-        items = tuple(view)
-        self.at_each_batch.append(
-            lambda: len(view) == len(items) and all(map(operator.is_, view, items))
-        )
+    def checks_hold(self) -> bool:
+        return all(check() for check in self.at_each_batch)
 
     def hold(self) -> bool:
         for owner, name, value in self.attributes:
             if getattr(owner, name, None) is not value:
                 return False
-        return not self.at_each_batch or all(check() for check in self.at_each_batch)
+        if self.lists and not all(itertools.starmap(_are_same, self.lists)):
+            return False
+        return not self.at_each_batch or self.checks_hold()
 
     def hold_for_a_new_pass(self) -> bool:
         return self.hold() and all(check() for check in self.at_each_pass)

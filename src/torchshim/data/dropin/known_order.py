@@ -59,6 +59,29 @@ class KnownOrder(Order):
         )
         return True
 
+    def whole_batches(self, number: int) -> tuple[Array, int, int] | None:
+        """The rows from batch `number` on, if reading more of them draws nothing new for a while.
+
+        It also gives the batch size, and for how many batches that holds.
+        """
+        size = self._fixed_size or self.sampler.batch_size
+        start = self._offset - (self.drawn - number) * size
+        count = (len(self._rows) - self._offset) // size
+        if not self._is_direct or start < 0 or count < 2:
+            return None
+        if any(len(self.waiting[each][0]) != 8 * size for each in range(number, self.drawn)):
+            return None
+        return self._rows[start:], size, count
+
+    def advanced_by(self, batches: int, size: int) -> dict[str, Any]:
+        """The attributes that this order would have after that many more `whole_batches`."""
+        drawn, rows, offset = self.drawn + batches, self.rows + batches * size, self._offset + batches * size
+        waiting = {
+            drawn - back: (self._rows[offset - back * size :][:size].tobytes(), rows - back * size)
+            for back in range(min(len(self.waiting), offset // size), 0, -1)
+        }
+        return {"drawn": drawn, "rows": rows, "_offset": offset, "waiting": waiting}
+
     def _indices_at(self, rows: Array) -> Any:
         sampler = self.sampler.sampler
         if not known_samplers.gives_positions(sampler):
@@ -160,7 +183,7 @@ def _is_drawn_as_here() -> bool:
         with torch.device("cpu"):
             generator = torch.Generator().manual_seed(0)
             samplers = [
-                data.RandomSampler(rows, generator=generator),
+                data.RandomSampler(range(200), generator=generator),  # past a block of its numbers
                 data.RandomSampler(rows, True, 70, generator),
                 data.SubsetRandomSampler(rows, generator),
                 data.WeightedRandomSampler(rows, 50, generator=generator),

@@ -16,11 +16,13 @@ import torch
 from torch.utils import data
 
 from torchshim._arrays import Array
+from torchshim._native.library import check, ffi, lib
+from torchshim._torch import generator_impl
 
 _DRAWS_AT_ONCE = 32  # of RandomSampler, with replacement
 _CHUNK = 2**16
-# Up to here, randperm takes one 32-bit number for each swap, and is quicker on int32.
-_MAX_NARROW_ROWS = 2**24
+# Up to here, randperm takes one 32-bit number for each swap.
+_MAX_NARROW_ROWS = 2**32 // 20 - 1
 
 
 @dataclasses.dataclass
@@ -42,17 +44,22 @@ def _array(rows: torch.Tensor) -> Array:
     return rows.cpu().numpy()
 
 
-def _shuffled(rows: int, generator: Any) -> Array:
-    dtype = torch.int32 if rows <= _MAX_NARROW_ROWS else torch.int64
-    return _array(torch.randperm(rows, generator=generator, dtype=dtype)).astype(
-        np.int64, copy=False
-    )
+def _is_ours_to_shuffle(rows: int, generator: torch.Generator) -> bool:
+    return rows <= _MAX_NARROW_ROWS and generator.device.type == "cpu"
+
+
+def _shuffled(rows: int, generator: torch.Generator) -> Array:
+    if not _is_ours_to_shuffle(rows, generator):
+        return _array(torch.randperm(rows, generator=generator))
+    order = np.empty(rows, np.int64)
+    check(lib.ts_torch_shuffle(generator_impl(generator), ffi.from_buffer(order), rows))
+    return order
 
 
 def _skip_shuffle(rows: int, generator: torch.Generator) -> None:
-    """Moves a generator on as a shuffle would, in a third of the time."""
-    if rows <= _MAX_NARROW_ROWS and generator.device.type == "cpu":
-        torch.empty(rows - 1, dtype=torch.int32).random_(generator=generator)
+    """Moves a generator on as a shuffle would."""
+    if _is_ours_to_shuffle(rows, generator):
+        check(lib.ts_torch_shuffle(generator_impl(generator), ffi.NULL, rows))
     else:
         _shuffled(rows, generator)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -15,25 +16,11 @@ class LoaderPass(Pass):
     def __init__(
         self, progress: Progress, resumer: Resumer, reader: Reader | Callable[[], Reader]
     ) -> None:
-        super().__init__(progress, resumer.inspection.transform)
+        super().__init__(progress, resumer.inspection.transform, resumer.randomness)
         self._resumer, self._reader = resumer, reader
         self._inspection = resumer.inspection
-        self._is_plain = False  # nothing remains to be done around a read
 
-    def _fetch(self, attempt: int) -> None:
-        progress, reader = self._progress, self._reader
-        try:
-            if self._is_plain:
-                reader.read(progress, self._fetched)  # type: ignore[union-attr]
-            else:
-                self._read_with_care()
-        except StopIteration:
-            if not progress.finished:
-                self._resumer.randomness.note_pause()
-            progress.failed, progress.finished = 0, True
-            raise
-
-    def _read_with_care(self) -> None:
+    def _fetch(self) -> None:
         progress, resumer = self._progress, self._resumer
         if not isinstance(self._reader, Reader):
             self._reader = self._reader()
@@ -48,7 +35,10 @@ class LoaderPass(Pass):
         self._reader.read(progress, self._fetched)
         if is_first and not self._inspection.is_native:
             variables.find_generators()
-        self._is_plain = not (resumer.later or resumer.keeps_history or is_stream)
+        if not (resumer.later or resumer.keeps_history or is_stream):
+            # Nothing remains to be done around a read, and this call would show in a small batch.
+            read = self._reader.read if self._transform else self._reader.read_and_plan
+            vars(self)["_fetch"] = functools.partial(read, progress, self._fetched)
 
     def __len__(self) -> int:
         return len(self._inspection.index_sampler)
@@ -73,5 +63,5 @@ class LoaderPass(Pass):
 
     def __del__(self) -> None:
         self._progress.iterating = False
-        if isinstance(self._reader, Reader):
+        if not callable(self._reader):
             self._reader.close()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torchshim._torch import pinned
 from torchshim.data.cursor import Progress
 from torchshim.data.dropin.gathering import Gathering
+from torchshim.data.dropin.known_order import KnownOrder
 from torchshim.data.dropin.order import Mark, Order, as_list
 from torchshim.data.dropin.streams import Stream
 from torchshim.data.dropin.torch_iterators import (
@@ -23,6 +24,8 @@ from torchshim.data.dropin.torch_iterators import (
 )
 from torchshim.data.dropin.worker import Report, WorkerStart
 from torchshim.data.variables import Variables, variables_of_dataset
+
+_MAX_PLANNED_BATCHES = 1024
 
 
 class Start(NamedTuple):
@@ -84,6 +87,9 @@ class Reader:
     def read(self, progress: Progress, out: list[Any]) -> None:
         raise NotImplementedError
 
+    def read_and_plan(self, progress: Progress, out: list[Any]) -> None:
+        self.read(progress, out)
+
     def received(self, progress: Progress) -> int | None:
         """The number of the batch that was read last, if the user has had it."""
         return progress.fetched - 1 if progress.handed == progress.fetched else None
@@ -108,6 +114,7 @@ class IndexReader(Reader):
         variables: Variables,
     ) -> None:
         super().__init__(loader, order, start)
+        self._plan: tuple[int, int] | None = None  # the first planned batch, and the batch size
         self._order, self._gathering, self._variables = order, gathering, variables
         self._fetcher, self._pins = self.iterator.open_fetcher(), self.iterator.pins
         # Torch draws this many batches ahead for its workers, which moves the generators on.
@@ -121,7 +128,34 @@ class IndexReader(Reader):
         batch = self._fetcher.fetch(indices)
         return pinned(batch) if self._pins else batch
 
+    def read_and_plan(self, progress: Progress, out: list[Any]) -> None:
+        """Also leaves the next batches to the pass, which gathers each as it is asked for."""
+        self.read(progress, out)
+        order, number = self._order, progress.fetched
+        if self._gathering is None or not isinstance(order, KnownOrder):
+            return
+        if (whole := order.whole_batches(number)) is None:
+            return
+        rows, size, count = whole[0], whole[1], min(whole[2], _MAX_PLANNED_BATCHES)
+        if (job := self._gathering.job_for(rows, size, order.sampler)) is not None:
+            planned = [job, *range(8 * size * (count - 1), -1, -8 * size)]
+            self._plan, progress.planned[:], progress.fetched = (number, size), planned, number + count
+
+    def _end_plan(self, progress: Progress) -> None:
+        """Gives back the planned batches that were not taken, and has the order catch up."""
+        if self._plan is not None and isinstance(order := self._order, KnownOrder):
+            progress.planned[0] = None  # so that no other thread takes one meanwhile
+            (first, size), fetched = self._plan, progress.fetched - len(progress.planned) + 1
+            advanced = vars(order) | order.advanced_by(fetched - first, size)
+            order.__dict__, progress.fetched, progress.planned[:], self._plan = advanced, fetched, (), None
+
+    def received(self, progress: Progress) -> int | None:
+        self._end_plan(progress)
+        return super().received(progress)
+
     def read(self, progress: Progress, out: list[Any]) -> None:
+        if self._plan is not None:
+            self._end_plan(progress)
         number, order, batch = progress.fetched, self._order, None
         order.waiting.pop(number - 1, None)
         while order.drawn <= number + self._lead and order.draw():

@@ -33,7 +33,7 @@ class Resumer:
     def __init__(self, inspection: Inspection) -> None:
         self.cursor, self.epochs = Cursor(), Epochs()
         self.randomness = Randomness(inspection.variables)
-        self._splits = Splits(inspection.split_roots)
+        self._splits, self._are_splits_current = Splits(inspection.split_roots), True
         self._readers = weakref.WeakKeyDictionary[Progress, Reader]()
         self.loaded: Saved | None = None
         self._resumed: tuple[Progress, Saved] | None = None
@@ -54,6 +54,9 @@ class Resumer:
         if reader is None and self.loaded is not None:
             return self.loaded
         saved = Saved(self.randomness.saved(seen.rank), part_length=self.cursor.part_length)
+        if not self._are_splits_current:
+            self._splits.refresh(seen.split_roots)
+            self._are_splits_current = True
         saved.splits, saved.next_epoch = self._splits.saved(), self.epochs.current
         if self.order_is_shared:
             saved.randomness["synchronized"] = list(
@@ -62,7 +65,8 @@ class Resumer:
         if seen.our_sampler is not None:
             saved.place = seen.our_sampler._next_start()
         if progress is not None and reader is not None:
-            self._add_pass(saved, progress, reader)
+            with progress.lock:
+                self._add_pass(saved, progress, reader)
         return saved
 
     def _add_pass(self, saved: Saved, progress: Progress, reader: Reader) -> None:
@@ -179,7 +183,7 @@ class Resumer:
 
     def begin(self, opener: Opener, progress: Progress) -> Reader | Callable[[], Reader]:
         """A loaded state may wait for the first batch, as `set_epoch` may come after `iter()`."""
-        self._splits.refresh(self.inspection.split_roots)
+        self._are_splits_current = False  # looking costs time, so it waits for a save
         peeked = None if self.loaded else self._only_peeked_at()
         if self.loaded and self.cursor.newest and self.loaded.batches == self.loaded.part_length > 0:
             self.leave_loaded_pass()  # the loop had no batch left to take of it

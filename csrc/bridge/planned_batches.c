@@ -1,0 +1,95 @@
+// Gathers the next of a pass's planned batches. For a small batch, the same steps in Python would
+// take as long as the copying. `dropin/gathering.py` has them too, and builds the job.
+#include "bridge.h"
+
+enum { ATTRIBUTES, LISTS, CHECK, ROWS, BYTES, PICKS, GATHER, GATHERER, WRAP, BUILD, FIELDS };
+
+typedef ts_reply (*Gather)(ts_gatherer *, const char *, size_t);
+
+static void *address(PyObject *job, int field) {
+  return PyLong_AsVoidPtr(PyTuple_GetItem(job, field));
+}
+
+// A guard is a list, and a tuple of the items that it had.
+static int list_is_unchanged(PyObject *guard) {
+  PyObject *list = PyTuple_GetItem(guard, 0), *items = PyTuple_GetItem(guard, 1);
+  const Py_ssize_t count = PyTuple_Size(items);
+  int is_same = PyList_Size(list) == count;
+  for (Py_ssize_t i = 0; is_same && i < count; ++i) {
+    is_same = PyList_GetItem(list, i) == PyTuple_GetItem(items, i);
+  }
+  return is_same;
+}
+
+static int guards_hold(PyObject *job) {
+  PyObject *attributes = PyTuple_GetItem(job, ATTRIBUTES), *check = PyTuple_GetItem(job, CHECK);
+  int holds = 1;
+  for (Py_ssize_t i = 0, count = PyTuple_Size(attributes); holds && i < count; ++i) {
+    PyObject *guard = PyTuple_GetItem(attributes, i);
+    PyObject *value = PyObject_GetAttr(PyTuple_GetItem(guard, 0), PyTuple_GetItem(guard, 1));
+    holds = value == PyTuple_GetItem(guard, 2);
+    Py_XDECREF(value);
+  }
+  PyObject *lists = PyTuple_GetItem(job, LISTS);
+  for (Py_ssize_t i = 0, count = PyTuple_Size(lists); holds && i < count; ++i) {
+    holds = list_is_unchanged(PyTuple_GetItem(lists, i));
+  }
+  if (holds && check != Py_None) {
+    PyObject *result = PyObject_CallNoArgs(check);
+    holds = result == Py_True;
+    Py_XDECREF(result);
+  }
+  return holds;
+}
+
+// Takes over `argument`. None stands for a failure, and passes through.
+static PyObject *apply(PyObject *function, PyObject *argument) {
+  if (argument == NULL || argument == Py_None || function == Py_None) {
+    return argument;
+  }
+  PyObject *result = PyObject_CallFunctionObjArgs(function, argument, NULL);
+  Py_DECREF(argument);
+  return result;
+}
+
+static PyObject *gather(PyObject *job, Py_ssize_t offset) {
+  const Py_ssize_t bytes = PyLong_AsSsize_t(PyTuple_GetItem(job, BYTES));
+  PyObject *rows = PyBytes_FromStringAndSize((const char *)address(job, ROWS) + offset, bytes);
+  PyObject *picks = PyTuple_GetItem(job, PICKS);
+  for (Py_ssize_t i = 0, count = PyTuple_Size(picks); i < count; ++i) {
+    rows = apply(PyTuple_GetItem(picks, i), rows);
+  }
+  if (rows == NULL || rows == Py_None) {
+    return rows;
+  }
+  const Gather function = (Gather)(uintptr_t)address(job, GATHER);
+  ts_gatherer *gatherer = address(job, GATHERER);
+  const char *data = PyBytes_AsString(rows);
+  PyThreadState *thread = PyEval_SaveThread();
+  const ts_reply reply = function(gatherer, data, (size_t)bytes / sizeof(int64_t));
+  PyEval_RestoreThread(thread);
+  Py_DECREF(rows);
+  return apply(PyTuple_GetItem(job, BUILD), bridge_take(reply, PyTuple_GetItem(job, WRAP)));
+}
+
+// `planned` is a list of the job and then of offsets into its rows, the next batch's last.
+PyObject *bridge_gather_planned(PyObject *Py_UNUSED(module), PyObject *planned) {
+  const Py_ssize_t length = PyList_Size(planned);
+  PyObject *job = Py_XNewRef(length > 1 ? PyList_GetItem(planned, 0) : NULL), *batch = NULL;
+  if (job != NULL && PyTuple_Check(job) && PyTuple_Size(job) >= FIELDS) {
+    const Py_ssize_t offset = PyLong_AsSsize_t(PyList_GetItem(planned, length - 1));
+    batch = offset >= 0 && guards_hold(job) ? gather(job, offset) : NULL;
+  }
+  // The batch counts only now, and only if no other thread has taken it meanwhile.
+  const int is_ours = batch != NULL && batch != Py_None && PyList_Size(planned) == length &&
+                      PyList_GetItem(planned, 0) == job;
+  Py_XDECREF(job);
+  if (is_ours && PyList_SetSlice(planned, length - 1, length, NULL) == 0) {
+    return batch;
+  }
+  Py_XDECREF(batch);
+  if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception)) {
+    PyErr_SetNone(PyExc_IndexError);
+  }
+  return NULL;
+}

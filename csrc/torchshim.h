@@ -388,7 +388,7 @@ ts_new ts_loader_new(ts_dataset *dataset, ts_sampler *sampler, ts_options *optio
                      int pin_memory);
 ts_status ts_loader_set_dataset(ts_loader *loader, ts_dataset *dataset);
 ts_status ts_loader_begin(ts_loader *loader, size_t epoch, size_t position, size_t size,
-                         ts_request stream);
+                          ts_request stream);
 ts_reply ts_loader_next(ts_loader *loader, size_t pass, size_t received, int interrupted);
 ts_status ts_loader_join(ts_loader *loader);
 ts_status ts_loaders_stop(int wait_ms);

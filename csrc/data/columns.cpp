@@ -39,7 +39,8 @@ bool Part::is_current() const {
     return !tensor.defined(); // a NumPy array has no original
   }
   // Locking the pointer would take the GIL. The caller holds the tensor.
-  const c10::TensorImpl &now = *original._unsafe_get_target(), &then = *tensor.unsafeGetTensorImpl();
+  const c10::TensorImpl &now = *original._unsafe_get_target(),
+                        &then = *tensor.unsafeGetTensorImpl();
   return now.unsafe_storage().is_alias_of(then.unsafe_storage()) && now.dtype() == then.dtype() &&
          now.storage_offset() == then.storage_offset() && now.sizes() == then.sizes() &&
          now.strides() == then.strides() && !now.requires_grad();

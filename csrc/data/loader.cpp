@@ -184,7 +184,7 @@ ts_status ts_loader_set_dataset(ts_loader *handle, ts_dataset *dataset) {
 
 // Returns the pass's number. `stream` is None, or the three numbers of a torch.Stream for workers.
 ts_status ts_loader_begin(ts_loader *handle, size_t epoch, size_t position, size_t size,
-                         ts_request stream) {
+                          ts_request stream) {
   return guarded([&] {
     ts_loader &loader = deref(handle);
     const auto lock = loader.enter();

@@ -1,4 +1,4 @@
-"""With `state_dict` and `load_state_dict` alone, all later batches equal the uninterrupted run's."""
+"""With `state_dict` and `load_state_dict` alone, later batches equal the uninterrupted run's."""
 
 import json
 import os

@@ -142,7 +142,7 @@ class Cursor:
             self._after_finished = self._first_unfinished()
             epoch, self._resume = self._after_newest()
             self._epoch = epoch + self._was_a_part_of_its_epoch(left)
-            if left.is_complete:
+            if left.is_complete or any(each.is_complete for each, *_ in self._earlier):
                 self.part_length = self._peeks = 0
             elif left.handed > 1:
                 self.part_length, self._peeks = left.handed, 0

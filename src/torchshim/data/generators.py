@@ -42,7 +42,7 @@ def _listed(state: Any) -> Any:
 
 def _global_numpy_state() -> Any:
     """NumPy takes 60 µs to give a state, so the latest is kept while its memory is unchanged."""
-    bits = np.random.get_bit_generator()
+    bits = np.random.mtrand.get_bit_generator()
     if type(bits) is not np.random.MT19937:
         return _listed(np.random.get_state(False))
     memory = ctypes.string_at(bits.ctypes.state_address, 4 * (_TWISTER_WORDS + 1))
@@ -98,4 +98,6 @@ def was_seeded_since(generator: Any, earlier: Any) -> bool:
         return bool(state["state"].get("pos") == _TWISTER_WORDS and state != earlier)
     seed = generator.initial_seed()
     spare = copy_with_state(generator, earlier)
-    return spare.initial_seed() != seed or state_of(spare.manual_seed(seed)) == state != earlier
+    return bool(
+        spare.initial_seed() != seed or state_of(spare.manual_seed(seed)) == state != earlier
+    )

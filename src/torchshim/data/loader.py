@@ -222,7 +222,7 @@ class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
     def _latest_progress(self) -> Progress | None:
         return self._parts.progress
 
-    def _keep_history(self) -> None:
+    def _keep_history(self, peek_length: int | None) -> None:
         self._parts.details.keeps_history = True
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -35,7 +35,9 @@ class Pass:
     resumes exactly.
     """
 
-    def __init__(self, progress: Progress, transform: Transform | None, randomness: Randomness) -> None:
+    def __init__(
+        self, progress: Progress, transform: Transform | None, randomness: Randomness
+    ) -> None:
         self._progress, self._transform, self._randomness = progress, transform, randomness
         self._ready, self._planned = progress.ready, progress.planned
         self._fetched = progress.ready if transform is None else progress.untransformed

@@ -98,7 +98,7 @@ class Sampler(Rebuildable):
 
         @property
         def __class__(self) -> type:
-            """With several ranks it passes for a `DistributedSampler`, which nobody shards again."""
+            """For several ranks it passes for a `DistributedSampler`, to be left unsharded."""
             if self.closed or "torch" not in sys.modules or self.num_replicas == 1:
                 return type(self)
             from torchshim.data.frameworks.sharding import as_distributed_sampler

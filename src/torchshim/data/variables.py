@@ -47,11 +47,12 @@ def frozen_state(value: Any) -> Frozen | None:
         return None
 
 
-def epoch_of(holder: object) -> Any:
+def epoch_of(holder: object) -> int | None:
     for name in ("epoch", "_epoch"):
-        if hasattr(epoch := getattr(holder, name, None), "__index__"):
-            with contextlib.suppress(TypeError):
-                return epoch if isinstance(epoch, int) else operator.index(epoch)
+        epoch: Any = getattr(holder, name, None)
+        if hasattr(epoch, "__index__"):
+            with contextlib.suppress(TypeError):  # a tensor of floats, or of several numbers
+                return operator.index(epoch)
     return None
 
 
@@ -115,7 +116,7 @@ class Variables:
     def snapshot(self) -> Snapshot:
         snapshot = self.unplaced | self.generator_states()
         for name, holder in self.epoch_holders.items():
-            snapshot[name] = None if (epoch := epoch_of(holder)) is None else int(epoch)
+            snapshot[name] = epoch_of(holder)
         for name, value in self.stateful.items():
             snapshot[name] = frozen_state(value)
         return snapshot
@@ -132,11 +133,9 @@ class Variables:
                 set_state(generator, value)
             elif name.startswith("generator dataset"):
                 self.unplaced[name] = value
-            elif name in self.epoch_holders and value not in (
-                None,
-                epoch_of(self.epoch_holders[name]),
-            ):
-                set_epoch(self.epoch_holders[name], value)
+        for name, holder in self.epoch_holders.items():
+            if snapshot.get(name) not in (None, epoch_of(holder)):
+                set_epoch(holder, snapshot[name])
         for name, owner in self.stateful.items():
             if (state := snapshot.get(name)) is not None:
                 owner.load_state_dict(state.thawed())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,11 +11,24 @@ from torchshim.data.cursor import EpochShift
 from torchshim.data.variables import epoch_of, set_epoch
 
 
-class _SetByLoader(int):
-    """An epoch that shows whether the loop has called `set_epoch` since, even with an equal one."""
+class _Watch:
+    """Stands in for one object's `set_epoch`, since a call may leave the epoch as it was."""
+
+    def __init__(self, holder: Any) -> None:
+        self._holder = weakref.ref(holder)
+        self.was_called = False
+
+    def _method(self) -> functools.partial[Any]:
+        holder: Any = self._holder()
+        return functools.partial(type(holder).set_epoch, holder)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        self.was_called = True
+        return self._method()(*arguments, **named)
 
     def __reduce__(self) -> Any:
-        return int, (int(self),)
+        method = self._method()
+        return functools.partial, (method.func, *method.args)
 
 
 class Epochs:
@@ -21,37 +36,42 @@ class Epochs:
 
     def __init__(self) -> None:
         self.holders: Iterable[Any] = ()
+        self._claimed: int | None = None  # an epoch that the loader has set, and not the loop
+        self._watch: _Watch | None = None
         self.load(None, None)
 
     def load(self, first_unfinished: int | None, finished: int | None) -> None:
-        self._shift, self.first_unfinished, self._finished = (
-            EpochShift(),
-            first_unfinished,
-            finished,
-        )
-        self._set: int | None = None  # what the loader has set, and whether that shows
-        self._shows = False
-        self._latest_named: int | None = None
+        self._shift, self._finished = EpochShift(), finished
+        self.first_unfinished = first_unfinished
+
+    @property
+    def _leader(self) -> Any:
+        return next(iter(self.holders), None)
 
     @property
     def current(self) -> int | None:
-        epoch = epoch_of(next(iter(self.holders), None))
-        return None if epoch is None else int(epoch)
+        return epoch_of(self._leader)
 
-    def claim(self, epoch: int | None = None) -> None:
-        """Sets an epoch, or the current one, in such a way that the loop's next call shows."""
-        if (current := self.current) is not None:
-            self._set = current if epoch is None else epoch
-            for holder in self.holders:
-                if epoch_of(holder) == current:
-                    set_epoch(holder, _SetByLoader(self._set))
-            self._shows = type(epoch_of(next(iter(self.holders)))) is _SetByLoader
+    def claim(self) -> None:
+        """Notes that the current epoch is the loader's doing, and watches for the loop's next."""
+        self._claimed, leader = self.current, self._leader
+        if hasattr(type(leader), "set_epoch") and hasattr(leader, "__weakref__"):
+            vars(leader)["set_epoch"] = self._watch = _Watch(leader)
+
+    def _release(self) -> None:
+        if self._watch is not None:
+            vars(self._leader).pop("set_epoch", None)
+        self._claimed = self._watch = None
+
+    def claim_again(self) -> None:
+        """For after a replay, which sets epochs too."""
+        if self._claimed is not None:
+            self.claim()
 
     def named(self) -> int | None:
-        """The epoch that the loop has asked for since the loader last set one."""
-        epoch = epoch_of(next(iter(self.holders), None))
-        is_ours = type(epoch) is _SetByLoader if self._shows else epoch == self._set
-        return None if epoch is None or is_ours else int(epoch)
+        """The epoch that the loop has asked for, unless the loader has set one since."""
+        was_called = self._watch is not None and self._watch.was_called
+        return self.current if was_called or self.current != self._claimed else None
 
     def meant(self) -> int | None:
         """What that epoch stands for, in a loop that may count from 0 again in each run."""
@@ -61,37 +81,22 @@ class Epochs:
         is_repeat = named == self._finished and named > 0
         return self._shift.epoch_for(named, named if is_repeat else self.first_unfinished)
 
-    def expect_a_new_pass(self) -> None:
-        """Where a call does not show, a loop that has begun to count is taken to go on."""
-        if (
-            not self._shows
-            and self._latest_named is not None
-            and self._set == self._latest_named + 1
-        ):
-            self._set = None
-
     def settle(self) -> None:
         """Puts the epoch that the loop means in the place of the one that it has named."""
-        if (named := self.named()) is None or (epoch := self.meant()) is None:
+        if self._claimed is None or (named := self.named()) is None:
             return
+        epoch = self.meant() or 0
         self._shift.note(named, epoch)
         self.first_unfinished = self._finished = None
-        self._latest_named = named
-        if epoch != named:
-            self.claim(epoch)
+        if epoch == named:
+            self._release()
+            return
+        for holder in self.holders:
+            if epoch_of(holder) == named:
+                set_epoch(holder, epoch)
+        self.claim()
 
-    def claim_unless_named(self) -> None:
-        if (named := epoch_of(next(iter(self.holders), None))) is not None and type(
-            named
-        ) is _SetByLoader:
-            self.claim()
-
-    def note_unnamed_pass(self) -> None:
+    def note_pass(self) -> None:
         """A loop may call `set_epoch` only after each pass, and then means the next epoch."""
-        if (
-            self.first_unfinished is not None
-            and self.named() is None
-            and (current := self.current) is not None
-        ):
-            self.first_unfinished, self._finished = current + 1, None
-            self._latest_named = 0
+        if self.first_unfinished is not None and self._claimed is not None and self.named() is None:
+            self.first_unfinished, self._finished = self._claimed + 1, None

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-
 from torchshim._arrays import Array
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle

@@ -45,6 +45,7 @@ class Inspection:
         self.our_sampler: Sampler | None = self._sampler if is_ours else None
         self.loaders_generator = loader.generator
         self.order_variables = self._find_order_variables(loader)
+        self.seed_generator = self.order_variables.name_of(seed_generator_of(loader))
         self.variables = self.order_variables
         if transform is not None:
             self.variables |= Variables.of({"transform": transform}, GLOBAL_NAMES)

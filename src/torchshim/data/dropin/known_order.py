@@ -75,7 +75,11 @@ class KnownOrder(Order):
 
     def advanced_by(self, batches: int, size: int) -> dict[str, Any]:
         """The attributes that this order would have after that many more `whole_batches`."""
-        drawn, rows, offset = self.drawn + batches, self.rows + batches * size, self._offset + batches * size
+        drawn, rows, offset = (
+            self.drawn + batches,
+            self.rows + batches * size,
+            self._offset + batches * size,
+        )
         waiting = {
             drawn - back: (self._rows[offset - back * size :][:size].tobytes(), rows - back * size)
             for back in range(min(len(self.waiting), offset // size), 0, -1)

@@ -112,7 +112,7 @@ def _inspected(loader: DataLoader[Any]) -> Inspection:
 
 def _in_use(loader: DataLoader[Any]) -> DataLoader[Any]:
     """The loader whose state is this one's: itself, or the copy that a framework reads."""
-    copy = loader._torchshim.copy and loader._torchshim.copy()
+    copy = None if loader._torchshim.copy is None else loader._torchshim.copy()
     if copy is not None:
         return _in_use(copy)
     if loader._torchshim.why_not_resumable:
@@ -229,7 +229,8 @@ class DataLoader(data.DataLoader[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """The place after the batches handed out so far, in values that JSON can hold."""
         loader = _in_use(self)
-        progress = loader._latest_progress
+        if (progress := loader._latest_progress) is None:
+            loader._torchshim.resumer.follow(_inspected(loader))
         is_ahead = loader._torchshim.is_read_ahead and progress and not progress.finished
         return loader._state_after(progress.handed - 1 if progress and is_ahead else None)
 
@@ -251,7 +252,8 @@ class DataLoader(data.DataLoader[T_co]):
     def _state_after(self, batches: int | None, in_step: bool = False) -> dict[str, Any]:
         return self._torchshim.resumer.state_dict(batches, in_step)
 
-    def _keep_history(self) -> None:
+    def _keep_history(self, peek_length: int | None) -> None:
+        self._torchshim.resumer.peek_length = peek_length
         self._torchshim.resumer.keeps_history = True
 
     def _load_batch_count(self, batches: int) -> None:

@@ -1,9 +1,8 @@
-"""The ways in which a pass gets its batches: in C++, in Python, from a stream or from workers."""
+"""How a pass reads batches in the loop's process: in C++, in Python or from a stream."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 from typing import Any, NamedTuple
 
 from torchshim._torch import pinned
@@ -16,13 +15,10 @@ from torchshim.data.dropin.torch_iterators import (
     Settings,
     feed_of,
     index_sampler_of,
-    is_stream,
     kept_iterator,
-    next_from_workers,
     open_iterator,
     with_profiler_mark,
 )
-from torchshim.data.dropin.worker import Report, WorkerStart
 from torchshim.data.variables import Variables, variables_of_dataset
 
 _MAX_PLANNED_BATCHES = 1024
@@ -34,6 +30,7 @@ class Start(NamedTuple):
     mark: Mark  # of that pass's reader, or empty
     is_same_pass: bool = False
     may_have_ended: bool = False  # the saved loop may have come to its end after the save
+    previous_stream: Mark | None = None  # of the pass before, in this run
 
 
 class Feed:
@@ -139,7 +136,11 @@ class IndexReader(Reader):
         rows, size, count = whole[0], whole[1], min(whole[2], _MAX_PLANNED_BATCHES)
         if (job := self._gathering.job_for(rows, size, order.sampler)) is not None:
             planned = [job, *range(8 * size * (count - 1), -1, -8 * size)]
-            self._plan, progress.planned[:], progress.fetched = (number, size), planned, number + count
+            self._plan, progress.planned[:], progress.fetched = (
+                (number, size),
+                planned,
+                number + count,
+            )
 
     def _end_plan(self, progress: Progress) -> None:
         """Gives back the planned batches that were not taken, and has the order catch up."""
@@ -147,7 +148,12 @@ class IndexReader(Reader):
             progress.planned[0] = None  # so that no other thread takes one meanwhile
             (first, size), fetched = self._plan, progress.fetched - len(progress.planned) + 1
             advanced = vars(order) | order.advanced_by(fetched - first, size)
-            order.__dict__, progress.fetched, progress.planned[:], self._plan = advanced, fetched, (), None
+            order.__dict__, progress.fetched, progress.planned[:], self._plan = (
+                advanced,
+                fetched,
+                (),
+                None,
+            )
 
     def received(self, progress: Progress) -> int | None:
         self._end_plan(progress)
@@ -195,7 +201,7 @@ class StreamReader(Reader):
                     epochs.restore(start.mark["epochs"])
                     self._stream.finish(saved, start.may_have_ended)
                     epochs.restore(named)
-            self._stream.open()
+            self._stream.open(saved or start.previous_stream)
         self._marks = self._stream.mark, self._stream.mark  # before the latest batch, and after
 
     def read(self, progress: Progress, out: list[Any]) -> None:
@@ -214,6 +220,10 @@ class StreamReader(Reader):
         batch, marks = pinned(batch) if self.iterator.pins else batch, (before, self._stream.mark)
         self._marks, progress.fetched, progress.failed, out[:] = marks, number + 1, 0, (batch,)
 
+    @property
+    def latest_mark(self) -> Mark:
+        return self._marks[1]
+
     def mark(self, progress: Progress) -> Mark:
         epochs = self.feed.order.epochs_at_opening
         stream = self._marks[self.received(progress) is not None]
@@ -221,98 +231,6 @@ class StreamReader(Reader):
 
     def close(self) -> None:
         self.iterator = self._stream = None
-
-
-class _WorkerFeed(Feed):
-    """It also keeps each worker's mark, as of the latest batch that the loop has taken."""
-
-    def __init__(self, order: Order, seeding: bytes | None, marks: list[Mark], turn: int) -> None:
-        super().__init__(order, seeding)
-        self.marks, self.turn = marks, turn
-        self._skipped_turns = turn
-        self.latest: Report | None = None  # not yet in the marks, since the user may not have it
-
-    def __next__(self) -> Any:
-        if self._skipped_turns:
-            self._skipped_turns -= 1
-            return None
-        number = self._next_number()
-        return number, self.order.waiting[number][0]
-
-    def with_report(self, report: Report | None) -> tuple[list[Mark], int]:
-        if report is None or report.number is None:
-            return self.marks, self.turn
-        marks = self.marks.copy()
-        marks[report.worker] = marks[report.worker] | report.changes
-        return marks, (report.worker + 1) % len(marks)
-
-    def take(self, report: Report | None) -> None:
-        self.marks, self.turn = self.with_report(self.latest)
-        if self.latest is not None and self.latest.number is not None:
-            self.order.waiting.pop(self.latest.number, None)
-        self.latest = report
-
-
-def finish_workers_tasks(iterator: Any) -> None:
-    """Torch's persistent workers finish a pass's open tasks too, which moves their generators on."""
-    feed = feed_of(iterator)
-    feed.is_stopped = True
-    with contextlib.suppress(StopIteration):
-        while True:
-            feed.take(next_from_workers(iterator))
-    feed.take(None)
-
-
-class WorkerReader(Reader):
-    """Takes batches from torch's worker processes."""
-
-    _by_torch = True
-    feed: _WorkerFeed
-
-    def _new_feed(self, loader: Any, order: Order, start: Start) -> Feed:
-        seeding = super()._new_feed(loader, order, start).seeding
-        marks, turn = start.mark.get("workers", ()), start.mark.get("turn", 0)
-        if (kept := kept_iterator(loader, True)) is not None:
-            finish_workers_tasks(kept)
-            marks = feed_of(kept).marks
-        if len(marks) != loader.num_workers:
-            marks, turn = [{}] * loader.num_workers, 0
-        if not start.is_same_pass:
-            marks, turn = [mark | {"is_over": True} for mark in marks], 0
-        return _WorkerFeed(order, seeding, marks, turn if loader.in_order else 0)
-
-    def _adjust(self, loader: Any, settings: Any) -> None:
-        indices = next(iter(index_sampler_of(loader))) if is_stream(loader) else None
-        settings.worker_init_fn = WorkerStart(loader.worker_init_fn, self.feed.marks, indices)
-
-    def read(self, progress: Progress, out: list[Any]) -> None:
-        # As in torch, a newer pass over persistent workers takes this one along.
-        self.feed = feed = feed_of(self.iterator)
-        if feed.latest is not None and not feed.latest.has_batch:
-            feed.take(None)
-        while (report := feed.latest) is None or not report.has_batch:
-            feed.take(with_profiler_mark(self.iterator, next_from_workers, self.iterator))
-        fetched, batch, error = progress.fetched + 1, report.batch, report.error
-        progress.fetched, progress.failed, out[:], report.has_batch, report.batch, report.error = (
-            fetched,
-            int(error is not None),
-            () if error else (batch,),
-            False,
-            None,
-            None,
-        )
-        if error is not None:
-            error.reraise()
-
-    def received(self, progress: Progress) -> int | None:
-        latest = self.feed.latest
-        is_received = latest and not latest.has_batch and progress.handed == progress.fetched
-        return latest.number if latest and is_received else None
-
-    def mark(self, progress: Progress) -> Mark:
-        feed = self.feed
-        marks, turn = feed.with_report(None if self.received(progress) is None else feed.latest)
-        return super().mark(progress) | {"workers": marks, "turn": turn}
 
 
 class SubclassReader(Reader):

@@ -29,6 +29,26 @@ def _has_had_all(order: Order, progress: Progress) -> bool:
     return False
 
 
+def _gone_back(latest: Saved, progress: Progress, batches: int, in_step: bool) -> Saved:
+    if batches not in dict(progress.history) or (progress.finished and batches == progress.handed):
+        return latest
+    first: Saved
+    first, *rest = (each for count, each in progress.history if count >= batches)
+    rest += [] if in_step or batches == progress.handed else [latest]
+    later = [only(each.randomness["now"], *GLOBAL_NAMES) for each in rest]
+    return dataclasses.replace(first, randomness=first.randomness | {"later": later})
+
+
+def _require_same_workers(saved: Saved, loader: Inspection) -> None:
+    is_known = saved.is_under_way and saved.reader.keys() & {"stream", "workers"}
+    workers = len(saved.reader.get("workers", ()))
+    if loader.is_stream and is_known and workers != loader.workers:
+        raise ValueError(
+            f"the state is for num_workers={workers}, but this loader has {loader.workers}, and "
+            f"each worker reads its own part of an IterableDataset"
+        )
+
+
 class Resumer:
     def __init__(self, inspection: Inspection) -> None:
         self.cursor, self.epochs = Cursor(), Epochs()
@@ -39,9 +59,8 @@ class Resumer:
         self._resumed: tuple[Progress, Saved] | None = None
         self.later: list[Snapshot] = []  # to restore before the next reads, in reverse order
         self.keeps_history = False
-        self.order_is_shared = (
-            False  # a framework makes the samplers' generators equal on all ranks
-        )
+        self.peek_length: int | None = 1  # batches that a peek reads, if the loop can make one
+        self.order_is_shared = False  # a framework gives all ranks' samplers the same generators
         self.follow(inspection)
 
     def follow(self, inspection: Inspection) -> None:
@@ -49,8 +68,11 @@ class Resumer:
         self.inspection, self.randomness.variables = inspection, inspection.variables
         self.epochs.holders = inspection.variables.epoch_holders.values()
 
+    def _reader_of(self, progress: Progress | None) -> Reader | None:
+        return None if progress is None else self._readers.get(progress)
+
     def capture(self, progress: Progress | None) -> Saved:
-        seen, reader = self.inspection, progress and self._readers.get(progress)
+        seen, reader = self.inspection, self._reader_of(progress)
         if reader is None and self.loaded is not None:
             return self.loaded
         saved = Saved(self.randomness.saved(seen.rank), part_length=self.cursor.part_length)
@@ -59,9 +81,8 @@ class Resumer:
             self._are_splits_current = True
         saved.splits, saved.next_epoch = self._splits.saved(), self.epochs.current
         if self.order_is_shared:
-            saved.randomness["synchronized"] = list(
-                only(seen.variables.generators, "generator sampler")
-            )
+            shared = only(seen.variables.generators, "generator sampler")
+            saved.randomness["synchronized"] = list(shared)
         if seen.our_sampler is not None:
             saved.place = seen.our_sampler._next_start()
         if progress is not None and reader is not None:
@@ -86,7 +107,8 @@ class Resumer:
         if isinstance(order, ElasticOrder) and order.span is not None:
             if progress.is_open or not order.is_renamed():
                 saved.place = order.place(received, progress.finished)
-            saved.reader |= {"tasks": order.tasks(received), "epoch": order.span.start.epoch}
+            tasks = order.tasks(received) if saved.reader.get("is_kept") else []
+            saved.reader |= {"tasks": tasks, "epoch": order.span.start.epoch}
 
     def state_dict(self, batches: int | None = None, in_step: bool = False) -> dict[str, Any]:
         """With `batches`, the state from before a framework read more than that many.
@@ -95,12 +117,8 @@ class Resumer:
         """
         progress = self.cursor.current()
         saved = self.capture(progress)
-        if progress is not None and batches in dict(progress.history):
-            if batches < progress.handed or not progress.finished:
-                first, *rest = (each for count, each in progress.history if count >= batches)
-                rest += [] if in_step or batches == progress.handed else [saved]
-                later = [only(each.randomness["now"], *GLOBAL_NAMES) for each in rest]
-                saved = dataclasses.replace(first, randomness=first.randomness | {"later": later})
+        if progress is not None and batches is not None:
+            saved = _gone_back(saved, progress, batches, in_step)
         if not saved.is_under_way and saved is not self.loaded:
             self.randomness.note_pause()
         return to_state(saved, self.inspection)
@@ -112,23 +130,12 @@ class Resumer:
         seen, randomness = self.inspection, saved.randomness
         if randomness["rank"] == seen.rank or seen.samplers_rank is not None:
             self._splits.require_same(saved.splits, seen.split_roots)
-        workers = 0 if "stream" in saved.reader else len(saved.reader.get("workers", ()))
-        if (
-            seen.is_stream
-            and saved.is_under_way
-            and saved.reader.keys() & {"stream", "workers"}
-            and workers != seen.workers
-        ):
-            raise ValueError(
-                f"the state is for num_workers={workers}, but this loader has {seen.workers}, "
-                f"and each worker reads its own part of an IterableDataset"
-            )
+        _require_same_workers(saved, seen)
         seen.variables.require_restorable(randomness["now"])
         # A sampler's state from within a pass would be that of where it was read ahead to.
         is_drawn = saved.is_under_way and saved.order is not None and saved.order["drawn"]
-        now = {
-            k: v for k, v in randomness["now"].items() if not (is_drawn and "state sampler" in k)
-        }
+        skipped = only(randomness["now"], "state sampler") if is_drawn else {}
+        now = {name: value for name, value in randomness["now"].items() if name not in skipped}
         self.randomness.load(randomness | {"now": now}, seen.rank)
         self.cursor.load(Resume(), saved.part_length)
         if seen.our_sampler is not None and saved.place is not None:
@@ -148,6 +155,7 @@ class Resumer:
     def leave_loaded_pass(self) -> None:
         if self.loaded is not None and self.loaded.is_under_way:
             self.loaded = dataclasses.replace(self.loaded, is_left=True)
+            self._load_epochs(self.loaded)
 
     def _is_same_pass(self, saved: Saved) -> bool:
         if (ours := self.inspection.our_sampler) is not None:
@@ -167,13 +175,17 @@ class Resumer:
 
     def _only_peeked_at(self) -> Saved | None:
         """A look at one batch between loading a state and the loop does not use the state up."""
-        if self._resumed is None:
+        if self._resumed is None or self.peek_length is None:
             return None
         (progress, saved), self._resumed = self._resumed, None
         order = self._readers[progress].feed.order
         had = saved.batches if saved.is_under_way and saved.place is None else 0
-        is_used = progress.finished or _has_had_all(order, progress) or progress.handed > had + 1
-        if is_used or self.cursor.was_left_as_usual(progress) or self._is_past(order):
+        is_used = (
+            progress.finished
+            or _has_had_all(order, progress)
+            or progress.handed > had + self.peek_length
+        )
+        if is_used or progress.handed == self.cursor.part_length > 0 or self._is_past(order):
             return None
         if not (saved.is_under_way or saved.randomness["quiet"] or (saved.place or (0, 0))[1]):
             return None
@@ -185,18 +197,17 @@ class Resumer:
         """A loaded state may wait for the first batch, as `set_epoch` may come after `iter()`."""
         self._are_splits_current = False  # looking costs time, so it waits for a save
         peeked = None if self.loaded else self._only_peeked_at()
-        if self.loaded and self.cursor.newest and self.loaded.batches == self.loaded.part_length > 0:
+        loaded, previous = self.loaded, self.cursor.newest
+        if loaded and previous and loaded.batches == loaded.part_length > 0:
             self.leave_loaded_pass()  # the loop had no batch left to take of it
         self.cursor.add(progress)
         if (saved := self.loaded or peeked) is None:
-            self.epochs.expect_a_new_pass()
             self.randomness.note_new_pass()
-            self._readers[progress] = reader = opener.open()
+            self._readers[progress] = reader = opener.open(self._reader_of(previous))
             return reader
         if peeked:
             self.loaded, self.cursor.part_length = saved, saved.part_length
             self._load_epochs(saved)
-            self.epochs.claim_unless_named()
         is_same = self._is_same_pass(saved)
         restored = self.randomness.resume(
             saved.randomness, self.inspection.rank, is_same, bool(peeked)
@@ -209,18 +220,15 @@ class Resumer:
         self, opener: Opener, progress: Progress, restored: set[str], is_last_try: bool
     ) -> Reader:
         if (saved := self.loaded) is None:  # another pass has used it since
-            reader = opener.open()
+            reader = opener.open(None)
         elif self._is_same_pass(saved):
             self.epochs.settle()
             reader = opener.reopen(saved, restored, progress)
-            self.epochs.claim()
-            later = saved.randomness["later"]
-            self.later = [
-                {k: each[k] for k in restored & each.keys()} for each in (*later[::-1], {})
-            ]
+            later = (only(each, *restored) for each in reversed(saved.randomness["later"]))
+            self.later = [*later, {}]
         else:
             reader = opener.open_after(saved, restored)
-        self.epochs.note_unnamed_pass()
+        self.epochs.note_pass()
         self._readers[progress], self.loaded = reader, None
         self._resumed = None if is_last_try or saved is None else (progress, saved)
         return reader

@@ -49,7 +49,8 @@ def _snapshot(loader: Inspection, epochs: Any, own: Any, shared: Any) -> Snapsho
 
 def read(state: Mapping[str, Any], rank: int, own: Any, loader: Inspection) -> Saved:
     """`own` is the entry of `rank`, which only a loader with a random order had."""
-    generators, checks = [([], [])] * 3, [None, None]
+    generators: list[Any] = [([], [])] * 3
+    checks = [None, None]
     if loader.order_may_be_random:
         generators, checks = parsed(own, "generators"), parsed(own, "checks")
     pairs = zip(parsed(state, "epochs"), generators, strict=True)

@@ -21,7 +21,14 @@ from torchshim.data.dropin.draw_log import DrawLog
 from torchshim.data.dropin.order import Mark
 from torchshim.data.generators import GLOBAL_NAMES
 from torchshim.data.reachable import reachable
-from torchshim.data.variables import Variables, frozen_state, has_state, only, only_generators
+from torchshim.data.variables import (
+    Frozen,
+    Variables,
+    frozen_state,
+    has_state,
+    only,
+    only_generators,
+)
 
 _CHECKED_BATCHES = 4
 _CHECKED_ITEMS = 16
@@ -84,11 +91,18 @@ class Stream:
         self._fetcher = self._log.run(-1, self._open_fetcher)
         self._log.entries.clear()
 
-    def open(self) -> None:
+    def open(self, previous: Mark | None) -> None:
+        """`previous` is the mark of the pass before, whose end a stream's state may still hold."""
         start = self._variables.snapshot()
+        before: Mark | Frozen | None = None
+        if previous is not None and previous["anchor"] is not None:
+            before = previous
+        elif self._may_use_state and has_state(self._dataset):
+            before = frozen_state(self._dataset)
         self._begin()
         self.mark: Mark = {
             "start": start,
+            "before": before,  # what leads to the start, until there is an anchor
             "anchor": None,  # the stream's and its iterator's states, and the generators' then
             "earlier": None,  # the anchor before, and the batches between the two
             "since": 0,
@@ -102,10 +116,11 @@ class Stream:
         mark, owners = self.mark, (self._dataset, self._fetcher.dataset_iter)
         if not self._may_use_state or not any(map(has_state, owners)):
             return None
+        if self._fetcher.ended:
+            return None  # a state from after the end need not say that the next pass starts afresh
         if (anchor := mark["anchor"]) is not None:
-            # A state from after the end need not say that the next pass starts afresh.
             size = sum(len(state or b"") for state in anchor[:2])
-            if self._fetcher.ended or mark["since"] < size // _STATE_BYTES_PER_BATCH:
+            if mark["since"] < size // _STATE_BYTES_PER_BATCH:
                 return None
         states = [frozen_state(each) if has_state(each) else None for each in owners]
         return [*states, self._variables.generator_states()] if any(states) else None
@@ -121,7 +136,10 @@ class Stream:
                 check = _checksum(batch)
             else:
                 earlier = mark["anchor"] and [mark["anchor"], since]
-                mark, since = mark | {"anchor": anchor, "earlier": earlier, "checks": []}, 0
+                mark, since = (
+                    mark | {"anchor": anchor, "earlier": earlier, "checks": [], "before": None},
+                    0,
+                )
                 self._log.entries.clear()
             return batch
         except StopIteration:
@@ -145,6 +163,10 @@ class Stream:
     def _go_to(self, mark: Mark, anchor: Any, batches: int) -> list[int | None]:
         """Returns the checksums of the last batches that it has read again."""
         forget_loaded_state(self._dataset)
+        if isinstance(before := mark["before"], Frozen):
+            self._dataset.load_state_dict(before.thawed())
+        elif before is not None:
+            self.finish(before, may_have_ended=False)
         self._variables.restore(mark["start"])
         if anchor is not None:
             self._variables.restore(only(anchor[2], "generator"))
@@ -178,7 +200,7 @@ class Stream:
         """Raises ValueError if the stream does not give the saved batches again."""
         if mark["ended"]:
             self.finish(mark, may_have_ended=False)
-            if mark["anchor"] is None:
+            if mark["anchor"] is None and mark["before"] is None:
                 self._begin()
             self._fetcher.ended = True
         elif self._go_to(mark, mark["anchor"], mark["since"]) != mark["checks"]:
@@ -193,9 +215,9 @@ class Stream:
 
     def finish(self, mark: Mark, may_have_ended: bool) -> None:
         """Leaves a stream that has a state as the saved pass left it, for the next pass."""
-        if (anchor := mark["anchor"]) is None:
+        anchor, batches = mark["anchor"], mark["since"]
+        if anchor is None and mark["before"] is None:
             return
-        batches = mark["since"]
         if not (mark["ended"] or batches) and mark["earlier"]:
             anchor, batches = mark["earlier"]  # a stream may take up its state only as it is read
         self._go_to(mark, anchor, batches)

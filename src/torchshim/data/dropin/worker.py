@@ -70,7 +70,7 @@ class _Worker:
             if mark:
                 stream.finish(mark, may_have_ended=False)
                 self._variables.restore(saved)
-            stream.open()
+            stream.open(self._stream.mark if self._stream else mark or None)
         self._stream = stream
         return self
 

@@ -55,7 +55,7 @@ def _initialize(
     adapter.base_dataloader = copy = original._copy_with(
         dataset, batch_sampler=batch_sampler, **arguments
     )
-    copy._keep_history()
+    copy._keep_history(peek_length=2)
     extras = copy._torchshim
     extras.is_read_ahead = extras.resumer.order_is_shared = True
     extras.why_not_resumable = _CANNOT_DISPATCH if is_dispatched else None

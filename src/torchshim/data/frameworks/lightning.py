@@ -1,7 +1,7 @@
 """Lightning's Trainer, which adds the callback here through the package's entry point.
 
 The Trainer stores a loader's state, but not how many of the batches it has trained on, and it
-loads no state from a checkpoint at the end of an epoch. The callback does nothing for other loaders.
+loads no state from a checkpoint at the end of an epoch. For other loaders the callback is idle.
 """
 
 from __future__ import annotations
@@ -9,12 +9,11 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
-import math
 import pickle
 import sys
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchshim.data.sampler_state import OtherSettings
 
@@ -84,8 +83,26 @@ def _of_other_ranks(trainer: Any, states: dict[int, Any], moment: str) -> dict[i
     return others
 
 
+def _is_before_2_5(trainer: Any) -> bool:
+    return not hasattr(trainer.fit_loop, "update_restart_stage")
+
+
+def _count_as_completed(progress: Mapping[str, Any]) -> None:
+    for counts in (progress["total"], progress["current"]):
+        counts["completed"] = counts["processed"]
+
+
+class _Loaded(NamedTuple):
+    states: list[Any]
+    epochs_started: int
+    batches: int  # trained in the last of them
+    has_had_last: bool
+    is_applied: bool = False
+
+
 class _LoaderStates:
-    _checkpoint: dict[str, Any] | None = None  # its part about the loops, until a batch is trained
+    _loaded: _Loaded | None = None  # until a batch is trained
+    _has_loaded = False
     _saves = 0  # since the latest batch began
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
@@ -112,46 +129,59 @@ class _LoaderStates:
         loop = checkpoint.get("loops", {}).get("fit_loop", {})
         if not any(map(_is_our_state, loop.get("state_dict", {}).get(_STATES, ()))):
             return
-        self._checkpoint = {**loop, "states": loop["state_dict"].pop(_STATES), "is_left": None}
-        if not hasattr(trainer.fit_loop, "update_restart_stage"):
-            # Before 2.5, Lightning forgets the batch at whose end it saved, though it was trained.
-            for counts in (loop["epoch_loop.batch_progress"][key] for key in ("total", "current")):
-                counts["completed"] = counts["processed"]
+        batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]
+        done, started = batches["current"]["processed"], epochs["current"]["started"]
+        batches["is_last_batch"] &= batches["current"]["ready"] == done
+        is_last = batches["is_last_batch"]
+        self._loaded = _Loaded(loop["state_dict"].pop(_STATES), started, done, is_last)
+        self._has_loaded = True
+        if is_last and epochs["current"]["processed"] >= started and trainer.max_steps != -1:
+            # With max_steps, the Trainer would carry the finished epoch's count into the next.
+            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+            _count_as_completed(epochs)
+        elif _is_before_2_5(trainer):
+            _count_as_completed(batches)  # or it would train again on the batch that it saved after
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         for loader in filter(_is_ours, _stateful_loaders(trainer)):
-            loader._keep_history()
+            loader._keep_history(peek_length=None)
         self.on_train_epoch_start(trainer, module)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        if (saved := self._checkpoint) is None or not (loaders := _stateful_loaders(trainer)):
+        if (loaded := self._loaded) is None or not (loaders := _stateful_loaders(trainer)):
             return
-        loop, batches = trainer.fit_loop, saved["epoch_loop.batch_progress"]
-        counts = batches["current"]
-        limit = counts["ready"] if batches["is_last_batch"] else math.inf
-        has_had_all = counts["processed"] >= min(limit, trainer.num_training_batches)
-        is_next_epoch = (
-            loop.epoch_progress.current.processed >= saved["epoch_progress"]["current"]["started"]
+        loop = trainer.fit_loop
+        has_had_all = loaded.has_had_last or loaded.batches >= trainer.num_training_batches
+        is_next_epoch = loop.epoch_progress.current.processed >= loaded.epochs_started
+        is_first, is_left = (
+            not loaded.is_applied,
+            is_next_epoch and (has_had_all or not loop.restarting),
         )
-        is_left = not loop.restarting or (has_had_all and is_next_epoch)
-        is_first = saved["is_left"] is None
-        if saved["is_left"] or not (is_first or is_left):
+        if not (is_first or is_left):
             return
-        saved["is_left"] = is_left
-        if len(loaders) != len(saved["states"]):
+        if len(loaders) != len(loaded.states):
             raise RuntimeError(
-                f"the checkpoint has states of {len(saved['states'])} training loaders, but "
+                f"the checkpoint has states of {len(loaded.states)} training loaders, but "
                 f"{len(loaders)} of this run's loaders can load one"
             )
-        for loader, state in zip(loaders, saved["states"], strict=True):
+        self._loaded = None if is_left else loaded._replace(is_applied=True)
+        for loader, state in zip(loaders, loaded.states, strict=True):
             if _is_ours(loader):
                 _load(loader, state, trainer.global_rank, is_first, is_left)
             elif is_first and loop.restarting:
                 loader.load_state_dict(state)
-        iter(loop._data_fetcher)  # the Trainer has opened a pass already
+        if has_had_all and not is_left:
+            # The Trainer goes through the end of the epoch again, and might ask for one more batch.
+            loop._data_fetcher.done, loop._data_fetcher.batches = True, []
+        elif loop.restarting or getattr(loop, "is_resuming", False) or not trainer.current_epoch:
+            iter(loop._data_fetcher)  # in place of the pass that the Trainer has opened, and keeps
 
-    def on_train_batch_start(self, *arguments: Any) -> None:
-        self._checkpoint, self._saves = None, 0
+    def on_train_batch_start(self, trainer: Any, *arguments: Any) -> None:
+        self._loaded, self._saves = None, 0
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        if self._has_loaded and _is_before_2_5(trainer):
+            trainer.fit_loop._restarting = False  # or it would step the schedulers a second time
 
     def __reduce__(self) -> Any:
         return _make_callback, ()
@@ -163,14 +193,14 @@ def _differs_by_rank(state: Mapping[str, Any]) -> bool:
 
 def _load(loader: Any, state: Mapping[str, Any], rank: int, is_first: bool, is_left: bool) -> None:
     resumer = getattr(getattr(loader, "_torchshim", None), "resumer", None)
-    if is_first or (resumer is not None and resumer.loaded is None):
+    if is_first:
         own = state.get("ranks", {}).get(rank, state)
         try:
             loader.load_state_dict({key: value for key, value in own.items() if key != "ranks"})
         except OtherSettings as error:
             if resumer is None:
                 raise
-            if is_first and not is_left:
+            if not is_left:
                 # With torch's loader, Lightning goes on with other ranks or another batch size.
                 warnings.warn(
                     f"{error}, so the epoch starts again from its first batch", stacklevel=1

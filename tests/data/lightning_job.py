@@ -1,0 +1,114 @@
+"""Resumes Lightning's Trainer from a checkpoint of every kind, and prints what went wrong.
+
+Its argument is the step between the checkpoints that it tries.
+"""
+
+import itertools
+import logging
+import sys
+import warnings
+from pathlib import Path
+
+import lightning
+import torch
+from torch.utils import data
+
+sys.path.append(str(Path(__file__).parents[1]))
+from loading import plain, seed_all
+from random_runs import Augmented, AugmentedStream, KeepsItsPlace
+
+import torchshim as ts
+
+LOADERS = {
+    "native": lambda cls: cls(torch.arange(23), 6, True),
+    "workers": lambda cls: cls(Augmented(), 6, True, num_workers=1, persistent_workers=True),
+    "distributed": lambda cls: cls(
+        Augmented(), 6, sampler=data.DistributedSampler(range(23), 1, 0)
+    ),
+    "stream": lambda cls: cls(AugmentedStream(), 6),
+    "stream with a state": lambda cls: cls(KeepsItsPlace(), 6),
+    "bound": lambda cls: (ts.make_data_loader if cls is ts.DataLoader else cls)(Augmented(), 6),
+}
+LIMITS = [{"max_epochs": 3}, {"max_steps": 12}, {"max_epochs": 3, "limit_train_batches": 3}]
+
+
+class Training(lightning.LightningModule):
+    def __init__(self, is_saving):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+        self.is_saving, self.saved, self.batches, self.validations = is_saving, [], [], 0
+        self.validated_before = {}
+
+    def save(self, moment):
+        if self.is_saving and self.current_epoch < 2:
+            self.trainer.save_checkpoint(path := f"{len(self.saved)}.ckpt")
+            self.saved.append((path, moment, len(self.batches)))
+            self.validated_before[path] = self.validations
+
+    def training_step(self, batch):
+        self.save("in a step")  # as the handler of SLURM's signal may
+        self.batches.append(plain(batch))
+        return self.weight * torch.rand(())
+
+    def on_train_batch_end(self, *arguments):
+        self.save("after a step")
+
+    def validation_step(self, batch):
+        self.validations += 1
+
+    def on_validation_end(self):
+        self.save("after validation")
+
+    def on_train_epoch_end(self):
+        self.save("after an epoch")
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 1.0)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+def fit(loader, validates, limits, path=None, is_saving=None):
+    quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+    trainer = lightning.Trainer(
+        accelerator="cpu", enable_checkpointing=False, num_sanity_val_steps=0, **quiet, **limits
+    )
+    validation = [torch.ones(1)] if validates else None
+    trainer.fit(
+        model := Training(path is None and is_saving is None), loader, validation, ckpt_path=path
+    )
+    rate = trainer.optimizers[0].param_groups[0]["lr"]
+    return model, (trainer.global_step, model.validations, rate)
+
+
+def faults(kind, validates, limits, chosen):
+    make = LOADERS[kind]
+    seed_all(0)
+    whole, expected = fit(make(ts.DataLoader), validates, limits)
+    seed_all(0)
+    if (
+        kind != "bound"
+        and fit(make(data.DataLoader), validates, limits, None, False)[0].batches != whole.batches
+    ):
+        yield ("not torch's batches",)
+    for path, moment, done in (each for each in whole.saved if next(chosen)):
+        seed_all(1)
+        resumed, outcome = fit(make(ts.DataLoader), validates, limits, path)
+        left = expected[1] - whole.validated_before[path]
+        if resumed.batches != whole.batches[done:]:
+            yield moment, done, "other batches"
+        elif outcome != (wanted := (expected[0], left, expected[2])):
+            # Lightning itself repeats or skips a validation or a scheduler's step at some moments.
+            with_torchs = fit(make(data.DataLoader), validates, limits, path)[1]
+            if any(
+                got not in both for got, *both in zip(outcome, wanted, with_torchs, strict=True)
+            ):
+                yield moment, done, outcome, wanted, with_torchs
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    chosen = itertools.cycle([True] + [False] * (int(sys.argv[1]) - 1))
+    for case in itertools.product(LOADERS, (True, False), LIMITS):
+        for fault in faults(*case, chosen):
+            print(*case, *fault)

@@ -15,6 +15,7 @@ NAMES = [
     "export",
     "loader",
     "dataloader",
+    "resume",
     "frameworks",
     "loader_shapes",
     "loader_jpeg",

@@ -4,6 +4,8 @@ Arguments: a folder, and "first" or "second". The first run ends by being killed
 resumes from the checkpoints that the first has left.
 """
 
+import functools
+import itertools
 import json
 import os
 import signal
@@ -132,11 +134,46 @@ def under_checkpoint(name, loader):
     return steps
 
 
-def state_of_original(loader):
-    under_fabric(loader)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        return loader.state_dict()
+def resumed_under_fabric(make_loader, steps):
+    """The state is the original's, though Fabric reads a copy, and counts epochs from 0 again."""
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    prepared, path = fabric.setup_dataloaders(loader := make_loader()), FOLDER / f"fabric-{steps}"
+    if not IS_FIRST:
+        fabric.load(path, {"loader": loader})
+    rows = []
+    for batch in itertools.chain.from_iterable(itertools.repeat(prepared)):
+        rows.append(batch["rows"].tolist())
+        if IS_FIRST and len(rows) == steps:
+            fabric.save(path, {"loader": loader})
+        if len(rows) == (24 if IS_FIRST else 24 - steps):
+            return rows
+
+
+def resumed_under_accelerate(make_loader, steps, **configuration):
+    settings = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True, **configuration)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=settings)
+    prepared = accelerator.prepare(make_loader())
+    path = FOLDER / f"accelerate-{steps}-{len(configuration)}"
+    if not IS_FIRST:
+        accelerator.load_state(path)
+    rows = []
+    for batch in itertools.chain.from_iterable(itertools.repeat(prepared)):
+        rows.append(batch["rows"].tolist())
+        torch.rand(1)
+        if IS_FIRST and len(rows) == steps:
+            accelerator.save_state(path)
+        if len(rows) == (24 if IS_FIRST else 24 - steps):
+            return rows
+
+
+def with_noise(batch):
+    return {"rows": batch["rows"] + torch.rand(())}
+
+
+def seeded_by_rank():
+    torch.manual_seed(RANK + (0 if IS_FIRST else 7))
+    return ts.DataLoader(DATASET, 8, shuffle=True, transform=with_noise)
 
 
 def negated(batch):
@@ -162,7 +199,8 @@ def first_run_of(kind, cls):
             lambda: under_accelerate(cls(DATASET, 8, shuffle=True), 2, **{option: True}),  # noqa: B023
         )
     sharded = cls(DATASET, 8, sampler=ts.ElasticSampler(90, 2, RANK))
-    record(f"twice by fabric {kind}", under_fabric, sharded)
+    record(f"elastic under fabric {kind}", under_fabric, sharded)
+    record(f"twice by dispatch {kind}", lambda: under_accelerate(sharded, dispatch_batches=True))
     record(f"twice by accelerate {kind}", under_accelerate, sharded)
 
 
@@ -173,7 +211,7 @@ os.environ.update(RANK=str(RANK), WORLD_SIZE="2")
 dist.init_process_group("gloo")
 
 makers = {kind: lambda cls=cls: cls(DATASET, 8, shuffle=True) for kind, cls in LOADERS.items()}
-for kind, make in {**makers, "bound": lambda: early}.items():
+for kind, make in {**makers, "bound": lambda: early, "noisy": seeded_by_rank}.items():
     for step in [None] if IS_FIRST else [4, 6, 9]:
         record(f"lightning {kind} {step}", under_lightning, f"lightning-{kind}", make, step)
 if IS_FIRST:
@@ -182,11 +220,16 @@ if IS_FIRST:
     for name, run in [("fabric", under_fabric), ("accelerate", under_accelerate)]:
         record(f"{name} transform", run, ts.DataLoader(DATASET, 8, shuffle=True, transform=negated))
         record(f"{name} bound", run, ts.make_data_loader(DATASET, 8))
-    record("fabric original", state_of_original, makers["ours"]())
     record("skipping bound", under_accelerate, ts.make_data_loader(DATASET, 8), 2)
 for kind, make in makers.items():
     for step in [None] if IS_FIRST else [4, 8]:
         record(f"trainer {kind} {step}", under_trainer, f"trainer-{kind}", make, step)
+for step in (3, 6, 14):
+    record(f"fabric at {step}", resumed_under_fabric, makers["ours"], step)
+    noisy = functools.partial(ts.DataLoader, DATASET, 8, shuffle=True, transform=with_noise)
+    record(f"accelerate at {step}", resumed_under_accelerate, noisy, step)
+    seedable = functools.partial(resumed_under_accelerate, use_seedable_sampler=True)
+    record(f"seedable at {step}", seedable, noisy, step)
 checkpointed = {
     "shuffle": makers["ours"](),
     "distributed": ts.DataLoader(DATASET, 8, sampler=data.DistributedSampler(DATASET)),

@@ -30,6 +30,7 @@ LOADERS = {
     "bound": lambda cls: (ts.make_data_loader if cls is ts.DataLoader else cls)(Augmented(), 6),
 }
 LIMITS = [{"max_epochs": 3}, {"max_steps": 12}, {"max_epochs": 3, "limit_train_batches": 3}]
+TRIED = []
 
 
 class Training(lightning.LightningModule):
@@ -91,6 +92,7 @@ def faults(kind, validates, limits, chosen):
     ):
         yield ("not torch's batches",)
     for path, moment, done in (each for each in whole.saved if next(chosen)):
+        TRIED.append(path)
         seed_all(1)
         resumed, outcome = fit(make(ts.DataLoader), validates, limits, path)
         left = expected[1] - whole.validated_before[path]
@@ -112,3 +114,4 @@ if __name__ == "__main__":
     for case in itertools.product(LOADERS, (True, False), LIMITS):
         for fault in faults(*case, chosen):
             print(*case, *fault)
+    print("tried", len(TRIED))

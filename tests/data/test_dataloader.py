@@ -1,11 +1,14 @@
 """`torchshim.DataLoader`, with torch's as the oracle."""
 
 import copy
+import gc
 import inspect
 import itertools
 import multiprocessing
 import os
 import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loading import SAMPLINGS, PythonRows, loader_of, plain, random_dataset, seed_all, set_epoch
+from random_runs import Augmented
 from support import resident_mib, run_python
 from torch.utils import data
 
@@ -93,9 +97,7 @@ def test_many_jobs_of_batches(sampling):
 @pytest.mark.isolated
 def test_a_torch_that_shuffles_in_another_way_is_followed():
     shuffle = torch.randperm
-    torch.randperm = lambda n, dtype=None, **k: (
-        shuffle(n, **k) if dtype else shuffle(n, **k).flip(0)
-    )
+    torch.randperm = lambda *given, **named: shuffle(*given, **named).flip(0)
     assert_same_run(lambda cls: cls(torch.arange(20), 4, True))
 
 
@@ -207,6 +209,87 @@ def test_changes_to_the_dataset_are_seen_as_torch_sees_them():
     assert list(seen(ts.DataLoader)) == list(seen(data.DataLoader))
 
 
+def write_through_numpy(loader, inner):
+    inner.tensors[0].numpy()[:] += 1
+
+
+def step_a_fused_optimizer(loader, inner):
+    parameter = torch.nn.Parameter(inner.tensors[0])
+    parameter.grad = torch.ones_like(parameter)
+    torch.optim.Adam([parameter], 1.0, fused=True).step()
+
+
+def reverse_inner_indices(loader, inner):
+    getattr(loader.dataset, "datasets", [loader.dataset])[0].indices[:] = range(299, 149, -1)
+
+
+MID_PASS_CHANGES = {
+    "numpy": write_through_numpy,
+    "fused": step_a_fused_optimizer,
+    "indices": reverse_inner_indices,
+    "memory": lambda loader, inner: inner.tensors[0].set_(inner.tensors[0] * 2),
+    "data": lambda loader, inner: setattr(inner.tensors[0], "data", inner.tensors[0].double()),
+    "gradients": lambda loader, inner: inner.tensors[0].requires_grad_(),
+    "tensors": lambda loader, inner: setattr(inner, "tensors", (-inner.tensors[0],)),
+    "batch size": lambda loader, inner: setattr(loader.batch_sampler, "batch_size", 7),
+    "sampler": lambda loader, inner: getattr(loader.sampler, "indices", []).reverse(),
+}
+
+
+@pytest.mark.parametrize("change", MID_PASS_CHANGES)
+@pytest.mark.parametrize("sampling", ["shuffle", "subset", "in order"])
+@pytest.mark.parametrize("shape", ["split", "array split", "joined"])
+def test_a_change_within_a_pass_shows_when_it_does_in_torch(change, sampling, shape):
+    def seen(cls, drop_last):
+        seed_all(0)
+        inner = data.TensorDataset(torch.arange(300.0))
+        dataset = data.Subset(inner, np.arange(150) if shape == "array split" else [*range(150)])
+        dataset = dataset + data.Subset(inner, [1, 2]) if shape == "joined" else dataset
+        loader = loader_of(cls, dataset, sampling, 4, drop_last)
+        for step, batch in enumerate(itertools.chain(loader, loader)):
+            yield plain(batch)
+            if step in (5, 11):
+                MID_PASS_CHANGES[change](loader, inner)
+
+    for drop_last in (False, True):
+        assert list(seen(ts.DataLoader, drop_last)) == list(seen(data.DataLoader, drop_last))
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("dataset", [torch.arange(9000), range(9000)], ids=["native", "python"])
+def test_threads_share_a_pass_while_one_saves_states(dataset):
+    sys.setswitchinterval(1e-5)
+    batches = iter(loader := ts.DataLoader(dataset, 3, True))
+    with ThreadPoolExecutor(3) as pool:
+        shares = [pool.submit(list, batches) for _ in range(3)]
+        while not all(share.done() for share in shares):
+            loader.state_dict()
+    rows = torch.cat([batch for share in shares for batch in share.result()])
+    assert sorted(rows.tolist()) == list(range(9000))
+
+
+@pytest.mark.isolated
+def test_spawned_workers_resume_with_their_augmentations():
+    def make():
+        return ts.DataLoader(Augmented(), 4, num_workers=1, multiprocessing_context="spawn")
+
+    next(batches := iter(loader := make()))
+    (resumed := make()).load_state_dict(loader.state_dict())
+    assert plain(list(resumed)) == plain(list(batches))
+
+
+@pytest.mark.isolated
+def test_dropping_a_loader_ends_its_workers_at_once():
+    gc.disable()
+    options = dict(num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+    loader = ts.DataLoader(PythonRows(9), 2, True, **options)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    next(iter(loader))
+    del loader
+    assert not multiprocessing.active_children()
+
+
 def test_it_is_torchs_class():
     ours, theirs = (
         inspect.signature(c.__init__).parameters for c in (ts.DataLoader, data.DataLoader)
@@ -240,7 +323,7 @@ def test_a_subclass_for_torchs_loader_keeps_its_own_attributes():
     def subclass_of(cls):
         class Doubling(cls):
             def __init__(self, dataset):
-                self._cache = []
+                self._cache, self.native = [], "its own"
                 super().__init__(dataset, 2)
                 self.transform = lambda batch: 2 * batch
 
@@ -249,7 +332,12 @@ def test_a_subclass_for_torchs_loader_keeps_its_own_attributes():
 
         return Doubling
 
-    assert_same_run(lambda cls: subclass_of(cls)(torch.arange(5)))
+    class WithAMethod(ts.DataLoader):
+        def native(self):
+            return "its own"
+
+    assert_same_run(lambda cls: subclass_of(cls)(torch.arange(5)), native="its own")
+    assert WithAMethod(torch.arange(5)).native() == "its own"
 
 
 @pytest.mark.isolated
@@ -313,6 +401,17 @@ def test_memory_is_level_over_epochs(sampling):
             sum(1 for _ in loader)
         levels.append(resident_mib())
     assert levels[1] < levels[0] + 10
+
+
+@pytest.mark.isolated
+@pytest.mark.memory
+def test_memory_is_level_as_the_batch_size_grows():
+    loader = ts.DataLoader(torch.ones(1000, 3, 64, 64), 4)
+    before = resident_mib()
+    for _ in range(120):
+        loader.batch_sampler.batch_size += 1
+        sum(1 for _ in loader)
+    assert resident_mib() < before + 40
 
 
 @needs_gpu

@@ -1,9 +1,10 @@
 """A `DataLoader` that is stopped and made anew, against one that runs on."""
 
+import functools
 import itertools
-import json
 import os
 import pickle
+import time
 
 import pytest
 import torch
@@ -17,85 +18,33 @@ from loading import (
     seed_all,
     set_epoch,
 )
+from random_runs import Augmented, generator_states, noise
 from torch.utils import data
 
 import torchshim as ts
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 DATASETS = {"native": data.TensorDataset(torch.arange(22)), "python": PythonRows(22)}
-REPLAYABLE = [name for name in SAMPLINGS if name != "lazy"]
 
 
-def train(loader, first_epoch=0, checkpoints=None):
-    """The usual loop. A checkpoint follows each batch, and each epoch."""
-    events = []
-
-    def save(epoch):
-        if checkpoints is not None:
-            state = json.loads(json.dumps(loader.state_dict()))
-            checkpoints.append((len(events), epoch, state, torch.get_rng_state()))
-
-    for epoch in range(first_epoch, 3):
-        set_epoch(loader, epoch)
-        for batch in loader:
-            events.append((epoch, plain(batch), torch.rand(()).item()))
-            save(epoch)
-        save(epoch + 1)
-    return events
-
-
-def resumed_runs(make, every=1):
-    """From each checkpoint: the rest of the whole run, and the run that resumes there."""
-    seed_all(1)
-    checkpoints = []
-    whole = train(make(), checkpoints=checkpoints)
-    for done, epoch, state, generator_state in checkpoints[::every]:
-        seed_all(99)
-        loader = make()
-        loader.load_state_dict(state)
-        assert loader.state_dict() == state
-        torch.set_rng_state(generator_state)
-        yield whole[done:], train(loader, epoch)
-
-
-@pytest.mark.parametrize("kind", DATASETS)
-@pytest.mark.parametrize("sampling", sorted(set(REPLAYABLE) - {"python", "numpy"}))
-@pytest.mark.parametrize("batch_size", [5, 11])
-def test_the_run_goes_on_as_if_never_stopped(kind, sampling, batch_size):
-    make = lambda: loader_of(ts.DataLoader, DATASETS[kind], sampling, batch_size)  # noqa: E731
-    for expected, resumed in resumed_runs(make):
-        assert resumed == expected
-
-
-@pytest.mark.isolated
-@pytest.mark.parametrize("kind", DATASETS)
-@pytest.mark.parametrize("sampling", ["generator", "elastic"])
-def test_workers_that_read_ahead_lose_nothing(kind, sampling):
-    workers = dict(num_workers=1, multiprocessing_context="fork")
-    make = lambda: loader_of(ts.DataLoader, DATASETS[kind], sampling, 3, **workers)  # noqa: E731
-    for expected, resumed in resumed_runs(make, every=3):
-        assert resumed == expected
-
-
-@pytest.mark.parametrize("sampling", REPLAYABLE)
+@pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_the_pass_resumes_whatever_the_global_generators_hold(sampling):
     make = lambda: loader_of(ts.DataLoader, DATASETS["native"], sampling)  # noqa: E731
-    for cut in (None, 0, 1, 3):
+    for cut in (0, 1, 3):
         seed_all(1)
         loader = make()
-        if cut and cut >= len(loader):
+        if cut >= len(loader):
             continue
         list(loader)
         set_epoch(loader, 1)
-        batches = loader if cut is None else iter(loader)
-        list(itertools.islice(batches, cut) if cut else ())
+        batches = iter(loader)
+        list(itertools.islice(batches, cut))
         state, rest = loader.state_dict(), plain(list(batches))
         seed_all(2)
-        before, resumed = torch.get_rng_state(), make()
-        resumed.load_state_dict(state)
+        (resumed := make()).load_state_dict(state)
+        assert resumed.state_dict() == state
+        noise()  # as making the model would
         assert plain(list(resumed)) == rest
-        if cut and sampling != "default generator":  # which torch draws from at the end
-            assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.parametrize("sampling", ["shuffle", "distributed", "elastic", "saves itself"])
@@ -142,20 +91,26 @@ def test_an_elastic_sampler_resumes_on_other_ranks_and_in_the_other_loader():
     assert sorted(torch.cat(seen).tolist()) == list(range(60))
 
 
-def test_a_failed_batch_is_done_only_once_the_loop_goes_on():
+@pytest.mark.parametrize(
+    "make", [ts.DataLoader, functools.partial(ts.make_data_loader, shuffle=False)]
+)
+@pytest.mark.parametrize("failing", [2, 6])
+def test_a_failed_batch_is_done_only_once_the_loop_goes_on(make, failing):
     def transform(batch):
-        if batch[0] == 2:
+        if batch[0] == failing:
             raise OSError
         return batch
 
-    loader = ts.DataLoader(torch.arange(8), 2, transform=transform)
-    batches = iter(loader)
-    next(batches)
+    def first_row_after_resuming():
+        (resumed := make(torch.arange(8), 2, transform=abs)).load_state_dict(loader.state_dict())
+        return int(next(iter(resumed))[0])
+
+    batches = iter(loader := make(torch.arange(8), 2, transform=transform))
     with pytest.raises(OSError):
-        next(batches)
-    assert loader.state_dict()["batches"] == 1
-    next(batches)
-    assert loader.state_dict()["batches"] == 3
+        list(batches)
+    assert first_row_after_resuming() == failing
+    next(batches, None)
+    assert first_row_after_resuming() == (6 if failing == 2 else 0)
 
 
 class Unrepeatable(LazySampler):
@@ -163,15 +118,22 @@ class Unrepeatable(LazySampler):
         return iter(sorted(range(self.rows), key=lambda _: os.urandom(8)))
 
 
-class Stream(data.IterableDataset):
+class UnrepeatableStream(data.IterableDataset):
     def __iter__(self):
-        return iter(torch.randperm(40))
+        return iter(Unrepeatable(40))
 
 
-def interrupted(make):
+class SharedBuffer(data.IterableDataset):
+    def __iter__(self):
+        rows = list(range(400))
+        while rows:
+            yield rows.pop(torch.randint(len(rows), ()))
+
+
+def interrupted(make, steps=3):
     loader = make()
     batches = iter(loader)
-    for _ in range(3):
+    for _ in range(steps):
         torch.rand(1)
         next(batches)
     resumed = make()
@@ -179,27 +141,155 @@ def interrupted(make):
     return resumed, list(batches)
 
 
-def test_what_cannot_be_resumed_exactly_says_so():
-    rows = torch.arange(40)
-    resumed, _ = interrupted(lambda: ts.DataLoader(rows, 8, sampler=Unrepeatable(40)))
-    with pytest.warns(UserWarning, match="skips nothing"):
-        assert sorted(torch.cat(list(resumed)).tolist()) == rows.tolist()
-    resumed, rest = interrupted(lambda: ts.DataLoader(rows, 8, sampler=LazySampler(40)))
-    with pytest.warns(UserWarning, match="generator of its own"):
-        assert len(list(resumed)) == len(rest)
-    resumed, rest = interrupted(lambda: ts.DataLoader(Stream(), 8))
-    with pytest.warns(UserWarning, match="IterableDataset"):
-        assert plain(list(resumed)) == plain(rest)
+@pytest.mark.parametrize(
+    ("make", "steps", "advice"),
+    [
+        (lambda: ts.DataLoader(range(40), 8, sampler=Unrepeatable(40)), 3, "may need a seed"),
+        (lambda: ts.DataLoader(range(400), 2, sampler=LazySampler(400)), 99, "one of its own"),
+        (lambda: ts.DataLoader(UnrepeatableStream(), 8), 3, "Seed it"),
+        (lambda: ts.DataLoader(SharedBuffer(), 8), 20, "generator of its own"),
+    ],
+)
+def test_what_cannot_be_resumed_exactly_is_refused(make, steps, advice):
+    resumed, _ = interrupted(make, steps)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"miss or repeat rows.*{advice}"):
+            next(iter(resumed))
 
 
-def test_another_ranks_shuffle_is_not_taken_on_trust():
-    loader = ts.DataLoader(torch.arange(9), 3, True)
-    next(iter(loader))
-    state = loader.state_dict()
-    state["rank_1"] = state.pop("rank_0")
-    loader.load_state_dict(state)
-    with pytest.warns(UserWarning, match="another rank"):
-        assert len(list(loader)) == 2
+def test_changed_weights_are_refused():
+    def make():
+        weights = torch.rand(40, generator=generator)
+        return ts.DataLoader(torch.arange(40), 4, sampler=data.WeightedRandomSampler(weights, 40))
+
+    generator = torch.Generator()
+    with pytest.raises(ValueError, match="saved pass's order"):
+        list(interrupted(make)[0])
+
+
+@pytest.mark.parametrize("dataset", [torch.arange(1), range(1)], ids=["native", "python"])
+def test_resuming_takes_no_longer_late_in_a_long_pass(dataset, monkeypatch):
+    def make():
+        return ts.DataLoader(dataset, 4096, sampler=data.RandomSampler(dataset, True, 10**15))
+
+    next(batches := iter(loader := make()))
+    list(itertools.islice(batches, 100))
+    (resumed := make()).load_state_dict(loader.state_dict())
+    draws, randint = [], torch.randint
+    monkeypatch.setattr(torch, "randint", lambda *a, **k: draws.append(1) or randint(*a, **k))
+    next(iter(resumed))
+    assert len(draws) == 1
+
+
+class SlowFirstRow(PythonRows):
+    def __getitem__(self, row):
+        time.sleep(0.5 * (row == 0))
+        return row
+
+
+@pytest.mark.isolated
+def test_unordered_workers_lose_no_row():
+    options = dict(num_workers=2, in_order=False, multiprocessing_context="fork")
+    loader = ts.DataLoader(SlowFirstRow(30), 2, **options)
+    seen = list(itertools.islice(batches := iter(loader), 5))
+    for resumed in (ts.DataLoader(SlowFirstRow(30), 2, **each) for each in (options, {})):
+        resumed.load_state_dict(loader.state_dict())
+        assert sorted(torch.cat([*seen, *resumed]).tolist()) == list(range(30))
+    assert len(list(batches)) == 10
+
+
+@pytest.mark.parametrize("make", [ts.DataLoader, ts.make_data_loader])
+@pytest.mark.parametrize("wrap", [lambda s: s, lambda s: data.StackDataset(s, range(4500))])
+def test_another_split_is_refused(make, wrap):
+    def loader_for(seed):
+        splits = data.random_split(
+            torch.arange(5000), [0.9, 0.1], torch.Generator().manual_seed(seed)
+        )
+        return make(wrap(splits[0]), 9)
+
+    state = loader_for(0).state_dict()
+    loader_for(0).load_state_dict(state)
+    with pytest.raises(ValueError, match="another split"):
+        loader_for(1).load_state_dict(state)
+
+
+def test_another_split_by_a_sampler_is_refused():
+    def make(rows):
+        return ts.DataLoader(torch.arange(9), 2, sampler=data.SubsetRandomSampler(rows))
+
+    with pytest.raises(ValueError, match="another split"):
+        make([0, 1, 3]).load_state_dict(make([0, 1, 2]).state_dict())
+
+
+def test_a_loader_that_needs_no_generator_sets_none():
+    resumed, _ = interrupted(lambda: ts.DataLoader(torch.arange(40), 4))
+    seed_all(7)
+    before = repr(generator_states())
+    resumed.load_state_dict(resumed.state_dict())
+    next(iter(resumed))
+    assert repr(generator_states()) == before
+
+
+def test_two_loaders_in_one_loop():
+    def make():
+        return [ts.DataLoader(Augmented(), size, True) for size in (3, 2)]
+
+    def steps(loaders):
+        return (plain(batches) for _ in range(3) for batches in zip(*loaders, strict=False))
+
+    run = steps(loaders := make())
+    list(itertools.islice(run, 10))
+    states, rest = [loader.state_dict() for loader in loaders], list(run)
+    for loader, state in zip(loaders := make(), states, strict=True):
+        loader.load_state_dict(state)
+    assert list(steps(loaders))[: len(rest)] == rest
+
+
+@pytest.mark.parametrize("reseeds", [False, True])
+def test_set_up_after_loading_is_undone_but_a_new_seed_holds(reseeds):
+    def epoch(loader, number):
+        if reseeds:
+            seed_all(number)
+        return plain(list(loader))
+
+    seed_all(0)
+    epoch(loader := ts.DataLoader(Augmented(), 4, True), 0)
+    state, expected = loader.state_dict(), epoch(loader, 1)
+    (loader := ts.DataLoader(Augmented(), 4, True)).load_state_dict(state)
+    noise()
+    assert epoch(loader, 1) == expected
+
+
+def test_a_sampler_is_left_as_it_was_once_the_loop_names_the_epoch():
+    resumed, _ = interrupted(lambda: loader_of(ts.DataLoader, torch.arange(40), "distributed", 2))
+    copied = pickle.dumps(resumed.sampler)
+    set_epoch(resumed, 1)
+    list(resumed)
+    assert b"torchshim" not in copied and "set_epoch" not in vars(resumed.sampler)
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_with_a_state_reads_no_row_again(workers):
+    import datasets
+
+    def make():
+        stream = datasets.Dataset.from_dict({"x": range(400)}).to_iterable_dataset(num_shards=4)
+        stream = stream.map(lambda row: read.append(row["x"]) or {"reads": len(read)})
+        return ts.DataLoader(stream, 10, num_workers=workers, multiprocessing_context=context)
+
+    read, context = [], "fork" if workers else None
+    list(itertools.islice(batches := iter(loader := make()), 15))
+    (resumed := make()).dataset.load_state_dict(loader.dataset.state_dict())  # by hand as well
+    resumed.load_state_dict(loader.state_dict())
+    rest = [batch["x"].tolist() for batch in batches]
+    read.clear()
+    first, *others = resumed
+    assert first["reads"].tolist() == list(range(1, 11))
+    assert [batch["x"].tolist() for batch in (first, *others)] == rest and len(list(resumed)) == 40
+    if workers:
+        with pytest.raises(ValueError, match="num_workers=2"):
+            ts.DataLoader(loader.dataset, 10).load_state_dict(interrupted(make)[0].state_dict())
 
 
 def test_a_state_of_other_batches_is_refused_and_changes_nothing():
@@ -217,46 +307,15 @@ def test_a_state_of_other_batches_is_refused_and_changes_nothing():
     for cause, other in others.items():
         with pytest.raises(ValueError, match=cause):
             loader.load_state_dict(other.state_dict())
-    for key, value in itertools.product(state, [None, -1, "x", "[]", "[1, 2, 3]", {}]):
-        if key != "epoch":
-            with pytest.raises((ValueError, TypeError)):
-                loader.load_state_dict({**state, key: value})
-    with pytest.raises(ValueError, match="its 'epochs' is not JSON"):
-        loader.load_state_dict({**state, "epochs": "x"})
-    for key in state:
-        with pytest.raises(ValueError):
-            loader.load_state_dict({name: v for name, v in state.items() if name != key})
-    assert loader.state_dict() == state
-
-
-@pytest.mark.isolated
-def test_a_stream_that_is_shorter_than_the_saved_place_just_ends():
-    loader = ts.DataLoader(Stream(), 8)
-    next(iter(loader))
-    loader.load_state_dict({**loader.state_dict(), "batches": 2**62, "drawn": 2**62})
-    with pytest.warns(UserWarning, match="IterableDataset"):
-        assert list(loader) == []
-
-
-@pytest.mark.parametrize("moment", range(3))
-def test_damaged_epochs_and_generators_are_refused_and_change_nothing(moment):
-    loader = ts.DataLoader(torch.arange(4), 2, sampler=(3, 1, 2, 0), generator=torch.Generator())
-    next(batches := iter(loader))
-    state = loader.state_dict()
     own = state["rank_0"]
-
-    def edited(text, item):
-        items = json.loads(text)
-        items[moment] = item
-        return json.dumps(items)
-
-    damaged = [{"epochs": edited(state["epochs"], item)} for item in (7, ["a"], [None, 7])]
-    for item in ([["00"], []], [[], ["00"]], [[], [7]], [None, []]):
-        damaged.append({"rank_0": {**own, "generators": edited(own["generators"], item)}})
-    for damage in damaged:
-        with pytest.raises(ValueError, match="the state"):
-            loader.load_state_dict(state | damage)
-    assert loader.state_dict() == state and next(batches).tolist() == [2, 0]
+    damaged = [{**state, "rank_0": {**own, "generators": own["generators"].replace("3", "4")}}]
+    for key in state.keys() - {"epochs"}:
+        damaged += [{**state, key: value} for value in (-1, "x", "[]", "[1, 2, 3]", {})]
+        damaged.append({name: value for name, value in state.items() if name != key})
+    for each in damaged:
+        with pytest.raises((ValueError, TypeError)):
+            loader.load_state_dict(each)
+    assert loader.state_dict() == state
 
 
 @pytest.mark.parametrize("sampling", ["shuffle", "elastic"])

@@ -68,21 +68,28 @@ def test_set_epoch_before_the_first_batch_names_that_pass(workers):
     assert rows_of(batches) == order(2)[4:] and rows_of(loader) == order(3)
 
 
-def test_taking_the_same_part_of_an_epoch_again_warns():
+def test_passes_that_are_left_early_reach_new_rows():
     loader = loader_of(100)
     next(iter(loader))
-    list(loader)
-    for epoch in range(3):
-        loader.set_epoch(epoch)
-        list(itertools.islice(loader, 5))
-    for batches, passes in [(5, 2), (1, 3)]:
-        loader = loader_of(100)
-        with pytest.warns(UserWarning, match="set_epoch") as caught:
-            for _ in range(passes):
-                list(itertools.islice(loader, batches))
-        assert [warning.filename for warning in caught] == [__file__]
+    assert [rows_of(itertools.islice(loader, 5)) for _ in range(3)] == [
+        order(epoch, 100)[:20] for epoch in range(3)
+    ]
+    single = loader_of(100)
+    assert len({tuple(next(iter(single)).tolist()) for _ in range(9)}) == 7
     in_order = loader_of(100, shuffle=False)
     assert rows_of(itertools.islice(in_order, 5)) == rows_of(itertools.islice(in_order, 5))
+
+
+@pytest.mark.parametrize(("look", "length"), [(1, None), (3, None), (1, 5)])
+def test_one_ranks_look_leaves_it_in_step(look, length):
+    ranks, seen = [loader_of(100, num_replicas=2, rank=rank) for rank in range(2)], set()
+    for _ in range(6):
+        list(itertools.islice(ranks[0], look))
+        rows = [row for loader in ranks for row in rows_of(itertools.islice(loader, length))]
+        assert len(set(rows)) == len(rows) == (40 if length else 100)
+        assert ranks[0].sampler.epoch == ranks[1].sampler.epoch
+        seen.update(rows)
+    assert len(seen) > 80
 
 
 def test_a_loader_follows_a_process_group_that_starts_later():
@@ -95,12 +102,14 @@ def test_a_loader_follows_a_process_group_that_starts_later():
             ts.make_data_loader(rows, 2, shuffle=False, **given)
             for given in ({}, {"num_replicas": 1}, {"num_replicas": 2, "rank": 0}, {})
         )
+        sampler, whole = ts.ElasticSampler(12, shuffle=False), ts.ElasticSampler(12, 1)
         next(iter(free))
         batches = iter(waiting)
         torch.distributed.init_process_group("fake", rank=2, world_size=3, store=FakeStore())
         assert [len(loader) for loader in (free, alone, ranked)] == [2, 6, 3]
         assert torch.cat(list(free)).tolist() == torch.cat(list(batches)).tolist() == [2, 5, 8, 11]
         assert (free.sampler.rank, ranked.sampler.rank) == (2, 0)
+        assert list(sampler) == [2, 5, 8, 11] and len(whole) == 12
     """)
 
 

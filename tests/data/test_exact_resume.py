@@ -3,15 +3,17 @@
 import json
 import os
 import random
+from pathlib import Path
 
 import pytest
+import torch
 from loading import SAMPLINGS, loader_of, seed_all
 from random_runs import HUGGING_FACE, LOOPS, MAPS, STREAMS, noise, restore, run
+from support import torchrun
 from torch.utils import data
 
 import torchshim as ts
 
-pytestmark = [pytest.mark.isolated, pytest.mark.filterwarnings("error::UserWarning:torchshim")]
 SCALE = int(os.environ.get("TORCHSHIM_RESUME_SCALE", "1"))
 
 
@@ -66,6 +68,7 @@ def random_case(rng, kinds, has_workers):
     return case | {"options": options}
 
 
+@pytest.mark.isolated
 @pytest.mark.parametrize(("has_workers", "cases", "saves"), [(False, 200, 3), (True, 30, 2)])
 def test_any_dataset_and_sampler(has_workers, cases, saves):
     for seed in range(cases * SCALE):
@@ -80,6 +83,7 @@ def test_any_dataset_and_sampler(has_workers, cases, saves):
         check(case, make, rng, saves)
 
 
+@pytest.mark.isolated
 @pytest.mark.parametrize(
     ("kinds", "has_workers", "cases"),
     [("own", False, 100), ("own", True, 25), ("hub", False, 25), ("hub", True, 8)],
@@ -92,6 +96,7 @@ def test_any_stream(kinds, has_workers, cases):
         check(case, lambda cls, c=case: cls(kinds[c["dataset"]](), **c["options"]), rng, 2)
 
 
+@pytest.mark.isolated
 def test_the_bound_loader():
     for seed in range(100 * SCALE):
         rng = random.Random(seed)
@@ -104,3 +109,27 @@ def test_the_bound_loader():
             return ts.make_data_loader(MAPS[case["dataset"]](), 3, **options)
 
         check(case, make, rng, 3)
+
+
+def test_a_job_that_is_killed_twice_on_two_ranks_ends_in_the_same_weights(tmp_path):
+    def results_of(name, *last_steps):
+        (folder := tmp_path / name).mkdir()
+        for step in last_steps:
+            done = torchrun(
+                2, Path(__file__).with_name("killed_job.py"), folder, step, status=step > 0
+            )
+            assert ("SIGKILL" in done.stderr) == (step > 0)
+        return [torch.load(folder / f"results-{rank}.pt") for rank in range(2)]
+
+    whole, resumed = results_of("whole", 0), results_of("resumed", 5, 10, 0)
+    for expected, got in zip(whole, resumed, strict=True):
+        for name in expected.keys() - {"one state", "shuffled"}:
+            assert got[name] == {**expected[name], "batches": expected[name]["batches"][10:]}, name
+    # With only the first rank's state, the other has its own rows, and its own random numbers.
+    first, second = (each["one state"]["batches"] for each in resumed)
+    assert first == whole[0]["one state"]["batches"][10:]
+    assert [rows for rows, _ in second] == [
+        rows for rows, _ in whole[1]["one state"]["batches"][10:]
+    ]
+    assert not {x for _, drawn in first for x in drawn} & {x for _, drawn in second for x in drawn}
+    assert whole[0]["shuffled"] == 2 and "this rank seeds otherwise" in whole[1]["shuffled"]

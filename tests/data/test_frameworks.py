@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from loading import loader_of, plain, seed_all
-from support import ROOT, run_python, torchrun
+from support import ROOT, run, run_python, torchrun
 from torch.utils import data
 from warm import warm_python
 
@@ -56,7 +56,12 @@ def test_each_rank_gets_torchs_batches_natively(runs, case):
 
 @pytest.mark.parametrize(
     ("case", "steps"),
-    [("lightning ours", [4, 6, 9]), ("lightning bound", [4, 6, 9]), ("trainer ours", [4, 8])],
+    [
+        ("lightning ours", [4, 6, 9]),
+        ("lightning bound", [4, 6, 9]),
+        ("lightning noisy", [4, 6, 9]),
+        ("trainer ours", [4, 8]),
+    ],
 )
 def test_a_killed_run_resumes_exactly(runs, case, steps):
     for first, second in runs:
@@ -79,12 +84,19 @@ def test_the_transform_is_applied_once(runs, framework):
         assert first[f"{framework} transform"] == {"steps": negated, "native": True}
 
 
-def test_the_state_of_a_loader_that_fabric_has_copied_warns(runs):
-    assert all("reads a copy" in first["fabric original"]["error"] for first, _ in runs)
+@pytest.mark.parametrize("case", ["fabric", "accelerate", "seedable"])
+@pytest.mark.parametrize("step", [3, 6, 14])
+def test_an_endless_loop_resumes_exactly(runs, case, step):
+    for first, second in runs:
+        assert second[f"{case} at {step}"]["steps"] == first[f"{case} at {step}"]["steps"][step:]
 
 
 def test_nothing_is_sharded_twice(runs):
-    for name in ("lightning bound None", "accelerate bound"):
+    for name in (
+        "lightning bound None",
+        "accelerate bound",
+        *(f"elastic under fabric {k}" for k in ("ours", "torch")),
+    ):
         rows = [row for first, _ in runs for step in first[name]["steps"][:6] for row in step]
         assert sorted(rows) == list(range(90))
     for first, _ in runs:
@@ -154,7 +166,7 @@ def test_accelerates_every_way_to_shard_gives_torchs_run():
     from accelerate import Accelerator, skip_first_batches
     from accelerate.data_loader import prepare_data_loader
 
-    def run(cls, rows, sampling, drop_last, skipped, **sharding):
+    def events(cls, rows, sampling, drop_last, skipped, **sharding):
         seed_all(0)
         values = torch.arange(rows)
         loader = loader_of(cls, data.StackDataset(x=values), sampling, 6, drop_last)
@@ -174,28 +186,47 @@ def test_accelerates_every_way_to_shard_gives_torchs_run():
         switches = "split_batches", "even_batches", "use_seedable_sampler"
         sharding = {name: rng.random() < 0.5 for name in switches}
         sharding.update(num_processes=ranks, process_index=rng.randrange(ranks))
-        ours, theirs = (list(run(c, *case, **sharding)) for c in (ts.DataLoader, data.DataLoader))
+        ours, theirs = (
+            list(events(c, *case, **sharding)) for c in (ts.DataLoader, data.DataLoader)
+        )
         assert ours == theirs, (case, sharding)
 
 
-def test_one_process_of_accelerate_sees_a_changed_dataset():
+def test_lightning_resumes_from_a_checkpoint_of_any_kind(tmp_path):
+    script = Path(__file__).with_name("lightning_job.py")
+    assert re.fullmatch(r"tried \d{3}\n", run(warm_frameworks(), script, 5, cwd=tmp_path).stdout)
+
+
+def test_one_process_of_accelerate():
     run_python(
         """
-        import pickle, accelerate, pytest, torch, torchshim
+        import os, accelerate, torch, torchshim
         from torch.utils import data
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        def prepared(loader, **settings):
+            settings = accelerate.DataLoaderConfiguration(**settings)
+            return accelerate.Accelerator(cpu=True, dataloader_config=settings).prepare(loader)
 
         subset = data.Subset(torch.arange(9), [1, 2, 3])
-        loader = accelerate.Accelerator(cpu=True).prepare(ours := torchshim.DataLoader(subset, 2))
-        with pytest.warns(UserWarning, match="Accelerate reads a copy"):
-            ours.state_dict()
-        assert torch.cat(list(loader)).tolist() == loader.dataset.indices == [1, 2, 3]
-        subset.indices = [8, 7, 6, 5]
+        loader = prepared(ours := torchshim.DataLoader(subset, 2))
+        assert loader.native and loader.dataset is subset
+        subset.indices = [8, 7, 6, 5, 4]
         assert torch.cat(list(loader)).tolist() == subset.indices
-        assert isinstance(loader.dataset, data.Subset) and len(loader.dataset + subset) == 8
-        stand_in = pickle.loads(pickle.dumps(loader.dataset))
-        for collate_fn in (None, list, torch.stack):
-            batches = data.DataLoader(stand_in, 2, collate_fn=collate_fn)
-            assert [int(row) for batch in batches for row in batch] == subset.indices
+        next(iter(loader))
+        ours.load_state_dict(ours.state_dict())
+        assert torch.cat(list(loader)).tolist() == [6, 5, 4]
+
+        ours = torchshim.DataLoader(range(4), 2, num_workers=1, transform=lambda _: os.getpid())
+        assert list(prepared(ours)) == [os.getpid()] * 2
+
+        # Accelerate keeps torchdata's loader for torch's, and a state of that fits ours.
+        theirs = prepared(data.DataLoader(subset, 2), use_stateful_dataloader=True)
+        loader = prepared(torchshim.DataLoader(subset, 2), use_stateful_dataloader=True)
+        next(iter(theirs))
+        loader.load_state_dict(theirs.state_dict())
+        assert isinstance(theirs, StatefulDataLoader)
+        assert torch.cat(list(loader)).tolist() == [6, 5, 4]
     """,
         python=warm_frameworks(),
     )

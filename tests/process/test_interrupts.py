@@ -127,6 +127,10 @@ def test_verify_leaves_the_model_whole():
 
 
 def make_loader(kind):
+    if kind.startswith("drop-in"):
+        sampler = torch.utils.data.DistributedSampler(range(13), 1, 0)
+        rows = torch.utils.data.StackDataset(torch.arange(13) if "native" in kind else range(13))
+        return ts.DataLoader(rows, 2, sampler=sampler)
     if kind == "python":
         return ts.make_data_loader(range(7), 2, collate_fn=lambda rows: (np.array(rows),))
     columns = np.arange(7), torch.arange(7)
@@ -137,7 +141,7 @@ def rows_of(batches):
     return [batch[0].tolist() for batch in batches]
 
 
-@pytest.mark.parametrize("kind", ["native", "workers", "python"])
+@pytest.mark.parametrize("kind", ["native", "workers", "python", "drop-in native", "drop-in"])
 @pytest.mark.parametrize("going_on", ["same pass", "saved state"])
 def test_the_loader_loses_no_batch(kind, going_on):
     reference = make_loader(kind)

@@ -51,6 +51,7 @@ def _initialize(
         return stock(adapter, dataset, use_stateful_dataloader, batch_sampler, **arguments)
     if is_dispatched and use_stateful_dataloader:
         raise ValueError(_CANNOT_DISPATCH)
+    stock(adapter, dataset, False, batch_sampler, **arguments)
     adapter.use_stateful_dataloader = use_stateful_dataloader
     adapter.base_dataloader = copy = original._copy_with(
         dataset, batch_sampler=batch_sampler, **arguments

@@ -132,6 +132,21 @@ class SavesItself(LazySampler):
         self.passes = state["passes"]
 
 
+class ShufflesInPlace(LazySampler):
+    """Each pass's order depends on all the passes before it."""
+
+    def __init__(self, rows):
+        self.batches, self.passes = [[row, rows - 1 - row] for row in range(rows // 2 + 1)], 0
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        self.passes += 1
+        random.Random(self.passes).shuffle(self.batches)
+        return iter(self.batches)
+
+
 class Buckets(LazySampler):
     """Batches of many sizes, drawn as soon as `iter()` is called."""
 
@@ -176,6 +191,7 @@ SAMPLINGS = {
     "own generator": lambda d, n: {"sampler": OwnGenerator(n)},
     "counts epochs": lambda d, n: {"sampler": CountsEpochs(n)},
     "saves itself": lambda d, n: {"sampler": SavesItself(n)},
+    "in place": lambda d, n: {"batch_sampler": ShufflesInPlace(n)},
     "buckets": lambda d, n: {"batch_sampler": Buckets(n)},
     "batch sampler": lambda d, n: {
         "batch_sampler": data.BatchSampler(data.RandomSampler(d), 4, True)

@@ -151,6 +151,9 @@ HUGGING_FACE = {
     "mapped": lambda: hugging_face_stream().map(lambda row: {"noise": noise()}),
     "filtered": lambda: hugging_face_stream().filter(lambda row: row["x"] % 4).with_format("torch"),
     "batched": lambda: hugging_face_stream().map(lambda rows: rows, batched=True, batch_size=4),
+    "batched with noise": lambda: hugging_face_stream().map(
+        lambda rows: {"noise": [noise() for _ in rows["x"]]}, batched=True, batch_size=7
+    ),
     "shuffled": lambda: hugging_face_stream().shuffle(seed=1, buffer_size=6),
 }
 

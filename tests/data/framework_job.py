@@ -150,11 +150,11 @@ def resumed_under_fabric(make_loader, steps):
             return rows
 
 
-def resumed_under_accelerate(make_loader, steps, **configuration):
+def resumed_under_accelerate(name, make_loader, steps, **configuration):
     settings = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True, **configuration)
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=settings)
     prepared = accelerator.prepare(make_loader())
-    path = FOLDER / f"accelerate-{steps}-{len(configuration)}"
+    path = FOLDER / f"accelerate-{name}-{steps}"
     if not IS_FIRST:
         accelerator.load_state(path)
     rows = []
@@ -227,9 +227,11 @@ for kind, make in makers.items():
 for step in (3, 6, 14):
     record(f"fabric at {step}", resumed_under_fabric, makers["ours"], step)
     noisy = functools.partial(ts.DataLoader, DATASET, 8, shuffle=True, transform=with_noise)
-    record(f"accelerate at {step}", resumed_under_accelerate, noisy, step)
+    record(f"accelerate at {step}", resumed_under_accelerate, "seeded", seeded_by_rank, step)
+    with_generator = functools.partial(noisy, generator=torch.Generator().manual_seed(RANK))
+    record(f"generator at {step}", resumed_under_accelerate, "generator", with_generator, step)
     seedable = functools.partial(resumed_under_accelerate, use_seedable_sampler=True)
-    record(f"seedable at {step}", seedable, noisy, step)
+    record(f"seedable at {step}", seedable, "seedable", noisy, step)
 checkpointed = {
     "shuffle": makers["ours"](),
     "distributed": ts.DataLoader(DATASET, 8, sampler=data.DistributedSampler(DATASET)),

@@ -34,15 +34,15 @@ TRIED = []
 
 
 class Training(lightning.LightningModule):
-    def __init__(self, is_saving):
+    def __init__(self, name):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(()))
-        self.is_saving, self.saved, self.batches, self.validations = is_saving, [], [], 0
+        self.name, self.saved, self.batches, self.validations = name, [], [], 0
         self.validated_before = {}
 
     def save(self, moment):
-        if self.is_saving and self.current_epoch < 2:
-            self.trainer.save_checkpoint(path := f"{len(self.saved)}.ckpt")
+        if self.name and self.current_epoch < 2:
+            self.trainer.save_checkpoint(path := f"{self.name}-{len(self.saved)}.ckpt")
             self.saved.append((path, moment, len(self.batches)))
             self.validated_before[path] = self.validations
 
@@ -68,15 +68,13 @@ class Training(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
-def fit(loader, validates, limits, path=None, is_saving=None):
+def fit(loader, validates, limits, path=None, name=None):
     quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
     trainer = lightning.Trainer(
         accelerator="cpu", enable_checkpointing=False, num_sanity_val_steps=0, **quiet, **limits
     )
     validation = [torch.ones(1)] if validates else None
-    trainer.fit(
-        model := Training(path is None and is_saving is None), loader, validation, ckpt_path=path
-    )
+    trainer.fit(model := Training(name), loader, validation, ckpt_path=path)
     rate = trainer.optimizers[0].param_groups[0]["lr"]
     return model, (trainer.global_step, model.validations, rate)
 
@@ -84,12 +82,10 @@ def fit(loader, validates, limits, path=None, is_saving=None):
 def faults(kind, validates, limits, chosen):
     make = LOADERS[kind]
     seed_all(0)
-    whole, expected = fit(make(ts.DataLoader), validates, limits)
+    whole, expected = fit(make(ts.DataLoader), validates, limits, name="ours")
     seed_all(0)
-    if (
-        kind != "bound"
-        and fit(make(data.DataLoader), validates, limits, None, False)[0].batches != whole.batches
-    ):
+    theirs, _ = fit(make(data.DataLoader), validates, limits, name="torch")
+    if kind != "bound" and theirs.batches != whole.batches:
         yield ("not torch's batches",)
     for path, moment, done in (each for each in whole.saved if next(chosen)):
         TRIED.append(path)
@@ -100,7 +96,9 @@ def faults(kind, validates, limits, chosen):
             yield moment, done, "other batches"
         elif outcome != (wanted := (expected[0], left, expected[2])):
             # Lightning itself repeats or skips a validation or a scheduler's step at some moments.
-            with_torchs = fit(make(data.DataLoader), validates, limits, path)[1]
+            with_torchs = fit(
+                make(data.DataLoader), validates, limits, path.replace("ours", "torch")
+            )[1]
             if any(
                 got not in both for got, *both in zip(outcome, wanted, with_torchs, strict=True)
             ):

@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import time
+import types
 
 import pytest
 import torch
@@ -221,6 +222,28 @@ def test_another_split_by_a_sampler_is_refused():
         make([0, 1, 3]).load_state_dict(make([0, 1, 2]).state_dict())
 
 
+def test_a_pass_that_was_opened_before_the_load_resumes():
+    class Repeating(ts.DataLoader):
+        def __init__(self):
+            super().__init__(Augmented(), 4, True)
+            self.batches = super().__iter__()
+
+    loader, resumed = Repeating(), Repeating()
+    next(loader.batches)
+    state, rest = loader.state_dict(), plain(list(loader.batches))
+    resumed.load_state_dict(state)
+    assert plain(list(resumed.batches)) == rest
+
+
+def test_the_batches_of_a_stream_may_be_anything():
+    def make(collate_fn):
+        return ts.DataLoader(UnrepeatableStream(), 8, collate_fn=collate_fn)
+
+    assert len(list(make(lambda _: [10**5000, torch.empty(1, dtype=torch.bits8)]))) == 5
+    with pytest.raises(ValueError, match="Seed it"):
+        list(interrupted(lambda: make(lambda rows: types.SimpleNamespace(rows=rows)))[0])
+
+
 def test_a_loader_that_needs_no_generator_sets_none():
     resumed, _ = interrupted(lambda: ts.DataLoader(torch.arange(40), 4))
     seed_all(7)
@@ -230,7 +253,8 @@ def test_a_loader_that_needs_no_generator_sets_none():
     assert repr(generator_states()) == before
 
 
-def test_two_loaders_in_one_loop():
+@pytest.mark.parametrize("done", [8, 10])
+def test_two_loaders_in_one_loop(done):
     def make():
         return [ts.DataLoader(Augmented(), size, True) for size in (3, 2)]
 
@@ -238,7 +262,7 @@ def test_two_loaders_in_one_loop():
         return (plain(batches) for _ in range(3) for batches in zip(*loaders, strict=False))
 
     run = steps(loaders := make())
-    list(itertools.islice(run, 10))
+    list(itertools.islice(run, done))
     states, rest = [loader.state_dict() for loader in loaders], list(run)
     for loader, state in zip(loaders := make(), states, strict=True):
         loader.load_state_dict(state)

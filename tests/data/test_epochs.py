@@ -80,7 +80,7 @@ def test_passes_that_are_left_early_reach_new_rows():
     assert rows_of(itertools.islice(in_order, 5)) == rows_of(itertools.islice(in_order, 5))
 
 
-@pytest.mark.parametrize(("look", "length"), [(1, None), (3, None), (1, 5)])
+@pytest.mark.parametrize(("look", "length"), [(1, None), (3, None), (1, 5), (2, 5)])
 def test_one_ranks_look_leaves_it_in_step(look, length):
     ranks, seen = [loader_of(100, num_replicas=2, rank=rank) for rank in range(2)], set()
     for _ in range(6):

@@ -84,7 +84,7 @@ def test_the_transform_is_applied_once(runs, framework):
         assert first[f"{framework} transform"] == {"steps": negated, "native": True}
 
 
-@pytest.mark.parametrize("case", ["fabric", "accelerate", "seedable"])
+@pytest.mark.parametrize("case", ["fabric", "accelerate", "generator", "seedable"])
 @pytest.mark.parametrize("step", [3, 6, 14])
 def test_an_endless_loop_resumes_exactly(runs, case, step):
     for first, second in runs:
@@ -195,6 +195,62 @@ def test_accelerates_every_way_to_shard_gives_torchs_run():
 def test_lightning_resumes_from_a_checkpoint_of_any_kind(tmp_path):
     script = Path(__file__).with_name("lightning_job.py")
     assert re.fullmatch(r"tried \d{3}\n", run(warm_frameworks(), script, 5, cwd=tmp_path).stdout)
+
+
+def test_lightning_goes_on_with_a_stream_that_resumes_itself_and_with_new_data(tmp_path):
+    run_python(
+        """
+        import lightning, pytest, torch, torchshim
+        from torch.utils import data
+
+        class Stream(data.IterableDataset):
+            row = 0
+            def __iter__(self):
+                while self.row < 12:
+                    self.row += 1
+                    yield self.row - 1
+
+        class Training(lightning.LightningModule):
+            def __init__(self, make_dataset):
+                super().__init__()
+                self.weight, self.rows = torch.nn.Parameter(torch.ones(())), []
+                self.make_dataset = make_dataset
+            def train_dataloader(self):
+                return torchshim.DataLoader(self.make_dataset(self), 2)
+            def training_step(self, batch):
+                self.rows += batch.tolist()
+                return self.weight
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0)
+
+        def fit(make_dataset, path=None, steps=None, **settings):
+            saving = lightning.pytorch.callbacks.ModelCheckpoint(
+                ".", "{step}", every_n_train_steps=steps, save_top_k=-1
+            )
+            trainer = lightning.Trainer(accelerator="cpu", callbacks=[saving], **settings)
+            trainer.fit(model := Training(make_dataset), ckpt_path=path)
+            return model.rows
+
+        def own_place(model):
+            (stream := Stream()).row = 2 * model.global_step
+            return stream
+
+        fit(own_place, steps=2, max_epochs=1)
+        with pytest.warns(UserWarning, match="resume by itself"):
+            assert fit(own_place, "step=2.ckpt", max_epochs=1) == list(range(4, 12))
+
+        def resampled(model):
+            return data.Subset(torch.arange(99), torch.randperm(99)[:6].tolist())
+
+        reloading = {"reload_dataloaders_every_n_epochs": 1}
+        fit(resampled, max_epochs=1, **reloading)
+        assert len(fit(resampled, "step=3.ckpt", max_epochs=2, **reloading)) == 6
+        with pytest.raises(ValueError, match="another split"):
+            fit(resampled, "step=3.ckpt", max_epochs=2)
+        """,
+        cwd=tmp_path,
+        python=warm_frameworks(),
+    )
 
 
 def test_one_process_of_accelerate():

@@ -135,6 +135,7 @@ class Cursor:
         self._is_unnamed_since_load = resume.is_loaded
         self._after_finished = 0  # the epoch after the latest that a pass has completed
         self.part_length = part_length  # batches of the pass before, if that was left early
+        self._parts = 0  # passes that were left early since the latest complete one
         self._peeks = 0  # passes in a row that were left after one batch
 
     def add(self, progress: Progress) -> None:
@@ -143,9 +144,12 @@ class Cursor:
             epoch, self._resume = self._after_newest()
             self._epoch = epoch + self._was_a_part_of_its_epoch(left)
             if left.is_complete or any(each.is_complete for each, *_ in self._earlier):
-                self.part_length = self._peeks = 0
+                self.part_length = self._peeks = self._parts = 0
             elif left.handed > 1:
-                self.part_length, self._peeks = left.handed, 0
+                # Beside the parts that a loop takes, a much shorter pass is a look.
+                if left.span is None or left.handed * 2 > self.part_length:
+                    self.part_length, self._parts = left.handed, self._parts + 1
+                self._peeks = 0
             else:
                 self._peeks += left.handed
         earlier = [(each, handed) for each, handed, _ in self._earlier]
@@ -157,7 +161,7 @@ class Cursor:
         """Whether a pass was left early by a loop such as one over `islice`, which needs new rows.
 
         A look at the data on one rank must instead leave that rank on the others' epoch. With
-        several ranks, a pass is therefore taken for a look unless the one before was left too.
+        several ranks, a pass is therefore taken for a look until the loop has repeated it.
         """
         span = left.span
         if span is None or not (span.moves_on and span.is_shuffled):
@@ -165,8 +169,13 @@ class Cursor:
         if left.is_complete or left.failed or not left.handed:
             return False
         if left.handed == 1:
-            return self._peeks >= _FREE_PEEKS
-        return span.replicas == 1 or self.part_length > 0
+            return self._peeks >= _FREE_PEEKS * (1 if span.replicas == 1 else 4)
+        is_repeated = left.handed == self.part_length
+        return (
+            span.replicas == 1
+            or is_repeated
+            or (left.handed * 2 > self.part_length > 0 and self._parts >= 3)
+        )
 
     def current(self) -> Progress | None:
         """The pass that a state is about."""

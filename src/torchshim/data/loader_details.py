@@ -46,6 +46,8 @@ class LoaderDetails:
         """Empty if the place alone decides all later batches."""
         details = {"splits": self._splits.saved(), "part_length": sampler._cursor.part_length}
         details = {key: value for key, value in details.items() if value not in (0, [{}])}
+        if "splits" in details and sampler.num_replicas == 1:
+            details["rank"] = _rank_of(sampler)  # each rank may have a split of its own
         if self.randomness.variables.generators:
             self.randomness.variables.find_generators()
             details |= self.randomness.saved(_rank_of(sampler))
@@ -56,7 +58,8 @@ class LoaderDetails:
 
     def load(self, details: dict[str, Any], sampler: Sampler) -> None:
         dataset = self._source.dataset
-        self._splits.require_same(details.get("splits", []), {"dataset": dataset})
+        if sampler.num_replicas > 1 or details.get("rank") in (None, _rank_of(sampler)):
+            self._splits.require_same(details.get("splits", []), {"dataset": dataset})
         if "now" in details:
             self.randomness.variables = variables = self._variables()
             variables.require_restorable(details["now"])

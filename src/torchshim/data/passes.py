@@ -38,10 +38,14 @@ class Pass:
     def __init__(
         self, progress: Progress, transform: Transform | None, randomness: Randomness
     ) -> None:
-        self._progress, self._transform, self._randomness = progress, transform, randomness
+        self._progress, self._randomness = progress, randomness
         self._ready, self._planned = progress.ready, progress.planned
-        self._fetched = progress.ready if transform is None else progress.untransformed
         self._lock = progress.lock
+        self._use_transform(transform)
+
+    def _use_transform(self, transform: Transform | None) -> None:
+        self._transform = transform
+        self._fetched = self._ready if transform is None else self._progress.untransformed
 
     def _fetch(self) -> None:
         """Adds the next batches to `_fetched` and counts them, or raises StopIteration.

@@ -17,6 +17,10 @@ class OtherSettings(ValueError):
     """A state is sound, but for other batches."""
 
 
+class AnotherSplit(ValueError):
+    pass
+
+
 def require_state(state: object, newest_version: int) -> None:
     if not isinstance(state, Mapping):
         raise wrong_type("the state", "a dict from state_dict()", state)
@@ -62,7 +66,7 @@ def read_state(
             raise ValueError(f"the state is incomplete: it has no {key!r}")
         if ours is not None and state[key] != ours:
             advice = "; only ElasticSampler resumes on other ranks" if key == "num_replicas" else ""
-            raise ValueError(
+            raise OtherSettings(
                 f"the state is for {key}={state[key]!r}, but this loader has {ours!r}{advice}"
             )
     epoch = integer("the state's epoch", state["epoch"], 0, MAX_EPOCH)

@@ -9,6 +9,7 @@ from typing import Any
 from torchshim._checks import is_from
 from torchshim.data.indices import as_rows
 from torchshim.data.reachable import reachable
+from torchshim.data.sampler_state import AnotherSplit
 
 _PROBED_ROWS = 16
 
@@ -68,7 +69,7 @@ class Splits:
         for path in self.latest:
             theirs = {each[path] for each in saved if path in each}
             if theirs and theirs.isdisjoint((self._first.get(path), self.latest[path])):
-                raise ValueError(
+                raise AnotherSplit(
                     f"the state is for another split: `{path}` holds other rows than when it was "
                     f"saved, so held-out rows could be trained on. Seed the split, as in "
                     f"random_split(..., generator=torch.Generator().manual_seed(0))"

@@ -10,6 +10,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from torchshim._torch import is_nn_module
 from torchshim.data.generators import (
     GLOBAL_NAMES,
     copy_with_state,
@@ -36,7 +37,9 @@ class Frozen(bytes):
 
 
 def has_state(value: object) -> bool:
-    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+    """That of an `nn.Module` is its tensors, which for a dataset are the data."""
+    has_methods = hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+    return has_methods and not is_nn_module(value)
 
 
 def frozen_state(value: Any) -> Frozen | None:

@@ -7,8 +7,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from torchshim._checks import is_from
 from torchshim.data.cursor import EpochShift
-from torchshim.data.variables import epoch_of, set_epoch
+from torchshim.data.variables import epoch_of, has_state, set_epoch
 
 
 class _Watch:
@@ -55,7 +56,10 @@ class Epochs:
     def claim(self) -> None:
         """Notes that the current epoch is the loader's doing, and watches for the loop's next."""
         self._claimed, leader = self.current, self._leader
-        if hasattr(type(leader), "set_epoch") and hasattr(leader, "__weakref__"):
+        # A sampler's own state may be a copy of all its attributes.
+        is_exposed = has_state(leader) and not is_from("datasets", "IterableDataset", leader)
+        can_watch = hasattr(leader, "__weakref__") and not is_exposed
+        if can_watch and hasattr(type(leader), "set_epoch"):
             vars(leader)["set_epoch"] = self._watch = _Watch(leader)
 
     def _release(self) -> None:

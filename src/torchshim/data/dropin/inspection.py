@@ -9,7 +9,8 @@ import torch
 
 from torchshim._checks import overrides
 from torchshim.data.dropin import known_samplers
-from torchshim.data.dropin.sampler_chain import samplers_in
+from torchshim.data.dropin.sampler_attributes import SamplerAttributes
+from torchshim.data.dropin.sampler_chain import attributes_of, samplers_in
 from torchshim.data.dropin.torch_iterators import index_sampler_of, is_stream, seed_generator_of
 from torchshim.data.generators import GLOBAL_NAMES
 from torchshim.data.passes import Transform
@@ -43,6 +44,11 @@ class Inspection:
         self._sampler = batching.sampler if known_samplers.is_stock_batching(batching) else batching
         is_ours = isinstance(self._sampler, Sampler) and not _draws_unseen(self._sampler)
         self.our_sampler: Sampler | None = self._sampler if is_ours else None
+        # Those of the user's own that have no `state_dict`.
+        self.stateless_samplers = [
+            s for s in self.samplers if _draws_unseen(s) and not has_state(s)
+        ]
+        self.sampler_attributes: list[SamplerAttributes] = []  # of those, kept by the resumer
         self.loaders_generator = loader.generator
         self.order_variables = self._find_order_variables(loader)
         self.seed_generator = self.order_variables.name_of(seed_generator_of(loader))
@@ -69,6 +75,11 @@ class Inspection:
         stateful = filter(has_state, others)
         variables.stateful = {f"state sampler {i}": each for i, each in enumerate(stateful)}
         return variables
+
+    @property
+    def samplers_generators(self) -> list[str]:
+        held = (attributes_of(sampler).get("generator") for sampler in self.samplers)
+        return [name for name in map(self.variables.name_of, held) if name and name != "torch"]
 
     @property
     def split_roots(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch.utils import data
@@ -15,6 +15,7 @@ from torchshim.data.dropin.inspection import Inspection
 from torchshim.data.dropin.known_samplers import is_stock_batching
 from torchshim.data.dropin.loader_pass import LoaderPass
 from torchshim.data.dropin.opening import Opener
+from torchshim.data.dropin.readers import Reader
 from torchshim.data.dropin.resumer import Resumer
 from torchshim.data.dropin.sampler_chain import samplers_in
 from torchshim.data.dropin.saved import Saved, replayed_order
@@ -219,12 +220,15 @@ class DataLoader(data.DataLoader[T_co]):
         timeout.loader = weakref.ref(self)
 
     def __iter__(self) -> Any:
-        extras, progress = self._torchshim, Progress()
+        return LoaderPass(self)
+
+    def _begin_pass(self, progress: Progress) -> Reader | Callable[[], Reader]:
+        extras = self._torchshim
         extras.copy = None
         extras.resumer.follow(inspection := _inspected(self))
         gathering = extras.gathering if inspection.is_native else None
         opener = Opener(self, inspection, extras.resumer.epochs, gathering)
-        return LoaderPass(progress, extras.resumer, extras.resumer.begin(opener, progress))
+        return extras.resumer.begin(opener, progress)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the batches handed out so far, in values that JSON can hold."""
@@ -242,7 +246,10 @@ class DataLoader(data.DataLoader[T_co]):
         """
         loader = _in_use(self)
         loader._torchshim.resumer.follow(_inspected(loader))
-        loader._torchshim.resumer.load_state_dict(state)
+        if hasattr(state, "load_into"):  # a framework's, which knows more than the state says
+            state.load_into(loader)
+        else:
+            loader._torchshim.resumer.load_state_dict(state)
 
     # These serve the files in `frameworks/`.
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,17 +14,32 @@ from torchshim.data.passes import Pass
 
 
 class LoaderPass(Pass):
-    def __init__(
-        self, progress: Progress, resumer: Resumer, reader: Reader | Callable[[], Reader]
-    ) -> None:
-        super().__init__(progress, resumer.inspection.transform, resumer.randomness)
-        self._resumer, self._reader = resumer, reader
-        self._inspection = resumer.inspection
+    def __init__(self, loader: Any) -> None:
+        self._resumer: Resumer = loader._torchshim.resumer
+        # A subclass may keep its pass in an attribute, and must still be freed at once.
+        self._loader = weakref.ref(loader)
+        super().__init__(Progress(), None, self._resumer.randomness)
+        self._reader: Reader | Callable[[], Reader] | None = None
+        self._begin(loader)
+
+    def _begin(self, loader: Any) -> None:
+        self._loads = self._resumer.loads
+        self._reader = loader._begin_pass(self._progress)
+        self._inspection = self._resumer.inspection
+        self._use_transform(self._inspection.transform)
+
+    def _finish(self) -> None:
+        self._resumer.note_end(self._progress)
+        super()._finish()
 
     def _fetch(self) -> None:
         progress, resumer = self._progress, self._resumer
-        if not isinstance(self._reader, Reader):
+        is_unread = not (progress.fetched or progress.finished)
+        if is_unread and self._loads != resumer.loads and (loader := self._loader()) is not None:
+            self._begin(loader)  # a state was loaded since, as into a loader that repeats one pass
+        if callable(self._reader):
             self._reader = self._reader()
+        assert self._reader is not None
         variables = self._inspection.variables
         if resumer.later:
             variables.restore(resumer.later.pop())
@@ -63,5 +79,5 @@ class LoaderPass(Pass):
 
     def __del__(self) -> None:
         self._progress.iterating = False
-        if not callable(self._reader):
+        if self._reader is not None and not callable(self._reader):
             self._reader.close()

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from torchshim.data.cursor import Progress
 from torchshim.data.dropin import other_ranks, readers
 from torchshim.data.dropin.epochs import Epochs
 from torchshim.data.dropin.gathering import Gathering
+from torchshim.data.dropin.hub_streams import forget_loaded_state
 from torchshim.data.dropin.inspection import Inspection
 from torchshim.data.dropin.known_order import KnownOrder, is_known
-from torchshim.data.dropin.order import CheckedOrder, ElasticOrder, Mark, Order
+from torchshim.data.dropin.order import CheckedOrder, ElasticOrder, Mark, Order, OrderDiffers
 from torchshim.data.dropin.readers import Reader, Start
 from torchshim.data.dropin.saved import Saved, replayed_order
-from torchshim.data.dropin.streams import forget_loaded_state
 from torchshim.data.dropin.torch_iterators import drop_kept_iterator, has_own_iterator
 from torchshim.data.dropin.worker_reader import WorkerReader, finish_workers_tasks
 from torchshim.data.variables import Variables, only
@@ -35,7 +36,9 @@ class Opener:
             return ElasticOrder(seen.our_sampler, *arguments)
         if seen.is_stream:
             return Order(*arguments)
-        return (KnownOrder if is_known(seen.index_sampler) else CheckedOrder)(*arguments)
+        if is_known(seen.index_sampler):
+            return KnownOrder(*arguments)
+        return CheckedOrder(seen.sampler_attributes, *arguments)
 
     def _new_reader(self, order: Order, start: Start) -> Reader:
         loader, seen = self._loader, self._inspection
@@ -57,8 +60,9 @@ class Opener:
         mark = other_ranks.usable_mark(saved, seen, restored)
         drop_kept_iterator(loader)
         if isinstance(order, CheckedOrder):
-            if saved.order is not None:
-                seen.order_variables.restore(only(saved.randomness["now"], "state sampler"))
+            if saved.randomness["rank"] == seen.rank:  # another's may hold that rank's rows
+                self._epochs.settle()
+                self._restore_samplers(saved)
             order.may_be_spent = bool(seen.order_variables.stateful)
         if not (loader.persistent_workers and mark.get("is_kept")):
             mark = {} if seen.workers else mark | {"seeding": None}
@@ -69,6 +73,21 @@ class Opener:
             order.open()  # only once, as torch does for workers that it has kept
             order.is_open_for_good = True
         return self._new_reader(order, Start(mark, may_have_ended=saved.is_under_way))
+
+    def _restore_samplers(self, saved: Saved) -> None:
+        """Leaves the user's own samplers as the saved pass left them."""
+        seen, now = self._inspection, saved.randomness["now"]
+        if saved.attributes is not None:
+            for attributes, changed in zip(seen.sampler_attributes, saved.attributes, strict=False):
+                attributes.restore(changed)
+        elif saved.order is not None and seen.sampler_attributes:
+            before = seen.order_variables.snapshot()
+            with contextlib.suppress(OrderDiffers):  # none of that pass's batches is needed
+                self._new_order().resume(saved.order, now, is_own=True)
+            seen.order_variables.restore(before)
+            self._epochs.claim_again()
+        if saved.order is not None:
+            seen.order_variables.restore(only(now, "state sampler"))
 
     def _finish_saved_tasks(self, saved: Saved, restored: set[str], mark: Mark) -> None:
         """Persistent workers do the tasks that they were given, also if the loop has left."""

@@ -12,6 +12,7 @@ import numpy as np
 from torchshim.data.cursor import Place, Span
 from torchshim.data.dropin.draw_log import DrawLog
 from torchshim.data.dropin.epochs import Epochs
+from torchshim.data.dropin.sampler_attributes import SamplerAttributes
 from torchshim.data.generators import GLOBAL_NAMES
 from torchshim.data.indices import as_rows
 from torchshim.data.samplers import Sampler
@@ -169,7 +170,12 @@ class CheckedOrder(Order):
 
     may_be_spent = False  # its loaded state may be that of the end of the pass before
 
+    def __init__(self, attributes: list[SamplerAttributes], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._attributes = attributes
+
     def _open_sampler(self) -> None:
+        self._changed = [each.changed() for each in self._attributes]
         self._log = DrawLog(self.variables, _LOGGED_DRAWS)
         self._checks = [0, 0]  # after the first batch, and after the latest
         self._batches = self._log.run(-1, lambda: iter(self.sampler))
@@ -197,7 +203,11 @@ class CheckedOrder(Order):
         return data if self._is_native and rows is not None else indices
 
     def mark(self, received: int | None) -> Mark:
-        details = {"checks": self._checks, "log": list(self._log.entries)}
+        details = {
+            "checks": self._checks,
+            "log": list(self._log.entries),
+            "attributes": self._changed,
+        }
         return super().mark(received) | details | {"uses": sorted(self._log.used)}
 
     def _starts_as(self, mark: Mark, indices: Any, version_1_check: int | None) -> bool:
@@ -210,6 +220,10 @@ class CheckedOrder(Order):
         tries = [None, *saved_states] if self.variables.stateful and is_own else [None]
         starts_alike = False
         for states in tries:
+            for attributes, changed in zip(
+                self._attributes, mark.get("attributes", ()) if is_own else (), strict=False
+            ):
+                attributes.restore(changed)
             try:
                 self._replay(mark, states, is_own)
             except OrderDiffers as error:

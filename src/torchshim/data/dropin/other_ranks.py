@@ -31,7 +31,9 @@ def require_same_order(saved: Saved, order: Mark, loader: Inspection, restored: 
     stateful, pending = loader.order_variables.stateful.values(), order["pending"]
     if uses - restored:
         cause = "its order comes from a generator that this rank seeds otherwise"
-    elif not all(isinstance(each, (Sampler, DistributedSampler)) for each in stateful):
+    elif not all(isinstance(each, (Sampler, DistributedSampler)) for each in stateful) or (
+        any(order.get("attributes", ())) and loader.samplers_rank is None
+    ):
         cause = "its sampler has a state of its own"
     elif not loader.is_stream and pending and pending[0] != saved.batches:
         cause = "its workers gave their batches out of order"

@@ -191,7 +191,7 @@ class StreamReader(Reader):
         )
         saved = start.mark.get("stream")
         if saved and start.is_same_pass:
-            self._stream.resume(saved)
+            self._stream.resume(saved, "may_resume_itself" in start.mark)
         else:
             if saved:
                 variables = self._variables

@@ -15,6 +15,7 @@ from torchshim.data.dropin.inspection import Inspection
 from torchshim.data.dropin.opening import Opener
 from torchshim.data.dropin.order import ElasticOrder, Order
 from torchshim.data.dropin.readers import Reader
+from torchshim.data.dropin.sampler_attributes import SamplerAttributes
 from torchshim.data.dropin.saved import Saved
 from torchshim.data.dropin.state_format import from_state, to_state
 from torchshim.data.generators import GLOBAL_NAMES
@@ -23,20 +24,20 @@ from torchshim.data.splits import Splits
 from torchshim.data.variables import Snapshot, only
 
 
-def _has_had_all(order: Order, progress: Progress) -> bool:
+def _has_had_all(sampler: Any, batches: int) -> bool:
     with contextlib.suppress(TypeError):  # a sampler need not have a length
-        return progress.handed >= len(order.sampler)
+        return batches >= len(sampler)
     return False
 
 
 def _gone_back(latest: Saved, progress: Progress, batches: int, in_step: bool) -> Saved:
     if batches not in dict(progress.history) or (progress.finished and batches == progress.handed):
         return latest
-    first: Saved
     first, *rest = (each for count, each in progress.history if count >= batches)
     rest += [] if in_step or batches == progress.handed else [latest]
     later = [only(each.randomness["now"], *GLOBAL_NAMES) for each in rest]
-    return dataclasses.replace(first, randomness=first.randomness | {"later": later})
+    saved: Saved = dataclasses.replace(first, randomness=first.randomness | {"later": later})
+    return saved
 
 
 def _require_same_workers(saved: Saved, loader: Inspection) -> None:
@@ -50,22 +51,33 @@ def _require_same_workers(saved: Saved, loader: Inspection) -> None:
 
 
 class Resumer:
+    empty_passes = 0  # resumed passes of any loader that had no batch left
+
     def __init__(self, inspection: Inspection) -> None:
         self.cursor, self.epochs = Cursor(), Epochs()
         self.randomness = Randomness(inspection.variables)
         self._splits, self._are_splits_current = Splits(inspection.split_roots), True
         self._readers = weakref.WeakKeyDictionary[Progress, Reader]()
         self.loaded: Saved | None = None
+        self.loads = 0
         self._resumed: tuple[Progress, Saved] | None = None
         self.later: list[Snapshot] = []  # to restore before the next reads, in reverse order
         self.keeps_history = False
         self.peek_length: int | None = 1  # batches that a peek reads, if the loop can make one
         self.order_is_shared = False  # a framework gives all ranks' samplers the same generators
+        self._attributes: list[SamplerAttributes] = []
+        self._empty_passes_before = 0
         self.follow(inspection)
 
     def follow(self, inspection: Inspection) -> None:
         inspection.variables.unplaced = self.randomness.variables.unplaced
         self.inspection, self.randomness.variables = inspection, inspection.variables
+        known = {id(each.sampler): each for each in self._attributes}
+        self._attributes = [
+            known.get(id(sampler)) or SamplerAttributes(sampler, inspection.dataset)
+            for sampler in ([] if inspection.is_stream else inspection.stateless_samplers)
+        ]
+        inspection.sampler_attributes = self._attributes
         self.epochs.holders = inspection.variables.epoch_holders.values()
 
     def _reader_of(self, progress: Progress | None) -> Reader | None:
@@ -81,13 +93,14 @@ class Resumer:
             self._are_splits_current = True
         saved.splits, saved.next_epoch = self._splits.saved(), self.epochs.current
         if self.order_is_shared:
-            shared = only(seen.variables.generators, "generator sampler")
-            saved.randomness["synchronized"] = list(shared)
+            saved.randomness["synchronized"] = seen.samplers_generators
         if seen.our_sampler is not None:
             saved.place = seen.our_sampler._next_start()
         if progress is not None and reader is not None:
             with progress.lock:
                 self._add_pass(saved, progress, reader)
+        if not saved.is_under_way:
+            saved.attributes = [each.changed() for each in self._attributes]
         return saved
 
     def _add_pass(self, saved: Saved, progress: Progress, reader: Reader) -> None:
@@ -100,10 +113,12 @@ class Resumer:
             # A loop over zip() drops its pass after the last batch, without asking for another.
             # Where there is an epoch, the one that the resumed loop names settles the matter.
             is_dropped = not progress.iterating and order.epoch is None
-            saved.is_left = is_dropped and _has_had_all(order, progress)
+            saved.is_left = is_dropped and _has_had_all(order.sampler, progress.handed)
             saved.is_left |= self.cursor.was_left_as_usual(progress)
         elif not (saved.reader["is_kept"] or "stream" in saved.reader):
             saved.reader = {}
+        if saved.is_under_way:
+            saved.randomness["quiet"] = False  # the loop may draw before its next pass
         if isinstance(order, ElasticOrder) and order.span is not None:
             if progress.is_open or not order.is_renamed():
                 saved.place = order.place(received, progress.finished)
@@ -123,8 +138,12 @@ class Resumer:
             self.randomness.note_pause()
         return to_state(saved, self.inspection)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.load(from_state(state, self.inspection))
+    def load_state_dict(
+        self, state: Mapping[str, Any], stream_may_resume_itself: bool = False
+    ) -> None:
+        saved = from_state(state, self.inspection)
+        saved.reader |= {"may_resume_itself": True} if stream_may_resume_itself else {}
+        self.load(saved)
 
     def load(self, saved: Saved) -> None:
         seen, randomness = self.inspection, saved.randomness
@@ -140,7 +159,8 @@ class Resumer:
         self.cursor.load(Resume(), saved.part_length)
         if seen.our_sampler is not None and saved.place is not None:
             seen.our_sampler._load(Resume(*saved.place, is_loaded=True))
-        self.loaded, self._resumed = saved, None
+        self.loaded, self._resumed, self.loads = saved, None, self.loads + 1
+        self._readers.clear()
         self._load_epochs(saved)
         self.epochs.claim()
 
@@ -182,7 +202,7 @@ class Resumer:
         had = saved.batches if saved.is_under_way and saved.place is None else 0
         is_used = (
             progress.finished
-            or _has_had_all(order, progress)
+            or _has_had_all(order.sampler, progress.handed)
             or progress.handed > had + self.peek_length
         )
         if is_used or progress.handed == self.cursor.part_length > 0 or self._is_past(order):
@@ -193,13 +213,28 @@ class Resumer:
             ours._cursor.newest = None  # workers may have read it to its end
         return saved
 
+    def _had_no_batch_to_take(self, saved: Saved) -> bool:
+        """Whether the loop has opened the saved pass and left it unread, since it was at its end.
+
+        In `zip(a, b)`, the end of `a` is the end of `b` too.
+        """
+        is_at_the_usual_end = saved.batches == saved.part_length > 0
+        has_other_ended = Resumer.empty_passes > self._empty_passes_before
+        is_at_the_end = _has_had_all(self.inspection.index_sampler, saved.batches)
+        return is_at_the_usual_end or has_other_ended or is_at_the_end
+
+    def note_end(self, progress: Progress) -> None:
+        if self._resumed is not None and self._resumed[0] is progress:
+            Resumer.empty_passes += progress.handed in (0, self._resumed[1].batches)
+
     def begin(self, opener: Opener, progress: Progress) -> Reader | Callable[[], Reader]:
         """A loaded state may wait for the first batch, as `set_epoch` may come after `iter()`."""
         self._are_splits_current = False  # looking costs time, so it waits for a save
         peeked = None if self.loaded else self._only_peeked_at()
         loaded, previous = self.loaded, self.cursor.newest
-        if loaded and previous and loaded.batches == loaded.part_length > 0:
-            self.leave_loaded_pass()  # the loop had no batch left to take of it
+        if loaded and previous and self._had_no_batch_to_take(loaded):
+            self.leave_loaded_pass()
+        self._empty_passes_before = Resumer.empty_passes
         self.cursor.add(progress)
         if (saved := self.loaded or peeked) is None:
             self.randomness.note_new_pass()
@@ -220,8 +255,9 @@ class Resumer:
         self, opener: Opener, progress: Progress, restored: set[str], is_last_try: bool
     ) -> Reader:
         if (saved := self.loaded) is None:  # another pass has used it since
-            reader = opener.open(None)
-        elif self._is_same_pass(saved):
+            self._readers[progress] = reader = opener.open(None)
+            return reader
+        if self._is_same_pass(saved):
             self.epochs.settle()
             reader = opener.reopen(saved, restored, progress)
             later = (only(each, *restored) for each in reversed(saved.randomness["later"]))
@@ -230,5 +266,5 @@ class Resumer:
             reader = opener.open_after(saved, restored)
         self.epochs.note_pass()
         self._readers[progress], self.loaded = reader, None
-        self._resumed = None if is_last_try or saved is None else (progress, saved)
+        self._resumed = None if is_last_try else (progress, saved)
         return reader

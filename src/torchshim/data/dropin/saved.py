@@ -20,6 +20,8 @@ class Saved:
     next_epoch: int | None = None  # if that has been set since
     part_length: int = 0  # see `Cursor`
     splits: list[dict[str, int]] = dataclasses.field(default_factory=lambda: [{}])
+    # What samplers without a state have changed in themselves. An order's mark has it otherwise.
+    attributes: list[dict[str, str]] | None = None
     place: tuple[int, int] | None = None  # in one of our samplers
 
     @property

@@ -87,6 +87,8 @@ def to_state(saved: Saved, loader: Inspection) -> dict[str, Any]:
 def _to_sampler_state(saved: Saved, sampler: Sampler) -> dict[str, Any]:
     """Its details are those of the bound loader's state, so that each loader takes the other's."""
     details: dict[str, Any] = {} if saved.splits == [{}] else {"splits": saved.splits}
+    if details and sampler.num_replicas == 1:
+        details["rank"] = saved.randomness["rank"]  # each rank may have a split of its own
     if saved.randomness["now"] or saved.reader.get("is_kept"):
         details |= saved.randomness | {"pass": _details(saved) | {"randomness": None}}
     return state_at(Place(*saved.place or (0, 0)), sampler._order_key(), details)

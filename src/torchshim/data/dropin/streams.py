@@ -8,19 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-import zlib
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
-
-from torchshim._checks import is_from
+from torchshim._frames import user_stacklevel
+from torchshim.data.dropin import hub_streams
+from torchshim.data.dropin.batch_checksum import batch_checksum
 from torchshim.data.dropin.draw_log import DrawLog
 from torchshim.data.dropin.order import Mark
 from torchshim.data.generators import GLOBAL_NAMES
-from torchshim.data.reachable import reachable
 from torchshim.data.variables import (
     Frozen,
     Variables,
@@ -31,47 +28,7 @@ from torchshim.data.variables import (
 )
 
 _CHECKED_BATCHES = 4
-_CHECKED_ITEMS = 16
-_CHECKED_NUMBERS = 256
 _STATE_BYTES_PER_BATCH = 2**16  # a larger state is taken less often
-
-
-def _checksum(batch: Any, running: int = 0) -> int:
-    """Of a sample of a batch's values, since it is taken of every batch."""
-    if isinstance(batch, torch.Tensor):
-        is_plain = type(batch) is torch.Tensor and batch.is_cpu and batch.layout == torch.strided
-        if not is_plain or batch.is_nested or batch.is_quantized:
-            return running
-        numbers = batch.detach().reshape(-1)[:: batch.numel() // _CHECKED_NUMBERS + 1]
-        return zlib.crc32(repr(numbers.tolist()).encode(), running)
-    if isinstance(batch, np.ndarray) and batch.dtype.kind != "O":
-        return zlib.crc32(batch.flat[:: batch.size // _CHECKED_NUMBERS + 1].tobytes(), running)
-    if isinstance(batch, (Mapping, list, tuple)):
-        for item in itertools.islice(
-            batch.values() if isinstance(batch, Mapping) else batch, _CHECKED_ITEMS
-        ):
-            running = _checksum(item, running)
-    elif isinstance(batch, (str, bytes, int, float, np.generic)):
-        running = zlib.crc32(ascii(batch).encode(), running)
-    return running
-
-
-def _hugging_face_streams(dataset: Any) -> list[Any]:
-    parts = reachable({"dataset": dataset}).values()
-    return [part for part in parts if is_from("datasets", "IterableDataset", part)]
-
-
-def forget_loaded_state(dataset: Any) -> None:
-    """A Hugging Face stream would start every later pass of the epoch from a state it was given."""
-    for stream in _hugging_face_streams(dataset):
-        stream.load_state_dict(None)
-
-
-def _state_is_whole(dataset: Any) -> bool:
-    """A shuffled Hugging Face stream leaves the rows in its buffer out of its state."""
-    inner = reachable(dict(enumerate(each._ex_iterable for each in _hugging_face_streams(dataset))))  # type: ignore[arg-type]
-    buffers = "datasets.iterable_dataset", "BufferShuffledExamplesIterable"
-    return not any(is_from(*buffers, part) for part in inner.values())
 
 
 class Stream:
@@ -82,7 +39,9 @@ class Stream:
     ) -> None:
         self._dataset, self._variables, self._open_fetcher = dataset, variables, open_fetcher
         self._indices = indices
-        self._may_use_state = _state_is_whole(dataset)
+        self._may_use_state = not hub_streams.has_shuffle_buffer(dataset)
+        self._maps_in_batches = hub_streams.maps_in_batches(dataset)
+        self._held: list[Any] = []  # a batch that `resume` has read, and that is the next
         self._has_loaded_state = False
 
     def _begin(self) -> None:
@@ -106,6 +65,7 @@ class Stream:
             "anchor": None,  # the stream's and its iterator's states, and the generators' then
             "earlier": None,  # the anchor before, and the batches between the two
             "since": 0,
+            "first": None,  # the checksum of the pass's first batch, if there is no anchor
             "checks": [],
             "log": [],
             "uses": sorted(self._log.used),
@@ -115,6 +75,8 @@ class Stream:
     def _anchor(self) -> Any:
         mark, owners = self.mark, (self._dataset, self._fetcher.dataset_iter)
         if not self._may_use_state or not any(map(has_state, owners)):
+            return None
+        if self._maps_in_batches and self._log.used and mark["anchor"] is None:
             return None
         if self._fetcher.ended:
             return None  # a state from after the end need not say that the next pass starts afresh
@@ -126,6 +88,8 @@ class Stream:
         return [*states, self._variables.generator_states()] if any(states) else None
 
     def fetch(self) -> Any:
+        if self._held:
+            return self._held.pop()
         mark = self.mark
         since, check = mark["since"] + 1, None
         try:
@@ -133,7 +97,7 @@ class Stream:
                 mark["since"], functools.partial(self._fetcher.fetch, self._indices)
             )
             if (anchor := self._anchor()) is None:
-                check = _checksum(batch)
+                check = batch_checksum(batch)
             else:
                 earlier = mark["anchor"] and [mark["anchor"], since]
                 mark, since = (
@@ -151,6 +115,7 @@ class Stream:
                 checks = [*checks, check][-_CHECKED_BATCHES:]
             self.mark = mark | {
                 "since": since,
+                "first": mark["first"] if mark["since"] else check,
                 "checks": checks,
                 "log": list(self._log.entries),
                 "uses": sorted(self._log.used),
@@ -158,11 +123,11 @@ class Stream:
             }
             if self._has_loaded_state:
                 self._has_loaded_state = False
-                forget_loaded_state(self._dataset)
+                hub_streams.forget_loaded_state(self._dataset)
 
     def _go_to(self, mark: Mark, anchor: Any, batches: int) -> list[int | None]:
         """Returns the checksums of the last batches that it has read again."""
-        forget_loaded_state(self._dataset)
+        hub_streams.forget_loaded_state(self._dataset)
         if isinstance(before := mark["before"], Frozen):
             self._dataset.load_state_dict(before.thawed())
         elif before is not None:
@@ -177,18 +142,22 @@ class Stream:
             if anchor[1] is not None:
                 self._fetcher.dataset_iter.load_state_dict(anchor[1].thawed())
             self._variables.restore(only(anchor[2], *GLOBAL_NAMES))
-        self._has_loaded_state, log, checks = True, dict(mark["log"]), list[int | None]()
-        for number in range(batches):
+        self._has_loaded_state = True
+        return self._read_again(mark, range(batches), [])
+
+    def _read_again(self, mark: Mark, numbers: range, checks: list[int | None]) -> list[int | None]:
+        log = dict(mark["log"])
+        for number in numbers:
             self._variables.restore(only_generators(log.get(number, {})))
             try:
                 batch = self._fetcher.fetch(self._indices)
-                if number >= batches - _CHECKED_BATCHES:
-                    checks.append(_checksum(batch))
+                if number >= numbers.stop - _CHECKED_BATCHES:
+                    checks.append(batch_checksum(batch))
             except StopIteration:
                 break
             except Exception:  # the loop went on after this error
-                checks = [*checks, None][-_CHECKED_BATCHES:]
-        return checks
+                checks.append(None)
+        return checks[-_CHECKED_BATCHES:]
 
     def _has_more(self) -> bool:
         with contextlib.suppress(StopIteration):
@@ -196,14 +165,41 @@ class Stream:
             return True
         return False
 
-    def resume(self, mark: Mark) -> None:
+    def _resumes_itself(self, mark: Mark) -> bool:
+        """Begins the pass anew, and keeps to that if its first batch is not the saved pass's."""
+        self._variables.restore(mark["start"])
+        self.open(None)
+        self._variables.restore(only_generators(dict(mark["log"]).get(0, {})))
+        with contextlib.suppress(StopIteration):
+            self._held = [self.fetch()]
+        if self.mark["first"] == mark["first"]:
+            self._held = []
+            return False
+        warnings.warn(
+            "the IterableDataset starts with another batch than in the saved run, so it is taken "
+            "to resume by itself, and none of its batches is skipped",
+            stacklevel=user_stacklevel(),
+        )
+        return True
+
+    def resume(self, mark: Mark, may_resume_itself: bool) -> None:
         """Raises ValueError if the stream does not give the saved batches again."""
+        is_replayed = mark["anchor"] is None and mark["since"] and not mark["ended"]
+        if is_replayed and may_resume_itself and mark["before"] is None:
+            if self._resumes_itself(mark):
+                return
+            checks = self._read_again(mark, range(1, mark["since"]), [mark["first"]])
+        elif not mark["ended"]:
+            checks = self._go_to(mark, mark["anchor"], mark["since"])
+        if is_replayed and not any(mark["checks"]):
+            message = "the IterableDataset's batches hold no values by which to check its resume"
+            warnings.warn(message, stacklevel=user_stacklevel())
         if mark["ended"]:
             self.finish(mark, may_have_ended=False)
             if mark["anchor"] is None and mark["before"] is None:
                 self._begin()
             self._fetcher.ended = True
-        elif self._go_to(mark, mark["anchor"], mark["since"]) != mark["checks"]:
+        elif checks != mark["checks"]:
             raise ValueError(
                 "the IterableDataset does not give the saved pass's batches again, so resuming "
                 "would miss or repeat rows. Seed it, let it shuffle with a generator of its own, "
@@ -223,4 +219,4 @@ class Stream:
         self._go_to(mark, anchor, batches)
         if (mark["ended"] or may_have_ended) and self._has_more() and not mark["ended"]:
             self._go_to(mark, anchor, batches)
-        forget_loaded_state(self._dataset)
+        hub_streams.forget_loaded_state(self._dataset)

@@ -64,7 +64,7 @@ class _Worker:
         stream = Stream(self._dataset, self._variables, open_fetcher, self._start.stream_indices)
         mark = stream_mark_in(saved)
         if mark and not saved["is_over"]:
-            stream.resume(mark)
+            stream.resume(mark, self._start.may_resume_itself)
             self._variables.restore(only(saved, *GLOBAL_NAMES) if mark["anchor"] else saved)
         else:
             if mark:
@@ -109,6 +109,7 @@ class WorkerStart:
     user_init: Callable[[int], object] | None
     marks: list[Mark]
     stream_indices: Any
+    may_resume_itself: bool
 
     def __call__(self, number: int) -> None:
         if self.user_init is not None:

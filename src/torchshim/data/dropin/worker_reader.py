@@ -65,6 +65,7 @@ class WorkerReader(Reader):
     feed: _WorkerFeed
 
     def _new_feed(self, loader: Any, order: Order, start: Start) -> Feed:
+        self._may_resume_itself = "may_resume_itself" in start.mark
         seeding = super()._new_feed(loader, order, start).seeding
         marks, turn = start.mark.get("workers", ()), start.mark.get("turn", 0)
         if (kept := kept_iterator(loader, True)) is not None:
@@ -78,7 +79,9 @@ class WorkerReader(Reader):
 
     def _adjust(self, loader: Any, settings: Any) -> None:
         indices = next(iter(index_sampler_of(loader))) if is_stream(loader) else None
-        settings.worker_init_fn = WorkerStart(loader.worker_init_fn, self.feed.marks, indices)
+        settings.worker_init_fn = WorkerStart(
+            loader.worker_init_fn, self.feed.marks, indices, self._may_resume_itself
+        )
 
     def read(self, progress: Progress, out: list[Any]) -> None:
         # As in torch, a newer pass over persistent workers takes this one along.

@@ -7,21 +7,34 @@ four methods of the class that holds the copy are wrapped. They treat other load
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchshim.data.dropin.sampler_chain import samplers_in
+from torchshim.data.frameworks.rank_states import (
+    RankStates,
+    differs_by_rank,
+    state_of_rank,
+    with_ranks,
+)
 
+_MAX_GATHERED_RANKS = 64  # each fetches every other's state
+_loaders = itertools.count()
 _CANNOT_DISPATCH = (
     "Accelerate reads this loader on the first rank alone, so no state can resume it on all: "
     "pass dispatch_batches=False to its DataLoaderConfiguration, or use skip_first_batches"
 )
 
 
+def _job() -> Any:
+    return sys.modules["accelerate.data_loader"].PartialState()
+
+
 def _dispatches_to_several(adapter: Any, module: Any) -> bool:
     is_dispatcher = issubclass(type(adapter), module.DataLoaderDispatcher)
-    return is_dispatcher and module.PartialState().num_processes > 1
+    return is_dispatcher and _job().num_processes > 1
 
 
 def _refuse_sharding_again(samplers: list[Any], is_dispatched: bool) -> None:
@@ -57,6 +70,8 @@ def _initialize(
         dataset, batch_sampler=batch_sampler, **arguments
     )
     copy._keep_history(peek_length=2)
+    if use_stateful_dataloader:
+        adapter._torchshim_ranks = RankStates(), f"accelerate/{next(_loaders)}", itertools.count()
     extras = copy._torchshim
     extras.is_read_ahead = extras.resumer.order_is_shared = True
     extras.why_not_resumable = _CANNOT_DISPATCH if is_dispatched else None
@@ -74,7 +89,19 @@ def _update_state_dict(stock: Callable[..., None], adapter: Any) -> None:
 
 
 def _state_dict(stock: Callable[..., Any], adapter: Any) -> Any:
-    return adapter.base_dataloader.state_dict() if _is_ours(adapter) else stock(adapter)
+    if not _is_ours(adapter):
+        return stock(adapter)
+    state, job = adapter.base_dataloader.state_dict(), _job()
+    is_shared = adapter.use_stateful_dataloader and 1 < job.num_processes <= _MAX_GATHERED_RANKS
+    if not (is_shared and differs_by_rank(state) and adapter._torchshim_ranks):
+        return state
+    # In `save_state` all ranks write their states to one file, so each had better write them all.
+    ranks, name, saves = adapter._torchshim_ranks
+    by_rank = ranks.exchange(f"{name}/{next(saves)}", state, gathers=True)
+    if len(by_rank) < job.num_processes:
+        adapter._torchshim_ranks = None  # the program saves on one rank, which need not wait again
+        return state
+    return with_ranks(state, by_rank)
 
 
 def _load_state_dict(stock: Callable[..., None], adapter: Any, state: Mapping[str, Any]) -> None:
@@ -82,7 +109,7 @@ def _load_state_dict(stock: Callable[..., None], adapter: Any, state: Mapping[st
         return stock(adapter, state)
     loader = adapter.base_dataloader
     if "version" in state:
-        loader.load_state_dict(state)
+        loader.load_state_dict(state_of_rank(state, _job().process_index))
         adapter.iteration = loader._torchshim.resumer.epochs.first_unfinished or adapter.iteration
     elif not state.get("_iterator_finished"):  # torchdata's loader has saved it
         with_workers = state.get("_snapshot", {}).get("_snapshot_step", 0)

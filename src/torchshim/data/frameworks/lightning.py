@@ -7,18 +7,23 @@ loads no state from a checkpoint at the end of an epoch. For other loaders the c
 from __future__ import annotations
 
 import contextlib
-import datetime
 import functools
-import pickle
+import itertools
 import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torchshim.data.sampler_state import OtherSettings
+from torchshim.data.frameworks.rank_states import (
+    RankStates,
+    differs_by_rank,
+    state_of_rank,
+    with_ranks,
+)
+from torchshim.data.sampler_state import AnotherSplit, OtherSettings
 
-_WAIT_FOR_RANKS = datetime.timedelta(seconds=10)
 _STATES = "combined_loader"
+_fits = itertools.count(1)  # so that the ranks never take an earlier fit's states for this one's
 
 
 def _is_ours(loader: Any) -> bool:
@@ -44,43 +49,15 @@ def _stateful_loaders(trainer: Any) -> list[Any]:
     ]
 
 
-def _reads_ahead(trainer: Any) -> bool:
-    return (
-        trainer.fit_loop._data_fetcher is not None and trainer.fit_loop._data_fetcher.length is None
-    )
-
-
 def _trained_state(trainer: Any, loader: Any, counts: Mapping[str, int]) -> Any:
     """The state after the batches that the Trainer will not train on again."""
     if (progress := loader._latest_progress) is None:
         return loader.state_dict()
     in_step = counts["ready"] - counts["processed"]
-    ahead = _reads_ahead(trainer) and not progress.finished
+    fetcher = trainer.fit_loop._data_fetcher  # it reads ahead if it knows no length
+    ahead = fetcher is not None and fetcher.length is None and not progress.finished
     batches = min(counts["processed"], progress.handed - in_step - ahead)
     return loader._state_after(max(batches, 0), in_step > 0)
-
-
-def _of_other_ranks(trainer: Any, states: dict[int, Any], moment: str) -> dict[int, dict[int, Any]]:
-    """Only the first rank's checkpoint is written, so the others send their states to it.
-
-    They go through the store, since a collective could hang a save that a signal has started.
-    """
-    distributed = sys.modules["torch"].distributed
-    if trainer.world_size == 1 or not distributed.is_initialized():
-        return {}
-    store = distributed.distributed_c10d._get_default_store()
-    keys = [f"torchshim/{moment}/{rank}" for rank in range(trainer.world_size)]
-    if trainer.global_rank:
-        store.set(keys[trainer.global_rank], pickle.dumps(states))
-        return {}
-    with contextlib.suppress(RuntimeError):  # they are at another step, or do not save
-        store.wait(keys[1:], _WAIT_FOR_RANKS)
-    others = {}
-    for rank, key in enumerate(keys):
-        if store.check([key]):
-            others[rank] = pickle.loads(store.get(key))
-            store.delete_key(key)
-    return others
 
 
 def _is_before_2_5(trainer: Any) -> bool:
@@ -92,49 +69,86 @@ def _count_as_completed(progress: Mapping[str, Any]) -> None:
         counts["completed"] = counts["processed"]
 
 
+def _is_old_stream(loader: Any, state: Mapping[str, Any]) -> bool:
+    """Version 1 counted a batch that was only read ahead, and left a stream to resume itself."""
+    is_stream = hasattr(loader, "_torchshim") and loader._torchshim.resumer.inspection.is_stream
+    return bool(is_stream and state["version"] == 1)
+
+
+class _State(dict[str, Any]):
+    """A state that a `DataLoader` leaves to `load_into`, when the Trainer gives it one."""
+
+    def __init__(self, state: Mapping[str, Any], is_after_an_epoch: bool) -> None:
+        super().__init__(state)
+        self._is_after_an_epoch = is_after_an_epoch
+
+    def load_into(self, loader: Any) -> None:
+        if self._is_after_an_epoch:
+            return  # the Trainer is about to open a pass, and may read from it and then drop it
+        if _is_old_stream(loader, self):
+            return
+        try:
+            loader._torchshim.resumer.load_state_dict(self, stream_may_resume_itself=True)
+        except OtherSettings as error:
+            # With torch's loader, Lightning goes on with other ranks or another batch size.
+            warnings.warn(f"{error}, so the epoch starts again from its first batch", stacklevel=1)
+
+
 class _Loaded(NamedTuple):
     states: list[Any]
     epochs_started: int
     batches: int  # trained in the last of them
     has_had_last: bool
-    is_applied: bool = False
+
+
+def _load_after_an_epoch(trainer: Any, states: list[Any]) -> None:
+    """The run may go on with other data, and then needs no state."""
+    loaders = _stateful_loaders(trainer)
+    makes_new_data = trainer.reload_dataloaders_every_n_epochs > 0
+    for loader, state in zip(loaders, states if len(states) == len(loaders) else (), strict=False):
+        if _is_ours(loader) and _is_our_state(state) and not _is_old_stream(loader, state):
+            with contextlib.suppress(OtherSettings, *[AnotherSplit] * makes_new_data):
+                loader.load_state_dict(dict(state))
 
 
 class _LoaderStates:
-    _loaded: _Loaded | None = None  # until a batch is trained
-    _has_loaded = False
-    _saves = 0  # since the latest batch began
+    def __init__(self) -> None:
+        self._loaded: _Loaded | None = None  # until a batch is trained
+        self._has_loaded, self._fit = False, 0
+        self._ranks, self._saves = RankStates(), 0  # saves since the latest batch began
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        loop, loaders = checkpoint["loops"]["fit_loop"], _stateful_loaders(trainer)
+        loop = checkpoint["loops"]["fit_loop"]
         counts = loop["epoch_loop.batch_progress"]
         ours = {
             i: _trained_state(trainer, loader, counts["current"])
-            for i, loader in enumerate(loaders)
+            for i, loader in enumerate(_stateful_loaders(trainer))
             if _is_ours(loader)
         }
-        if not ours:
-            return
-        states = loop["state_dict"][_STATES]
+        by_rank: dict[int, Any] = {}
+        if trainer.world_size > 1 and any(map(differs_by_rank, ours.values())):
+            total, self._saves = counts["total"], self._saves + 1
+            moment = f"{self._fit}/{total['ready']}/{total['processed']}/{self._saves}"
+            by_rank = self._ranks.exchange(moment, ours, gathers=trainer.global_rank == 0)
         for i, state in ours.items():
-            states[i] = state
-        if any(map(_differs_by_rank, ours.values())):
-            moment = "/".join(str(counts["total"][name]) for name in ("ready", "processed"))
-            self._saves += 1
-            others = _of_other_ranks(trainer, ours, f"{moment}/{self._saves}")
-            for i, state in ours.items():
-                states[i] = {**state, "ranks": {rank: each[i] for rank, each in others.items()}}
+            states = {rank: each[i] for rank, each in by_rank.items()}
+            loop["state_dict"][_STATES][i] = with_ranks(state, states)
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         loop = checkpoint.get("loops", {}).get("fit_loop", {})
-        if not any(map(_is_our_state, loop.get("state_dict", {}).get(_STATES, ()))):
+        if not any(map(_is_our_state, states := loop.get("state_dict", {}).get(_STATES, ()))):
             return
         batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]
         done, started = batches["current"]["processed"], epochs["current"]["started"]
         batches["is_last_batch"] &= batches["current"]["ready"] == done
         is_last = batches["is_last_batch"]
-        self._loaded = _Loaded(loop["state_dict"].pop(_STATES), started, done, is_last)
-        self._has_loaded = True
+        loop["state_dict"][_STATES] = states = [
+            _State(state_of_rank(each, trainer.global_rank), is_last)
+            if _is_our_state(each)
+            else each
+            for each in states
+        ]
+        self._loaded, self._has_loaded = _Loaded(states, started, done, is_last), True
         if is_last and epochs["current"]["processed"] >= started and trainer.max_steps != -1:
             # With max_steps, the Trainer would carry the finished epoch's count into the next.
             batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
@@ -143,38 +157,29 @@ class _LoaderStates:
             _count_as_completed(batches)  # or it would train again on the batch that it saved after
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        for loader in filter(_is_ours, _stateful_loaders(trainer)):
-            loader._keep_history(peek_length=None)
+        self._fit = next(_fits)
+        if (loaded := self._loaded) and (loaded.has_had_last or not trainer.fit_loop.restarting):
+            _load_after_an_epoch(trainer, loaded.states)
         self.on_train_epoch_start(trainer, module)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        if (loaded := self._loaded) is None or not (loaders := _stateful_loaders(trainer)):
+        loop, ours = trainer.fit_loop, list(filter(_is_ours, _stateful_loaders(trainer)))
+        for loader in ours:
+            loader._keep_history(peek_length=None)
+        if (loaded := self._loaded) is None or not ours:
             return
-        loop = trainer.fit_loop
         has_had_all = loaded.has_had_last or loaded.batches >= trainer.num_training_batches
         is_next_epoch = loop.epoch_progress.current.processed >= loaded.epochs_started
-        is_first, is_left = (
-            not loaded.is_applied,
-            is_next_epoch and (has_had_all or not loop.restarting),
-        )
-        if not (is_first or is_left):
-            return
-        if len(loaders) != len(loaded.states):
-            raise RuntimeError(
-                f"the checkpoint has states of {len(loaded.states)} training loaders, but "
-                f"{len(loaders)} of this run's loaders can load one"
-            )
-        self._loaded = None if is_left else loaded._replace(is_applied=True)
-        for loader, state in zip(loaders, loaded.states, strict=True):
-            if _is_ours(loader):
-                _load(loader, state, trainer.global_rank, is_first, is_left)
-            elif is_first and loop.restarting:
-                loader.load_state_dict(state)
-        if has_had_all and not is_left:
+        if is_next_epoch and (has_had_all or not loop.restarting):
+            self._loaded = None
+            for loader in ours:
+                if hasattr(loader, "_torchshim"):
+                    loader._torchshim.resumer.leave_loaded_pass()
+            if loop.restarting or getattr(loop, "is_resuming", False) or not trainer.current_epoch:
+                iter(loop._data_fetcher)  # in place of the pass that the Trainer would go on with
+        elif has_had_all:
             # The Trainer goes through the end of the epoch again, and might ask for one more batch.
             loop._data_fetcher.done, loop._data_fetcher.batches = True, []
-        elif loop.restarting or getattr(loop, "is_resuming", False) or not trainer.current_epoch:
-            iter(loop._data_fetcher)  # in place of the pass that the Trainer has opened, and keeps
 
     def on_train_batch_start(self, trainer: Any, *arguments: Any) -> None:
         self._loaded, self._saves = None, 0
@@ -185,28 +190,6 @@ class _LoaderStates:
 
     def __reduce__(self) -> Any:
         return _make_callback, ()
-
-
-def _differs_by_rank(state: Mapping[str, Any]) -> bool:
-    return state["version"] > 1 and not state.get("epochs")
-
-
-def _load(loader: Any, state: Mapping[str, Any], rank: int, is_first: bool, is_left: bool) -> None:
-    resumer = getattr(getattr(loader, "_torchshim", None), "resumer", None)
-    if is_first:
-        own = state.get("ranks", {}).get(rank, state)
-        try:
-            loader.load_state_dict({key: value for key, value in own.items() if key != "ranks"})
-        except OtherSettings as error:
-            if resumer is None:
-                raise
-            if not is_left:
-                # With torch's loader, Lightning goes on with other ranks or another batch size.
-                warnings.warn(
-                    f"{error}, so the epoch starts again from its first batch", stacklevel=1
-                )
-    if resumer is not None and is_left:
-        resumer.leave_loaded_pass()
 
 
 @functools.cache

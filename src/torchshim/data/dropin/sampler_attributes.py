@@ -1,0 +1,88 @@
+"""A state for a sampler that has none, but that changes its own attributes from pass to pass."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchshim.data.dropin.sampler_chain import attributes_of
+
+# Flags and attributes that start as None are left out. They tend to say that something else has
+# been set up, which a restored sampler would then not do.
+_KINDS = int, float, list, tuple, dict, np.ndarray, torch.Tensor
+
+
+def _encoded(value: Any) -> Any:
+    """For JSON. Raises TypeError for anything but numbers, text and containers of those."""
+    if type(value) in (int, float, bool, str, type(None)):
+        return value
+    if type(value) is list:
+        return value if set(map(type, value)) <= {int} else list(map(_encoded, value))
+    if type(value) in (tuple, dict):
+        items = value.items() if isinstance(value, dict) else value
+        return {type(value).__name__: list(map(_encoded, items))}
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
+        return {
+            type(value).__name__ if value.ndim else "number": [value.tolist(), value.dtype.name]
+        }
+    if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
+        return {"tensor": _encoded(value.numpy(force=True).copy())}
+    raise TypeError(type(value))
+
+
+def _decoded(item: dict[str, Any]) -> Any:
+    ((kind, parts),) = item.items()
+    if kind in ("tuple", "dict"):
+        return tuple(parts) if kind == "tuple" else dict(parts)
+    if kind == "tensor":
+        return torch.as_tensor(parts)
+    return np.array(*parts)[()] if kind == "number" else np.array(*parts)
+
+
+def _looks_plain(value: Any, depth: int = 4) -> bool:
+    """Judges a container by its first item, so that one full of datasets is never pickled."""
+    if type(value) in (list, tuple, dict):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and _looks_plain(next(iter(items), 0), depth - 1)
+    return type(value) in _KINDS or isinstance(value, (str, np.generic))
+
+
+def _pickled(value: Any) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return pickle.dumps(value) if _looks_plain(value) else None
+    return None
+
+
+class SamplerAttributes:
+    """It stands for the attributes that differ from what they were when the loader was made."""
+
+    def __init__(self, sampler: Any, dataset: Any) -> None:
+        self.sampler = sampler
+        # What the sampler shares with the dataset is the dataset's, and may be all of the data.
+        shared = set(map(id, [dataset, *attributes_of(dataset).values()]))
+        self._originals = {
+            name: original
+            for name, value in attributes_of(sampler).items()
+            if type(value) in _KINDS and name not in ("epoch", "_epoch")
+            if (type(value) is int or id(value) not in shared) and (original := _pickled(value))
+        }
+
+    def changed(self) -> dict[str, str]:
+        texts, attributes = {}, attributes_of(self.sampler)
+        for name, original in self._originals.items():
+            if name in attributes and _pickled(attributes[name]) != original:
+                with contextlib.suppress(TypeError, RecursionError):
+                    texts[name] = json.dumps(_encoded(attributes[name]))
+        return texts
+
+    def restore(self, changed: dict[str, str]) -> None:
+        attributes = attributes_of(self.sampler)
+        for name in self.changed().keys() - changed.keys():
+            attributes[name] = pickle.loads(self._originals[name])
+        for name, text in changed.items():
+            attributes[name] = json.loads(text, object_hook=_decoded)

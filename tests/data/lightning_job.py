@@ -47,9 +47,10 @@ class Training(lightning.LightningModule):
             self.validated_before[path] = self.validations
 
     def training_step(self, batch):
+        loss = self.weight * torch.rand(())
         self.save("in a step")  # as the handler of SLURM's signal may
         self.batches.append(plain(batch))
-        return self.weight * torch.rand(())
+        return loss
 
     def on_train_batch_end(self, *arguments):
         self.save("after a step")

@@ -35,7 +35,7 @@ class Randomness:
         self._restored: set[str] = set()  # the generators that took a loaded state's values
         self.note_pause()
 
-    def _global_states(self) -> Snapshot:
+    def global_states(self) -> Snapshot:
         return self.variables.generator_states(only(self.variables.generators, *GLOBAL_NAMES))
 
     def _checksums(self) -> dict[str, int]:
@@ -43,10 +43,10 @@ class Randomness:
 
     def note_pause(self) -> None:
         """Notes a moment between passes at which a state was, or could have been, saved."""
-        self._at_pause: Snapshot | None = self._global_states()
+        self._at_pause: Snapshot | None = self.global_states()
 
     def note_new_pass(self) -> None:
-        self._is_quiet, self._at_pause = self._global_states() == self._at_pause, None
+        self._is_quiet, self._at_pause = self.global_states() == self._at_pause, None
         self._origins = self._origins or self._checksums()
 
     def saved(self, rank: int) -> dict[str, Any]:

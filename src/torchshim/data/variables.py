@@ -52,9 +52,9 @@ def frozen_state(value: Any) -> Frozen | None:
 
 def epoch_of(holder: object) -> int | None:
     for name in ("epoch", "_epoch"):
-        epoch: Any = getattr(holder, name, None)
-        if hasattr(epoch, "__index__"):
-            with contextlib.suppress(TypeError):  # a tensor of floats, or of several numbers
+        # A dataset's `__getattr__` may raise anything, and a tensor need not be one whole number.
+        with contextlib.suppress(Exception):
+            if (epoch := getattr(holder, name, None)) is not None:
                 return operator.index(epoch)
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -76,10 +77,14 @@ class Inspection:
         variables.stateful = {f"state sampler {i}": each for i, each in enumerate(stateful)}
         return variables
 
-    @property
+    @functools.cached_property
     def samplers_generators(self) -> list[str]:
         held = (attributes_of(sampler).get("generator") for sampler in self.samplers)
         return [name for name in map(self.variables.name_of, held) if name and name != "torch"]
+
+    @property
+    def samplers_may_draw_all_along(self) -> bool:
+        return any(_draws_unseen(s) or getattr(s, "replacement", False) for s in self.samplers)
 
     @property
     def split_roots(self) -> dict[str, Any]:
@@ -102,7 +107,7 @@ class Inspection:
                 return rank
         return None
 
-    @property
+    @functools.cached_property
     def rank(self) -> int:
         return this_rank(self.samplers_rank)
 

@@ -45,13 +45,17 @@ class LoaderPass(Pass):
             variables.restore(resumer.later.pop())
         # Lightning reads a stream's first batch before any of its callbacks can ask for a history.
         is_first, is_stream = not progress.history, self._inspection.is_stream
-        if resumer.keeps_history or (is_first and is_stream):
+        may_draw = not self._inspection.is_native or self._transform is not None
+        is_watched = is_stream or (resumer.keeps_history and may_draw)
+        if is_watched and (resumer.keeps_history or is_first):
             progress.failed = 0
             progress.history.append((progress.handed, resumer.capture(progress)))
         self._reader.read(progress, self._fetched)
         if is_first and not self._inspection.is_native:
             variables.find_generators()
-        if not (resumer.later or resumer.keeps_history or is_stream):
+        if resumer.keeps_history and not may_draw:
+            resumer.before_step = resumer.randomness.global_states()
+        if not (resumer.later or is_watched or resumer.before_step):
             # Nothing remains to be done around a read, and this call would show in a small batch.
             read = self._reader.read if self._transform else self._reader.read_and_plan
             vars(self)["_fetch"] = functools.partial(read, progress, self._fetched)

@@ -38,7 +38,9 @@ class Opener:
             return Order(*arguments)
         if is_known(seen.index_sampler):
             return KnownOrder(*arguments)
-        return CheckedOrder(seen.sampler_attributes, *arguments)
+        order = CheckedOrder(seen.sampler_attributes, *arguments)
+        order.may_draw_all_along = seen.samplers_may_draw_all_along
+        return order
 
     def _new_reader(self, order: Order, start: Start) -> Reader:
         loader, seen = self._loader, self._inspection

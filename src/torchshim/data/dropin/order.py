@@ -168,6 +168,7 @@ class Order:
 class CheckedOrder(Order):
     """The order of any sampler. A checksum of all its batches proves a replay right."""
 
+    may_draw_all_along = True
     may_be_spent = False  # its loaded state may be that of the end of the pass before
 
     def __init__(self, attributes: list[SamplerAttributes], *arguments: Any) -> None:
@@ -192,7 +193,7 @@ class CheckedOrder(Order):
             self._before_first_draw()
             indices = self._log.run(0, take)
         # Looking at a generator takes time, and a sampler that uses one nearly always begins so.
-        self._log.watched = sorted(self._log.used)
+        self._log.watched = sorted(self._log.used) if self.may_draw_all_along else []
         return indices
 
     def _took(self, indices: Any) -> Any:

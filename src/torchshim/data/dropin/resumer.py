@@ -63,6 +63,7 @@ class Resumer:
         self._resumed: tuple[Progress, Saved] | None = None
         self.later: list[Snapshot] = []  # to restore before the next reads, in reverse order
         self.keeps_history = False
+        self.before_step: Snapshot = {}  # all the history there is, if reading draws nothing
         self.peek_length: int | None = 1  # batches that a peek reads, if the loop can make one
         self.order_is_shared = False  # a framework gives all ranks' samplers the same generators
         self._attributes: list[SamplerAttributes] = []
@@ -132,11 +133,25 @@ class Resumer:
         """
         progress = self.cursor.current()
         saved = self.capture(progress)
-        if progress is not None and batches is not None:
+        if progress is not None and not progress.history and batches == progress.handed - 1:
+            saved = self._before_latest_batch(progress, in_step)
+        elif progress is not None and batches is not None:
             saved = _gone_back(saved, progress, batches, in_step)
         if not saved.is_under_way and saved is not self.loaded:
             self.randomness.note_pause()
         return to_state(saved, self.inspection)
+
+    def _before_latest_batch(self, progress: Progress, in_step: bool) -> Saved:
+        """A batch is kept pending until the next is read, in case the loop fails on it."""
+        with progress.lock:
+            failed, progress.failed = progress.failed, 1
+            try:
+                saved = self.capture(progress)
+            finally:
+                progress.failed = failed
+        if in_step:
+            saved.randomness["now"] |= self.before_step
+        return saved
 
     def load_state_dict(
         self, state: Mapping[str, Any], stream_may_resume_itself: bool = False

@@ -8,7 +8,11 @@ from typing import Any, NamedTuple
 
 from torchshim._native import _bridge
 
+# Passes in a row that may take one batch each and still count as a look at the data.
 _FREE_PEEKS = 2
+_FREE_PEEKS_AMONG_RANKS = 8
+# Passes of varying lengths after which a loop is taken to use a part of each epoch.
+_UNEVEN_PARTS = 3
 
 
 class Place(NamedTuple):
@@ -169,13 +173,10 @@ class Cursor:
         if left.is_complete or left.failed or not left.handed:
             return False
         if left.handed == 1:
-            return self._peeks >= _FREE_PEEKS * (1 if span.replicas == 1 else 4)
+            return self._peeks >= (_FREE_PEEKS if span.replicas == 1 else _FREE_PEEKS_AMONG_RANKS)
         is_repeated = left.handed == self.part_length
-        return (
-            span.replicas == 1
-            or is_repeated
-            or (left.handed * 2 > self.part_length > 0 and self._parts >= 3)
-        )
+        is_like_the_others = self._parts >= _UNEVEN_PARTS and left.handed * 2 > self.part_length
+        return span.replicas == 1 or is_repeated or is_like_the_others
 
     def current(self) -> Progress | None:
         """The pass that a state is about."""

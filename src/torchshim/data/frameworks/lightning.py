@@ -40,7 +40,7 @@ def _is_our_state(state: Any) -> bool:
 
 
 def _stateful_loaders(trainer: Any) -> list[Any]:
-    combined = trainer.fit_loop._combined_loader
+    combined = getattr(trainer.fit_loop, "_combined_loader", None)
     loaders = () if combined is None else combined.flattened
     return [
         each
@@ -118,13 +118,12 @@ class _LoaderStates:
         self._ranks, self._saves = RankStates(), 0  # saves since the latest batch began
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        loaders = {i: each for i, each in enumerate(_stateful_loaders(trainer)) if _is_ours(each)}
+        if not loaders:
+            return
         loop = checkpoint["loops"]["fit_loop"]
         counts = loop["epoch_loop.batch_progress"]
-        ours = {
-            i: _trained_state(trainer, loader, counts["current"])
-            for i, loader in enumerate(_stateful_loaders(trainer))
-            if _is_ours(loader)
-        }
+        ours = {i: _trained_state(trainer, each, counts["current"]) for i, each in loaders.items()}
         by_rank: dict[int, Any] = {}
         if trainer.world_size > 1 and any(map(differs_by_rank, ours.values())):
             total, self._saves = counts["total"], self._saves + 1

@@ -179,7 +179,7 @@ def _drawn_by_us(batching: Any) -> list[Any]:
 
 
 @functools.cache
-def _is_drawn_as_here() -> bool:
+def torch_draws_as_known() -> bool:
     """A later torch may draw in another way, and is then read index by index."""
 
     def outcome(read: Any) -> object:
@@ -203,4 +203,4 @@ def is_known(index_sampler: Any) -> bool:
     """Whether only torch's own code decides the order."""
     if not known_samplers.is_stock_batching(index_sampler):
         return False
-    return known_samplers.chunks_of(index_sampler.sampler) is not None and _is_drawn_as_here()
+    return known_samplers.chunks_of(index_sampler.sampler) is not None and torch_draws_as_known()

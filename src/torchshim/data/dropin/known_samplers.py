@@ -68,7 +68,7 @@ def _sequential(draws: Draws, first: int, needed: int) -> Array | None:
     return np.arange(first, min(first + _CHUNK, draws.rows)) if first < draws.rows else None
 
 
-def _random(draws: Draws, first: int, needed: int) -> Array | None:
+def random_chunk(draws: Draws, first: int, needed: int) -> Array | None:
     rows, count, generator = draws.rows, draws.count, draws.generator
     if draws.sampler.replacement:
         wanted = max(needed, _CHUNK) if draws.is_private else needed
@@ -111,7 +111,7 @@ def _distributed(draws: Draws, first: int, needed: int) -> Array | None:
 
 _CHUNKS: dict[object, Chunks] = {
     data.SequentialSampler.__iter__: _sequential,
-    data.RandomSampler.__iter__: _random,
+    data.RandomSampler.__iter__: random_chunk,
     data.SubsetRandomSampler.__iter__: _subset,
     data.WeightedRandomSampler.__iter__: _weighted,
     data.DistributedSampler.__iter__: _distributed,
@@ -140,11 +140,17 @@ def source_generator(sampler: Any) -> Any:
 
 
 def begin_draws(sampler: Any) -> Draws:
-    chunks, draws = chunks_of(sampler), Draws(sampler, generator=source_generator(sampler))
-    if chunks in (_sequential, _random, _subset):
+    if (chunks := chunks_of(sampler)) is random_chunk:
+        return begin_random_draws(sampler)
+    draws = Draws(sampler, generator=source_generator(sampler))
+    if chunks in (_sequential, _subset):
         draws.rows = len(sampler.indices if chunks is _subset else sampler.data_source)
-    if chunks is _random:
-        draws.count, draws.is_private = sampler.num_samples, sampler.generator is None
+    return draws
+
+
+def begin_random_draws(sampler: Any) -> Draws:
+    rows, generator = len(sampler.data_source), sampler.generator
+    draws = Draws(sampler, rows, sampler.num_samples, generator, is_private=generator is None)
     if draws.is_private:
         seed = int(torch.empty((), dtype=torch.int64).random_().item())
         draws.generator = torch.Generator().manual_seed(seed)

@@ -7,11 +7,12 @@ from typing import Any
 
 from torchshim.data.cursor import Progress
 from torchshim.data.dropin import other_ranks, readers
+from torchshim.data.dropin.chunked_samplers import chunked
 from torchshim.data.dropin.epochs import Epochs
 from torchshim.data.dropin.gathering import Gathering
 from torchshim.data.dropin.hub_streams import forget_loaded_state
 from torchshim.data.dropin.inspection import Inspection
-from torchshim.data.dropin.known_order import KnownOrder, is_known
+from torchshim.data.dropin.known_order import KnownOrder, is_known, torch_draws_as_known
 from torchshim.data.dropin.order import CheckedOrder, ElasticOrder, Mark, Order, OrderDiffers
 from torchshim.data.dropin.readers import Reader, Start
 from torchshim.data.dropin.saved import Saved, replayed_order
@@ -31,14 +32,16 @@ class Opener:
 
     def _new_order(self) -> Order:
         seen = self._inspection
-        arguments = seen.index_sampler, seen.order_variables, self._epochs, seen.is_native
+        sampler, arguments = seen.index_sampler, (seen.order_variables, self._epochs, seen.is_native)
         if seen.our_sampler is not None:
-            return ElasticOrder(seen.our_sampler, *arguments)
+            return ElasticOrder(seen.our_sampler, sampler, *arguments)
         if seen.is_stream:
-            return Order(*arguments)
-        if is_known(seen.index_sampler):
-            return KnownOrder(*arguments)
-        order = CheckedOrder(seen.sampler_attributes, *arguments)
+            return Order(sampler, *arguments)
+        if is_known(sampler):
+            return KnownOrder(sampler, *arguments)
+        if (view := chunked(sampler)) is not sampler and torch_draws_as_known():
+            sampler = view
+        order = CheckedOrder(seen.sampler_attributes, sampler, *arguments)
         order.may_draw_all_along = seen.samplers_may_draw_all_along
         return order
 

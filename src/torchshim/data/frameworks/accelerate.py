@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torchshim.data.dropin import chunked_samplers
 from torchshim.data.dropin.sampler_chain import samplers_in
 from torchshim.data.frameworks.rank_states import (
     RankStates,
@@ -48,6 +49,12 @@ def _refuse_sharding_again(samplers: list[Any], is_dispatched: bool) -> None:
                 )
 
 
+def _register_samplers(module: Any) -> None:
+    for wrapper in (module.BatchSamplerShard, module.SkipBatchSampler):
+        chunked_samplers.WRAPPERS[wrapper] = "batch_sampler"
+    chunked_samplers.RANDOM_SAMPLERS.add(module.SeedableRandomSampler)
+
+
 def _initialize(
     stock: Callable[..., None],
     adapter: Any,
@@ -64,6 +71,7 @@ def _initialize(
         return stock(adapter, dataset, use_stateful_dataloader, batch_sampler, **arguments)
     if is_dispatched and use_stateful_dataloader:
         raise ValueError(_CANNOT_DISPATCH)
+    _register_samplers(sys.modules["accelerate.data_loader"])
     stock(adapter, dataset, False, batch_sampler, **arguments)
     adapter.use_stateful_dataloader = use_stateful_dataloader
     adapter.base_dataloader = copy = original._copy_with(

@@ -1,6 +1,8 @@
 // Reads a batch's entries from a list of indices, such as the one that random_split makes.
 #include "bridge.h"
 
+enum { ROWS_AHEAD = 24 }; // how early an entry is prefetched
+
 // A list's items are scattered in memory. While an entry is the same object as before, its value
 // is taken from here instead. Entries are small, since reading them is what takes the time.
 typedef struct {
@@ -79,15 +81,17 @@ PyObject *bridge_look_up(PyObject *Py_UNUSED(module), PyObject *const *arguments
     if (items == NULL || rows[i] >= limit) {
       Py_RETURN_NONE;
     }
-    __builtin_prefetch(items + rows[i], 0, 2);
-    __builtin_prefetch(table->entries + (rows[i] < known ? rows[i] : 0), 0, 2);
   }
   PyObject *result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(length * sizeof(int64_t)));
   if (result == NULL) {
     return NULL;
   }
   int64_t *found = (int64_t *)PyBytes_AsString(result);
-  for (size_t i = 0; i < length; ++i) {
+  for (size_t i = 0, fetched = 0; i < length; ++i) {
+    for (; fetched < length && fetched <= i + ROWS_AHEAD; ++fetched) {
+      __builtin_prefetch(items + rows[fetched], 0, 2);
+      __builtin_prefetch(table->entries + (rows[fetched] < known ? rows[fetched] : 0), 0, 2);
+    }
     PyObject *item = items[rows[i]];
     const Entry entry = rows[i] < known ? table->entries[rows[i]] : (Entry){0, -1};
     const int is_known = entry.value >= 0 && entry.item == distance(table, item);

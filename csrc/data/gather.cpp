@@ -9,6 +9,8 @@ namespace torchshim {
 namespace {
 
 constexpr size_t kPrefetchBytes = 8192;
+// Some processors drop a prefetch that finds too many lines on their way already.
+constexpr size_t kShortRowPrefetchBytes = 3072;
 constexpr size_t kPageBytes = 4096;
 constexpr size_t kStreams = 4;
 constexpr size_t kRowsToLookUp = 16;
@@ -35,11 +37,19 @@ void gather_fixed(const char *base, int64_t stride, const int64_t *rows, size_t 
   }
 }
 
+template <size_t Block> [[gnu::always_inline]] inline void copy_block(char *to, const char *from) {
+  if constexpr (Block == kCacheLine) {
+    copy_line(to, from);
+  } else {
+    std::memcpy(to, from, Block);
+  }
+}
+
 // Rows of at least `Block` bytes, copied in blocks of which the last overlaps the one before it.
 template <size_t Block>
-void gather_blocks(const char *base, int64_t stride, size_t bytes, const int64_t *rows,
+[[gnu::always_inline]] inline void gather_blocks(const char *base, int64_t stride, size_t bytes, const int64_t *rows,
                    size_t count, char *out) {
-  const size_t ahead = std::clamp<size_t>(kPrefetchBytes / bytes, 1, kIndexSlack);
+  const size_t ahead = std::clamp<size_t>(kShortRowPrefetchBytes / bytes, 1, kIndexSlack);
   const size_t last = bytes - Block;
   // Without this, a single small batch would wait for each of its first rows in turn.
   for (size_t i = 0; i < std::min(count, ahead); ++i) {
@@ -52,12 +62,17 @@ void gather_blocks(const char *base, int64_t stride, size_t bytes, const int64_t
     const char *later = base + rows[i + ahead] * stride;
     for (size_t offset = 0; offset < last; offset += Block) {
       prefetch(later + offset);
-      std::memcpy(out + offset, row + offset, Block);
+      copy_block<Block>(out + offset, row + offset);
     }
     prefetch(later + last);
     prefetch(later + bytes - 1);
-    std::memcpy(out + last, row + last, Block);
+    copy_block<Block>(out + last, row + last);
   }
+}
+
+TS_VECTORIZED void gather_lines(const char *base, int64_t stride, size_t bytes, const int64_t *rows,
+                                size_t count, char *out) {
+  gather_blocks<kCacheLine>(base, stride, bytes, rows, count, out);
 }
 
 // The processor needs a few lines to notice a stream, so several at once keep memory busier.
@@ -167,7 +182,7 @@ void gather_dense(const char *base, int64_t stride, size_t bytes, const int64_t 
                       : bytes < 16         ? gather_blocks<8>
                       : bytes < 32         ? gather_blocks<16>
                       : bytes < kCacheLine ? gather_blocks<32>
-                                           : gather_blocks<kCacheLine>;
+                                           : gather_lines;
   kernel(base, stride, bytes, rows, count, out);
 }
 

@@ -15,9 +15,7 @@ typedef struct {
   Entry entries[];
 } Table;
 
-static intptr_t distance(const Table *table, const PyObject *item) {
-  return ((intptr_t)item - table->origin) / (intptr_t)sizeof(void *);
-}
+static const intptr_t UNIT = sizeof(void *); // of those distances
 
 // How CPython lays a list out. The stable ABI leaves that open, so `items_of` checks it.
 typedef struct {
@@ -56,11 +54,47 @@ PyObject *bridge_index_table(PyObject *Py_UNUSED(module), PyObject *items) {
     if (table->origin == 0 && value > 256) { // smaller ints lie apart, in Python's own library
       table->origin = (intptr_t)item;
     }
-    const intptr_t offset = distance(table, item);
+    const intptr_t offset = ((intptr_t)item - table->origin) / UNIT;
     const int fits = table->origin != 0 && offset == (int32_t)offset && value == (int32_t)value;
     table->entries[i] = fits ? (Entry){(int32_t)offset, (int32_t)value} : (Entry){0, -1};
   }
   return result;
+}
+
+// Returns whether every item is a row number. The table has an entry for each of `rows`.
+static int look_up_with(const Table *table, PyObject *const *items, const uint64_t *rows,
+                        size_t length, int64_t *restrict found) {
+  const intptr_t origin = table->origin;
+  int64_t signs = 0;
+  for (size_t i = 0; i < length && i < ROWS_AHEAD; ++i) {
+    __builtin_prefetch(items + rows[i], 0, 2);
+    __builtin_prefetch(table->entries + rows[i], 0, 2);
+  }
+  for (size_t i = 0; i < length; ++i) {
+    if (i + ROWS_AHEAD < length) {
+      __builtin_prefetch(items + rows[i + ROWS_AHEAD], 0, 2);
+      __builtin_prefetch(table->entries + rows[i + ROWS_AHEAD], 0, 2);
+    }
+    PyObject *item = items[rows[i]];
+    const Entry entry = table->entries[rows[i]];
+    found[i] = entry.value;
+    if (__builtin_expect(origin + entry.item * UNIT != (intptr_t)item || entry.value < 0, 0)) {
+      signs |= found[i] = value_of(item);
+    }
+  }
+  return signs >= 0;
+}
+
+static int look_up_plainly(PyObject *const *items, const uint64_t *rows, size_t length,
+                           int64_t *found) {
+  int64_t signs = 0;
+  for (size_t i = 0; i < length; ++i) {
+    __builtin_prefetch(items[rows[i]], 0, 2);
+  }
+  for (size_t i = 0; i < length; ++i) {
+    signs |= found[i] = value_of(items[rows[i]]);
+  }
+  return signs >= 0;
 }
 
 PyObject *bridge_look_up(PyObject *Py_UNUSED(module), PyObject *const *arguments,
@@ -75,30 +109,23 @@ PyObject *bridge_look_up(PyObject *Py_UNUSED(module), PyObject *const *arguments
   const uint64_t *rows = (const uint64_t *)PyBytes_AsString(arguments[2]);
   const size_t known = table_bytes == 0 ? 0 : (table_bytes - sizeof(Table)) / sizeof(Entry);
   const size_t length = (size_t)PyBytes_Size(arguments[2]) / sizeof(int64_t);
-  const size_t limit = (size_t)PyList_Size(list);
   PyObject *const *items = items_of(list);
+  uint64_t highest = 0;
   for (size_t i = 0; i < length; ++i) {
-    if (items == NULL || rows[i] >= limit) {
-      Py_RETURN_NONE;
-    }
+    highest = rows[i] > highest ? rows[i] : highest;
+  }
+  if (items == NULL || highest >= (size_t)PyList_Size(list)) {
+    Py_RETURN_NONE;
   }
   PyObject *result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(length * sizeof(int64_t)));
   if (result == NULL) {
     return NULL;
   }
   int64_t *found = (int64_t *)PyBytes_AsString(result);
-  for (size_t i = 0, fetched = 0; i < length; ++i) {
-    for (; fetched < length && fetched <= i + ROWS_AHEAD; ++fetched) {
-      __builtin_prefetch(items + rows[fetched], 0, 2);
-      __builtin_prefetch(table->entries + (rows[fetched] < known ? rows[fetched] : 0), 0, 2);
-    }
-    PyObject *item = items[rows[i]];
-    const Entry entry = rows[i] < known ? table->entries[rows[i]] : (Entry){0, -1};
-    const int is_known = entry.value >= 0 && entry.item == distance(table, item);
-    if ((found[i] = is_known ? entry.value : value_of(item)) < 0) {
-      Py_DECREF(result);
-      Py_RETURN_NONE;
-    }
+  if (highest < known ? look_up_with(table, items, rows, length, found)
+                      : look_up_plainly(items, rows, length, found)) {
+    return result;
   }
-  return result;
+  Py_DECREF(result);
+  Py_RETURN_NONE;
 }

@@ -47,8 +47,8 @@ template <size_t Block> [[gnu::always_inline]] inline void copy_block(char *to, 
 
 // Rows of at least `Block` bytes, copied in blocks of which the last overlaps the one before it.
 template <size_t Block>
-[[gnu::always_inline]] inline void gather_blocks(const char *base, int64_t stride, size_t bytes, const int64_t *rows,
-                   size_t count, char *out) {
+[[gnu::always_inline]] inline void gather_blocks(const char *base, int64_t stride, size_t bytes,
+                                                 const int64_t *rows, size_t count, char *out) {
   const size_t ahead = std::clamp<size_t>(kShortRowPrefetchBytes / bytes, 1, kIndexSlack);
   const size_t last = bytes - Block;
   // Without this, a single small batch would wait for each of its first rows in turn.

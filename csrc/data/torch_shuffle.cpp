@@ -3,7 +3,6 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <cstring>
-#include <numeric>
 
 #include "cells.h"
 #include "vectorized.h"
@@ -14,6 +13,7 @@ namespace {
 
 constexpr uint32_t kWords = at::MERSENNE_STATE_N, kMiddle = at::MERSENNE_STATE_M, kLanes = 8;
 typedef uint32_t Lanes __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef uint32_t Unplaced __attribute__((may_alias));
 
 // The Mersenne Twister's next block of numbers, eight at a time.
 TS_VECTORIZED void twist(uint32_t *state) {
@@ -42,8 +42,14 @@ TS_VECTORIZED void temper(const uint32_t *state, uint32_t *numbers) {
 
 // A Fisher-Yates shuffle. Each block's partners are drawn and requested before any is swapped.
 void shuffle(at::mt19937_data_pod &twister, int64_t *rows, uint32_t count) {
-  if (rows != nullptr) {
-    std::iota(rows, rows + count, 0);
+  // The rows that are still to be placed lie in the second half of the result, in 32 bits each, so
+  // that more of them fit the cache. The placed ones never catch up with them.
+  Unplaced *unplaced = nullptr;
+  if (rows != nullptr && count > 0) {
+    unplaced = reinterpret_cast<Unplaced *>(rows) + count;
+    for (uint32_t i = 0; i < count; ++i) {
+      unplaced[i] = i;
+    }
   }
   for (uint32_t first = 0, length; first + 1 < count; first += length) {
     if (twister.left_ == 1 || twister.next_ >= kWords) {
@@ -51,18 +57,23 @@ void shuffle(at::mt19937_data_pod &twister, int64_t *rows, uint32_t count) {
       twister.left_ = kWords + 1, twister.next_ = 0;
     }
     length = std::min({uint32_t(twister.left_ - 1), kWords - twister.next_, count - 1 - first});
-    if (rows != nullptr) {
+    if (unplaced != nullptr) {
       uint32_t numbers[kWords], *partners = numbers + twister.next_;
       temper(twister.state_.data(), numbers);
       for (uint32_t i = 0; i < length; ++i) {
         partners[i] = first + i + partners[i] % (count - first - i);
-        __builtin_prefetch(rows + partners[i], 1);
+        __builtin_prefetch(unplaced + partners[i], 1);
       }
       for (uint32_t i = 0; i < length; ++i) {
-        std::swap(rows[first + i], rows[partners[i]]);
+        const uint32_t chosen = unplaced[partners[i]];
+        unplaced[partners[i]] = unplaced[first + i];
+        rows[first + i] = chosen;
       }
     }
     twister.left_ -= length, twister.next_ += length;
+  }
+  if (unplaced != nullptr) {
+    rows[count - 1] = unplaced[count - 1];
   }
 }
 

@@ -31,8 +31,8 @@ class Opener:
         self._epochs, self._gathering = epochs, gathering
 
     def _new_order(self) -> Order:
-        seen = self._inspection
-        sampler, arguments = seen.index_sampler, (seen.order_variables, self._epochs, seen.is_native)
+        seen, sampler = self._inspection, self._inspection.index_sampler
+        arguments = seen.order_variables, self._epochs, seen.is_native
         if seen.our_sampler is not None:
             return ElasticOrder(seen.our_sampler, sampler, *arguments)
         if seen.is_stream:

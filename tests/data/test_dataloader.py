@@ -94,6 +94,24 @@ def test_many_jobs_of_batches(sampling):
     assert_same_run(lambda cls: loader_of(cls, dataset, sampling, 7))
 
 
+@pytest.mark.parametrize("rows", [0, 1, 2, 3, 624, 625, 626, 10_007])
+def test_the_native_shuffle_is_randperm(rows):
+    # A loader would hide a wrong one, since it then uses torch's.
+    from torchshim.data.dropin.known_samplers import _shuffled
+
+    ours, theirs = (torch.Generator().manual_seed(rows) for _ in range(2))
+    for _ in range(3):
+        assert _shuffled(rows, ours).tolist() == torch.randperm(rows, generator=theirs).tolist()
+    assert torch.equal(ours.get_state(), theirs.get_state())
+
+
+@pytest.mark.isolated
+def test_a_patched_sampler_class_is_followed():
+    list(ts.DataLoader(torch.arange(20), 4, True))
+    data.RandomSampler.__iter__ = lambda sampler: iter(range(len(sampler))[::-1])
+    assert_same_run(lambda cls: cls(torch.arange(20), 4, True))
+
+
 @pytest.mark.isolated
 def test_a_torch_that_shuffles_in_another_way_is_followed():
     shuffle = torch.randperm

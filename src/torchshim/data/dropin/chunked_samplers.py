@@ -16,6 +16,7 @@ from torch.utils import data
 from torchshim.data.dropin import known_samplers
 
 _ROWS_PER_LIST = 2048  # few enough for their ints to stay in the cache
+_STOCK_ITER = data.RandomSampler.__iter__
 
 WRAPPERS: dict[type, str] = {data.BatchSampler: "sampler"}
 """Classes that only iterate over another sampler, and the attribute that holds it."""
@@ -48,7 +49,7 @@ def _view_class(cls: type) -> type:
 def _leads_to_random_sampler(sampler: Any) -> bool:
     while (name := WRAPPERS.get(type(sampler))) is not None:
         sampler = getattr(sampler, name)
-    return type(sampler) in RANDOM_SAMPLERS
+    return type(sampler) in RANDOM_SAMPLERS and data.RandomSampler.__iter__ is _STOCK_ITER
 
 
 def chunked(sampler: Any) -> Any:

@@ -54,11 +54,23 @@ def test_each_state_goes_on_as_its_run_did(folder):
 def test_distributed_checkpoints_of_version_1(tmp_path):
     for name, run in stored("format-2-loader-runs").items():
         dcp.save({"loader": run["state"]}, checkpoint_id=tmp_path / name)
-        # Only here does a state have a key that it had not: that of the rank's generators.
-        planner = dcp.DefaultLoadPlanner(allow_partial_load=name == "python rows")
         loader = LOADERS[name]()
-        dcp.load({"loader": loader}, checkpoint_id=tmp_path / name, planner=planner)
+        dcp.load({"loader": loader}, checkpoint_id=tmp_path / name)
         assert listed(loader) == run["rest"], name
+
+
+@pytest.mark.isolated
+def test_only_a_loaders_key_for_its_rank_may_be_missing_from_a_checkpoint(tmp_path):
+    run = stored("format-2-loader-runs")["python rows"]
+    dcp.save({"app": {"loaders": [run["state"]]}, "other": {"step": 1}}, checkpoint_id=tmp_path)
+    loader = LOADERS["python rows"]()
+    nested = {"app": {"loaders": [loader.state_dict()]}}
+    dcp.load(nested, checkpoint_id=tmp_path)
+    loader.load_state_dict(nested["app"]["loaders"][0])
+    assert listed(loader) == run["rest"]
+    for wanted in ({"other": {"rank_0": {"generators": ""}}}, {"unsaved": loader}):
+        with pytest.raises(dcp.CheckpointException, match="Missing key"):
+            dcp.load(wanted, checkpoint_id=tmp_path)
 
 
 @pytest.mark.parametrize("moment", range(3))

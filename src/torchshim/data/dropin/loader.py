@@ -21,6 +21,7 @@ from torchshim.data.dropin.sampler_chain import samplers_in
 from torchshim.data.dropin.saved import Saved, replayed_order
 from torchshim.data.dropin.torch_iterators import has_own_iterator
 from torchshim.data.frameworks.accelerate import watch_accelerate
+from torchshim.data.frameworks.distributed_checkpoint import watch_distributed_checkpoint
 from torchshim.data.passes import Transform, checked_transform, transformed
 from torchshim.data.python_dataset import Collate
 from torchshim.data.randomness import saved_randomness
@@ -232,6 +233,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the batches handed out so far, in values that JSON can hold."""
+        watch_distributed_checkpoint()  # which asks for a state in order to load into it
         loader = _in_use(self)
         if (progress := loader._latest_progress) is None:
             loader._torchshim.resumer.follow(_inspected(loader))

@@ -49,12 +49,6 @@ def _refuse_sharding_again(samplers: list[Any], is_dispatched: bool) -> None:
                 )
 
 
-def _register_samplers(module: Any) -> None:
-    for wrapper in (module.BatchSamplerShard, module.SkipBatchSampler):
-        chunked_samplers.WRAPPERS[wrapper] = "batch_sampler"
-    chunked_samplers.RANDOM_SAMPLERS.add(module.SeedableRandomSampler)
-
-
 def _initialize(
     stock: Callable[..., None],
     adapter: Any,
@@ -71,7 +65,6 @@ def _initialize(
         return stock(adapter, dataset, use_stateful_dataloader, batch_sampler, **arguments)
     if is_dispatched and use_stateful_dataloader:
         raise ValueError(_CANNOT_DISPATCH)
-    _register_samplers(sys.modules["accelerate.data_loader"])
     stock(adapter, dataset, False, batch_sampler, **arguments)
     adapter.use_stateful_dataloader = use_stateful_dataloader
     adapter.base_dataloader = copy = original._copy_with(
@@ -126,7 +119,11 @@ def _load_state_dict(stock: Callable[..., None], adapter: Any, state: Mapping[st
 
 
 @functools.cache
-def _wrap(adapter_class: type) -> None:
+def _adapt(module: Any) -> None:
+    for batching in (module.BatchSamplerShard, module.SkipBatchSampler):
+        chunked_samplers.WRAPPERS[batching] = "batch_sampler"
+    chunked_samplers.RANDOM_SAMPLERS.add(module.SeedableRandomSampler)
+    adapter_class = module.DataLoaderAdapter
     wrappers: dict[str, Callable[..., Any]] = {
         "__init__": _initialize,
         "_update_state_dict": _update_state_dict,
@@ -146,7 +143,5 @@ def _call(
 
 def watch_accelerate() -> None:
     """Does nothing unless the program has imported Accelerate."""
-    if adapter_class := getattr(
-        sys.modules.get("accelerate.data_loader"), "DataLoaderAdapter", None
-    ):
-        _wrap(adapter_class)
+    if hasattr(module := sys.modules.get("accelerate.data_loader"), "DataLoaderAdapter"):
+        _adapt(module)

@@ -13,6 +13,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from torchshim.data.ranks import GivenRanks
+
 _WAIT = datetime.timedelta(seconds=10)
 
 
@@ -26,12 +28,12 @@ class RankStates:
 
     def exchange(self, moment: str, state: Any, gathers: bool) -> dict[int, Any]:
         """Posts this rank's state. If it `gathers`, it returns those posted for the same moment."""
-        distributed = sys.modules["torch"].distributed
-        if not (distributed.is_available() and distributed.is_initialized()):
+        if (group := GivenRanks(None, None).in_process_group()) is None:
             return {}
-        store = distributed.distributed_c10d._get_default_store()
-        keys = [f"torchshim/{moment}/{rank}" for rank in range(distributed.get_world_size())]
-        store.set(own := keys[distributed.get_rank()], pickle.dumps(state))
+        replicas, own_rank = group
+        store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+        keys = [f"torchshim/{moment}/{rank}" for rank in range(replicas)]
+        store.set(own := keys[own_rank], pickle.dumps(state))
         self._posted.append(own)
         if len(self._posted) > 2:  # a slower rank may still be reading the one before
             store.delete_key(self._posted.pop(0))

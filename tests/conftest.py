@@ -10,7 +10,7 @@ import torchshim
 from torchshim._native.library import ensure_built
 
 ISOLATED_TIMEOUT = 300
-# These diagnose real jobs, so another test's load would show up in them as a fault.
+# These record live jobs, so another test's load would show up in them as a fault.
 NEED_QUIET = ("tests/ddp/recording/", "tests/cli/test_record.py", "tests/test_demo.py")
 
 os.environ["TORCHSHIM_VERIFY_IR"] = "1"

@@ -10,7 +10,9 @@ DEMO = ROOT / "examples" / "digits"
 def test_the_demo_runs_end_to_end(tmp_path):
     python, timeline = warm_python(), tmp_path / "trace.json"
     output = run(python, DEMO / "demo.py", "--trace", timeline, env={"PYTHON_EXEC": python}).stdout
-    assert re.search(r"^Rank 1 takes [\d.]+ ms longer to get its input", output, re.MULTILINE)
+    assert re.search(
+        r"^Rank 1 takes [\d.]+ ms longer than the fast ranks .*train\.py:", output, re.MULTILINE
+    )
     assert re.search(r"Classifier: 2 of 2 ranks, \d+ timed steps, finished", output)
     assert json.loads(timeline.read_text())["traceEvents"]
     assert "verify found no fault" in output

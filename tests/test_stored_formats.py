@@ -61,6 +61,20 @@ def test_recorder_files_of_format_2():
         assert "hung after step 6" in stop.message and "/src/train.py:27" in stop.message
 
 
+def test_recorder_files_of_format_3():
+    finished = ts.ddp.read(FIXTURES / "format-3-recorder" / "finished")
+    for records in (finished, unpickled("snapshots", "format-3-recorder")):
+        (stall,), (summary,) = ts.ddp.diagnose(records), ts.ddp.summarize(records)
+        assert (stall.kind, stall.ranks, stall.evidence["period"]) == ("stall", [1], 8)
+        assert (stall.file, stall.line, summary.status) == ("/src/train.py", 11, "finished")
+        assert records == finished and [snapshot.model for snapshot in records] == ["Net", "Net"]
+
+    aborted = ts.ddp.read(FIXTURES / "format-3-recorder" / "aborted")
+    (mismatch,) = ts.ddp.diagnose(aborted)
+    assert (mismatch.kind, mismatch.ranks, mismatch.line) == ("collective_mismatch", [1], 26)
+    assert max(snapshot.iteration for snapshot in aborted) == 7
+
+
 def test_loader_states():
     states, dataset = (
         json.loads((STORED / "loader-states.json").read_text()),
@@ -112,6 +126,7 @@ def test_pickled_records_findings_and_errors():
     assert unpickled("snapshot") == records[0]
     assert isinstance(finding := unpickled("finding"), ts.ddp.Finding)
     assert (finding.kind, finding.ranks, finding.phase) == ("straggler", [1], "forward")
+    assert finding.file is finding.line is None
     expected = ts.TraceFinding("output_differs", "it differs", "model.py", 3)
     assert unpickled("trace_finding") == expected
     assert unpickled("instruction").operator == "aten::relu"

@@ -178,10 +178,14 @@ def set_ddp_sample_rate(model: Any, steps: int) -> None:
     model._set_ddp_runtime_logging_sample_rate(steps)
 
 
-def ddp_layout(model: Any) -> dict[str, Any]:
-    """The parameters' names in the order of the reducer's indices, and whether forward can wait."""
+def ddp_layout(model: Any, module: Any) -> dict[str, Any]:
+    """The parameters' names in the order of the reducer's indices, and whether forward can wait.
+
+    The names are those in `module`, as `replicate` gives DDP only a list of parameters.
+    """
+    known = {id(parameter): name for name, parameter in module.named_parameters()}
     names = [
-        name
+        known.get(id(parameter), name)
         for name, parameter in model.module.named_parameters()
         if parameter.requires_grad and name not in model.parameters_to_ignore
     ]

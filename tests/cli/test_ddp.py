@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import re
 
 import pytest
 from ddp.diagnosing.simulation import simulate
@@ -60,7 +61,7 @@ def test_the_trace_has_each_ranks_phases_in_step_with_the_others(tmp_path):
     assert saving["ts"] < waiting["ts"] < saving["ts"] + 30_000
 
 
-def test_a_long_file_of_format_1_is_skimmed_to_the_same_result(tmp_path):
+def test_a_long_file_of_format_1_gives_the_command_what_it_gives_the_functions(tmp_path):
     def delays(rank, step):
         return {"input": 400 * (rank == 1 and step % 20 == 0)}
 
@@ -111,3 +112,19 @@ def test_json_and_check_serve_scripts(tmp_path):
     ):
         assert run_cli("ddp", *arguments, status=2).stderr.count("\n") == 1
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_plot_has_the_verdict_and_marks_each_spike(tmp_path):
+    run_cli("ddp", FIXTURES / "format-3-recorder" / "finished", "--plot", tmp_path / "plot.svg")
+    texts = re.findall(r"<!-- (.*) -->", (tmp_path / "plot.svg").read_text())
+    assert any(text.startswith("Rank 1 stalls every 8 steps") for text in texts)
+    assert texts.count("rank 1") == 4
+    assert any(re.fullmatch(r"rank 1: train.py:\d+ in save", text) for text in texts)
+
+
+def test_a_copy_without_the_collectives_says_so(tmp_path):
+    original = FIXTURES / "format-3-recorder" / "aborted"
+    for file in original.glob("*.jsonl"):
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    assert "Copy the whole folder" in " ".join(run_cli("ddp", tmp_path).stdout.split())
+    assert ".collectives" not in run_cli("ddp", original).stdout

@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from ddp.recording.jobs import JOB, LOOPBACK
+from ddp.recording.jobs import JOB, LOOPBACK, injected
 from support import FIXTURES, run_cli
 from warm import warm_python
 
@@ -75,6 +75,7 @@ def record(tmp_path):
         port = free.getsockname()[1]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     usual = {**LOOPBACK, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "PATH": path}
+    usual["LATE"] = 0.2  # far more than a busy host adds
 
     def run(*command, script="", env=(), **options):
         (tmp_path / "train.py").write_text(textwrap.dedent(script))
@@ -89,7 +90,7 @@ def record(tmp_path):
 def outcome(folder):
     records = ddp.read(folder / "run")
     (summary,) = ddp.summarize(records)
-    findings = [(f.kind, f.ranks, f.phase) for f in ddp.diagnose(records)]
+    findings = [(f.kind, f.ranks, f.phase) for f in injected(ddp.diagnose(records))]
     return summary.status, summary.micro_steps, findings
 
 
@@ -119,18 +120,6 @@ def test_a_module_that_spawns(record, tmp_path):
 def test_the_exception_of_a_forked_rank(record, tmp_path):
     record("train.py", "raise", "fork", script=SPAWNER, status=1, python=warm_python())
     assert outcome(tmp_path) == ("stopped", 1, [("stopped", [1], None), ("error", [1], None)])
-
-
-def test_fsdp_is_named_as_the_reason_for_no_timings(record, tmp_path):
-    script = """
-        import torch, torch.distributed as dist
-        from torch.distributed.fsdp import fully_shard
-
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        fully_shard(torch.nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (1,)))
-    """
-    assert "FSDP" in record("train.py", script=script).stderr
-    assert "the job uses FSDP" in run_cli("ddp", tmp_path / "run", status=2).stderr
 
 
 def test_a_script_may_have_a_recorder_of_its_own(record, tmp_path):
@@ -184,7 +173,7 @@ def test_a_subgroups_ranks_are_given_as_global_ranks_too(record, tmp_path):
                 net = torch.nn.Linear(2, 2)
                 model = torch.nn.parallel.DistributedDataParallel(net, process_group=group)
                 for _ in range(12):
-                    time.sleep(0.05 * (rank == 2))
+                    time.sleep(0.2 * (rank == 2))
                     model(torch.ones(2)).sum().backward()
             dist.barrier()
 
@@ -192,7 +181,7 @@ def test_a_subgroups_ranks_are_given_as_global_ranks_too(record, tmp_path):
     """
     record("train.py", script=script, python=warm_python())
     records = ddp.read(tmp_path / "run")
-    (finding,), (summary,) = ddp.diagnose(records), ddp.summarize(records)
+    (finding,), (summary,) = injected(ddp.diagnose(records)), ddp.summarize(records)
     assert (finding.ranks, finding.evidence["global_ranks"]) == ([1], [2])
     assert "global rank 2" in finding.message and "global rank 2" in summary.verdict
 

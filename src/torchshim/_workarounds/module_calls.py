@@ -1,8 +1,9 @@
-"""Sees each call of an `nn.Module` on a thread that is tracing, with the module's hooks inside it.
+"""Sees each call of an `nn.Module`, with the module's hooks inside it, to trace or to time it.
 
 Torch's own hooks would change the user's model, reach every thread, and miss keyword arguments.
-But a module's call first looks for `_compiled_call_impl`, which is None on the class. While a
-thread traces, that is a descriptor instead, which still gives None to every other thread.
+But a module's call first looks for `_compiled_call_impl`, which is None on the class. Only this
+file puts a descriptor there. A thread that is tracing gets its watcher from it, and every other
+thread gets what the recorder's timer gives, or None.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ Watch = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any
 """Takes a module, the function that runs it, and the arguments. Returns the call's result."""
 
 watchers: dict[int, Watch] = {}
+_timer: Any = None
 
 
 def _call(watch: Watch, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -25,8 +27,9 @@ def _call(watch: Watch, module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 class _CallOfTracingThread:
     def __get__(self, module: Any, owner: type) -> Callable[..., Any] | None:
-        watch = watchers.get(threading.get_ident())
-        return None if watch is None or module is None else functools.partial(_call, watch, module)
+        if module is not None and (watch := watchers.get(threading.get_ident())) is not None:
+            return functools.partial(_call, watch, module)
+        return None if (timer := _timer) is None else timer.__get__(module, owner)
 
 
 _descriptor = _CallOfTracingThread()
@@ -35,7 +38,7 @@ _descriptor = _CallOfTracingThread()
 def _update_torch() -> None:
     if (nn := sys.modules.get("torch.nn")) is not None:
         # One statement without a call, so no other thread runs between the test and the store.
-        nn.Module._compiled_call_impl = _descriptor if watchers else None
+        nn.Module._compiled_call_impl = _descriptor if watchers else _timer
 
 
 def start_watching(thread: int, watch: Watch) -> None:
@@ -46,4 +49,11 @@ def start_watching(thread: int, watch: Watch) -> None:
 def stop_watching(thread: int, watch: Watch) -> None:
     if watchers.get(thread) is watch:
         watchers.pop(thread, None)
+    _update_torch()
+
+
+def set_timer(descriptor: object) -> None:
+    """The descriptor gives a function to call in place of the module, or None."""
+    global _timer
+    _timer = descriptor
     _update_torch()

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from torchshim._text import printable
 from torchshim.ddp.diagnosing.diagnosis import TOLERANCE
-from torchshim.ddp.diagnosing.jobs import sort_into_jobs
+from torchshim.ddp.diagnosing.jobs import Job
+from torchshim.ddp.diagnosing.runs import sort_into_jobs
 from torchshim.ddp.reading import NoRecords, records_in
 
 if TYPE_CHECKING:
@@ -52,16 +53,15 @@ def _showing_progress() -> Iterator[Callable[[int, int], None]]:
         bar.live.stop()
 
 
-def _diagnose(paths: list[str], only_latest: bool) -> list[Diagnosis]:
-    from torchshim.ddp.diagnosing.examination import examine
-
+def _jobs(paths: list[str], only_latest: bool) -> list[Job]:
     with _showing_progress() as show:
         jobs = sort_into_jobs(records_in(paths, show, thinned=True))
-    return examine([job for job in jobs if not only_latest or job.run == jobs[-1].run])
+    return [job for job in jobs if not only_latest or job.run == jobs[-1].run]
 
 
-def _watch(options: argparse.Namespace) -> list[Diagnosis]:
+def _watch(options: argparse.Namespace) -> list[Job]:
     """Prints each job's verdict as the newest run goes on, until its processes end or Ctrl-C."""
+    from torchshim.ddp.diagnosing.examination import examine
     from torchshim.ddp.reporting.report import title
 
     stream = sys.stderr if options.json else sys.stdout
@@ -71,7 +71,7 @@ def _watch(options: argparse.Namespace) -> list[Diagnosis]:
         while True:
             started = time.monotonic()
             with contextlib.suppress(FileNotFoundError, NoRecords):
-                diagnoses = _diagnose(options.paths, options.latest)
+                diagnoses = examine(_jobs(options.paths, options.latest))
             newest = [d for d in diagnoses if d.job.run == diagnoses[-1].job.run]
             lines = [f"{title(d, False)}. {printable(d.summary.verdict)}" for d in newest]
             # Records that do not say whether the job runs are followed for as long as they grow.
@@ -84,13 +84,14 @@ def _watch(options: argparse.Namespace) -> list[Diagnosis]:
             shown = lines
             time.sleep(max(_WATCH_SECONDS, _WATCH_PAUSE_MULTIPLE * (time.monotonic() - started)))
     print(file=stream)
-    return diagnoses or _diagnose(options.paths, options.latest)
+    return [diagnosis.job for diagnosis in diagnoses] or _jobs(options.paths, options.latest)
 
 
 def _report(options: argparse.Namespace) -> int:
     from rich.console import Console
 
-    from torchshim.ddp.diagnosing.regression import checked_tolerance, compare
+    from torchshim.ddp.diagnosing.baselines import checked_tolerance
+    from torchshim.ddp.diagnosing.examination import examine
     from torchshim.ddp.reporting.report import as_json, print_report
     from torchshim.ddp.reporting.trace_events import MAX_RANK_STEPS, save_trace
 
@@ -100,10 +101,9 @@ def _report(options: argparse.Namespace) -> int:
         raise ValueError("--tolerance needs a --baseline to compare with")
     tolerance = TOLERANCE if options.tolerance is None else options.tolerance
     checked_tolerance("--tolerance", tolerance)
-    baseline = None if options.baseline is None else _diagnose([options.baseline], False)
-    diagnoses = _watch(options) if options.watch else _diagnose(options.paths, options.latest)
-    if baseline is not None:
-        compare(diagnoses, baseline, tolerance)
+    baseline = None if options.baseline is None else _jobs([options.baseline], False)
+    jobs = _watch(options) if options.watch else _jobs(options.paths, options.latest)
+    diagnoses = examine(jobs, baseline, tolerance)
     if options.plot:
         from torchshim.ddp.reporting.plot import save_plot
 
@@ -122,7 +122,7 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("ddp", help="say why a DDP job is slow or stuck")
+    parser = commands.add_parser("ddp", help="say why a training job is slow or stuck")
     parser.add_argument(
         "paths", nargs="+", metavar="PATH", help="folders, JSON files or debug logs"
     )

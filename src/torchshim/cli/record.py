@@ -97,8 +97,8 @@ def _record_in_children(options: argparse.Namespace) -> None:
     hang_after = checked_seconds("--hang-after", options.hang_after)
     if startup.is_installed():
         raise ValueError("this process is already being recorded: use `torchshim record` once")
-    folder = os.path.abspath(options.out)
-    os.environ[startup.SETTINGS] = f"{os.getpid()}:{every}:{hang_after}:{folder}"
+    launch, folder = os.urandom(3).hex(), os.path.abspath(options.out)
+    os.environ[startup.SETTINGS] = f"{os.getpid()}:{launch}:{every}:{hang_after}:{folder}"
     search_path = [os.path.dirname(startup.__file__), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
 
@@ -121,7 +121,7 @@ def _record(options: argparse.Namespace) -> int:
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser(
         "record",
-        help="run a training job and record its DDP models",
+        help="run a training job and record where its time goes",
         usage="%(prog)s --out DIR [--every N] [--hang-after SECONDS] "
         "(SCRIPT | -m MODULE | -- PROGRAM) [ARGS]",
     )

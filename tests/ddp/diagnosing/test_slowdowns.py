@@ -1,8 +1,8 @@
-"""The rules on simulated maps, as in dumps and in recorder files of format 1."""
+"""The rules on stored records, and on simulated maps as in dumps and recorder files of format 1."""
 
 import pytest
 from ddp.diagnosing.simulation import simulate
-from support import DDP_RUNS
+from support import DDP_RUNS, FIXTURES
 
 from torchshim import ddp
 
@@ -38,6 +38,7 @@ def late(when, ms=200, phase="input"):
         (late(lambda r, s: r < 2 and s % 10 == 3 * r), ("stall", [0, 1], 10)),
         (late(lambda r, s: r == 2 and s in (17, 30, 71, 78), 600), ("stall", [2], None)),
         (late(lambda r, s: s, 0.2, "backward"), ("drift", ALL, None)),
+        (lambda r, s: {"backward": s / 5, "wait": 12 * (s // 20 % 2)}, ("drift", ALL, None)),
         (late(lambda r, s: s * (r == 1), 1, "forward"), ("drift", [1], None)),
         (late(lambda r, s: s > 60, 15, "forward"), None),
     ],
@@ -123,3 +124,16 @@ def test_what_may_be_accumulation_or_evaluation_is_no_warning(delays, severity):
     records = list(simulate(4, 120, delays, noise=0.05))
     assert [finding.severity for finding in ddp.diagnose(records)] == [severity]
     assert ("may be evaluation" in ddp.summarize(records)[0].verdict) == (severity == "info")
+
+
+def test_work_that_grows_only_as_the_waiting_shrinks_is_no_drift():
+    records = simulate(4, 120, lambda rank, step: {"backward": step / 8, "wait": 15 - step / 8})
+    assert found(records) == []
+
+
+def test_a_line_that_was_sampled_more_often_by_chance_shares_no_blame():
+    """Line 30 takes 20 ms everywhere. Line 32 adds 30 ms on rank 1, and line 77 calls both."""
+    records = ddp.read(FIXTURES / "few-samples")
+    slow, healthy = ([s for s in records if s.model == m] for m in ("slow_layer", "healthy"))
+    lines = {finding.kind: finding.line for finding in ddp.diagnose(slow, baseline=healthy)}
+    assert lines == {"straggler": 32, "regression": 32}

@@ -7,6 +7,7 @@ from support import DDP_RUNS, FIXTURES
 
 from torchshim import DDPLoggingData, ddp
 from torchshim.ddp.reading.history import History
+from torchshim.ddp.reading.recordings import Recording
 from torchshim.ddp.reading.stack_dumps import read_stack_dump
 
 MAPS, LOG = (
@@ -14,6 +15,7 @@ MAPS, LOG = (
     DDP_RUNS / "log_detail_slow_forward" / "rank1.log",
 )
 RECORDED = FIXTURES / "format-2-recorder" / "finished" / "rank0.jsonl"
+PLAIN = FIXTURES / "format-3-recorder" / "finished" / "rank1.jsonl"
 
 
 def read_as(folder, name, content):
@@ -44,10 +46,10 @@ def test_snapshot_fields():
     assert failed.has_error and failed.comm_time is failed.comm_end_ns is None
 
 
-@pytest.mark.parametrize("source", [MAPS, LOG, RECORDED])
+@pytest.mark.parametrize("source", [MAPS, LOG, RECORDED, PLAIN])
 def test_how_a_file_was_saved_changes_nothing(tmp_path, source):
     text, expected = source.read_text(), ddp.read(source)
-    cut = text.splitlines()[-5 if source is LOG else -1][: 40 if source is RECORDED else 95]
+    cut = text.splitlines()[-5 if source is LOG else -1][: 95 if source in (MAPS, LOG) else 40]
     for variant in (
         text.replace("\n", "\r\n"),
         "\ufeff" + text,
@@ -61,9 +63,13 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path, source):
         assert ddp.summarize(ddp.read(tmp_path)) == ddp.summarize(expected)
 
 
-def test_a_recording_that_another_json_writer_has_saved(tmp_path):
-    lines = (json.dumps(json.loads(line)) for line in RECORDED.read_text().splitlines())
-    found, expected = read_as(tmp_path, RECORDED.name, "\n".join(lines)), ddp.read(RECORDED)
+@pytest.mark.parametrize("source", [RECORDED, PLAIN])
+def test_a_recording_that_another_json_writer_has_saved(tmp_path, source):
+    lines = (
+        json.dumps(json.loads(line), sort_keys=True) for line in source.read_text().splitlines()
+    )
+    found, expected = read_as(tmp_path, source.name, "\n".join(lines)), ddp.read(source)
+    assert ddp.diagnose(found) == ddp.diagnose(expected)
     assert found == expected and ddp.summarize(found) == ddp.summarize(expected)
 
 
@@ -212,6 +218,13 @@ def test_a_prefix_that_changes_on_every_line(tmp_path):
         (RECORDED, '"step":[7,7,', '"stop":[7,7,', '"stop"'),
         (RECORDED, '"sample":[2,9,', '"sample":[8,9,', "[8,9,"),
         (RECORDED, '"done":40', '"done":"x"', '"x"'),
+        (PLAIN, '"lines":[', '"lines":[1,', '"lines"'),
+        (PLAIN, '"lines":[', '"lines":[1,-1,', '"lines"'),
+        (PLAIN, '"lines":[', '"lines":[0.5,1,', '"lines"'),
+        (PLAIN, '"channel":1,', '"channel":1,"ranks":[-1],', '"channel"'),
+        (PLAIN, '"collectives":[', '"collectives":[[1],', '"collectives":'),
+        (PLAIN, '"where":[[', '"where":[[7,', "[[7,"),
+        (PLAIN, '"of":', '"of":7', '"of"'),
         (LOG, "time: 54913954", "time: 549x", "549x"),
         (LOG, " Avg forward compute time: 51410559 \n", "", "before iteration 1]"),
     ],
@@ -237,4 +250,19 @@ def test_a_folder_may_hold_other_files_and_restarts(tmp_path):
         with pytest.raises(ValueError, match="at least one file"):
             ddp.read(*nothing)
     with pytest.raises(ValueError, match="upgrade torchshim"):
-        read_as(tmp_path, "new.jsonl", '{"version": 3, "ints_map": {"rank": 0}}\n')
+        read_as(tmp_path, "new.jsonl", '{"version": 4, "ints_map": {"rank": 0}}\n')
+
+
+def test_a_ring_that_is_deleted_during_the_reading_still_counts(tmp_path, monkeypatch):
+    """As when its rank ends just after its file has been read to the end."""
+    folder = shutil.copytree(FIXTURES / "format-3-recorder" / "aborted", tmp_path / "run")
+    (ring,), snapshots = folder.glob("*.collectives"), Recording.snapshots
+
+    def delete_the_ring_first(recording, thinned):
+        if recording._history.global_rank == 1:
+            ring.unlink()
+        return snapshots(recording, thinned)
+
+    monkeypatch.setattr(Recording, "snapshots", delete_the_ring_first)
+    (finding,) = ddp.diagnose(ddp.read(folder))
+    assert not ring.exists() and (finding.kind, finding.line) == ("collective_mismatch", 26)

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 STEPS = 40
 FATAL_STEP = 7
-LATE = 0.04
+LATE = float(os.environ.get("LATE", 0.04))
 
 
 def pause(wanted, seconds=LATE):
@@ -113,6 +113,7 @@ def train(fault):
     if fault == "comm":
         model.register_comm_hook(None, slow_network)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    optimizer.register_step_pre_hook(lambda *_: pause("optimizer" in fault and is_faulty()))
     loader = torch.utils.data.DataLoader(Rows(fault), None, num_workers=2 * ("workers" in fault))
     steps = 14 if fault.endswith(("forward", "backward", "data", "optimizer", "comm")) else STEPS
     if fault in ("skip_backward_once", "last_save"):
@@ -132,7 +133,6 @@ def train(fault):
         loss.backward()
         if fault.startswith("gan"):
             critic(x).sum().backward()
-        pause("optimizer" in fault and is_faulty())
         optimizer.step()
         if "logged" in fault:
             dist.all_reduce(loss.detach())

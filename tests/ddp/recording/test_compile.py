@@ -1,11 +1,12 @@
 """Recording beside `torch.compile`, whose own counters are the oracle."""
 
 import contextlib
+import textwrap
 
 import pytest
 import torch
 import torch.distributed as dist
-from ddp.recording.jobs import single_rank_model
+from ddp.recording.jobs import injected, run_to_the_end, single_rank_model
 
 from torchshim import ddp
 
@@ -58,3 +59,27 @@ def test_recording_changes_nothing_that_is_compiled(tmp_path):
         assert compilations("ddp", tmp_path / "python") == compilations("ddp", None)
     (summary,) = ddp.summarize(ddp.read(tmp_path / "python"))
     assert summary.step_ms is None and "Python reducer" in summary.verdict
+
+
+def test_a_split_model_compiles_whole_and_its_collectives_are_seen(tmp_path):
+    script = """
+        import time, torch, torch.distributed as dist
+        from torch.distributed.tensor import parallel
+
+        dist.init_process_group("gloo")
+        net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+        plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+        parallel.parallelize_module(net, dist.init_device_mesh("cpu", (2,)), plan)
+        torch._dynamo.config.error_on_recompile = True
+        model = torch.compile(net, fullgraph=True, backend="aot_eager")
+        optimizer = torch.optim.SGD(net.parameters(), 0.01)
+        for _ in range(12):
+            time.sleep(0.2 * dist.get_rank())
+            model(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
+        time.sleep(0.3)
+    """
+    assert run_to_the_end(2, tmp_path, "-c", textwrap.dedent(script)) == [0, 0]
+    records = ddp.read(tmp_path)
+    assert [(f.kind, f.ranks) for f in injected(ddp.diagnose(records))] == [("straggler", [1])]
+    assert ddp.summarize(records)[0].shares["wait"] > 0.3

@@ -1,13 +1,19 @@
 """Recording a model on a GPU: on a simulated device, and on a real one where there is one."""
 
+import gc
+import os
 import time
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-from ddp.recording.jobs import single_rank_model
+from ddp.recording.jobs import injected, single_rank_model
+from support import line_of
 
 from torchshim import ddp
+
+LIVING_EVENTS = weakref.WeakSet()
 
 
 class Device:
@@ -28,6 +34,7 @@ class Event:
 
     def __init__(self, enable_timing):
         assert enable_timing
+        LIVING_EVENTS.add(self)
 
     def record(self, stream):
         self.at = max(stream.free_at, time.monotonic())
@@ -56,13 +63,49 @@ def loader(seconds, device="cpu"):
     return torch.utils.data.DataLoader(range(16), collate_fn=collate)
 
 
-@pytest.mark.isolated
-def test_phases_are_the_devices_and_the_host_never_waits(tmp_path):
+def on_a_simulated_gpu():
     gpu = Net.gpu = Device()
     model = single_rank_model(Net(2, 2))
     model.device, model.device_type = torch.device("cuda", 0), "cuda"
     torch.cuda.Event, torch.cuda.current_stream = Event, lambda device: gpu
     torch.cuda.is_current_stream_capturing = lambda: False
+    return gpu, model
+
+
+@pytest.mark.isolated
+def test_a_line_is_charged_only_while_the_device_is_idle(tmp_path):
+    gpu, model = on_a_simulated_gpu()
+
+    def log():
+        time.sleep(0.03)
+
+    with ddp.Recorder(model, tmp_path):
+        for _ in range(24):
+            model(torch.ones(2)).sum().backward()
+            gpu.synchronize()  # as in .item(), where the host spends two thirds of its time
+            log()
+    (finding,) = injected(ddp.diagnose(ddp.read(tmp_path)))
+    assert (finding.kind, finding.line) == ("slow_line", line_of(log, "sleep"))
+    assert finding.evidence["gain_ms"] == pytest.approx(30, rel=0.25)
+
+
+@pytest.mark.isolated
+def test_events_are_freed_when_recording_ends_and_never_in_a_fork(tmp_path):
+    _, model = on_a_simulated_gpu()
+    gc.disable()
+    with ddp.Recorder(model, tmp_path):
+        model(torch.ones(2)).sum().backward()
+        count = len(LIVING_EVENTS)
+        if (child := os.fork()) == 0:
+            gc.collect()
+            os._exit(len(LIVING_EVENTS) != count)
+        assert count and os.waitpid(child, 0)[1] == 0
+    assert not LIVING_EVENTS
+
+
+@pytest.mark.isolated
+def test_phases_are_the_devices_and_the_host_never_waits(tmp_path):
+    gpu, model = on_a_simulated_gpu()
     for seconds in (0.01, 0.2):
         with ddp.Recorder(model, tmp_path / str(seconds)) as recorder:
             for x in loader(seconds):
@@ -74,7 +117,7 @@ def test_phases_are_the_devices_and_the_host_never_waits(tmp_path):
     (hidden,) = ddp.summarize(ddp.read(tmp_path / "0.01"))
     assert hidden.step_ms["p50"] == pytest.approx(60, abs=0.1) and hidden.shares["data"] < 0.05
     assert hidden.shares["backward"] == pytest.approx(2 * hidden.shares["forward"], rel=0.1)
-    (finding,) = ddp.diagnose(ddp.read(tmp_path / "0.2"))
+    (finding,) = injected(ddp.diagnose(ddp.read(tmp_path / "0.2")))
     assert finding.kind == "input_bound" and 135 < finding.evidence["data_ms"] < 200
     # DDP has taken no sample beyond its own first ten, each of which would make the host wait.
     assert model._get_ddp_logging_data()["iteration"] <= 16

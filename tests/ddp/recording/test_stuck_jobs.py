@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from ddp.recording import faulty_job
-from ddp.recording.jobs import JOB, LOOPBACK, record
+from ddp.recording.jobs import JOB, LOOPBACK, kill, record
 from support import TIMEOUT, line_of, wait_until
 from warm import warm_python
 
@@ -51,10 +51,7 @@ def start(tmp_path):
         return jobs[-1]
 
     yield started
-    for job in jobs:
-        if job.poll() is None:
-            os.killpg(job.pid, signal.SIGKILL)
-        job.wait()
+    kill(*jobs)
 
 
 def state(folder):
@@ -97,9 +94,7 @@ def test_a_job_is_read_while_it_is_stuck_and_after_it_is_killed(start, tmp_path,
     job = start(fault)
     wait_until_stuck(tmp_path / "run")
     assert_blames_the_last_rank(tmp_path / "run", words)
-    if job.poll() is None:
-        os.killpg(job.pid, signal.SIGKILL)
-    job.wait()
+    kill(job)
     assert_blames_the_last_rank(tmp_path / "run", words)
     if fault.startswith("hang"):
         notes = map(json.loads, (tmp_path / "run" / "rank2.jsonl").read_text().splitlines())

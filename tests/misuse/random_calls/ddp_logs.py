@@ -17,6 +17,8 @@ FILES = (
     DDP_RUNS / "log_info_unused" / "rank1.log",
     FIXTURES / "format-2-recorder" / "hung" / "rank0.jsonl",
     FIXTURES / "format-2-recorder" / "finished" / "rank1.jsonl",
+    FIXTURES / "format-3-recorder" / "finished" / "rank1.jsonl",
+    FIXTURES / "format-3-recorder" / "aborted" / "rank0.jsonl",
 )
 
 

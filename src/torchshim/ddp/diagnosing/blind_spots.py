@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchshim.ddp.diagnosing.drift import MIN_DRIFT_STEPS
+from torchshim.ddp.diagnosing.analyses.drift import MIN_DRIFT_STEPS
 from torchshim.ddp.diagnosing.jobs import Job
 from torchshim.ddp.diagnosing.timings import Timings
 from torchshim.ddp.snapshot import context_of
@@ -12,7 +12,7 @@ _CROWDED = 0.15
 
 def _reason_for_no_timings(job: Job) -> str | None:
     if any(history.python_reducer for history in job.histories):
-        return "DDP's Python reducer, which torch.compile's optimize_ddp chose, takes no timings"
+        return "a Recorder takes no timings of DDP's Python reducer, though `torchshim record` does"
     if any(record.is_multi_device_module for record in job.latest.values()):
         return "DDP takes no timings of a module that is spread over several devices"
     return None
@@ -24,7 +24,9 @@ def why_untimed(job: Job, timings: Timings) -> str:
         return "no rank is seen to be slow, but these records do not show the time between steps"
     reason = _reason_for_no_timings(job)
     ends = [note for history in job.histories for note in (*history.notes[-1:], history.end)]
-    if reason is None and any(n and not n.done and n.optimizer_steps > 1 for n in ends):
+    if job.kind == "setup":
+        reason = "the job has made no training step"
+    elif reason is None and any(n and not n.done and n.optimizer_steps > 1 for n in ends):
         reason = (
             "the optimizer stepped but no all-reduce ever ran, so the ranks do not share their "
             "gradients: call the DDP model and not its .module"
@@ -38,10 +40,24 @@ def why_untimed(job: Job, timings: Timings) -> str:
     return f"the speed is unknown, because {reason}"
 
 
+def _about_lines(job: Job, timings: Timings) -> list[str]:
+    histories = job.histories
+    if not any(history.process for history in histories):
+        return ["Lines, memory, and a slow loss as against a slow backward pass: record it again."]
+    notes = []
+    if job.kind == "plain" and not timings.phases["forward"].any():
+        notes.append("The forward pass, as the script calls no nn.Module itself: it is in 'other'.")
+    if any(history.device == "cuda" for history in histories):
+        notes.append("Which line inside the model costs the GPU's time: use torch.profiler.")
+        if job.kind == "plain" and job.world_size > 1:
+            notes.append("Waiting for collectives on other CUDA streams, as in FSDP2.")
+    return notes
+
+
 def blind_spots(job: Job, timings: Timings) -> list[str]:
     steady, notes = timings.steady, []
     first = next(iter(job.latest.values()))
-    if len(steady.steps) < 2 or len(timings.ranks) < 2:
+    if job.world_size > 1 and (len(steady.steps) < 2 or len(timings.ranks) < 2):
         notes.append("Whether a rank is slow: that takes timings from two ranks, after warm-up.")
     if 0 < len(steady.steps) < MIN_DRIFT_STEPS:
         notes.append("Stalls and drift, which take a longer run to show.")
@@ -59,6 +75,7 @@ def blind_spots(job: Job, timings: Timings) -> list[str]:
             notes.append("The other devices of a module on several: DDP takes no timings of one.")
         if devices := {history.device for history in job.histories} - {"cpu", "cuda"}:
             notes.append(f"Time on the {min(devices)} device: these are the host's times.")
+        notes += _about_lines(job, timings)
     elif len(steady.steps):
         if not steady.is_every_step or steady.steps[-1] <= 11:
             notes.append(
@@ -76,8 +93,17 @@ def blind_spots(job: Job, timings: Timings) -> list[str]:
         notes.append("Whether the job succeeded: it ended by `raise SystemExit`, with any status.")
     if not job.histories:
         notes.append("Whether the job finished, still runs or is stuck.")
-    return [
-        *notes,
-        "A slow loss as against a slow backward pass.",
-        "Whether the ranks agree on data, learning rate or weights, or hold NaN.",
-    ]
+        notes.append("A slow loss as against a slow backward pass.")
+    if any(history.may_be_cut and not history.is_running for history in job.histories):
+        notes.append(
+            "What came after the records' end: they are a copy or from another host, or the disk "
+            "was full."
+        )
+    if job.world_size == 1:
+        return [*notes, "Whether the model learns, or holds NaN."]
+    if any(h.may_be_cut and h.process and not h.process.calls for h in job.histories):
+        notes.append(
+            "Whether the ranks called the same collectives: a rank's .collectives file is missing "
+            "or damaged. Copy the whole folder."
+        )
+    return [*notes, "Whether the ranks agree on data, learning rate or weights, or hold NaN."]

@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from torchshim._checks import wrong_type
 from torchshim.ddp.diagnosing.findings import Finding, Summary
-from torchshim.ddp.diagnosing.jobs import Record, sort_into_jobs
-
-if TYPE_CHECKING:
-    from torchshim.ddp.diagnosing.examination import Diagnosis
+from torchshim.ddp.diagnosing.jobs import Job, Record
+from torchshim.ddp.diagnosing.runs import sort_into_jobs
 
 TOLERANCE = 0.1
 
 
-def _examined(name: str, records: Iterable[Record]) -> list[Diagnosis]:
-    # It needs NumPy, which `import torchshim` should not wait for.
-    from torchshim.ddp.diagnosing.examination import examine
-
+def _jobs(name: str, records: Iterable[Record]) -> list[Job]:
     if isinstance(records, (str, os.PathLike)):
         raise wrong_type(name, "what ddp.read(path) returns", records)
-    return examine(sort_into_jobs(records))
+    return sort_into_jobs(records)
 
 
 def diagnose(
@@ -36,14 +30,16 @@ def diagnose(
     Each run is judged on its own. A healthy job has no findings. A step that is slower than in the
     `baseline` records by more than the fraction `tolerance` is a regression.
     """
-    diagnoses = _examined("records", records)
-    if baseline is not None:
-        from torchshim.ddp.diagnosing.regression import compare
+    # It needs NumPy, which `import torchshim` should not wait for.
+    from torchshim.ddp.diagnosing.examination import examine
 
-        compare(diagnoses, _examined("baseline", baseline), tolerance)
+    jobs = _jobs("records", records)
+    diagnoses = examine(jobs, None if baseline is None else _jobs("baseline", baseline), tolerance)
     return [finding for diagnosis in diagnoses for finding in diagnosis.findings]
 
 
 def summarize(records: Iterable[Record]) -> list[Summary]:
     """The verdict and the step time of each run of each model, the oldest first."""
-    return [diagnosis.summary for diagnosis in _examined("records", records)]
+    from torchshim.ddp.diagnosing.examination import examine
+
+    return [diagnosis.summary for diagnosis in examine(_jobs("records", records))]

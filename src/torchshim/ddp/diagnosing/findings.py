@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 _MAX_LISTED = 8
 
@@ -14,10 +14,9 @@ _MAX_LISTED = 8
 class Finding:
     """One thing that is wrong with a job, or worth knowing about it.
 
-    `kind` is "straggler", "rotating_straggler", "input_bound", "comm_bound", "stall", "drift",
-    "regression", "stopped", "error", "unused_parameters", "needless_find_unused", "small_buckets",
-    "config_mismatch" or "missing_rank". `severity` is "info", "warning" or "error". A straggler's
-    `phase` is "input", "forward", "backward" or "optimizer". Keys of `evidence` end in their unit.
+    `docs/ddp-findings.md` lists the values of `kind`. `severity` is "info", "warning" or "error". A
+    straggler's `phase` is "input", "forward", "backward" or "optimizer". Keys of `evidence` end in
+    their unit. `file` and `line` are of the innermost frame of the user's own code, or None.
     """
 
     kind: str
@@ -28,6 +27,8 @@ class Finding:
     evidence: dict[str, Any]
     phase: str | None = None
     run: str | None = None
+    file: str | None = None
+    line: int | None = None
 
     def __str__(self) -> str:
         return f"{self.severity}: {self.kind}: {self.message}"
@@ -35,7 +36,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Summary:
-    """Where the time of one run of one DDP model goes.
+    """Where the time of one run of one model goes.
 
     `step_ms` has the "mean", "p50" and "p95" of one optimizer step after the warm-up. `shares` has
     the fractions of the wall clock in "data", "forward", "backward", "wait", "optimizer",
@@ -51,17 +52,6 @@ class Summary:
     step_ms: dict[str, float] | None
     shares: dict[str, float] | None
     micro_steps: int | None
-
-
-class Cause(NamedTuple):
-    """A finding, and what a verdict would say of it."""
-
-    finding: Finding
-    clause: str
-
-    @property
-    def gain_ms(self) -> float:
-        return float(self.finding.evidence.get("gain_ms", 0))
 
 
 def ms(milliseconds: float) -> str:

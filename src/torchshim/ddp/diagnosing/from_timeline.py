@@ -15,7 +15,7 @@ _STEP, _ITERATION, _FORWARDS, _OPTIMIZER_STEPS = range(4)
 
 
 def _rows(records: RankRecords) -> list[tuple[Matrix, Matrix]]:
-    """The counts and times of each recording. Who leaves out snapshots leaves out their steps."""
+    """The counts and times of each recording. Only steps that its snapshots cover are used."""
     found = []
     for history, (low, high) in records.histories.items():
         iterations = history.counts[:, _ITERATION]
@@ -42,8 +42,10 @@ def _by_optimizer_step(timings: Timings, counts: Matrix) -> Timings:
     }
     steps = (timings.steps[starts[0]] - 1) // size + 1 + np.flatnonzero(is_whole)
     forwards = int(np.median(np.add.reduceat(counts[:, _FORWARDS], starts)[is_whole]))
+    rows = timings.steps[np.stack([starts, starts + sizes - 1])[:, is_whole]]
+    weights = np.ones(len(steps))
     return dataclasses.replace(
-        timings, steps=steps, phases=phases, weights=np.ones(len(steps)), micro_steps=forwards
+        timings, steps=steps, phases=phases, weights=weights, micro_steps=forwards, rows=rows
     )
 
 
@@ -69,5 +71,5 @@ def timings_from_timeline(job: Job) -> Timings | None:
     # Ranks that share a core both wait for it. One that waits alone is a straggler.
     latest = (records.history for records in job.ranks.values())
     cpu_waits = sorted([0, 0, *(h.cpu_wait_share for h in latest if h and h.device == "cpu")])
-    timings = dataclasses.replace(timings, cpu_wait_share=cpu_waits[-2])
+    timings = dataclasses.replace(timings, cpu_wait_share=cpu_waits[-2], rows=np.stack([steps] * 2))
     return _by_optimizer_step(timings, step_counts)

@@ -1,4 +1,4 @@
-"""Sorting records into jobs: one run of one DDP model, on all its ranks."""
+"""Sorting records into jobs: one run of one model, on all its ranks."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchshim.ddp.diagnosing.findings import Finding, name_ranks
 from torchshim.ddp.logging_data import DDPLoggingData
 from torchshim.ddp.reading.checks import MAX_WORLD_SIZE
-from torchshim.ddp.reading.history import History, Skimmed
+from torchshim.ddp.reading.history import History
 from torchshim.ddp.recording.record_format import TIMING_KEYS
 from torchshim.ddp.snapshot import Snapshot, context_of
 
@@ -42,7 +41,7 @@ class RankRecords:
 
     @property
     def history(self) -> History | None:
-        """Of the latest recording, if that was in format 2."""
+        """Of the latest recording, unless that was in format 1."""
         return max(self.histories, key=lambda history: history.started_ns, default=None)
 
     def add(self, snapshot: Snapshot) -> None:
@@ -85,8 +84,8 @@ class Job:
 
     @functools.cached_property
     def span_ns(self) -> tuple[int, int]:
-        """From its first step to its last, on the clock of its first rank."""
-        records = next(iter(self.ranks.values()))
+        """From its first step to its last, on the clock of the first rank that has steps."""
+        records = max(self.ranks.values(), key=lambda r: any(len(h.counts) for h in r.histories))
         instants = [
             history.started_ns + step_ms * 10**6
             for history in records.histories
@@ -111,23 +110,11 @@ class Job:
         where = histories[0].group if histories else self.model.partition(" (")[2].split(")")[0]
         return self.run, self.world_size, where
 
-    def finding(
-        self,
-        kind: str,
-        severity: str,
-        ranks: Iterable[int],
-        message: str,
-        phase: str | None = None,
-        **evidence: Any,
-    ) -> Finding:
-        ranks = sorted(ranks)
-        if (in_world := list(map(self.global_rank, ranks))) != ranks:
-            evidence["global_ranks"] = in_world
-            message += (
-                f" Ranks are numbered within the model's process group: its {name_ranks(ranks)} "
-                f"means global {name_ranks(in_world)}."
-            )
-        return Finding(kind, severity, self.model, ranks, message, evidence, phase, self.run)
+    @property
+    def kind(self) -> str:
+        """As `History.kind`. It is "setup" only if no rank has a model."""
+        kinds = [history.kind for history in self.histories] or ["ddp"]
+        return next((kind for kind in kinds if kind != "setup"), "setup")
 
     def global_rank(self, rank: int) -> int:
         history = self.ranks[rank].history if rank in self.ranks else None
@@ -159,13 +146,11 @@ class _Labeller:
         return str(attempt), model
 
 
-def sort_into_jobs(records: Iterable[Record | Skimmed]) -> list[Job]:
-    """The oldest run comes first."""
+def jobs_as_labelled(records: Iterable[Record]) -> list[Job]:
     jobs: dict[tuple[str, str], Job] = {}
     labeller = _Labeller()
     for record in records:
-        given = record.like if isinstance(record, Skimmed) else record
-        snapshot = given if isinstance(given, Snapshot) else Snapshot(given)
+        snapshot = record if isinstance(record, Snapshot) else Snapshot(record)
         rank, context = snapshot.rank, context_of(snapshot)
         if rank is None:
             raise ValueError("a record has no 'rank', so it cannot be compared with others")
@@ -179,10 +164,5 @@ def sort_into_jobs(records: Iterable[Record | Skimmed]) -> list[Job]:
         ranks = jobs[key].ranks
         if rank not in ranks:
             ranks[rank] = RankRecords(snapshot)
-        if isinstance(record, Skimmed):
-            ranks[rank].samples.frombytes(record.table.tobytes())
-        else:
-            ranks[rank].add(snapshot)
-    for job in jobs.values():
-        job.ranks = dict(sorted(job.ranks.items()))
-    return sorted(jobs.values(), key=lambda job: job.started_ns)
+        ranks[rank].add(snapshot)
+    return list(jobs.values())

@@ -14,6 +14,7 @@ class Phase(NamedTuple):
     name: str  # as in `Finding.phase`
     where: str
     advice: str
+    part: str  # as in `SHARES`
 
 
 _BUSY_DEVICE = "a busy or throttled device"
@@ -23,40 +24,45 @@ PHASES = {
         "waiting for data",
         "Look at the loader: num_workers, persistent_workers, the storage, and the work done for "
         "each sample.",
+        "data",
     ),
     "other": Phase(
         "input",
-        "in other code between steps",
+        "outside the model",
         "Look at what the loop does outside the loader, the model and the optimizer, such as "
-        "preparing batches, logging, saving checkpoints, collecting garbage or running a model "
-        "outside DDP.",
+        "preparing batches, logging or saving checkpoints.",
+        "other",
     ),
     "optimizer": Phase(
         "optimizer",
         "in the optimizer",
-        "Look at what runs from the end of the backward pass to the end of optimizer.step(), "
-        "such as clipping or logging.",
+        "Look at optimizer.step() and its hooks.",
+        "optimizer",
     ),
     "evaluation": Phase(
         "evaluation",
         "in evaluation",
-        "Share the evaluation out among all ranks, or evaluate less often.",
+        "Evaluate less often, or on fewer batches.",
+        "evaluation",
     ),
     "forward": Phase(
         "forward",
         "in the forward pass",
         "Look for larger batches, longer sequences, recompilation, validation without no_grad, or "
         f"{_BUSY_DEVICE}.",
+        "forward",
     ),
     "backward": Phase(
         "backward",
         "in the backward pass",
-        f"Look at the loss and any gradient hooks, or for {_BUSY_DEVICE}.",
+        f"Look at any gradient hooks, or for {_BUSY_DEVICE}.",
+        "backward",
     ),
     "wait": Phase(
         "wait",
         "in communication",
         "Look at the network between the hosts, and at other traffic on it.",
+        "wait",
     ),
 }
 _UNSPLIT = Phase(
@@ -64,6 +70,7 @@ _UNSPLIT = Phase(
     "between steps",
     "These records cannot tell data loading from the optimizer, evaluation or micro-steps under "
     "no_sync, which may be as it should be: `torchshim record` can.",
+    "other",
 )
 
 

@@ -20,7 +20,7 @@ SHARES = {
     "evaluation": ("evaluation",),
     "other": ("other",),
 }
-"""The parts of the wall clock. A process's other DDP models take their part of it too."""
+"""The parts of the wall clock. A process's other models take their part of it too."""
 
 _BUCKET_REBUILD_STEPS = 2
 _LONG_WARM_UP_STEPS = 10
@@ -38,6 +38,7 @@ class Timings:
     knows_wall_clock: bool = False
     micro_steps: int | None = None
     cpu_wait_share: float = 0  # of the time, which ranks lose by sharing CPU cores
+    rows: Matrix | None = None  # the numbers of each step's first and last row in a recording
 
     def of(self, *names: str) -> Matrix:
         found = [self.phases[name] for name in names if name in self.phases]
@@ -69,9 +70,9 @@ class Timings:
         if isinstance(columns, np.ndarray) and columns.dtype == bool and columns.all():
             return self
         phases = {name: times[:, columns] for name, times in self.phases.items()}
-        return dataclasses.replace(
-            self, steps=self.steps[columns], phases=phases, weights=self.weights[columns]
-        )
+        rows = None if self.rows is None else self.rows[:, columns]
+        steps, weights = self.steps[columns], self.weights[columns]
+        return dataclasses.replace(self, steps=steps, phases=phases, weights=weights, rows=rows)
 
     @functools.cached_property
     def steady(self) -> Timings:
@@ -95,3 +96,7 @@ class Timings:
         sooner = highest(self.busy) - highest(self.busy - saved)
         # Early samples are dense and late ones sparse, but each shows one step.
         return float(np.nanmean(sooner))
+
+    def gain_if_shared_ms(self, moved: Matrix) -> float:
+        """The same, if that time's work were divided evenly among all the ranks instead."""
+        return self.gain_ms(moved - np.nansum(moved, axis=0) / len(moved))

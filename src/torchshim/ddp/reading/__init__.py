@@ -10,7 +10,6 @@ from torchshim._text import printable
 from torchshim.ddp.reading.checks import Damage, Unrelated
 from torchshim.ddp.reading.copies import Copies
 from torchshim.ddp.reading.files import JSON_SUFFIXES, files_to_read
-from torchshim.ddp.reading.history import Skimmed
 from torchshim.ddp.reading.log_reader import read_log
 from torchshim.ddp.snapshot import Snapshot
 
@@ -33,7 +32,7 @@ class NoRecords(ValueError):
 
 def records_in(
     paths: Iterable[PathLike], progress: Callable[[int, int], None], *, thinned: bool
-) -> Iterator[Snapshot | Skimmed]:
+) -> Iterator[Snapshot]:
     """Calls `progress` with the bytes read so far and in all.
 
     If `thinned`, it gives only as many snapshots as a diagnosis needs.
@@ -56,7 +55,7 @@ def records_in(
     found_any, unrecorded, copies = False, [], Copies()
     for file in files:
         suffix, lines = file.suffix.lower(), _lines(file, advance)
-        reader = JsonReader(file.parent, thinned)
+        reader = JsonReader(file, thinned)
         is_json = suffix in JSON_SUFFIXES
         records = reader.read(lines, one_per_line=suffix != ".json") if is_json else read_log(lines)
         try:
@@ -74,8 +73,7 @@ def records_in(
         raise NoRecords(
             f"{printable(missing)}. Expected recorder files, UTF-8 .json or .jsonl dumps of the "
             "logging maps, or the output of a job run with TORCH_DISTRIBUTED_DEBUG=INFO and "
-            "TORCH_CPP_LOG_LEVEL=INFO, none of them compressed. A job has no records while it is "
-            "before or in DDP's constructor, even if it is stuck there"
+            "TORCH_CPP_LOG_LEVEL=INFO, none of them compressed"
         )
 
 
@@ -89,5 +87,4 @@ def read(*paths: PathLike | Iterable[PathLike]) -> list[Snapshot]:
         for item in paths
         for path in ([item] if isinstance(item, (str, os.PathLike)) else item)
     )
-    records = records_in(flat, lambda done, total: None, thinned=False)
-    return [record for record in records if isinstance(record, Snapshot)]
+    return list(records_in(flat, lambda done, total: None, thinned=False))

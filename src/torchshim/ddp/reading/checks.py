@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from torchshim.ddp.recording.stacks import Frame
 from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot
 
 MAX_WORLD_SIZE = 2**20
@@ -54,6 +55,13 @@ def checked_field(record: dict[str, Any], key: str, kind: type, line: int) -> An
     if isinstance(value, (int, float)) and not abs(value) < 2**63:
         raise Damage(line, f"{key} is out of range")
     return value
+
+
+def checked_frames(record: dict[str, Any], line: int) -> list[Frame]:
+    frames = checked_field(record, "where", list, line) or []
+    if not all(isinstance(f, list) and list(map(type, f)) == [str, int, str] for f in frames):
+        raise Damage(line, "where must be a list of [file, line, function]")
+    return [Frame(*frame) for frame in frames]
 
 
 def checked_context(record: dict[str, Any], line: int) -> Context:

@@ -6,7 +6,6 @@ import collections
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from torchshim.ddp.reading.history import Skimmed
 from torchshim.ddp.snapshot import Snapshot
 
 
@@ -25,10 +24,10 @@ class Copies:
     def __init__(self) -> None:
         self._digests: set[int] = set()
 
-    def left_out_of(self, file: Iterable[Snapshot | Skimmed]) -> Iterator[Snapshot | Skimmed]:
+    def left_out_of(self, file: Iterable[Snapshot]) -> Iterator[Snapshot]:
         sequences: dict[int | None, _Sequence] = collections.defaultdict(_Sequence)
         for record in file:
-            if isinstance(record, Snapshot) and record.run is None:
+            if record.run is None:
                 yield from self._news(sequences[record.rank], record)
             else:
                 yield record

@@ -6,14 +6,67 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchshim.ddp.recording.stacks import Frame
-from torchshim.ddp.snapshot import Snapshot
 
 
-class Skimmed(NamedTuple):
-    """The `TIMING_KEYS` of records that were otherwise like one snapshot."""
+class Site(NamedTuple):
+    """A place where time was spent or a collective was called.
 
-    like: Snapshot
-    table: Any
+    `role` tells about time in the phase "other". It is "training" for a loss, clipping and the
+    like. For a function that the training loop calls, it is "value" if the loop uses the result and
+    "effect" if it does not. It is None for the loop's own line.
+    """
+
+    phase: str
+    where: tuple[Frame, ...]
+    role: str | None = None
+    is_in_framework: bool = False  # whose loop runs inside the one line of the user's
+    is_after_loop: bool = False
+
+
+class Channel(NamedTuple):
+    """A process group, or the messages from one of its ranks to another. Ranks are global."""
+
+    group: str
+    ranks: tuple[int, ...] | None  # None for all
+    is_route: bool  # then `ranks` are the source, or -1 for any, and the destination
+
+
+class Call(NamedTuple):
+    """Of a collective. A size or a root of -1 is not to be compared."""
+
+    channel: Channel
+    position: int
+    operation: str
+    size: int
+    root: int
+    site: Site
+
+
+@dataclass(eq=False)
+class Process:
+    """What the recordings of one process share, since format 3."""
+
+    launch: str | None  # equal for the processes of one `torchshim record`
+    rendezvous: str | None
+    has_joined: bool = False  # and so has its run's id from the other ranks
+    sites: dict[int, Site] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)  # the latest ones, in order
+
+
+class Samples(NamedTuple):
+    """Arrays with an entry for each sample of the stack."""
+
+    steps: Any
+    sites: Any
+    ms: Any
+
+
+class Unsynced(NamedTuple):
+    """The first optimizer step on gradients that were not reduced."""
+
+    cause: str
+    step: int
+    where: list[Frame]
 
 
 class Note(NamedTuple):
@@ -28,6 +81,8 @@ class Note(NamedTuple):
     cpu_wait_ms: int
     optimizer_steps: int  # since the last all-reduce
     is_busy: bool  # with batches or collectives, though without progress
+    work: str | None = None  # "compiling" or "working", if it was seen at that in this standstill
+    quiet_s: float = 0  # since then
 
 
 # Pickled snapshots hold one, so a new field needs a plain default.
@@ -40,9 +95,16 @@ class History:
     hang_after_s: float | None = None
     global_rank: int | None = None
     is_running: bool = False  # when it was read
+    is_computing: bool = False  # its main thread, at that moment
+    may_be_cut: bool = False  # the process may have gone on after its last line
+    process: Process | None = None
+    kind: str = "ddp"  # or "replicate", "plain", or "setup" for a process that has no model yet
 
     counts: Any = None  # rows of step, iteration, forwards and optimizer_steps
     times_ms: Any = None  # rows as in STEP_TIMES
+    details: Any = None  # an array for each of STEP_DETAILS that is not always zero
+    samples: Samples | None = None
+    unsynced: Unsynced | None = None
     iterations: tuple[int, int] = (0, 0)  # of its first and last snapshot
     first_step_ms: int = 0
     last_step_ms: int = 0
@@ -50,6 +112,8 @@ class History:
     notes: list[Note] = field(default_factory=list)
     end: Note | None = None
     exception: str | None = None
+    is_own_error: bool = False  # it was not raised by a collective
+    preempted_by: str | None = None  # a signal that the script handled, and ended soon after
     is_status_unseen: bool = False
     signal_stack: list[Frame] | None = None
     was_frozen: bool = False  # by a call that held the GIL

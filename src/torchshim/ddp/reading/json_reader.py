@@ -16,14 +16,12 @@ from torchshim.ddp.reading.checks import (
     checked_field,
     checked_snapshot,
 )
-from torchshim.ddp.reading.history import Skimmed
-from torchshim.ddp.reading.recordings import Recording, Rows
-from torchshim.ddp.reading.repeats import Repeats
+from torchshim.ddp.reading.recordings import Recording
+from torchshim.ddp.reading.rows import Rows
 from torchshim.ddp.recording.record_format import AFTER_CUT, FORMAT_VERSION
-from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot, context_of, set_context
+from torchshim.ddp.snapshot import KEY_TYPES, Context, Snapshot, set_context
 
 _QUOTED_CHARACTERS = 20
-_SKIM_FROM_LINES = (40, 41, 42, 43)  # when the first steps' changes are over, for up to four models
 
 
 def _whole_numbers(items: Any) -> Any:
@@ -60,37 +58,36 @@ def _parse(text: str, first_line: int) -> Any:
 
 
 class JsonReader:
-    """If `thinned`, it leaves out or skims the records whose other keys say nothing new."""
+    """If `thinned`, it leaves out the samples of a recording that say nothing new."""
 
-    def __init__(self, folder: Path, thinned: bool) -> None:
-        self.unrecorded: list[str] = []  # why a recorder passed a model over
-        self._folder, self._thinned = folder, thinned
+    def __init__(self, path: Path, thinned: bool) -> None:
+        self.unrecorded: list[str] = []  # why a recorder of format 2 passed a model over
+        self._path, self._thinned = path, thinned
         self._found_any = False
         self._contexts: dict[tuple[str, str], Context] = {}
         self._recordings: list[Recording] = []
         self._by_id: dict[int, Recording] = {}
         self._rows: dict[str, Rows] = {}  # by the text before a row's bracket
-        self._repeats: list[Repeats] = []
-        self._whole_lines = 0  # of format 1, since its latest recording began
 
     def _format_1(self, record: dict[str, Any], line: int) -> Snapshot:
         """A recorder describes its model on its first line only."""
         key = checked_field(record, "run", str, line), checked_field(record, "model", str, line)
         if key not in self._contexts:
             self._contexts[key] = checked_context(record, line)
-            self._whole_lines = 0
         context, exception = self._contexts[key], checked_field(record, "exception", str, line)
         snapshot = checked_snapshot(record, line)
         set_context(snapshot, context._replace(exception=exception) if exception else context)
-        self._whole_lines += 1
         return snapshot
 
-    def _format_2(self, record: dict[str, Any], line: int) -> None:
+    def _recorders_line(self, record: dict[str, Any], line: int) -> None:
         number = checked_field(record, "id", int, line)
         if "unrecorded" in record:
             self.unrecorded.append(str(record["unrecorded"]))
         elif "version" in record:
-            recording = self._by_id[number] = Recording(record, line, self._folder)
+            owner = self._by_id.get(checked_field(record, "of", int, line))
+            if owner is None and "of" in record:
+                raise Damage(line, "the first line of this process, which describes it, is missing")
+            recording = self._by_id[number] = Recording(record, line, self._path, owner)
             self._recordings.append(recording)
             for kind, rows in recording.rows.items():
                 self._rows[f'{{"id":{number},"{kind}":'] = rows
@@ -99,23 +96,27 @@ class JsonReader:
         else:
             raise Damage(line, "the first line of this recording, which describes it, is missing")
 
-    def _is_format_2(self, value: Any, line: int) -> bool:
+    def _is_recorders_line(self, value: Any, line: int) -> bool:
+        """Of format 2 or later."""
         if not isinstance(value, dict) or ("rank" in value and "ints_map" not in value):
             return False
         if "version" not in value:
-            is_row = isinstance(value.get("step") or value.get("sample"), list)
-            return "id" in value and (bool(self._by_id) or is_row)
+            is_row = isinstance(
+                value.get("step") or value.get("sample") or value.get("lines"), list
+            )
+            is_definition = ("site" in value and "where" in value) or "joined" in value
+            return "id" in value and (bool(self._by_id) or is_row or is_definition)
         if "ints_map" not in value and "unrecorded" not in value:
             return False
         if (version := checked_field(value, "version", int, line) or 0) > FORMAT_VERSION:
             raise Damage(line, f"the format version is {version}: upgrade torchshim to read it")
-        return bool(version == FORMAT_VERSION)
+        return bool(version >= 2)
 
     def _snapshots(self, value: Any, line: int, depth: int = 0) -> Iterator[Snapshot]:
         """Takes a record, or lists and dicts of them, such as one for each rank."""
-        if self._is_format_2(value, line):
+        if self._is_recorders_line(value, line):
             self._found_any = True
-            self._format_2(value, line)
+            self._recorders_line(value, line)
         elif _is_record(value):
             self._found_any = True
             if "ints_map" not in value:
@@ -133,25 +134,8 @@ class JsonReader:
                 line, "this is not a DDP logging record"
             )
 
-    def _skimmed(self) -> Iterator[Snapshot | Skimmed]:
-        for repeats in sorted(self._repeats, key=lambda repeats: repeats.latest or (0, "")):
-            if (latest := repeats.latest) is not None:
-                yield repeats.drain()
-                yield from self._snapshots(_parse(latest[1], latest[0]), latest[0])
-
-    def _learn_to_skim(self, line: str, snapshot: Snapshot) -> None:
-        context = context_of(snapshot)
-        is_due = self._thinned and self._whole_lines in _SKIM_FROM_LINES
-        if (
-            is_due
-            and context.run
-            and context.model
-            and (repeats := Repeats(line, snapshot)).is_usable
-        ):
-            self._repeats = [repeats, *self._repeats[: len(_SKIM_FROM_LINES) - 1]]
-
     def _unusual_lines(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, bool]]:
-        """Takes the rows and repeats out, and says of each other line whether some came before."""
+        """Takes the rows out, and says of each other line whether some came before."""
         after_rows = False
         for number, line in lines:
             if self._rows:
@@ -161,23 +145,16 @@ class JsonReader:
                     rows.lines.append(number)
                     after_rows = True
                     continue
-            for repeats in self._repeats:
-                if repeats.take(number, line):
-                    after_rows = True
-                    break
-            else:
-                yield number, line, after_rows
-                after_rows = False
+            yield number, line, after_rows
+            after_rows = False
         yield 0, "", after_rows
 
-    def _read_lines(self, lines: Iterable[tuple[int, str]]) -> Iterator[Snapshot | Skimmed]:
+    def _read_lines(self, lines: Iterable[tuple[int, str]]) -> Iterator[Snapshot]:
         """A broken line is forgiven at the end, and where a restarted recorder found one."""
         cut: Damage | None = None
         for number, line, after_rows in self._unusual_lines(lines):
-            if after_rows:
-                if cut is not None:
-                    raise cut
-                yield from self._skimmed()
+            if after_rows and cut is not None:
+                raise cut
             if not (text := line.strip().strip("\0\ufeff")):
                 continue
             try:
@@ -191,12 +168,9 @@ class JsonReader:
             if cut is not None and not (isinstance(value, dict) and value.get(AFTER_CUT)):
                 raise cut
             cut = None
-            for snapshot in self._snapshots(value, number):
-                yield snapshot
-                if isinstance(value, dict) and "version" in value:
-                    self._learn_to_skim(line, snapshot)
+            yield from self._snapshots(value, number)
 
-    def read(self, text: Iterable[str], *, one_per_line: bool) -> Iterator[Snapshot | Skimmed]:
+    def read(self, text: Iterable[str], *, one_per_line: bool) -> Iterator[Snapshot]:
         lines = enumerate(text, 1)
         if (first := next((entry for entry in lines if entry[1].strip()), None)) is None:
             return

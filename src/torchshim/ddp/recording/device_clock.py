@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import Any
+
+_MAX_SPANS = 256
+_MEMORY_INTERVAL_US = 1_000_000  # the allocator's statistics are slow to read
 
 
 class DeviceClock:
@@ -17,34 +21,61 @@ class DeviceClock:
     def __init__(self, cuda: Any, device: Any, charge: Callable[[Any, int], None]) -> None:
         self._cuda, self._device, self._charge = cuda, device, charge
         self._spare: list[Any] = []
-        self._queued: collections.deque[tuple[Any, object, list[Callable[[], None]]]]
+        self.spans: collections.deque[tuple[int, int]] = collections.deque(maxlen=_MAX_SPANS)
+        """For each phase, the part of the host's time that the device waited for, in µs.
+
+        The host may first have been blocked, as in `.item()`, by work that it launched earlier.
+        """
+        self._memory = 0, -_MEMORY_INTERVAL_US  # in KiB, and when it was read
+        self._queued: collections.deque[tuple[Any, object, int, list[Callable[[], None]]]]
         self._queued = collections.deque()
         self._passed: Any = None
+        self._stream: Any = None
         self.mark(None)
 
-    def mark(self, phase: object) -> None:
+    def mark(self, phase: object, is_collective: bool = False) -> None:
         """Sooner or later, charges `phase` the microseconds since the previous mark."""
         if self._cuda.is_current_stream_capturing():
             return  # an event would become part of the user's CUDA graph
+        stream = self._cuda.current_stream(self._device)
+        if is_collective and stream != self._stream:
+            return  # it overlaps with the model's work, as in FSDP2, and holds nothing up yet
+        self._stream = stream
         event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
-        event.record(self._cuda.current_stream(self._device))
-        self._queued.append((event, phase, []))
+        event.record(stream)
+        self._queued.append((event, phase, monotonic_ns() // 1000, []))
         self.catch_up()
 
     def when_charged(self, action: Callable[[], None]) -> None:
         """Calls `action` once the marks so far are charged, and before any later one is."""
         if self._queued:
-            self._queued[-1][2].append(action)
+            self._queued[-1][3].append(action)
         else:
             action()
 
     def catch_up(self) -> None:
         while self._queued and self._queued[0][0].query():
-            event, phase, actions = self._queued.popleft()
-            if self._passed is not None:
-                # Events on two streams can pass in either order.
-                self._charge(phase, max(0, round(self._passed.elapsed_time(event) * 1000)))
+            event, phase, host_us, actions = self._queued.popleft()
+            if self._passed is None:
+                self._passed = event
+            # Events on two streams can pass in either order.
+            elif (device_us := round(self._passed.elapsed_time(event) * 1000)) < 0:
+                self._spare.append(event)
+            else:
+                self._charge(phase, device_us)
+                self.spans.append((host_us - device_us, host_us))
                 self._spare.append(self._passed)
-            self._passed = event
+                self._passed = event
             for action in actions:
                 action()
+
+    def memory_kib(self, now_us: int) -> int:
+        if now_us - self._memory[1] >= _MEMORY_INTERVAL_US:
+            self._memory = self._cuda.memory_allocated(self._device) // 1024, now_us
+        return self._memory[0]
+
+    def close(self) -> None:
+        """Frees the events now. Left to the collector, they might be freed in a forked worker."""
+        self._spare.clear()
+        self._queued.clear()
+        self._passed = None

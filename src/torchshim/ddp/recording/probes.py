@@ -1,4 +1,4 @@
-"""The places in torch that tell a thread's timeline what it is doing, while a model is recorded.
+"""The places in torch that tell a thread's timeline what it is doing, while a job is recorded.
 
 Nothing is stored on a model, where it would be copied or pickled. `torch.compile` sees no more
 than the call that a probe wraps.
@@ -6,313 +6,354 @@ than the call that a probe wraps.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
-import weakref
+import gc
+import sys
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling as is_compiling
 from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
-from torchshim.data.dropin.loader import DataLoader
-from torchshim.data.loader import DistributedRandomTensorDataLoader
-from torchshim.data.passes import Pass
-from torchshim.ddp.recording.timeline import OTHER, Phase, Timeline, Track
-
-_COLLECTIVES = (
-    "_allgather_base",
-    "_reduce_scatter_base",
-    "all_gather_single",
-    "all_to_all_single",
-    "allgather",
-    "allreduce",
-    "alltoall",
-    "alltoall_base",
-    "barrier",
-    "broadcast",
-    "gather",
-    "monitored_barrier",
-    "reduce",
-    "reduce_scatter",
-    "reduce_scatter_single",
-    "scatter",
+from torchshim._torch import hidden_from_dynamo
+from torchshim._workarounds import module_calls
+from torchshim.ddp.recording import collective_probes, signal_probe
+from torchshim.ddp.recording.failure import guarded
+from torchshim.ddp.recording.observations import Observations
+from torchshim.ddp.recording.patching import Patches, pass_through_compiler
+from torchshim.ddp.recording.timeline import (
+    CLOSURE,
+    DATA,
+    FIRST_BATCH,
+    OTHER,
+    Phase,
+    Timeline,
+    Track,
 )
 
+_MAX_INPUTS = 64
 
-def keep_from_compiler(*functions: Any, with_callees: bool = True) -> None:
-    """Under `torch.compile`, every Python function that is called is compiled, unless marked."""
-    action = eval_frame._FrameAction
-    callees = action.SKIP if with_callees else action.DEFAULT
-    strategy = eval_frame._FrameExecStrategy(action.SKIP, callees)
-    for function in functions:
-        eval_frame.set_code_exec_strategy(function.__code__, strategy)
-
-
-class Probed:
-    """A model whose steps are being timed."""
-
-    def __init__(self, model: Any, track: Track, on_micro_step: Callable[[], None]) -> None:
-        self.track, self.on_micro_step = track, on_micro_step
-        self.key = key = id(model)
-        # Another object may come to have a dead model's id.
-        self._model = weakref.ref(model, lambda _: _probed.pop(key, None))
-        self._optimizers: dict[weakref.ref[Any], bool] = {}
-
-    def is_trained_by(self, optimizer: Any) -> bool:
-        if (known := self._optimizers.get(weakref.ref(optimizer))) is None:
-            model = self._model()
-            own = set(map(id, model.parameters() if model is not None else ()))
-            trained = (id(p) for group in optimizer.param_groups for p in group["params"])
-            known = not own.isdisjoint(trained)
-            self._optimizers = {ref: is_own for ref, is_own in self._optimizers.items() if ref()}
-            self._optimizers[weakref.ref(optimizer)] = known
-        return known
-
-
-_attached: list[Probed] = []
-_probed: dict[int, Probed] = {}  # by the id of a living model
-_timelines: dict[int, Timeline] = {}  # by thread; others, such as a prefetcher's, are not timed
-_installed = contextlib.ExitStack()
-_optimizer_hooks: list[Any] = []
+_Tensor, _strided = torch.Tensor, torch.strided
 _is_grad_enabled = torch.is_grad_enabled
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
-def _move_here(track: Track) -> Timeline:
-    if (timeline := _timelines.get(get_ident())) is None:
-        timeline = _timelines[get_ident()] = Timeline()
-    timeline.add(track)
-    return timeline
+class Trainee(Protocol):
+    """What turns the probes' events into the steps of models."""
+
+    def before_pass(self, module: Any) -> None:
+        """`module` is None before a backward pass."""
+
+    def after_backward(self, timeline: Timeline) -> None: ...
+    def after_optimizer(self, timeline: Timeline, optimizer: Any) -> None: ...
 
 
-def _phase_probe(call: Any, begin: Callable[[Timeline], Phase]) -> Any:
+class DdpModel(Protocol):
+    track: Track
+    is_replicate: bool
+
+    def write(self) -> None: ...
+    def after_optimizer(self, timeline: Timeline, optimizer: Any) -> None: ...
+
+
+def _input_bytes(inputs: Any, depth: int = 3) -> int:
+    """A measure of the work in a batch, by which uneven work is told from a slow rank."""
+    total = 0
+    for item in inputs.values() if isinstance(inputs, dict) else inputs:
+        if type(item) is _Tensor:
+            total += item.nbytes if item.layout is _strided else 0
+        elif isinstance(item, (tuple, list, dict)) and depth and 0 < len(item) <= _MAX_INPUTS:
+            total += _input_bytes(item, depth - 1)
+    return total
+
+
+def _has_parameters(module: Any) -> bool:
+    """Several times as fast as `parameters()`."""
+    if module is None:
+        return False
+    return len(module._parameters) > 0 or any(map(_has_parameters, module._modules.values()))
+
+
+def _backward_call() -> object:
+    """The instructions in the three frames that have called `torch.autograd.backward`."""
+    frame: Any = sys._getframe(4)
+    call: list[int] = []
+    while (frame := frame.f_back) is not None and len(call) < 6:
+        call += id(frame.f_code), frame.f_lasti
+    return tuple(call)
+
+
+def _phase_probe(call: Any, timelines: dict[int, Timeline], begin: Callable[..., Phase]) -> Any:
     def probe(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (timeline := _timelines.get(get_ident())) is None:
+        if is_compiling() or (timeline := timelines.get(get_ident())) is None:
             return call(*args, **kwargs)
         outer = begin(timeline)
         try:
             return call(*args, **kwargs)
+        except StopIteration:
+            if timeline.phase is DATA:  # stopping the workers is part of starting them again
+                timeline.phase = FIRST_BATCH
+            raise
         finally:
-            timeline.enter(outer)
+            timeline.leave(outer)
 
-    keep_from_compiler(probe, with_callees=False)
     return probe
 
 
-def _hook_outputs(timeline: Timeline, track: Track, output: Any) -> None:
-    """One backward pass may go through several models, or through only some of them."""
-    for tensor in _find_tensors(output):
-        if tensor.grad_fn is not None:
-            tensor.grad_fn.register_prehook(functools.partial(timeline.reach, track))
+@pass_through_compiler
+def _call_module(timeline: Timeline, begin: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    outer = begin(timeline, module, (args, kwargs))
+    try:
+        return module._call_impl(*args, **kwargs)
+    finally:
+        timeline.leave(outer)
 
 
-def _forward_probe(forward: Any) -> Any:
-    evaluate = _phase_probe(forward, Timeline.begin_evaluation)
+class Probes:
+    """All of a process's probes. It is also the descriptor that times the calls of modules."""
 
-    def probe(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (probed := _probed.get(id(self))) is None:
-            return forward(self, *args, **kwargs)
+    def __init__(self) -> None:
+        self.seen = Observations()
+        self.ddp_models: dict[int, DdpModel] = {}  # by the id of a living model
+        self.plain_models: Trainee | None = None  # asked only while there is no DDP model
+        self._patches = Patches()
+        self._timelines = self.seen.timelines
+        self._times_our_loaders = self._times_replicate = False
+        self._before_replicate: dict[int, Phase | None] = {}
+
+    def install(self) -> None:
+        patches = self._patches
+        patches.callback(self.seen.memory.close)
+        patches.callback(self.seen.turn_off)
+        patches.wrap(DistributedDataParallel, "forward", self._forward_probe)
+        patches.wrap(DistributedDataParallel, "_match_all_reduce_for_bwd_pass", self._join_probe)
+        patches.wrap(torch.autograd, "_engine_run_backward", self._backward_probe)
+        self._time_loader(dataloader.DataLoader, dataloader._BaseDataLoaderIter)
+        collective_probes.install(patches, self.seen)
+        signal_probe.install(patches, self.seen)
+        _hook_optimizers(self)
+        patches.callback(_hook_optimizers, None)
+        module_calls.set_timer(self)
+        patches.callback(module_calls.set_timer, None)
+        gc.callbacks.append(self.seen.gc_clock.callback)
+        patches.callback(gc.callbacks.remove, self.seen.gc_clock.callback)
+
+    def uninstall(self) -> None:
+        self._patches.close()
+
+    def _time_loader(self, loader: type, iterator: type | None) -> None:
+        self._patches.wrap(loader, "__iter__", _phase_probe, self._timelines, Timeline.begin_pass)
+        if iterator is not None:
+            begin = Timeline.begin_data
+            self._patches.wrap(iterator, "__next__", _phase_probe, self._timelines, begin)
+
+    def time_our_loaders(self) -> None:
+        """Not at the start, when one of their modules may itself be importing torch."""
+        from torchshim.data.dropin.loader import DataLoader
+        from torchshim.data.loader import DistributedRandomTensorDataLoader
+        from torchshim.data.passes import Pass
+
+        if not self._times_our_loaders:
+            self._times_our_loaders = True
+            self._time_loader(DataLoader, Pass)
+            self._time_loader(DistributedRandomTensorDataLoader, None)
+
+    def time_replicate(self) -> None:
+        """`replicate` never calls its DDP's `forward`, only the parts before and after a model."""
+        if not self._times_replicate:
+            self._times_replicate = True
+            self._patches.wrap(DistributedDataParallel, "_pre_forward", self._replicate_start_probe)
+            self._patches.wrap(DistributedDataParallel, "_post_forward", self._replicate_end_probe)
+
+    @hidden_from_dynamo
+    def __get__(self, module: Any, owner: type) -> Any:
+        """Times the outermost module, in the slot that `Module.compile` fills.
+
+        That costs far less than a global hook.
+        """
+        if is_compiling() or module is None:  # first, as the compiler traces this method
+            return None
+        if (timeline := self._timelines.get(get_ident())) is None:
+            # Torch reads the slot twice, and another thread may turn the probes off in between.
+            return None if self.seen.is_on else module._call_impl
+        if timeline.phase is not OTHER and timeline.phase is not CLOSURE:
+            return None
+        if id(module) in self.ddp_models:
+            return None
+        return functools.partial(_call_module, timeline, self._begin_module, module)
+
+    @guarded
+    def _begin_module(self, timeline: Timeline, module: Any, inputs: Any) -> Phase:
         if not _is_grad_enabled():
-            return evaluate(self, *args, **kwargs)
-        track, reduces = probed.track, self.require_backward_grad_sync
+            return timeline.begin_evaluation() if timeline.phase is OTHER else timeline.phase
+        if not _has_parameters(module):  # a loss, a metric or a transform
+            return timeline.phase
+        if self.plain_models is not None and not self.ddp_models:
+            self.plain_models.before_pass(module)
+        return timeline.begin_forward(_input_bytes(inputs), None, False)
+
+    @guarded
+    def _begin_forward(self, probed: DdpModel, model: Any, inputs: Any) -> Phase:
+        track, reduces = probed.track, model.require_backward_grad_sync
         if (timeline := track.timeline) is None or timeline.thread != get_ident():
-            timeline = _move_here(track)
-        outer = timeline.begin_forward(track, reduces)
-        try:
-            if not reduces:
-                probed.on_micro_step()
-            output = forward(self, *args, **kwargs)
-            if len(timeline.tracks) > 1:
-                _hook_outputs(timeline, track, output)
-            timeline.loss_of = track
-        finally:
-            timeline.enter(outer)
-        return output
+            timeline = self.seen.move_here(track)
+        outer = timeline.begin_forward(_input_bytes(inputs), track, reduces)
+        if not reduces:
+            probed.write()
+        return outer
 
-    keep_from_compiler(probe, with_callees=False)
-    return probe
+    @guarded
+    def _end_forward(self, track: Track, output: Any, outer: Phase | None) -> None:
+        if (timeline := track.timeline) is None:
+            return
+        # One backward pass may go through several models, or through only some of them.
+        for tensor in _find_tensors(output) if len(timeline.tracks) > 1 else ():
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(functools.partial(timeline.reach, track))
+        timeline.loss_of = track
+        timeline.leave(outer)
 
+    def _forward_probe(self, forward: Any) -> Any:
+        evaluate = _phase_probe(forward, self._timelines, Timeline.begin_evaluation)
+        pass_through_compiler(evaluate)
 
-def _join_probe(answer_all_reduce: Any) -> Any:
-    def probe(self: Any) -> None:
-        answer_all_reduce(self)
-        if (probed := _probed.get(id(self))) and (timeline := probed.track.timeline):
+        def probe(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or (probed := self.ddp_models.get(id(model))) is None:
+                return forward(model, *args, **kwargs)
+            if not _is_grad_enabled():
+                return evaluate(model, *args, **kwargs)
+            outer, output = self._begin_forward(probed, model, (args, kwargs)), None
+            try:
+                output = forward(model, *args, **kwargs)
+            finally:
+                self._end_forward(probed.track, output, outer)
+            return output
+
+        return probe
+
+    def _replicate_start_probe(self, pre_forward: Any) -> Any:
+        def probe(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            probed = None if is_compiling() else self.ddp_models.get(id(model))
+            if probed is not None and probed.is_replicate and _is_grad_enabled():
+                self._before_replicate[id(model)] = self._begin_forward(probed, model, ())
+            return pre_forward(model, *args, **kwargs)
+
+        return probe
+
+    def _replicate_end_probe(self, post_forward: Any) -> Any:
+        def probe(model: Any, output: Any) -> Any:
+            output = post_forward(model, output)
+            if not is_compiling() and id(model) in self._before_replicate:
+                outer = self._before_replicate.pop(id(model))
+                if (probed := self.ddp_models.get(id(model))) is not None:
+                    self._end_forward(probed.track, output, outer)
+            return output
+
+        return probe
+
+    @guarded
+    def _sit_out(self, model: Any) -> None:
+        if (probed := self.ddp_models.get(id(model))) and (timeline := probed.track.timeline):
+            if probed.track.announce_reduction is not None:
+                probed.track.announce_reduction()
             timeline.sit_out(probed.track)
 
-    return probe
+    def _join_probe(self, answer_all_reduce: Any) -> Any:
+        def probe(model: Any) -> None:
+            self._sit_out(model)
+            answer_all_reduce(model)
+
+        return probe
+
+    @guarded
+    def _queue_end_of_compute(self, gradients: Any) -> None:
+        """Callbacks run in order, so this one comes just before the one in which DDP waits."""
+        if timeline := self.seen.timeline_served():
+            _queue_callback(timeline.end_compute)
+
+    @guarded
+    def _begin_backward(self, roots: Any, accumulates: bool) -> tuple[Timeline, Phase] | None:
+        timeline = self.seen.timeline_served()
+        if self.plain_models is not None and not self.ddp_models:
+            if timeline is None and torch._C._current_graph_task_id() == -1:
+                timeline = self.seen.own_timeline()
+            if accumulates and timeline is not None and not timeline.backward_depth:
+                self.plain_models.before_pass(None)
+        if timeline is None or torch.compiler.is_compiling():
+            return None
+        outer = timeline.begin_backward(accumulates, _backward_call() if self.ddp_models else None)
+        needs_hook = self.ddp_models and not timeline.ddp_times_wait and roots
+        if needs_hook and (node := getattr(roots[0], "grad_fn", None)):
+            node.register_prehook(self._queue_end_of_compute)
+        return timeline, outer
+
+    @guarded
+    def _end_backward(self, timeline: Timeline, outer: Phase, has_accumulated: bool) -> None:
+        is_whole = timeline.end_backward(outer, has_accumulated)
+        if is_whole and self.plain_models is not None and not self.ddp_models:
+            self.plain_models.after_backward(timeline)
+
+    def _backward_probe(self, run_backward: Any) -> Any:
+        def probe(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not self.seen.is_on:
+                return run_backward(roots, *args, **kwargs)
+            accumulates, has_accumulated = kwargs.get("accumulate_grad", False), False
+            begun = self._begin_backward(roots, accumulates)
+            try:
+                result = run_backward(roots, *args, **kwargs)
+                has_accumulated = accumulates
+            finally:
+                if begun is not None:
+                    self._end_backward(*begun, has_accumulated)
+            return result
+
+        return probe
+
+    @guarded
+    def before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if timeline := self._timelines.get(get_ident()):
+            has_closure = callable(args[1] if len(args) > 1 else kwargs.get("closure"))
+            timeline.begin_optimizer(id(optimizer), has_closure)
+
+    @guarded
+    def after_optimizer(self, optimizer: Any) -> None:
+        if timeline := self._timelines.get(get_ident()):
+            timeline.end_optimizer(id(optimizer))
+            for probed in list(self.ddp_models.values()):
+                probed.after_optimizer(timeline, optimizer)
+            if self.plain_models is not None and not self.ddp_models:
+                self.plain_models.after_optimizer(timeline, optimizer)
 
 
-def _timeline_in_backward() -> Timeline | None:
-    """On a GPU, autograd's own thread runs the pass while the caller's thread is blocked."""
-    if torch._C._current_graph_task_id() == -1:
-        return None
-    return next((other for other in list(_timelines.values()) if other.backward_depth), None)
+_optimizer_hooks: list[Any] = []
+_optimizers_report_to: Probes | None = None
 
 
-def _queue_end_of_compute(gradients: Any) -> None:
-    """Callbacks run in order, so this one comes just before the one in which DDP waits."""
-    if timeline := _timelines.get(get_ident()) or _timeline_in_backward():
-        _queue_callback(timeline.end_compute)
-
-
-def _backward_probe(run_backward: Any) -> Any:
-    def probe(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not (
-            timeline := _timelines.get(get_ident()) or _timeline_in_backward()
-        ):
-            return run_backward(roots, *args, **kwargs)
-        outer, has_accumulated = timeline.begin_backward(), False
-        try:
-            if (
-                not timeline.ddp_times_wait
-                and roots
-                and (node := getattr(roots[0], "grad_fn", None))
-            ):
-                node.register_prehook(_queue_end_of_compute)
-            result = run_backward(roots, *args, **kwargs)
-            has_accumulated = kwargs.get("accumulate_grad", False)
-        finally:
-            timeline.end_backward(outer, has_accumulated)
-        return result
-
-    keep_from_compiler(probe, with_callees=False)
-    return probe
-
-
+@hidden_from_dynamo
 def _before_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_compiling() and (timeline := _timelines.get(get_ident())):
-        timeline.begin_optimizer(id(optimizer))
+    if not is_compiling() and _optimizers_report_to is not None:
+        _optimizers_report_to.before_optimizer(optimizer, args, kwargs)
 
 
+@hidden_from_dynamo
 def _after_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_compiling() and (timeline := _timelines.get(get_ident())):
-        timeline.end_optimizer(id(optimizer))
-        for probed in _attached:
-            probed.track.optimizer_steps += probed.is_trained_by(optimizer)
+    if not is_compiling() and _optimizers_report_to is not None:
+        _optimizers_report_to.after_optimizer(optimizer)
 
 
-def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
-
-
-keep_from_compiler(_call_module, with_callees=False)
-_evaluate = _phase_probe(_call_module, Timeline.begin_evaluation)
-
-
-class _EvaluationProbe:
-    """Times any module that is called between steps without gradients.
-
-    It sits in the slot that `Module.compile` fills, which costs far less than a global hook.
-    """
-
-    def __get__(self, module: Any, owner: type) -> Any:
-        if _is_grad_enabled() or module is None or is_compiling():
-            return None
-        timeline = _timelines.get(get_ident())
-        if timeline is None or timeline.phase is not OTHER:
-            return None
-        return functools.partial(_evaluate, module)
-
-
-def _replace(owner: Any, name: str, replacement: Any) -> None:
-    missing = object()
-    original = vars(owner).get(name, missing)
-
-    def restore() -> None:
-        if vars(owner).get(name) is not replacement:
-            return  # somebody has wrapped ours, which from now on only passes calls through
-        if original is missing:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
-
-    setattr(owner, name, replacement)
-    _installed.callback(restore)
-
-
-def _wrap(owner: Any, name: str, make_probe: Callable[..., Any], *more: Any) -> None:
-    original = getattr(owner, name)
-    _replace(owner, name, functools.wraps(original)(make_probe(original, *more)))
-
-
-def _hook_optimizers(is_wanted: bool) -> None:
+def _hook_optimizers(probes: Probes | None) -> None:
     """A compiled optimizer depends on the list of hooks, which then stays as it is."""
+    global _optimizers_report_to
+    _optimizers_report_to = probes
     if eval_frame._debug_get_cache_entry_list(optimizers.Optimizer.profile_hook_step(id).__code__):
         return
     while _optimizer_hooks:
         _optimizer_hooks.pop().remove()
-    if is_wanted:
+    if probes is not None:
         _optimizer_hooks.append(optimizers.register_optimizer_step_pre_hook(_before_optimizer))
         _optimizer_hooks.append(optimizers.register_optimizer_step_post_hook(_after_optimizer))
-
-
-def _install() -> None:
-    _wrap(DistributedDataParallel, "forward", _forward_probe)
-    _wrap(DistributedDataParallel, "_match_all_reduce_for_bwd_pass", _join_probe)
-    _wrap(torch.autograd, "_engine_run_backward", _backward_probe)
-    _hook_optimizers(True)
-    _installed.callback(_hook_optimizers, False)
-    loading = [
-        (dataloader.DataLoader, "__iter__"),
-        (dataloader._BaseDataLoaderIter, "__next__"),
-        (DistributedRandomTensorDataLoader, "__iter__"),
-        (DataLoader, "__iter__"),
-        (Pass, "__next__"),
-    ]
-    # gloo blocks in `wait`. NCCL does not, but puts the collective on the stream in the call.
-    waiting = [
-        (dist, "_broadcast_coalesced"),
-        (dist.Work, "wait"),
-        *((dist.ProcessGroup, name) for name in _COLLECTIVES if hasattr(dist.ProcessGroup, name)),
-    ]
-    for places, begin in ((loading, Timeline.begin_data), (waiting, Timeline.begin_wait)):
-        for owner, name in places:
-            _wrap(owner, name, _phase_probe, begin)
-    _replace(torch.nn.Module, "_compiled_call_impl", _EvaluationProbe())
-    _installed.callback(_timelines.clear)
-
-
-def attach(probed: Probed) -> None:
-    if not _attached:
-        _install()
-    _attached.append(probed)
-    _probed[probed.key] = probed
-    _move_here(probed.track)
-
-
-def detach(probed: Probed) -> None:
-    _attached.remove(probed)
-    if _probed.get(probed.key) is probed:
-        del _probed[probed.key]
-    if (timeline := probed.track.timeline) is not None:
-        timeline.tracks.remove(probed.track)
-    if not _attached:
-        _installed.close()
-
-
-def _forget_in_child() -> None:
-    """A forked process, such as a loader's worker, must not touch the parent's GPU or files."""
-    _attached.clear()
-    _probed.clear()
-    _installed.close()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
-keep_from_compiler(
-    *(member for member in vars(Timeline).values() if hasattr(member, "__code__")),
-    _move_here,
-    _hook_outputs,
-    _timeline_in_backward,
-    _queue_end_of_compute,
-    _before_optimizer,
-    _after_optimizer,
-    _EvaluationProbe.__get__,
-)

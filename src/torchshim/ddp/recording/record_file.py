@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import operator
 import os
-import sys
-import threading
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchshim.ddp.recording import process
+from torchshim.ddp.recording.descriptor import Descriptor
 from torchshim.ddp.recording.record_format import (
     AFTER_CUT,
     FORMAT_VERSION,
@@ -25,10 +21,8 @@ from torchshim.ddp.recording.record_format import (
 
 Maps = tuple[dict[str, str], dict[str, int]]
 
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
-
-def _uptime_ms() -> int:
+def uptime_ms() -> int:
     return time.monotonic_ns() // 10**6
 
 
@@ -42,16 +36,19 @@ def _changes(maps: Maps, first: Maps) -> dict[str, Any]:
 
 
 class RecordFile:
-    """Each write is a single unbuffered one, so it is readable at once and survives a kill."""
+    """Each write is a single unbuffered one, so it is readable at once and survives a kill.
 
-    def __init__(self, path: Path, maps: Maps, **description: object) -> None:
-        self.path = path
+    The constructor raises OSError. Later failures close the file and go to `on_failure`.
+    """
+
+    def __init__(
+        self, path: Path, maps: Maps, on_failure: Callable[[OSError], None], **description: object
+    ) -> None:
+        self._on_failure = on_failure
         # Several recordings may share the file, so each line names its own.
         self.id = 100_000 + int.from_bytes(os.urandom(4), "little") % 900_000
         self.started_ns = time.time_ns()
         self._first_maps = maps
-        self._thread = threading.get_native_id()
-        self._cpu_wait_ms = process.cpu_wait_ms(self._thread)
         self._variants: dict[int, int] = {}  # by hash, as there may be a long one at each step
         self._variant = 0
         self._rest_of: Callable[[dict[str, int]], object] = len
@@ -59,22 +56,19 @@ class RecordFile:
         self._shape: object = None
         self._step_row = self._row_template("step", len(STEP_COLUMNS))
         self._sample_row = self._row_template("sample", 1 + len(SAMPLE_KEYS))
-        self._lock = threading.RLock()
-        self._descriptor: int | None = None
         header = {"version": FORMAT_VERSION, **description, "id": self.id}
-        header |= {"started_ns": self.started_ns, "at_ms": _uptime_ms()}
+        header |= {"started_ns": self.started_ns, "at_ms": uptime_ms()}
         header |= {"strs_map": maps[0], "ints_map": maps[1]}
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
-            size = os.fstat(self._descriptor).st_size
-            if size and os.pread(self._descriptor, 1, size - 1) != b"\n":
-                header[AFTER_CUT] = True
-        except OSError as error:
-            if error.errno not in _DISK_FULL:
-                raise  # a wrong folder is better found now than after the job
-            self._give_up(error)
+        number = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+        self._descriptor: Descriptor | None = Descriptor(number, on_failure)
+        if (size := os.fstat(number).st_size) and os.pread(number, 1, size - 1) != b"\n":
+            header[AFTER_CUT] = True
         self._write(b"\n" * (AFTER_CUT in header) + _line(header))
+
+    @property
+    def is_deleted(self) -> bool:
+        """Writing to a deleted file succeeds, and nobody would ever read it."""
+        return (file := self._descriptor) is not None and not os.fstat(file.number).st_nlink
 
     def _row_template(self, name: str, width: int) -> bytes:
         return f'{{"id":{self.id},"{name}":[{",".join(["%d"] * width)}]}}\n'.encode()
@@ -106,35 +100,22 @@ class RecordFile:
         self._variant = self._variants.setdefault(key, len(self._variants) + 1)
         return _line({"id": self.id, "variant": self._variant, **changes}) if is_new else b""
 
-    def note(self, fields: dict[str, Any], maps: Maps | None = None) -> None:
+    def add(self, fields: dict[str, Any]) -> None:
         """Any thread may call this."""
+        self._write(_line({"id": self.id, **fields}))
+
+    def note(self, fields: dict[str, Any], maps: Maps | None = None) -> None:
         changes = _changes(maps, self._first_maps) if maps else {}
-        cpu_wait_ms = process.cpu_wait_ms(self._thread) - self._cpu_wait_ms
-        times = {"at_ms": _uptime_ms(), "cpu_wait_ms": max(0, cpu_wait_ms)}
-        self._write(_line({"id": self.id, **times, **fields, **changes}))
+        self.add({"at_ms": uptime_ms(), **fields, **changes})
 
     def _write(self, data: bytes) -> None:
-        with self._lock:
-            try:
-                while data and self._descriptor is not None:
-                    data = data[os.write(self._descriptor, data) :]
-            except OSError as error:
-                self._give_up(error)
-
-    def _give_up(self, error: OSError) -> None:
-        self.close(quietly=True)
-        message = f"torchshim stopped recording to {self.path} ({error.strerror}); training goes on"
+        file = self._descriptor
         try:
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-        except RuntimeWarning:
-            print(message, file=sys.stderr)
+            while data and file is not None:
+                data = data[os.write(file.number, data) :]
+        except OSError as error:
+            self._on_failure(error)
+            self.close()
 
-    def close(self, quietly: bool = False) -> None:
-        with self._lock:
-            descriptor, self._descriptor = self._descriptor, None
-        try:
-            if descriptor is not None:
-                os.close(descriptor)
-        except OSError as error:  # a network file system reports a full disk this late
-            if not quietly:
-                self._give_up(error)
+    def close(self) -> None:
+        self._descriptor = None

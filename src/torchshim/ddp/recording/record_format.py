@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 AFTER_CUT = "after_cut_line"
 """Marks the line after one that a killed process left unfinished."""
 HEARTBEAT_SECONDS = 20.0
@@ -26,7 +26,13 @@ STEP_TIMES = (
     "others_backward",
 )
 """Microseconds. The last two were spent in the process's other DDP models."""
-STEP_COLUMNS = STEP_COUNTS + STEP_TIMES
+STEP_DETAILS = ("first_batch", "gc", "backwards", "input_bytes", "memory_kib", "device_kib")
+"""Since format 3. The first two are microseconds that `STEP_TIMES` includes."""
+STEP_COLUMNS = STEP_COUNTS + STEP_TIMES + STEP_DETAILS
+
+GRADIENTS = "DDP's all-reduce of gradients"
+BUFFERS = "DDP's broadcast of buffers"
+"""Two collectives that DDP starts from C++. The others are named as in `torch.distributed`."""
 
 DURATION_KEYS = (
     "forward_compute_time",

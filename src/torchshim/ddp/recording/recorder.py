@@ -1,8 +1,8 @@
-"""Saving a running job's steps and logging maps: `Recorder`."""
+"""Saving a running DDP model's steps and logging maps: `Recorder`."""
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import math
 import os
 import weakref
@@ -11,17 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from torchshim import _torch
 from torchshim._checks import integer, require_real
-from torchshim.ddp.recording import identity, process
-from torchshim.ddp.recording.record_file import RecordFile
-from torchshim.ddp.recording.stacks import stack_of_error, telling_frames
-from torchshim.ddp.recording.startup._torchshim_startup import UNSEEN_STATUS
 
 if TYPE_CHECKING:
-    from torchshim.ddp.recording.tap import Tap
+    from torchshim.ddp.recording.ddp_recording import DdpRecording
+    from torchshim.ddp.recording.session import Session
 
 MAX_EVERY = 2**31 - 1
 HANG_AFTER_SECONDS = 60.0
 _MAX_HANG_AFTER_SECONDS = 1e9
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _active: list[Recorder] = []
 
@@ -40,10 +38,9 @@ class Recorder:
     CPU, and at each 100th on a GPU, where reading them makes the host wait for the device. After
     `hang_after` seconds without progress every thread's stack is saved; None turns that off.
 
-    It adds no collective. If the disk fills up it warns once, and training goes on.
+    It adds no collective. A folder that cannot be written raises OSError as the block is entered.
+    After that, and on a full disk, a failure gives one warning and training goes on.
     """
-
-    _gives_way = False  # to the script's own recorder
 
     def __init__(
         self,
@@ -53,83 +50,56 @@ class Recorder:
         hang_after: float | None = HANG_AFTER_SECONDS,
     ) -> None:
         model = _torch.unwrap_ddp(ddp_model)
+        from torchshim.ddp.recording.ddp_recording import default_every
+
         self._model = weakref.ref(model)
         self._folder = Path(folder).absolute()
-        if every is None:
-            from torchshim.ddp.recording.tap import DDP_SAMPLE_RATE
-
-            every = 1 if model.device_type == "cpu" else DDP_SAMPLE_RATE
-        self._every = integer("every", every, 1, MAX_EVERY)
+        self._every = integer(
+            "every", default_every(model) if every is None else every, 1, MAX_EVERY
+        )
         self._hang_after = None if hang_after is None else checked_seconds("hang_after", hang_after)
-        self._recording: tuple[RecordFile, Tap, contextlib.ExitStack] | None = None
+        self._session: Session | None = None
+        self._recording: DdpRecording | None = None
 
     def __enter__(self) -> Recorder:
         import torch.distributed as dist
 
-        from torchshim.ddp.recording import watchdog
-        from torchshim.ddp.recording.tap import tap_of
+        from torchshim.ddp.recording import automatic
+        from torchshim.ddp.recording.ddp_recording import DdpRecording
+        from torchshim.ddp.recording.session import Session
 
         model = self._model()
-        others = [other for other in _active if other._model() is model]
-        if model is None or not all(other._gives_way for other in others):
+        if model is None or any(other._model() is model for other in _active):
             raise ValueError("this model is already being recorded, or no longer exists")
         if not dist.is_initialized():
             raise ValueError("the process group is destroyed, so there is nothing to record")
-        for other in others:
-            if other._folder.resolve() == self._folder.resolve():
-                other.__exit__(None, None, None)
-        tap = tap_of(model)
-        run, rank = identity.run_id(), dist.get_rank()
-        # The Python reducer's steps are out of sight, so it would always seem to stand still.
-        hang_after = None if _torch.uses_python_reducer(model) else self._hang_after
-        stacks = watchdog.stacks_path(self._folder, rank)
-        file = RecordFile(
-            self._folder / f"rank{rank}.jsonl",
-            _torch.logger_maps(model.logger),
-            run=run,
-            model=identity.model_id(model, run),
-            global_rank=rank,
-            group=dist.get_process_group_ranks(model.process_group)[0],
-            device=model.device_type,
-            process=process.own_name(),
-            stacks=stacks.name,
-            hang_after_s=hang_after,
-            python_reducer=_torch.uses_python_reducer(model),
-            **_torch.ddp_layout(model),
-        )
-        cleanup = contextlib.ExitStack()
-        cleanup.callback(file.close)
-        tap.add(file, self._every)
-        self._recording = file, tap, cleanup
+        automatic.give_way(model, self._folder)
+        self._session = session = Session(self._folder, self._hang_after)
         _active.append(self)
-        if hang_after is not None:
-            watch = watchdog.Watch(hang_after, tap.track, file)
-            watchdog.start(watch, stacks)
-            cleanup.callback(watchdog.stop, watch)
+        try:
+            session.join()
+            self._recording = DdpRecording(session, model, self._every)
+        except OSError as error:
+            if error.errno not in _DISK_FULL:
+                self.__exit__(None, None, None)
+                raise  # a wrong folder is better found now than after the job
+            session.give_up(error)
+        except Exception as error:
+            session.give_up(error)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._recording is None or self not in _active:
+        if self._session is None or self not in _active:
             return
-        (file, tap, cleanup), self._recording = self._recording, None
+        session, recording = self._session, self._recording
+        self._session = self._recording = None
         _active.remove(self)
-        end: dict[str, Any] = {"end": True}
-        if isinstance(error, SystemExit) and error.code == UNSEEN_STATUS:
-            end["status_unseen"], error = True, None
-        if isinstance(error, SystemExit) and not error.code:
-            error = None
-        logged_error = tap.maps[0].get("error")
-        with cleanup:
-            tap.remove(file, has_succeeded=error is None)
-            end |= tap.track.position
-            if error is not None:
-                end["exception"] = f"{type(error).__name__}: {error}".removesuffix(": ")
-                end["where"] = telling_frames(stack_of_error(error))
-            has_news = error is not None or tap.maps[0].get("error") != logged_error
-            file.note(end, tap.maps if has_news else None)
+        if recording is not None:
+            recording.end(error)
+        session.close(error)
 
     def __repr__(self) -> str:
-        status = "recording" if self._recording else "not recording"
+        status = "recording" if self._session else "not recording"
         return f"<Recorder {status} to {str(self._folder)!r}, every {self._every} step(s)>"
 
 

@@ -1,7 +1,10 @@
-"""The shares of the wall clock for each rank, and step time over the run."""
+"""The verdict, the shares of the wall clock for each rank, and step time over the run."""
 
 from __future__ import annotations
 
+import collections
+import re
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from torchshim._files import replacing
+from torchshim._text import printable
+from torchshim.ddp.diagnosing.analyses.spikes import Spike, spikes
 from torchshim.ddp.diagnosing.examination import Diagnosis
+from torchshim.ddp.diagnosing.findings import name_ranks
 from torchshim.ddp.diagnosing.timings import SHARES
 from torchshim.ddp.reporting.report import rank_means, slow_phases, title
 
@@ -27,6 +33,21 @@ _COLOURS = {
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 _MAX_JOBS = 6
 _MAX_BARS = 64
+_SPIKE_STYLES = (
+    ("#d55e00", "o"),
+    ("#0072b2", "s"),
+    ("#009e73", "D"),
+    ("#cc79a7", "^"),
+    ("#e69f00", "P"),
+)
+_MAX_LABELS = 16
+_TITLE_WIDTH = 125
+_FOLDERS = re.compile(r"(?<= )/\S*/(?=[^/\s]+:\d)")
+
+
+def _literal(text: str) -> str:
+    """Matplotlib reads text between dollar signs as mathematics."""
+    return printable(text).replace("$", r"\$")
 
 
 def _draw_shares(axes: Axes, diagnosis: Diagnosis) -> None:
@@ -46,12 +67,37 @@ def _draw_shares(axes: Axes, diagnosis: Diagnosis) -> None:
     axes.set(xlabel="rank", ylabel="% of the wall clock", ylim=(0, 108))
 
 
+def _draw_spikes(axes: Axes, diagnosis: Diagnosis) -> None:
+    """Each kind of mark stands for a line, and the ranks are written beside each mark."""
+    found, by_place = spikes(diagnosis.job, diagnosis.timings.steady), collections.defaultdict(list)
+
+    def who(own: list[Spike]) -> str:
+        ranks = {rank for spike in own for rank in spike.ranks}
+        is_all = len(ranks) > 1 and all(len(s.ranks) == len(diagnosis.timings.ranks) for s in own)
+        return "all ranks" if is_all else name_ranks(ranks)
+
+    for spike in found:
+        line = spike.line
+        place = f"{Path(line.file).name}:{line.line} in {line.function}" if line else spike.part
+        by_place[place].append(spike)
+    for number, (place, own) in enumerate(by_place.items()):
+        colour, marker = _SPIKE_STYLES[number % len(_SPIKE_STYLES)]
+        label = _literal(f"{who(own)}: {place}") if number < 2 * len(_SPIKE_STYLES) else None
+        fill = colour if number < len(_SPIKE_STYLES) else "white"
+        steps, times = [spike.step for spike in own], [spike.ms for spike in own]
+        axes.plot(steps, times, marker, color=colour, markerfacecolor=fill, label=label)
+    for spike in found[:_MAX_LABELS]:
+        at = spike.step, spike.ms
+        axes.annotate(who([spike]), at, (0, 6), textcoords="offset points", ha="center", fontsize=7)
+
+
 def _draw_steps(axes: Axes, diagnosis: Diagnosis) -> None:
     timings, steady = diagnosis.timings, diagnosis.timings.steady
     marker = "." if len(timings.steps) <= 100 else ""
     axes.plot(timings.steps, timings.step_ms, "k", marker=marker, linewidth=1, label="step time")
     if len(steady.steps):
-        axes.axhline(steady.mean_step_ms, color="#d55e00", linewidth=1, label="mean after warm-up")
+        axes.axhline(steady.mean_step_ms, color="grey", linewidth=1, label="mean after warm-up")
+    _draw_spikes(axes, diagnosis)
     # Warm-up steps can be a hundred times slower, and would flatten the rest.
     ceiling = 1.2 * steady.step_ms.max() if steady.step_ms.any() else None
     axes.set(xlabel="step", ylabel="ms", ylim=(0, ceiling))
@@ -65,17 +111,24 @@ def save_plot(diagnoses: Sequence[Diagnosis], path: Path) -> None:
     timed = [diagnosis for diagnosis in diagnoses if diagnosis.timings.ranks][-_MAX_JOBS:]
     if not timed:
         raise ValueError("there is nothing to plot: these records hold no timings")
-    figure = Figure(figsize=(11, 3.8 * len(timed)), layout="constrained")
+    figure = Figure(figsize=(11, 4.6 * len(timed)), layout="constrained")
     several_runs = len({diagnosis.job.run for diagnosis in timed}) > 1
     for diagnosis, row in zip(
         timed, figure.subfigures(len(timed), squeeze=False).flat, strict=True
     ):
-        row.suptitle(title(diagnosis, several_runs), parse_math=False)
-        for axes, draw in zip(row.subplots(1, 2), (_draw_shares, _draw_steps), strict=True):
+        verdict = textwrap.fill(_FOLDERS.sub("", _literal(diagnosis.summary.verdict)), _TITLE_WIDTH)
+        row.suptitle(verdict, fontsize=10, fontweight="bold")
+        row.supxlabel(_literal(title(diagnosis, several_runs)), fontsize=9)
+        panels = (_draw_shares, 4), (_draw_steps, 2)
+        for axes, (draw, columns) in zip(row.subplots(1, 2), panels, strict=True):
             draw(axes, diagnosis)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.legend(
-                loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize=9
+                loc="lower center",
+                bbox_to_anchor=(0.5, 1),
+                ncols=columns,
+                frameon=False,
+                fontsize=8,
             )
     with replacing(path) as file:
         figure.savefig(file, format=kind, dpi=100)

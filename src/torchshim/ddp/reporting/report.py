@@ -20,6 +20,7 @@ from torchshim.ddp.diagnosing.timings import SHARES
 
 _MAX_ROWS = 16
 _MAX_FINDINGS = 20
+_LEAST_SHARE = 0.01  # of a step, for a line to be listed
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
 _BETWEEN_STEPS = ("data", "optimizer", "evaluation", "other")
 
@@ -86,6 +87,18 @@ def _figures(diagnosis: Diagnosis, summary: Summary) -> list[str]:
     ]
 
 
+def _print_lines(diagnosis: Diagnosis, step_ms: float, console: Console) -> None:
+    lines = [line for line in diagnosis.costliest_lines if line.ms >= _LEAST_SHARE * step_ms]
+    if lines:
+        console.print(Text("Costliest lines, as a mean over the ranks and steps", "bold"))
+        for line in lines:
+            place = printable(f"{line.frame} ({', '.join(line.parts)})")
+            console.print(
+                Text(f"{ms(line.ms):>10} {line.ms / step_ms:4.0%}  {place}"), soft_wrap=True
+            )
+        console.print()
+
+
 def _print_job(diagnosis: Diagnosis, console: Console, several_runs: bool) -> None:
     summary, findings = diagnosis.summary, diagnosis.findings
     console.print(Text(printable(summary.verdict), "bold"), soft_wrap=True)
@@ -95,6 +108,8 @@ def _print_job(diagnosis: Diagnosis, console: Console, several_runs: bool) -> No
         console.print(Text(line), soft_wrap=True)
     console.print(_table(diagnosis, means) if (means := rank_means(diagnosis)) else "No timings.")
     console.print()
+    if summary.step_ms is not None:
+        _print_lines(diagnosis, summary.step_ms["mean"], console)
     for finding in findings[:_MAX_FINDINGS]:
         console.print(Text(f"{finding.severity}: {finding.kind}", _STYLES[finding.severity]))
         # Long words are paths, which must stay in one piece to be clicked or copied.
@@ -137,6 +152,10 @@ def as_json(diagnoses: Sequence[Diagnosis]) -> dict[str, Any]:
                 "comparison": diagnosis.comparison,
                 "sampled_steps": len(diagnosis.timings.steps),
                 "ranks": [_rank_as_json(*entry) for entry in rank_means(diagnosis).items()],
+                "lines": [
+                    {**line.frame._asdict(), "parts": line.parts, "ms": round(line.ms, 3)}
+                    for line in diagnosis.costliest_lines
+                ],
                 "cannot_show": diagnosis.blind_spots,
             }
             for diagnosis in diagnoses

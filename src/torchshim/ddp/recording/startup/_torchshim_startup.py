@@ -1,4 +1,4 @@
-"""Waits for a process to build a DDP model, and tells its recorders how the process ends.
+"""Waits for a process to import torch, starts its recorder, and tells that how the process ends.
 
 Every Python process under a launcher runs this, so it imports neither torch nor torchshim itself.
 """
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 SETTINGS = "TORCHSHIM_RECORD"
-"""The variable that holds the launching process's id, `every`, `hang_after` and the folder."""
+"""The variable that holds the fields of `Settings`, joined by colons."""
 
 UNSEEN_STATUS = "torchshim: unseen"
 """Stands for the code of a `raise SystemExit`, which Python shows to no hook."""
@@ -28,6 +28,13 @@ UNSEEN_STATUS = "torchshim: unseen"
 _AUTOMATIC = "torchshim.ddp.recording.automatic"
 _exits = [SystemExit(UNSEEN_STATUS)]  # the latest
 _outermost_frames: list[FrameType] = []  # of the main thread
+
+
+class Settings:
+    def __init__(self, text: str) -> None:
+        launcher, self.launch, every, hang_after, self.folder = text.split(":", 4)
+        self.launcher = int(launcher)  # the id of the process that ran `torchshim record`
+        self.every, self.hang_after = int(every) if every else None, float(hang_after)
 
 
 class _AfterImport:
@@ -54,24 +61,73 @@ class _AfterImport:
         return spec
 
 
+@functools.cache
 def _automatic() -> Any:
     try:
-        return importlib.import_module(_AUTOMATIC)
-    except ImportError as error:
+        automatic = importlib.import_module(_AUTOMATIC)
+    except Exception as error:
         print(f"torchshim: {sys.executable} is not recorded: {error}", file=sys.stderr)
         return None
+    _watch_the_exits()
+    return automatic
 
 
-def _after_construction(cls: Any, action: Callable[[Any, Any], None]) -> None:
-    construct = cls.__init__
+def _after_call(owner: Any, name: str, action: Callable[[Any], None]) -> None:
+    """`action` gets the method's `self`."""
+    method = getattr(owner, name)
 
-    @functools.wraps(construct)
-    def construct_and_act(self: Any, *args: Any, **kwargs: Any) -> None:
-        construct(self, *args, **kwargs)
-        if automatic := _automatic():
-            action(automatic, self)
+    @functools.wraps(method)
+    def call_and_act(self: Any, *args: Any, **kwargs: Any) -> None:
+        method(self, *args, **kwargs)
+        action(self)
 
-    cls.__init__ = construct_and_act
+    setattr(owner, name, call_and_act)
+
+
+def _watch_joining(recorder: Callable[[], Any]) -> None:
+    c10d = sys.modules["torch.distributed.distributed_c10d"]
+    initialize = c10d.init_process_group
+
+    @functools.wraps(initialize)
+    def initialize_watched(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("world_size", "rank"), args[3:], strict=False)) | kwargs
+        own = recorder()
+        end_joining = own and own.begin_joining(given.get("rank"), given.get("world_size"))
+        try:
+            return initialize(*args, **kwargs)
+        finally:
+            if end_joining:
+                end_joining()
+
+    for name in ("", ".distributed_c10d", ".device_mesh"):
+        module: Any = sys.modules.get(f"torch.distributed{name}")
+        if getattr(module, "init_process_group", None) is initialize:
+            module.init_process_group = initialize_watched
+
+
+def _replicated_module() -> Any:
+    """The user's module, if it is `replicate` that builds a DDP model for its parameters."""
+    frame = sys._getframe(3)
+    is_replicate = frame.f_globals.get("__name__") == "torch.distributed._composable.replicate"
+    return frame.f_locals.get("module") if is_replicate else None
+
+
+def _start_with_torch(settings: Settings, torch: Any) -> None:
+    def recorder() -> Any:
+        return (automatic := _automatic()) and automatic.start(settings)
+
+    def record_ddp(model: Any) -> None:
+        if own := recorder():
+            own.record_ddp(model, _replicated_module())
+
+    def expect_optimizer(optimizer: Any) -> None:
+        if own := recorder():
+            own.expect_optimizer()
+
+    if recorder():
+        _watch_joining(recorder)
+        _after_call(torch.nn.parallel.DistributedDataParallel, "__init__", record_ddp)
+        _after_call(torch.optim.Optimizer, "__init__", expect_optimizer)
 
 
 def finish(error: BaseException | None = None) -> None:
@@ -105,12 +161,14 @@ def _finish_with_child(module: Any) -> None:
 
 
 def _watch_the_exits() -> None:
-    """Only a process with a model is changed so. Exit handlers are not told why Python ends."""
+    """Only a process with torch is changed so. Exit handlers are not told why Python ends."""
     import threading
     import traceback
 
+    from torchshim.ddp.recording.stacks import frame_of
+
     show_exception, exit_now = sys.excepthook, os._exit
-    if main := sys._current_frames().get(threading.main_thread().ident or 0):
+    if main := frame_of(threading.main_thread().ident or 0):
         *_, (outermost, _) = traceback.walk_stack(main)
         _outermost_frames.append(outermost)
 
@@ -159,7 +217,7 @@ def _uncaught_error() -> BaseException | None:
     return None
 
 
-def _sizes(folder: str) -> dict[str, int]:
+def file_sizes(folder: str) -> dict[str, int]:
     try:
         return {f.name: f.stat().st_size for f in os.scandir(folder) if f.name.endswith(".jsonl")}
     except OSError:
@@ -169,41 +227,25 @@ def _sizes(folder: str) -> dict[str, int]:
 def install() -> None:
     if SETTINGS not in os.environ:
         return
-    launcher, every, hang_after, folder = os.environ[SETTINGS].split(":", 3)
-    watch_the_exits = functools.cache(_watch_the_exits)
-
-    def record(automatic: Any, model: Any) -> None:
-        watch_the_exits()
-        automatic.record(model, folder, int(every) if every else None, float(hang_after))
-
-    def pass_over_fsdp(automatic: Any, model: Any) -> None:
-        automatic.pass_over("FSDP", folder)
-
-    def after(class_name: str, action: Callable[[Any, Any], None]) -> Callable[[Any], None]:
-        return lambda module: _after_construction(getattr(module, class_name), action)
-
-    changes = {
-        "torch.nn.parallel.distributed": after("DistributedDataParallel", record),
-        "torch.distributed.fsdp._fully_shard._fsdp_state": after("FSDPState", pass_over_fsdp),
-        "torch.distributed.fsdp.fully_sharded_data_parallel": after(
-            "FullyShardedDataParallel", pass_over_fsdp
-        ),
+    settings = Settings(os.environ[SETTINGS])
+    changes: dict[str, Callable[[Any], None]] = {
+        "torch": functools.partial(_start_with_torch, settings),
         "multiprocessing.process": _finish_with_child,
     }
     for name in changes.keys() & sys.modules.keys():
         changes[name](sys.modules[name])
-    # This cannot wait for a model: `sys.exit(main())` looks the function up first.
+    # This cannot wait for torch: `sys.exit(main())` looks the function up first.
     sys.exit = _noting_the_status(sys.exit)
     if quitter := getattr(builtins, "exit", None):
         type(quitter).__call__ = _noting_the_status(type(quitter).__call__)
     sys.meta_path.insert(0, _AfterImport(changes))
-    before = _sizes(folder) if int(launcher) == os.getpid() else None
+    before = file_sizes(settings.folder) if settings.launcher == os.getpid() else None
 
     @atexit.register
     def finish_at_exit() -> None:
         finish(_uncaught_error())
-        if int(launcher) == os.getpid() and before == _sizes(folder):
-            message = "nothing was recorded: the command built no DDP model on this machine"
+        if settings.launcher == os.getpid() and before == file_sizes(settings.folder):
+            message = "nothing was recorded: the command trained no torch model on this machine"
             print(f"torchshim: {message}", file=sys.stderr)
 
 

@@ -1,0 +1,113 @@
+"""Numbering the places in a script where time is spent or collectives are called."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import re
+from types import CodeType, FrameType
+from typing import Any
+
+from torchshim.ddp.recording.bytecode import discards_result, loops_around
+from torchshim.ddp.recording.stacks import Origin, origin_of
+
+UNKNOWN_SITE = 0
+_MAX_SITES = 5000
+_USER, _LIBRARY = Origin.USER, Origin.LIBRARY  # an enum's members are slow to look up
+_OURS = os.path.dirname(__file__)
+# Losses, layers, clipping, scaling and compiled code, when they run outside any timed call.
+_TRAINING_CODE = re.compile(
+    r"/torch/(nn/(functional|utils/|modules/(?!module\.|container\.))|optim/|amp/|_dynamo/)"
+    r"|/torchinductor_"
+)
+
+LoopCode = dict[int, tuple[CodeType, int]]
+"""The functions that were on the stack in a backward pass, by id, each with its offset."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _classified(file: str) -> tuple[Origin, bool]:
+    return origin_of(file), _TRAINING_CODE.search(file) is not None
+
+
+def loop_code_of(frame: FrameType | None) -> LoopCode:
+    found = {}
+    while frame is not None:
+        if origin_of(frame.f_code.co_filename) is not Origin.MACHINERY:
+            found[id(frame.f_code)] = frame.f_code, frame.f_lasti
+        frame = frame.f_back
+    return found
+
+
+def _has_left_loop(frame: FrameType | None, loop_code: LoopCode) -> bool:
+    """Whether the thread is past all the loops of the function that holds the training loop."""
+    while frame is not None:
+        code, offset = loop_code.get(id(frame.f_code), (None, 0))
+        if code is not None and (loops := loops_around(code, offset)):
+            return frame.f_lasti not in loops[-1].offsets
+        frame = frame.f_back
+    return any(loops_around(code, offset) for code, offset in loop_code.values())
+
+
+def _place(frame: FrameType) -> tuple[str, int, str]:
+    return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
+
+
+class Sites:
+    """`definitions` grows by one line of the file for each new site."""
+
+    def __init__(self, definitions: list[dict[str, Any]]) -> None:
+        self._definitions = definitions
+        self._numbers: dict[object, int] = {}
+        self._foreign = {UNKNOWN_SITE}
+        self._counter = itertools.count(1)
+
+    def is_foreign(self, site: int) -> bool:
+        """Whether none of its frames is the user's."""
+        return site in self._foreign
+
+    def of(
+        self, frame: FrameType | None, phase: str, loop_code: LoopCode, only_caller: bool = False
+    ) -> int:
+        """Keeps the user's two innermost frames, and their last one within the training loop."""
+        own: list[FrameType] = []
+        library = loop = None
+        is_training_code = is_in_call = is_inside = False
+        while frame is not None and not (own and loop):
+            code = frame.f_code
+            origin, trains = _classified(code.co_filename)
+            if origin is _USER:
+                own.append(frame)
+            elif origin is _LIBRARY and library is None and not own:
+                library = code.co_filename, code.co_firstlineno, code.co_name
+            if loop is None:
+                if id(code) in loop_code:
+                    loop, is_inside = frame, bool(own)
+                else:
+                    is_training_code |= trains
+                    is_in_call = is_in_call or not code.co_filename.startswith(_OURS)
+            frame = frame.f_back
+        kept = own[-1:] if only_caller else own[:2] + own[2:][-1:] * (loop is not None)
+        where = (*([library] if library and not only_caller else ()), *map(_place, kept))
+        offset = loop.f_lasti if loop and is_in_call and phase == "other" else None
+        key = phase, where, is_training_code and phase == "other", offset
+        if (number := self._numbers.get(key)) is not None:
+            return number
+        if len(self._numbers) >= _MAX_SITES:
+            return UNKNOWN_SITE
+        definition: dict[str, object] = {"phase": phase, "where": where}
+        if loop is not None and not is_inside:
+            definition["framework"] = True
+        if phase in ("other", "wait") and loop_code and _has_left_loop(loop, loop_code):
+            definition["after_loop"] = True
+        if key[2]:
+            definition["role"] = "training"
+        elif loop is not None and offset is not None:
+            definition["role"] = "effect" if discards_result(loop.f_code, offset) else "value"
+        # Two threads may each number the same site, which does no harm.
+        self._definitions.append({"site": (number := next(self._counter)), **definition})
+        self._numbers[key] = number
+        if not own:
+            self._foreign.add(number)
+        return number

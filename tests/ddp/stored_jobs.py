@@ -1,0 +1,86 @@
+"""Recordings of real jobs, on which the exact verdicts are tested.
+
+A live job's verdict depends on its host: where gloo is slow, a healthy job is rightly called
+`comm_bound`. To record the jobs again, run this on an idle machine, in the folder `tests`. If a
+test then fails, see whether the host added a real slowdown to that recording.
+
+    python -m ddp.stored_jobs [NAME...]
+"""
+
+import atexit
+import functools
+import shutil
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from ddp.recording.jobs import marked_line, run_to_the_end
+from support import FIXTURES, ROOT
+
+from torchshim import ddp
+
+SCRIPTS, STORE = Path(__file__).with_name("recording"), FIXTURES / "recorded-jobs"
+SHARED_FAULTS = ["healthy", "slow_batch", "logging_on_all", "save", "logging", "slow_layer"]
+RANKS = {"ddp": 2, "replicate": 2, "fsdp": 3, "tensor": 2, "by_hand": 3, "alone": 0}
+FAULTS_OF = dict.fromkeys(RANKS, SHARED_FAULTS) | {
+    "ddp": [*SHARED_FAULTS, "logging_after_backward", "uneven", "collector", "leak"],
+    "alone": [*SHARED_FAULTS[:4], "collector", "leak"],
+}
+SLOWDOWNS = """
+    healthy eval eval_of_a_copy norm_accum synced_accum gan joined data norm_accum_data
+    norm_accum_forward reentrant_forward backward logged_optimizer gan_forward chained_forward
+    chained_first_backward starved starved_workers comm rotating rotating_rows save save_barrier gc
+    eval0 drift
+"""
+# The number of ranks, the options of `torchshim record`, the script and its arguments.
+JOBS = {kind: (RANKS[kind], [], "any_job.py", [kind, *FAULTS_OF[kind]]) for kind in RANKS} | {
+    "slowdowns": (3, [], "faulty_job.py", SLOWDOWNS.split()),
+    "leaks": (2, [], "any_job.py", ["ddp", "leak_and_7", "leak_and_30"]),
+    "sampled": (2, ["--every", 8], "faulty_job.py", ["rotating", "save"]),
+    "causes": (2, [], "causes_job.py", []),
+}
+
+
+def record(name, folder):
+    ranks, flags, script, arguments = JOBS[name]
+    assert not any(run_to_the_end(ranks, folder, SCRIPTS / script, *arguments, flags=flags))
+    return folder
+
+
+def store(name):
+    """The script is kept too, so that its line numbers stay those of the recording."""
+    script = JOBS[name][2]
+    places = {SCRIPTS: "/src", sys.prefix: "/venv", sys.base_prefix: "/usr", ROOT: "/checkout"}
+    with tempfile.TemporaryDirectory() as folder:
+        files = sorted(record(name, Path(folder)).glob("*.jsonl"))
+        with zipfile.ZipFile(STORE / f"{name}.zip", "w", zipfile.ZIP_LZMA) as archive:
+            archive.write(SCRIPTS / script, script)
+            for file in files:
+                text = file.read_text()
+                for place, short in places.items():
+                    text = text.replace(f'"{place}/', f'"{short}/')
+                archive.writestr(file.name, text)
+
+
+@functools.cache
+def stored(name):
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    shutil.unpack_archive(STORE / f"{name}.zip", folder.name)
+    return Path(folder.name)
+
+
+def stored_place(name, word):
+    """The file and line, as the recording has them, whose comment has that word."""
+    script = JOBS[name][2]
+    return f"/src/{script}", marked_line(stored(name) / script, word)
+
+
+def records_of(folder, fault):
+    return [snapshot for snapshot in ddp.read(folder) if snapshot.model.split(".")[0] == fault]
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or JOBS:
+        store(name)

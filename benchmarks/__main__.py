@@ -21,6 +21,8 @@ NAMES = [
     "loader_jpeg",
     "ddp",
     "ddp_report",
+    "ddp_gains",
+    "ddp_healthy",
     "build",
     "compilers",
 ]

@@ -13,21 +13,41 @@ import torch.distributed as dist
 
 import torchshim
 from benchmarks.timing import duration, print_table
+from torchshim.ddp.recording import sampler
+from torchshim.ddp.recording.automatic import ProcessRecorder
+from torchshim.ddp.recording.startup._torchshim_startup import Settings
 
 STEP_SECONDS = 0.020
-STEPS = 12
-ROUNDS = 100
+STEPS = 24
+WARM_UP_STEPS = 9
+ROUNDS = 40
+MATRIX = torch.ones(64, 64)
 
 
-def spin():
-    deadline = time.perf_counter() + STEP_SECONDS
-    while time.perf_counter() < deadline:
-        pass
+def keep_busy(work, usual_seconds):
+    """Gives the time for which the thread was held up, as by the sampler's taking the GIL."""
+    held, now = 0.0, time.perf_counter()
+    deadline = now + STEP_SECONDS
+    while now < deadline:
+        work()
+        before, now = now, time.perf_counter()
+        held += (now - before) * (now - before > usual_seconds)
+    return held
+
+
+def python():
+    return keep_busy(lambda: None, 3e-6)
+
+
+def operators():
+    """Each releases the GIL."""
+    return keep_busy(lambda: MATRIX.mm(MATRIX), 25e-6)
 
 
 def sleep():
     """Leaves the caches cold, as a real model's step does."""
     time.sleep(STEP_SECONDS)
+    return 0
 
 
 def single_rank_model():
@@ -37,8 +57,17 @@ def single_rank_model():
     return torch.nn.parallel.DistributedDataParallel(layers)
 
 
+@contextlib.contextmanager
+def recorded_process(model, folder):
+    """What `torchshim record` sets up in a process."""
+    recorder = ProcessRecorder(Settings(f"0:benchmark::60:{folder}"))
+    recorder.expect_optimizer()
+    yield
+    recorder.finish(None)
+
+
 def train(model, steps, pause, recorder=None):
-    """The time of each step, with its pause counted as exactly 20 ms."""
+    """The time of each step, with its pause counted as 20 ms and what it was held up."""
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
     loader = torch.utils.data.DataLoader(torch.ones(steps, 8))
     times = []
@@ -48,31 +77,33 @@ def train(model, steps, pause, recorder=None):
             model(batch).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-            times.append(time.perf_counter() - resumed + STEP_SECONDS)
-            pause()
+            times.append(time.perf_counter() - resumed + STEP_SECONDS + pause())
             resumed = time.perf_counter()
-    return times[1:]
+    return times[WARM_UP_STEPS:]
 
 
 def main():
-    model, rows = single_rank_model(), []
+    torch.set_num_threads(1)
+    # The recordings here are short, so they begin at the rate that a job reaches after 6 seconds.
+    sampler._FIRST_INTERVAL_MS = sampler._LAST_INTERVAL_MS
+    wrapped, rows = single_rank_model(), []
+    plain = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+    jobs = {"DDP": (wrapped, torchshim.ddp.Recorder), "No DDP": (plain, recorded_process)}
     with tempfile.TemporaryDirectory() as scratch:
-        for pause, every in ((spin, 1), (sleep, 1), (sleep, 10)):
-            plain, recorded = [], []
-            for _ in range(ROUNDS):
-                recorder = torchshim.ddp.Recorder(model, scratch, every)
-                plain.append(statistics.median(train(model, STEPS, pause)))
-                recorded.append(statistics.median(train(model, STEPS, pause, recorder)))
-            step = statistics.median(plain)
-            added = statistics.median(map(operator.sub, recorded, plain))
-            figures = duration(step), duration(added), f"{added / step:.2%}"
-            rows.append([pause.__name__, str(every), *figures])
-        print_table(["The 20 ms", "`every`", "Step without a recorder", "Added", "Share"], rows)
-
-        rows = []
-        for every in (1, 10):
-            train(model, 300, sleep, torchshim.ddp.Recorder(model, f"{scratch}/{every}", every))
-            size = Path(scratch, str(every), "rank0.jsonl").stat().st_size
-            rows.append([str(every), f"{size / 300:.0f}"])
-        print_table(["`every`", "Bytes a step"], rows)
+        for name, (model, recorder) in jobs.items():
+            folder = Path(scratch, name)
+            train(model, 300, sleep, recorder(model, folder))
+            size = f"{(folder / 'rank0.jsonl').stat().st_size / 300:.0f}"
+            for pause in (python, operators, sleep):
+                without, added = [], []
+                for _ in range(ROUNDS):
+                    without.append(statistics.median(train(model, STEPS, pause)))
+                    recorded = train(model, STEPS, pause, recorder(model, scratch))
+                    added.append(statistics.median(recorded))
+                step = statistics.median(without)
+                extra = statistics.median(map(operator.sub, added, without))
+                figures = duration(step), duration(extra), f"{extra / step:.2%}", size
+                rows.append([name, pause.__name__, *figures])
+    headings = "Job", "The 20 ms", "Step without a recorder", "Added", "Share", "Bytes a step"
+    print_table(list(headings), rows)
     dist.destroy_process_group()

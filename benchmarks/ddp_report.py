@@ -11,7 +11,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 import torchshim
-from benchmarks.ddp import single_rank_model, train
+from benchmarks.ddp import single_rank_model, sleep, train
 from benchmarks.timing import duration, print_table
 
 RANKS = 256
@@ -24,21 +24,12 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
-def as_format_1(snapshots):
-    lines = []
-    for snapshot in snapshots:
-        maps = snapshot.data.to_dict()
-        record = {"version": 1, "run": snapshot.run, "model": snapshot.model, **maps}
-        lines.append(json.dumps(record, separators=(",", ":")) + "\n")
-    return "".join(lines)
-
-
 def measure(text, folder):
     """Every rank gets a copy of one real recording."""
     folder.mkdir()
-    text = text.replace('"world_size":1}', f'"world_size":{RANKS}}}')
+    text = text.replace('"world_size":1', f'"world_size":{RANKS}')
     for rank in range(RANKS):
-        (folder / f"rank{rank}.jsonl").write_text(text.replace('"rank":0,', f'"rank":{rank},'))
+        (folder / f"rank{rank}.jsonl").write_text(text.replace('rank":0,', f'rank":{rank},'))
     os.sync()
     started = time.perf_counter()
     result = subprocess.run(
@@ -56,12 +47,9 @@ def measure(text, folder):
 
 
 def main():
-    model, rows = single_rank_model(), []
+    model = single_rank_model()
     with tempfile.TemporaryDirectory() as scratch:
-        train(model, STEPS, lambda: None, torchshim.ddp.Recorder(model, scratch))
-        recorded = Path(scratch, "rank0.jsonl")
-        texts = {"2": recorded.read_text(), "1": as_format_1(torchshim.ddp.read(recorded))}
-        for version, text in texts.items():
-            rows.append([version, *measure(text, Path(scratch, version))])
-    print_table(["Format", "Files", "Report", "Peak memory", "`json.loads`", "Ratio"], rows)
+        train(model, STEPS, sleep, torchshim.ddp.Recorder(model, scratch))
+        row = measure(Path(scratch, "rank0.jsonl").read_text(), Path(scratch, "all"))
+    print_table(["Files", "Report", "Peak memory", "`json.loads`", "Ratio"], [row])
     dist.destroy_process_group()

@@ -106,6 +106,8 @@ def test_ctrl_c_during_a_collection_reaches_the_job(tmp_path):
 
         __del__ = functools.partial(ctypes.PyDLL(None).kill, os.getpid(), signal.SIGINT)
 
+    # A suite that a shell runs in the background inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     model = single_rank_model()
     with ddp.Recorder(model, tmp_path), pytest.raises(KeyboardInterrupt):
         garbage = Interrupts()

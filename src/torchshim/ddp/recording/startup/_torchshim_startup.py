@@ -245,7 +245,7 @@ def install() -> None:
     def finish_at_exit() -> None:
         finish(_uncaught_error())
         if settings.launcher == os.getpid() and before == file_sizes(settings.folder):
-            message = "nothing was recorded: the command trained no torch model on this machine"
+            message = "nothing was recorded. Did the command train a torch model on this machine?"
             print(f"torchshim: {message}", file=sys.stderr)
 
 

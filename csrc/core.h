@@ -77,7 +77,7 @@ unsigned fork_depth();
   _(TracingSession) _(Code) _(ExecutionPlan) _(Object) _(Module) _(ClassType) _(Method)          \
   _(ModulePolicy) _(ParameterPolicy) _(BufferPolicy) _(AttributePolicy) _(SlotCursor)            \
   _(DistributedRandomSampler) _(ElasticSampler) _(DataLoaderOptions) _(TensorDataset)            \
-  _(UsageQueue) _(PythonDataset) _(Gatherer) _(DistributedRandomTensorDataLoader)
+  _(UsageQueue) _(PythonDataset) _(Gatherer) _(ImagePass) _(DistributedRandomTensorDataLoader)
 // clang-format on
 
 enum class Kind {

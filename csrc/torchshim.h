@@ -113,6 +113,7 @@ typedef struct ts_sampler ts_sampler;
 typedef struct ts_options ts_options;
 typedef struct ts_dataset ts_dataset;
 typedef struct ts_gatherer ts_gatherer;
+typedef struct ts_images ts_images;
 typedef struct ts_loader ts_loader;
 
 #pragma GCC visibility push(default)
@@ -377,9 +378,27 @@ ts_new ts_dataset_from_host(ts_request fetch);
 
 ts_new ts_gatherer_new(ts_dataset *dataset, size_t batch_size, int pin_memory);
 ts_reply ts_gatherer_gather(ts_gatherer *gatherer, const char *rows, size_t count);
+ts_status ts_gather_on_one_thread(void);
 
-// ---- data/torch_shuffle.cpp ----
+// ---- data/images.cpp ----
 
+// Padding by a negative amount crops.
+typedef enum ts_image_step {
+  TS_PAD_CONSTANT,
+  TS_PAD_EDGE,
+  TS_PAD_REFLECT,
+  TS_PAD_SYMMETRIC,
+  TS_RANDOM_CROP,
+  TS_RANDOM_FLIP
+} ts_image_step;
+
+ts_new ts_images_new(ts_request request);
+ts_reply ts_images_read(ts_images *images, uintptr_t source, int64_t stride, size_t size,
+                        const char *rows, size_t count, void *draws, size_t draws_per_row);
+
+// ---- data/torch_generator.cpp ----
+
+ts_status ts_torch_draw(uintptr_t cpu_generator, void *words, size_t count);
 ts_status ts_torch_shuffle(uintptr_t cpu_generator, void *rows, size_t count);
 
 // ---- data/loader.cpp and data/jobs.cpp ----

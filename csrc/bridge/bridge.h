@@ -19,6 +19,18 @@ PyObject *bridge_take(ts_reply reply, PyObject *wrap);
 PyObject *bridge_new_capsule(void *managed, int versioned);
 PyObject *bridge_consume_capsule(PyObject *module, PyObject *arguments);
 
+// How CPython lays a list out. The stable ABI leaves that open, so `bridge_items_of` checks it.
+typedef struct {
+  PyVarObject head;
+  PyObject **items;
+  Py_ssize_t allocated;
+} BridgeList;
+
+// A list's items, or NULL. Calling PyList_GetItem for each would show in a small batch's time.
+PyObject *const *bridge_items_of(PyObject *list);
+
+int bridge_guards_hold(PyObject *guards);
+PyObject *bridge_read_items(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *bridge_gather_planned(PyObject *module, PyObject *planned);
 PyObject *bridge_index_table(PyObject *module, PyObject *items);
 PyObject *bridge_look_up(PyObject *module, PyObject *const *arguments, Py_ssize_t count);

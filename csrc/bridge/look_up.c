@@ -17,16 +17,8 @@ typedef struct {
 
 static const intptr_t UNIT = sizeof(void *); // of those distances
 
-// How CPython lays a list out. The stable ABI leaves that open, so `items_of` checks it.
-typedef struct {
-  PyVarObject head;
-  PyObject **items;
-  Py_ssize_t allocated;
-} List;
-
-// Calling PyList_GetItem for each row would take a tenth of a small batch's time.
-static PyObject *const *items_of(PyObject *list) {
-  const List *known = (const List *)list;
+PyObject *const *bridge_items_of(PyObject *list) {
+  const BridgeList *known = (const BridgeList *)list;
   const Py_ssize_t last = PyList_Size(list) - 1;
   const int fits = last >= 0 && known->allocated > last && known->allocated <= 4 * last + 16 &&
                    known->items[last] == PyList_GetItem(list, last);
@@ -109,7 +101,7 @@ PyObject *bridge_look_up(PyObject *Py_UNUSED(module), PyObject *const *arguments
   const uint64_t *rows = (const uint64_t *)PyBytes_AsString(arguments[2]);
   const size_t known = table_bytes == 0 ? 0 : (table_bytes - sizeof(Table)) / sizeof(Entry);
   const size_t length = (size_t)PyBytes_Size(arguments[2]) / sizeof(int64_t);
-  PyObject *const *items = items_of(list);
+  PyObject *const *items = bridge_items_of(list);
   uint64_t highest = 0;
   for (size_t i = 0; i < length; ++i) {
     highest = rows[i] > highest ? rows[i] : highest;

@@ -30,6 +30,11 @@ static PyObject *take(PyObject *Py_UNUSED(module), PyObject *const *arguments, P
   return PyErr_Occurred() ? NULL : bridge_take(reply, count == 2 ? arguments[1] : Py_None);
 }
 
+static PyObject *guards_hold(PyObject *Py_UNUSED(module), PyObject *guards) {
+  const int holds = bridge_guards_hold(guards);
+  return PyErr_Occurred() ? NULL : PyBool_FromLong(holds);
+}
+
 static PyObject *next_thread_number(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
   PyThreadState *state = PyThreadState_New(PyInterpreterState_Get());
   if (state == NULL) {
@@ -49,6 +54,8 @@ static PyMethodDef methods[] = {
     {"consume_capsule", bridge_consume_capsule, METH_VARARGS, NULL},
     {"call_then_clean_up", bridge_call_then_clean_up, METH_VARARGS, NULL},
     {"gather_planned", bridge_gather_planned, METH_O, NULL},
+    {"guards_hold", guards_hold, METH_O, NULL},
+    {"read_items", (PyCFunction)(void (*)(void))bridge_read_items, METH_FASTCALL, NULL},
     {"index_table", bridge_index_table, METH_O, NULL},
     {"look_up", (PyCFunction)(void (*)(void))bridge_look_up, METH_FASTCALL, NULL},
     {"next_thread_number", next_thread_number, METH_NOARGS, NULL},

@@ -1,45 +1,13 @@
 // Gathers the next of a pass's planned batches. For a small batch, the same steps in Python would
-// take as long as the copying. `dropin/gathering.py` has them too, and builds the job.
+// take as long as the copying. `data/layout_reader.py` has them too, and builds the job.
 #include "bridge.h"
 
-enum { ATTRIBUTES, LISTS, CHECK, ROWS, BYTES, PICKS, GATHER, GATHERER, WRAP, BUILD, FIELDS };
+enum { GUARDS, ROWS, BYTES, PICKS, GATHER, GATHERER, WRAP, PROGRAM, BUILD, FIELDS };
 
 typedef ts_reply (*Gather)(ts_gatherer *, const char *, size_t);
 
 static void *address(PyObject *job, int field) {
   return PyLong_AsVoidPtr(PyTuple_GetItem(job, field));
-}
-
-// A guard is a list, and a tuple of the items that it had.
-static int list_is_unchanged(PyObject *guard) {
-  PyObject *list = PyTuple_GetItem(guard, 0), *items = PyTuple_GetItem(guard, 1);
-  const Py_ssize_t count = PyTuple_Size(items);
-  int is_same = PyList_Size(list) == count;
-  for (Py_ssize_t i = 0; is_same && i < count; ++i) {
-    is_same = PyList_GetItem(list, i) == PyTuple_GetItem(items, i);
-  }
-  return is_same;
-}
-
-static int guards_hold(PyObject *job) {
-  PyObject *attributes = PyTuple_GetItem(job, ATTRIBUTES), *check = PyTuple_GetItem(job, CHECK);
-  int holds = 1;
-  for (Py_ssize_t i = 0, count = PyTuple_Size(attributes); holds && i < count; ++i) {
-    PyObject *guard = PyTuple_GetItem(attributes, i);
-    PyObject *value = PyObject_GetAttr(PyTuple_GetItem(guard, 0), PyTuple_GetItem(guard, 1));
-    holds = value == PyTuple_GetItem(guard, 2);
-    Py_XDECREF(value);
-  }
-  PyObject *lists = PyTuple_GetItem(job, LISTS);
-  for (Py_ssize_t i = 0, count = PyTuple_Size(lists); holds && i < count; ++i) {
-    holds = list_is_unchanged(PyTuple_GetItem(lists, i));
-  }
-  if (holds && check != Py_None) {
-    PyObject *result = PyObject_CallNoArgs(check);
-    holds = result == Py_True;
-    Py_XDECREF(result);
-  }
-  return holds;
 }
 
 // Takes over `argument`. None stands for a failure, and passes through.
@@ -68,8 +36,15 @@ static PyObject *gather(PyObject *job, Py_ssize_t offset) {
   PyThreadState *thread = PyEval_SaveThread();
   const ts_reply reply = function(gatherer, data, (size_t)bytes / sizeof(int64_t));
   PyEval_RestoreThread(thread);
+  PyObject *batch = bridge_take(reply, PyTuple_GetItem(job, WRAP));
+  PyObject *program = PyTuple_GetItem(job, PROGRAM);
+  if (batch != NULL && batch != Py_None && program != Py_None) {
+    PyObject *columns = batch;
+    batch = PyObject_CallFunctionObjArgs(program, columns, rows, NULL);
+    Py_DECREF(columns);
+  }
   Py_DECREF(rows);
-  return apply(PyTuple_GetItem(job, BUILD), bridge_take(reply, PyTuple_GetItem(job, WRAP)));
+  return apply(PyTuple_GetItem(job, BUILD), batch);
 }
 
 // `planned` is a list of the job and then of offsets into its rows, the next batch's last.
@@ -78,7 +53,8 @@ PyObject *bridge_gather_planned(PyObject *Py_UNUSED(module), PyObject *planned) 
   PyObject *job = Py_XNewRef(length > 1 ? PyList_GetItem(planned, 0) : NULL), *batch = NULL;
   if (job != NULL && PyTuple_Check(job) && PyTuple_Size(job) >= FIELDS) {
     const Py_ssize_t offset = PyLong_AsSsize_t(PyList_GetItem(planned, length - 1));
-    batch = offset >= 0 && guards_hold(job) ? gather(job, offset) : NULL;
+    batch = offset >= 0 && bridge_guards_hold(PyTuple_GetItem(job, GUARDS)) ? gather(job, offset)
+                                                                            : NULL;
   }
   // The batch counts only now, and only if no other thread has taken it meanwhile.
   const int is_ours = batch != NULL && batch != Py_None && PyList_Size(planned) == length &&

@@ -51,9 +51,9 @@ public:
     double batch_bytes = 0; // an expanded column's size may not fit an integer
     for (const Column &column : *columns_) {
       const Part &part = column.front();
-      row_bytes_ += part.layout.row_bytes;
+      row_bytes_ += column.row_bytes();
       batch_bytes += std::accumulate(part.sizes.begin() + 1, part.sizes.end(),
-                                     double(batch_rows * c10::elementSize(part.dtype)),
+                                     double(batch_rows * c10::elementSize(column.dtype())),
                                      std::multiplies<double>());
     }
     if (batch_bytes > kMaxBatchBytes) {
@@ -64,8 +64,7 @@ public:
                                           batching.one_at_a_time ? 1 : kMaxBatchesPerJob);
     const size_t max_spares = batches_per_job_ * (batching.max_jobs + 1) + 2;
     for (const Column &column : *columns_) {
-      pools_.push_back(
-          std::make_shared<BufferPool>(batch_rows * column.front().layout.row_bytes, max_spares));
+      pools_.push_back(std::make_shared<BufferPool>(batch_rows * column.row_bytes(), max_spares));
     }
     pools_.push_back(std::make_shared<BufferPool>(batch_rows, max_spares));
   }
@@ -101,8 +100,8 @@ public:
         out.tensors[batch * width_ + i] = select((*columns_)[i], out.span, batch);
       }
     }
-    const at::Tensor &leader = columns_->front().front().tensor;
-    if (batching_.with_mask && leader.defined() && !leader.is_cpu()) {
+    const at::Tensor leader = batching_.with_mask ? columns_->front().front().tensor : at::Tensor();
+    if (leader.defined() && !leader.is_cpu()) {
       for (size_t i = width_ - 1; i < out.tensors.size(); i += width_) {
         const at::Tensor mask(out.tensors[i]);
         out.tensors[i] = leader.is_cuda()
@@ -123,9 +122,6 @@ public:
   }
 
 private:
-  // OpenMP's threads do not survive a fork.
-  static size_t usable_threads() { return fork_depth() > 0 ? 1 : at::get_num_threads(); }
-
   void gather(Gathering &job, size_t max_threads) const {
     const size_t threads =
         std::clamp<size_t>(job.span.count * row_bytes_ / kMinBytesPerThread, 1, max_threads);
@@ -155,7 +151,8 @@ private:
   void allocate_batch(const Span &span, size_t first, size_t rows, Batches &out,
                       std::vector<char *> &targets) const {
     for (size_t i = 0; i < columns_->size(); ++i) {
-      const Part &part = (*columns_)[i].front();
+      const Column &column = (*columns_)[i];
+      const Part &part = column.front();
       if (part.needs_operator) {
         out.tensors.emplace_back();
         targets.push_back(nullptr);
@@ -163,7 +160,7 @@ private:
       }
       c10::SmallVector<int64_t, 6> shape(part.sizes.begin(), part.sizes.end());
       shape[0] = rows;
-      out.tensors.push_back(allocate(i, shape, part.dtype, rows * part.layout.row_bytes));
+      out.tensors.push_back(allocate(i, shape, column.dtype(), rows * column.row_bytes()));
       targets.push_back(static_cast<char *>(out.tensors.back().data_ptr()));
     }
     if (batching_.with_mask) {
@@ -195,7 +192,7 @@ private:
   void gather_column(const Gathering &job, size_t index, size_t first, const int64_t *rows,
                      size_t count) const {
     const Column &column = (*columns_)[index];
-    const size_t batch_size = batching_.batch_size, row_bytes = column.front().layout.row_bytes;
+    const size_t batch_size = batching_.batch_size, row_bytes = column.row_bytes();
     size_t batch = first / batch_size, offset = first % batch_size;
     for (size_t done = 0; done < count; ++batch, offset = 0) {
       const size_t run = std::min(count - done, batch_size - offset);

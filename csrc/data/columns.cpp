@@ -9,6 +9,9 @@
 namespace torchshim {
 namespace {
 
+// Rows are gathered first and converted then, so few at a time that they stay in the cache.
+constexpr size_t kStagedBytes = 24 << 10;
+
 bool are_laid_out_alike(const Part &first, const Part &second) {
   const RowLayout &a = first.layout, &b = second.layout;
   return std::tie(a.run_bytes, a.grid_sizes, a.grid_strides, a.swap_bytes) ==
@@ -46,8 +49,14 @@ bool Part::is_current() const {
          now.strides() == then.strides() && !now.requires_grad();
 }
 
-Column::Column(std::vector<Part> parts, Route route)
-    : parts_(std::move(parts)), route_(std::move(route)), by_address_(parts_.at(0).layout) {
+Column::Column(std::vector<Part> parts, Route route, std::optional<c10::ScalarType> dtype)
+    : parts_(std::move(parts)), route_(std::move(route)),
+      dtype_(dtype.value_or(parts_.at(0).dtype)),
+      row_items_(front().layout.row_bytes / c10::elementSize(front().dtype)),
+      by_address_(front().layout) {
+  if (dtype_ != front().dtype) {
+    convert_ = conversion(front().dtype, dtype_);
+  }
   by_address_->row_stride = 1;
   for (const Part &part : parts_) {
     if (!have_like_rows(part, front())) {
@@ -75,6 +84,21 @@ std::vector<const char *> Column::bases() const {
 
 void Column::gather(const std::vector<const char *> &bases, const int64_t *rows, size_t count,
                     char *out, size_t batch_bytes) const {
+  if (convert_ == nullptr) {
+    return copy(bases, rows, count, out, batch_bytes);
+  }
+  const RowLayout &layout = front().layout;
+  const size_t together = kStagedBytes / std::max<size_t>(layout.row_bytes, 1) + 1;
+  const std::unique_ptr<char[]> staged(new char[std::min(together, count) * layout.row_bytes]);
+  for (size_t done = 0; done < count; done += together) {
+    const size_t length = std::min(together, count - done);
+    copy(bases, rows + done, length, staged.get(), 0);
+    convert_(staged.get(), out + done * row_bytes(), length * row_items_);
+  }
+}
+
+void Column::copy(const std::vector<const char *> &bases, const int64_t *rows, size_t count,
+                  char *out, size_t batch_bytes) const {
   if (parts_.size() == 1) {
     return gather_rows(front().layout, bases[0], rows, count, out, batch_bytes);
   }

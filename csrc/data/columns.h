@@ -1,6 +1,7 @@
 // The columns of a dataset in memory.
 #pragma once
 
+#include "conversion.h"
 #include "dataset.h"
 #include "gather.h"
 #include "tensor.h"
@@ -43,7 +44,12 @@ using Route = std::shared_ptr<const std::vector<int64_t>>;
 // Its functions take rows that the route has been applied to.
 class Column {
 public:
-  Column(std::vector<Part> parts, Route route);
+  // With a `dtype`, the numbers are converted to it.
+  Column(std::vector<Part> parts, Route route, std::optional<c10::ScalarType> dtype);
+
+  // These two describe a batch.
+  c10::ScalarType dtype() const { return dtype_; }
+  size_t row_bytes() const { return row_items_ * c10::elementSize(dtype_); }
 
   const Part &front() const { return parts_.front(); }
   const Route &route() const { return route_; }
@@ -61,9 +67,14 @@ public:
 
 private:
   size_t part_of(int64_t row) const;
+  void copy(const std::vector<const char *> &bases, const int64_t *rows, size_t count, char *out,
+            size_t batch_bytes) const;
 
   std::vector<Part> parts_;
   Route route_;
+  c10::ScalarType dtype_;
+  size_t row_items_;
+  Conversion convert_ = nullptr;
   std::vector<int64_t> starts_{0}; // of each part, and then the end of the last
   // For rows given as distances in bytes from the first part, if all parts are laid out alike.
   std::optional<RowLayout> by_address_;

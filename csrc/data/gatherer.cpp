@@ -1,5 +1,6 @@
 // Gathers one batch of the rows that Python names, on the calling thread.
 #include "dataset.h"
+#include "workarounds/torch_threads.h"
 
 using namespace torchshim;
 
@@ -33,6 +34,9 @@ ts_new ts_gatherer_new(ts_dataset *dataset, size_t batch_size, int pin_memory) {
     return std::make_unique<ts_gatherer>(deref(dataset).reader(batching), batch_size);
   });
 }
+
+// For a thread that works beside the training loop, whose operators need the other cores.
+ts_status ts_gather_on_one_thread() { return guarded(run_operators_on_one_thread); }
 
 // Returns a list with a tensor for each column, or None if the dataset's tensors have changed.
 ts_reply ts_gatherer_gather(ts_gatherer *handle, const char *rows, size_t count) {

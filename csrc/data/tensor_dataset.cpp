@@ -82,7 +82,8 @@ struct ColumnDataset final : ts_dataset {
 
 } // namespace
 
-// Each column is (its parts, the number of its route). Each route is None or an address.
+// Each column is (its parts, the number of its route, None or the dtype of its batches). Each route
+// is None or an address.
 ts_new ts_dataset_from_columns(ts_request request, ts_request route_cells, size_t rows,
                                int fix_sizes) {
   return guarded([&] {
@@ -96,7 +97,10 @@ ts_new ts_dataset_from_columns(ts_request request, ts_request route_cells, size_
     for (Cell cell : Cell(request)) {
       const std::vector<Cell> fields = cell.items();
       const auto &[route, needed_rows] = routes.at(fields[1].integer());
-      const Column &column = columns->emplace_back(c10::fmap(fields[0].items(), read_part), route);
+      const auto dtype =
+          fields[2].tag() == TS_NONE ? std::nullopt : std::optional(fields[2].dtype());
+      const Column &column =
+          columns->emplace_back(c10::fmap(fields[0].items(), read_part), route, dtype);
       if (uint64_t(column.rows()) < needed_rows) {
         fail(TS_INDEX_ERROR, "an index is out of range for a column of ", column.rows(), " rows");
       }

@@ -9,6 +9,8 @@
 #include <mutex>
 #include <thread>
 
+#include "core.h"
+
 #if AT_PARALLEL_OPENMP
 extern "C" {
 // What g++ makes of `#pragma omp parallel`. LLVM's and Intel's runtimes have it too.
@@ -21,6 +23,9 @@ void omp_set_num_threads(int) noexcept;
 #endif
 
 namespace torchshim {
+
+// OpenMP's threads do not survive a fork.
+inline size_t usable_threads() { return fork_depth() > 0 ? 1 : at::get_num_threads(); }
 
 #if AT_PARALLEL_OPENMP
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def shareable(array: Array) -> Array:
 
 
 class _LentMemory:
-    """The base of an array over a tensor's memory, which the capsule keeps alive."""
+    """The base of an array over other memory, which `owner` keeps alive."""
 
     def __init__(
         self,
@@ -40,9 +41,9 @@ class _LentMemory:
         kind: str,
         shape: tuple[int, ...],
         strides: tuple[int, ...],
-        capsule: object,
+        owner: object,
     ) -> None:
-        self._capsule = capsule
+        self.owner = owner
         self.__array_interface__ = {
             "version": 3,
             "data": (address, False),
@@ -52,10 +53,21 @@ class _LentMemory:
         }
 
 
+def array_at(
+    address: int, kind: str, shape: Sequence[int], strides: Sequence[int], owner: object
+) -> Array:
+    return np.asarray(_LentMemory(address, kind, tuple(shape), tuple(strides), owner))
+
+
+def owner_of(array: Array) -> object:
+    """The object whose memory the array is a view of, or None."""
+    return array.base.owner if isinstance(array.base, _LentMemory) else array.base
+
+
 def view_of(impl: int) -> Array | None:
     """An array over the memory of a TensorImpl, or None if NumPy cannot hold it."""
     exposed = take(lib.ts_tensor_expose(impl))
     if exposed is None:
         return None
     address, kind, shape, *_ = exposed
-    return np.asarray(_LentMemory(*exposed)) if address else np.zeros(shape, kind)
+    return array_at(*exposed) if address else np.zeros(shape, kind)

@@ -138,6 +138,31 @@ def collates_tensors_as_usual() -> bool:
     return collate.default_collate_fn_map.get(torch.Tensor) is collate.collate_tensor_fn
 
 
+def collate_functions() -> dict[Any, Any]:
+    """What `default_collate` calls for each type."""
+    from torch.utils.data._utils import collate
+
+    return collate.default_collate_fn_map
+
+
+def hook_tables(module: Any) -> list[dict[int, Any]]:
+    """The hooks that calling this `nn.Module` would run, its own and those for all modules."""
+    shared = vars(sys.modules["torch.nn.modules.module"])
+    kinds = "_forward_hooks", "_forward_pre_hooks"
+    return [table for kind in kinds for table in (getattr(module, kind), shared[f"_global{kind}"])]
+
+
+def submodules_of(module: Any) -> dict[str, Any]:
+    submodules: dict[str, Any] = module._modules
+    return submodules
+
+
+def mode_counters() -> tuple[Callable[[], int], ...]:
+    """Each counts the modes, such as a default device, that take over torch's calls here."""
+    torch_c = sys.modules["torch._C"]
+    return torch_c._len_torch_function_stack, torch_c._len_torch_dispatch_stack
+
+
 def gpu_stream_in_use() -> tuple[int, int, int] | None:
     """This thread's CUDA stream as c10 packs it, or None if asking would start CUDA."""
     torch = sys.modules.get("torch")

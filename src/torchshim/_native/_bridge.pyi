@@ -46,6 +46,17 @@ def gather_planned(planned: list[Any], /) -> Any:
     Raises IndexError if there is none, or if Python must see to this batch.
     """
 
+def guards_hold(guards: tuple[list[Any], ...], /) -> bool:
+    """Whether attributes, lists and the results of calls are as `data/guards.py` noted them."""
+
+def read_items(root: Any, rows: bytes, path: tuple[Any, ...], form: Any, /) -> Any:
+    """What lies at the end of `path` in each of these int64 rows of a list or tuple.
+
+    A step of the path is (a container's type, its length, a key). If `form` is a type, the result
+    is a list of such objects. If it is (shape, type, type, are_floats), it is a bytearray of
+    float64 or int64. Raises ValueError for a row that is missing or has another form.
+    """
+
 def index_table(items: tuple[Any, ...], /) -> bytes:
     """The addresses and values of a list's items. It is valid for as long as `items` lives."""
 

@@ -7,17 +7,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
-from torchshim._native.library import lib
+from torchshim._native.library import lib, take
 from torchshim._native.request import Opaque, Request
+from torchshim._torch import torch_wrapper
 from torchshim.tensor import DType, Values, is_numpy
 
 if TYPE_CHECKING:
     from torchshim._arrays import Array
+    from torchshim.data.snapshot import Snapshot
 
 
 class Column(NamedTuple):
     parts: tuple[Any, ...]  # arrays with like rows, laid end to end
     route: Array | None = None  # for each row of the dataset, its place in them, as int64
+    dtype: Any = None  # of torch's, if the numbers are converted
+
+    def copied(self, snapshot: Snapshot) -> Column:
+        return self._replace(parts=tuple(map(snapshot.array, self.parts)))
+
+
+class DatasetChanged(Exception):
+    """The plan no longer fits its dataset."""
 
 
 def _describe(part: Any) -> object:
@@ -40,10 +50,52 @@ class NativeColumns(Handle, struct="ts_dataset"):
     _ptr: _ffi.ts_dataset
 
     def __init__(self, columns: Sequence[Column], rows: int, fix_sizes: bool) -> None:
-        addresses = [None if route is None else route.ctypes.data for _, route in columns]
+        addresses = [None if route is None else route.ctypes.data for _, route, _ in columns]
         routes = list(dict.fromkeys(addresses))
         described = [
-            (list(map(_describe, column.parts)), routes.index(address))
+            (list(map(_describe, column.parts)), routes.index(address), column.dtype)
             for column, address in zip(columns, addresses, strict=True)
         ]
         self._own(lib.ts_dataset_from_columns(Values(described), Request(routes), rows, fix_sizes))
+
+
+class Gatherer(Handle, struct="ts_gatherer"):
+    """Gathers batches of up to `batch_size` rows, and reuses their memory once it is free."""
+
+    _ptr: _ffi.ts_gatherer
+
+    def __init__(self, columns: NativeColumns, batch_size: int, pin_memory: bool) -> None:
+        self._own(lib.ts_gatherer_new(columns._ptr, batch_size, pin_memory))
+
+
+class ColumnReader:
+    """Gathers batches of any size on the calling thread."""
+
+    def __init__(self, columns: Sequence[Column], rows: int) -> None:
+        self._columns, self._rows = columns, rows
+        self._native: NativeColumns | None = None  # made for the first batch
+        self._gatherers: dict[tuple[int, bool], Gatherer] = {}
+        self.latest: tuple[int, bool, Any] = -1, False, None  # a size in bytes, pinning, a gatherer
+
+    def _gatherer_for(self, size: int, pin_memory: bool) -> Any:
+        """Batches share a pool for each power of two. A larger one frees the pools before it."""
+        self._native = self._native or NativeColumns(self._columns, self._rows, fix_sizes=False)
+        key = (size // 8 - 1).bit_length(), pin_memory
+        if (gatherer := self._gatherers.get(key)) is None:
+            kept = self._gatherers if key < max(self._gatherers, default=key) else {}
+            gatherer = Gatherer(self._native, 1 << key[0], pin_memory)
+            self._gatherers = kept | {key: gatherer}
+        self.latest = size, pin_memory, gatherer._ptr
+        return gatherer._ptr
+
+    def read(self, rows: bytes, pin_memory: bool = False) -> list[Any]:
+        """A tensor for each column, from the bytes of int64 rows. Raises IndexError."""
+        size, pins, gatherer = self.latest
+        if size != len(rows) or pins != pin_memory:
+            gatherer = self._gatherer_for(len(rows), pin_memory)
+        tensors: list[Any] | None = take(
+            lib.ts_gatherer_gather(gatherer, rows, len(rows) >> 3), torch_wrapper()
+        )
+        if tensors is None:
+            raise DatasetChanged
+        return tensors

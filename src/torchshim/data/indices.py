@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import array
+import copy
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +44,65 @@ def as_rows(indices: Any) -> Array | None:
         indices = indices.to("cpu", copy=True).numpy()  # numpy() would fix the original's size
     is_rows = isinstance(indices, np.ndarray) and indices.ndim == 1 and indices.dtype.kind in "iu"
     return indices.astype(np.int64) if is_rows else None
+
+
+class _TypedRows(bytes):
+    index_type: Any
+
+
+def type_of_index(index: Any) -> Any:
+    """A class, or the dtype of a tensor."""
+    return index.dtype if is_torch(index) else type(index)
+
+
+def index_type_of(rows: bytes) -> Any:
+    return int if type(rows) is bytes else rows.index_type  # type: ignore[attr-defined]
+
+
+def index_example(index_type: Any) -> Any:
+    is_dtype = is_torch(index_type, "dtype")
+    return (
+        sys.modules["torch"].zeros((), dtype=index_type, device="cpu")
+        if is_dtype
+        else index_type(0)
+    )
+
+
+def with_type(rows: bytes, index_type: Any) -> bytes:
+    if index_type is int:
+        return rows
+    typed = _TypedRows(rows)
+    typed.index_type = index_type
+    return typed
+
+
+def packed_rows(indices: Any) -> bytes | None:
+    """A batch's indices as the bytes of int64s, which remember the type that all of them had."""
+    if type(indices) is list and (rows := _bridge.look_up(indices, b"", _first(len(indices)))):
+        return rows
+    if (numbers := as_rows(indices)) is None or not len(numbers):
+        return None
+    is_mixed = isinstance(indices, (list, tuple)) and len(set(map(type, indices))) > 1
+    return None if is_mixed else with_type(numbers.tobytes(), type_of_index(indices[0]))
+
+
+@functools.lru_cache(maxsize=4)
+def _first(count: int) -> bytes:
+    return np.arange(count).tobytes()
+
+
+def unpacked_rows(indices: Any) -> Any:
+    """Indices as torch's fetcher takes them, also if they were packed."""
+    if not isinstance(indices, bytes):
+        return indices
+    rows, index_type = np.frombuffer(indices, np.int64), index_type_of(indices)
+    if is_torch(index_type, "dtype"):
+        return list(sys.modules["torch"].tensor(rows, dtype=index_type, device="cpu"))
+    return rows.tolist() if index_type is int else list(rows.astype(index_type))
+
+
+def copied_indices(indices: Any) -> Any:
+    return indices.clone() if is_torch(indices) else copy.copy(indices)
 
 
 def look_up(indices: Any, rows: bytes) -> bytes | None:

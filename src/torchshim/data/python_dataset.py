@@ -47,6 +47,8 @@ def _is_columns(batch: Any, examples: Any) -> bool:
     """A list may also hold the examples themselves, as the default collation of strings does."""
     if isinstance(batch, list) and isinstance(examples, list):
         return len(batch) != len(examples) or set(map(id, batch)) != set(map(id, examples))
+    if isinstance(batch, list) and examples is None:
+        return not all(isinstance(each, (str, bytes)) for each in batch)
     return isinstance(batch, (tuple, list))
 
 
@@ -60,12 +62,20 @@ def _mask_for(batch: Any, rows: int, unpadded: int) -> Any:
 
 
 class PythonDataset(Handle, struct="ts_dataset"):
-    """Reads and collates one batch at a time, on whichever thread the loader picks."""
+    """Reads and collates one batch at a time, on whichever thread the loader picks.
+
+    `gather` makes a whole batch at once, or gives None for one that it leaves to the dataset.
+    """
 
     _ptr: _ffi.ts_dataset
 
     def __init__(
-        self, dataset: Any, collate_fn: Collate | None, with_mask: bool, pin_memory: bool
+        self,
+        dataset: Any,
+        collate_fn: Collate | None,
+        with_mask: bool,
+        pin_memory: bool,
+        gather: Callable[[list[int]], Any] | None = None,
     ) -> None:
         require_dataset(dataset)
         if collate_fn is None:
@@ -76,7 +86,7 @@ class PythonDataset(Handle, struct="ts_dataset"):
             raise wrong_type("collate_fn", "callable", collate_fn)
         self.dataset = dataset
         self._with_mask, self._pin_memory = with_mask, pin_memory
-        self._collate = collate_fn
+        self._collate, self._gather = collate_fn, gather
         # Held strongly from C++, a dataset that refers to its loader could never be collected.
         fetch = weakref.WeakMethod(self._fetch)
 
@@ -88,8 +98,10 @@ class PythonDataset(Handle, struct="ts_dataset"):
     def _fetch(self, rows: list[int], unpadded: int) -> Any:
         _fetching_threads.append(thread := threading.get_ident())
         try:
-            examples = examples_of(self.dataset, rows)
-            batch = self._collate(examples)
+            examples = None
+            if (batch := self._gather and self._gather(rows)) is None:
+                examples = examples_of(self.dataset, rows)
+                batch = self._collate(examples)
         except StopIteration as error:
             # As itself, it would end the user's loop in silence.
             raise RuntimeError("the dataset or its collate_fn raised StopIteration") from error

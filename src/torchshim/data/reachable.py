@@ -19,7 +19,7 @@ _LEAVES = str, bytes, int, float, type(None), type, types.ModuleType
 
 
 @functools.cache
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file
 
 
@@ -30,7 +30,7 @@ def _of_function(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
             yield name, cell.cell_contents
         except ValueError:
             continue  # it is not assigned yet
-    if not _is_installed(code.co_filename):
+    if not is_installed(code.co_filename):
         # Comprehensions and lambdas have code of their own.
         inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
         names = (name for each in (code, *inner) for name in each.co_names)
@@ -44,7 +44,7 @@ def _of_class(cls: type) -> Iterator[tuple[str, Any]]:
         module = base.__module__
         file = getattr(sys.modules.get(module), "__file__", None)
         is_library = module.partition(".")[0] in ("builtins", "torch", "torchshim")
-        if not (is_library or (file and _is_installed(file))):
+        if not (is_library or (file and is_installed(file))):
             yield from ((name, each) for name, each in vars(base).items() if name != "__init__")
 
 

@@ -54,21 +54,27 @@ def _of_columns(dataset: TensorDataset, with_mask: bool) -> Source:
     return Source(dataset, dataset, as_tensor, build_mixed)
 
 
-def _is_default(collate_fn: Collate | None) -> bool:
-    stock = getattr(sys.modules.get("torch.utils.data"), "default_collate", None)
-    return collate_fn is None or collate_fn is stock
-
-
 def source_for(dataset: Any, reading: Reading, has_workers: bool) -> Source:
     if isinstance(dataset, TensorDataset) and not overrides(dataset, TensorDataset, *ROW_READERS):
         if reading.collate_fn is not None:
             raise ValueError("a TensorDataset does its own batching, so it takes no collate_fn")
         return _of_columns(TensorDataset.cast(dataset), reading.with_mask)
-    if _is_default(reading.collate_fn):
-        from torchshim.data.adapters.registry import Plan
+    if reading.collate_fn is not None and "torch" not in sys.modules:
+        return Source(dataset, PythonDataset(dataset, *reading))
+    from torch.utils.data import default_collate
 
-        if (plan := Plan(dataset, has_routes=True)).layout.columns:
-            build = functools.partial(_with_mask, plan.build) if reading.with_mask else plan.build
-            native = plan.to_native(fix_sizes=has_workers)
-            return Source(dataset, native, torch_wrapper(), build, plan.guards.hold_for_a_new_pass)
-    return Source(dataset, PythonDataset(dataset, *reading))
+    from torchshim.data.gathering import Gathering
+    from torchshim.data.layout import builder_of
+
+    gathering = Gathering(
+        dataset, default_collate if reading.collate_fn is None else reading.collate_fn
+    )
+    plan = gathering.plan()
+    if (layout := plan.for_threads()) is None:
+        # The dataset's own code may depend on the moment, so its batches are made one by one.
+        gather = gathering.gather_indices if plan.reader else None
+        return Source(dataset, PythonDataset(dataset, *reading, gather))
+    build = builder_of(layout.structure)
+    build = functools.partial(_with_mask, build) if reading.with_mask else build
+    native = NativeColumns(layout.columns, layout.rows, fix_sizes=has_workers)
+    return Source(dataset, native, torch_wrapper(), build, plan.guards.hold_for_a_new_pass)

@@ -54,7 +54,8 @@ def _from_numpy(array: Any) -> Any:
     return np.asarray(array)
 
 
-def _from_arrow(array: Any) -> Any:
+def numbers_in_arrow(array: Any) -> Any:
+    """Raises ValueError for nulls and for lists of different lengths."""
     import pyarrow as pa
 
     if isinstance(array, pa.ChunkedArray):
@@ -63,17 +64,17 @@ def _from_arrow(array: Any) -> Any:
         raise _nulls(array.null_count)
     kind = array.type
     if isinstance(kind, pa.FixedShapeTensorType):
-        _from_arrow(array.storage)  # for its checks: the conversion takes nulls for numbers
+        numbers_in_arrow(array.storage)  # for its checks: the conversion takes nulls for numbers
         return array.to_numpy_ndarray()
     if isinstance(kind, pa.ExtensionType):
-        return _from_arrow(array.storage)
+        return numbers_in_arrow(array.storage)
     if pa.types.is_dictionary(kind):
-        return _from_arrow(array.dictionary_decode())
+        return numbers_in_arrow(array.dictionary_decode())
     if isinstance(kind, (pa.ListType, pa.LargeListType, pa.FixedSizeListType)):
         lengths = np.unique(array.value_lengths().to_numpy())
         if len(lengths) > 1:
             raise _ragged()
-        values = _from_arrow(array.flatten())
+        values = numbers_in_arrow(array.flatten())
         return values.reshape(len(array), lengths.sum(), *values.shape[1:])
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return array.to_numpy(zero_copy_only=False)
@@ -82,7 +83,7 @@ def _from_arrow(array: Any) -> Any:
 
 def _from_pandas(series: Any) -> Any:
     if is_from("pandas", "ArrowDtype", series.dtype):
-        return _from_arrow(series.array.__arrow_array__())
+        return numbers_in_arrow(series.array.__arrow_array__())
     if nulls := int(series.isna().sum()):  # to pandas, NaN is a null too
         raise _nulls(nulls)
     if series.dtype.kind in "mM":
@@ -98,7 +99,7 @@ def _as_array(column: Any) -> Any:
     if is_from("pandas", "Series", column):
         return _from_pandas(column)
     if is_from("pyarrow", "Array", column) or is_from("pyarrow", "ChunkedArray", column):
-        return _from_arrow(column)
+        return numbers_in_arrow(column)
     if isinstance(column, (list, tuple, range)):
         return _from_cells(list(column))
     advice = ": call its to_numpy()" if hasattr(column, "to_numpy") else ""

@@ -12,8 +12,11 @@ import numpy as np
 import torch
 
 from torchshim._arrays import torch_dtype_name
-from torchshim.data.adapters.layout import Guards, Layout, NotNative
 from torchshim.data.columns import Column
+from torchshim.data.guards import Guards
+from torchshim.data.layout import Layout
+from torchshim.data.refusal import NotNative
+from torchshim.data.views import GEOMETRY
 
 
 def describe_tensor(tensor: Any, guards: Guards) -> Layout:
@@ -28,17 +31,19 @@ def describe_tensor(tensor: Any, guards: Guards) -> Layout:
     known = facts()
     guards.at_each_pass.append(lambda: facts() == known)
     if known is None:
-        raise NotNative
+        raise NotNative(
+            "a tensor needs gradients, is sparse, has no rows or is of a subclass",
+            "Give the dataset plain, detached tensors.",
+        )
     return Layout(0, [Column((tensor,))], len(tensor))
 
 
 def describe_array(array: Any, guards: Guards) -> Layout:
     if type(array) not in (np.ndarray, np.memmap) or not array.ndim:
-        raise NotNative
+        raise NotNative("an array has no rows or is of a subclass", "Pass np.asarray of it.")
     try:
         torch_dtype_name(array)
-    except TypeError:
-        raise NotNative from None
-    known = array.shape, array.strides, array.dtype
-    guards.at_each_batch.append(lambda: (array.shape, array.strides, array.dtype) == known)
+    except TypeError as error:
+        raise NotNative(str(error), "Encode the values as numbers.") from None
+    guards.equal(GEOMETRY, array)
     return Layout(0, [Column((array,))], len(array))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,16 @@ from torch.utils import data
 from torchshim._checks import overrides
 from torchshim._torch import collates_tensors_as_usual
 from torchshim.data.adapters import arrays, concat, stack, subset, tensor_datasets
-from torchshim.data.adapters.layout import Guards, Layout, NotNative, Structure, with_routes
-from torchshim.data.columns import NativeColumns
+from torchshim.data.adapters.planner import Planner
+from torchshim.data.adapters.routes import with_routes
+from torchshim.data.layout import Layout
+from torchshim.data.layout_reader import LayoutReader
 from torchshim.data.python_dataset import ROW_READERS
+from torchshim.data.refusal import NotNative
 from torchshim.data.tensor_dataset import TensorDataset, is_frame
+from torchshim.data.translation import collators, entry
 
-Adapter = Callable[[Any, Guards], Layout]
+Adapter = Callable[[Any, Planner], Layout]
 
 _ADAPTERS: dict[type, Adapter] = {
     torch.Tensor: arrays.describe_tensor,
@@ -29,64 +32,67 @@ _ADAPTERS: dict[type, Adapter] = {
     data.ConcatDataset: concat.describe,
     data.StackDataset: stack.describe,
 }
+_FOR_ANY_COLLATOR = subset.describe, concat.describe
 
 
-def _adapter_for(dataset: object) -> Adapter | None:
+def _translated(dataset: Any, planner: Planner) -> Layout:
+    if planner.collate_fn is data.default_convert:
+        raise NotNative("the dataset gets whole lists of indices", "Set batch_size instead.")
+    planner.note_translation()
+    return entry.translate(dataset, planner, planner.index, planner.collate_fn)
+
+
+def _adapter_for(dataset: object, collate_fn: Any) -> Adapter:
     """The adapter of a known class, unless a subclass has changed how rows are read."""
     base = next((base for base in _ADAPTERS if isinstance(dataset, base)), None)
     if base is None or isinstance(dataset, data.IterableDataset):
-        return None
+        return _translated
     is_changed = overrides(dataset, base, *ROW_READERS) and type(dataset) is not np.memmap
     is_changed |= "__getitems__" in getattr(dataset, "__dict__", ())
-    return None if is_changed else _ADAPTERS[base]
+    is_usable = collate_fn is data.default_collate or collate_fn is data.default_convert
+    is_usable |= _ADAPTERS[base] in _FOR_ANY_COLLATOR
+    return _ADAPTERS[base] if is_usable and not is_changed else _translated
 
 
-def _describe(dataset: Any, guards: Guards) -> Layout:
+def _describe(dataset: Any, planner: Planner) -> Layout:
     if is_frame(dataset):
         raise TypeError(
             f"a {type(dataset).__name__} gives columns, not rows: wrap it in "
             f"torchshim.TensorDataset.from_table before splitting or joining it"
         )
-    adapter = _adapter_for(dataset)
-    guards.at_each_pass.append(lambda: _adapter_for(dataset) is adapter)
-    if adapter is None:
-        raise NotNative
-    return adapter(dataset, guards)
-
-
-def _built(structure: Structure, tensors: Sequence[Any]) -> Any:
-    if isinstance(structure, int):
-        return tensors[structure]
-    if isinstance(structure, list):
-        return [_built(field, tensors) for field in structure]
-    return {name: _built(field, tensors) for name, field in structure.items()}
-
-
-def _builder(structure: Structure) -> Callable[[Sequence[Any]], Any]:
-    """The two flat cases would otherwise take longer than gathering a small batch."""
-    if isinstance(structure, list) and structure == list(range(len(structure))):
-        return list
-    if isinstance(structure, dict) and list(structure.values()) == list(range(len(structure))):
-        return lambda tensors: dict(zip(structure, tensors, strict=True))
-    return functools.partial(_built, structure)
+    collate_fn = planner.collate_fn
+    adapter = _adapter_for(dataset, collate_fn)
+    planner.at_each_pass.append(lambda: _adapter_for(dataset, collate_fn) is adapter)
+    return adapter(dataset, planner)
 
 
 class Plan:
-    """How to gather a dataset for as long as its guards hold. Without columns, it is not native.
+    """How to read a dataset for as long as its guards hold. Without a reader, it is not native.
 
-    `has_routes` makes the columns independent of Python objects, for threads without the GIL.
+    It `is_stock` if it holds only arrays in torch's classes and ours, so that no change to the
+    dataset's settings can make a batch depend on a generator.
     """
 
-    def __init__(self, dataset: Any, has_routes: bool) -> None:
-        self.guards = guards = Guards(_describe)
+    def __init__(self, dataset: Any, collate_fn: Any, index: Any = 0) -> None:
+        self.guards = planner = Planner(_describe, index, collate_fn)
+        self.reader: LayoutReader | None = None
+        self.refusal: NotNative | None = None
         is_usual = collates_tensors_as_usual()
-        guards.at_each_pass.append(lambda: collates_tensors_as_usual() == is_usual)
+        planner.at_each_pass.append(lambda: collates_tensors_as_usual() == is_usual)
         try:
-            layout = guards.layout_of(dataset) if is_usual else Layout([], [], 0)
-            self.layout = with_routes(layout, guards) if has_routes else layout
-        except NotNative:
-            self.layout = Layout([], [], 0)
-        self.build = _builder(self.layout.structure)  # from one tensor for each column to a batch
+            if collate_fn is not data.default_convert:
+                collators.require_known(collate_fn)
+            if not is_usual:
+                raise NotNative("default_collate_fn_map has been changed", "Use a transform.")
+            self.reader = LayoutReader(planner.layout_of(dataset))
+        except NotNative as refusal:
+            self.refusal = NotNative(refusal.cause, refusal.advice, refusal.line)  # holds no frames
+        self.is_stock = self.reader is not None and not planner.translated
 
-    def to_native(self, fix_sizes: bool) -> NativeColumns:
-        return NativeColumns(self.layout.columns, self.layout.rows, fix_sizes)
+    def for_threads(self) -> Layout | None:
+        """Its columns without Python objects, for threads that do not hold the GIL."""
+        try:
+            is_usable = self.reader is not None and self.is_stock
+            return with_routes(self.reader.layout, self.guards) if is_usable else None  # type: ignore[union-attr]
+        except NotNative:
+            return None

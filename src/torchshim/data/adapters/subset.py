@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim.data.adapters.layout import Guards, Layout, NotNative
-from torchshim.data.indices import as_rows
+from torchshim.data.adapters.planner import Planner
+from torchshim.data.indices import as_rows, index_example, type_of_index
+from torchshim.data.layout import Layout
+from torchshim.data.refusal import NotNative
 
 
-def describe(dataset: Any, guards: Guards) -> Layout:
-    indices = guards.attribute(dataset, "indices")
-    layout = guards.layout_of(guards.attribute(dataset, "dataset"))
+def describe(dataset: Any, planner: Planner) -> Layout:
+    indices = planner.attribute(dataset, "indices")
     is_sequence = isinstance(indices, (list, tuple, range, np.ndarray, torch.Tensor))
     if not is_sequence or getattr(indices, "ndim", 1) != 1 or as_rows(indices[:1]) is None:
-        raise NotNative
+        raise NotNative("the indices of a Subset are not row numbers", "Give it a list of ints.")
+    index = index_example(type_of_index(indices[0])) if len(indices) else None
+    layout = planner.layout_of(planner.attribute(dataset, "dataset"), index)
     return layout._replace(picks=(indices, *layout.picks))

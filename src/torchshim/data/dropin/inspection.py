@@ -10,6 +10,7 @@ import torch
 
 from torchshim._checks import overrides
 from torchshim.data.dropin import known_samplers
+from torchshim.data.dropin.reading_mode import Mode
 from torchshim.data.dropin.sampler_attributes import SamplerAttributes
 from torchshim.data.dropin.sampler_chain import attributes_of, samplers_in
 from torchshim.data.dropin.torch_iterators import index_sampler_of, is_stream, seed_generator_of
@@ -37,9 +38,9 @@ def _draws_unseen(sampler: Any) -> bool:
 class Inspection:
     """A loader as it is now. It does not hold the loader."""
 
-    def __init__(self, loader: Any, is_native: bool, transform: Transform | None) -> None:
-        self.is_native, self.transform, self.is_stream = is_native, transform, is_stream(loader)
-        self.workers = 0 if is_native else loader.num_workers
+    def __init__(self, loader: Any, mode: Mode, transform: Transform | None) -> None:
+        self.mode, self.transform, self.is_stream = mode, transform, is_stream(loader)
+        self.workers = 0 if mode.is_inline else loader.num_workers
         self.index_sampler = batching = index_sampler_of(loader)
         self.dataset, self.samplers = loader.dataset, samplers_in(batching)
         self._sampler = batching.sampler if known_samplers.is_stock_batching(batching) else batching
@@ -56,14 +57,15 @@ class Inspection:
         self.variables = self.order_variables
         if transform is not None:
             self.variables |= Variables.of({"transform": transform}, GLOBAL_NAMES)
-        if not (is_native or self.workers):
+        # A dataset with code of its own may stop being native at any batch, and then draw.
+        if not (mode.is_stock or loader.num_workers):
             collate_fn = vars(loader)["collate_fn"]
             self.variables |= variables_of_dataset(self.dataset, collate_fn, self.is_stream)
 
     def _find_order_variables(self, loader: Any) -> Variables:
         stock = [each for each in self.samplers if known_samplers.chunks_of(each)]
         sources = list(map(known_samplers.source_generator, stock))
-        sources += [seed_generator_of(loader)] if self.workers else []
+        sources += [seed_generator_of(loader)] * (loader.num_workers and not self.mode.is_stock)
         is_unseen = not self.workers if self.is_stream else any(map(_draws_unseen, self.samplers))
         names = GLOBAL_NAMES if is_unseen else ["torch"] * (torch.default_generator in sources)
         roots = {"of the loader": loader.generator, "sampler": self.index_sampler}
@@ -71,7 +73,7 @@ class Inspection:
         variables.roots = {}
         others = [each for each in self.samplers if each is not self.our_sampler]
         holders = {f"epoch {i}": each for i, each in enumerate(others)}
-        holders |= {} if self.is_native else {"epoch dataset": self.dataset}
+        holders |= {} if self.mode.is_stock else {"epoch dataset": self.dataset}
         variables.epoch_holders = {k: v for k, v in holders.items() if epoch_of(v) is not None}
         stateful = filter(has_state, others)
         variables.stateful = {f"state sampler {i}": each for i, each in enumerate(stateful)}
@@ -96,7 +98,7 @@ class Inspection:
 
     @property
     def may_differ_by_rank(self) -> bool:
-        return self.order_may_be_random or not self.is_native or self.transform is not None
+        return self.order_may_be_random or not self.mode.is_stock or self.transform is not None
 
     @property
     def samplers_rank(self) -> int | None:

@@ -16,7 +16,7 @@ from torchshim.data.dropin import known_samplers
 from torchshim.data.dropin.epochs import Epochs
 from torchshim.data.dropin.order import Mark, Order, OrderDiffers
 from torchshim.data.generators import copy_with_state, state_of
-from torchshim.data.indices import look_up
+from torchshim.data.indices import look_up, type_of_index, with_type
 from torchshim.data.variables import Snapshot, Variables
 
 _NO_ROWS = np.empty(0, np.int64)
@@ -91,7 +91,9 @@ class KnownOrder(Order):
         if not known_samplers.gives_positions(sampler):
             return rows.tobytes() if self._is_native else rows.tolist()
         found = look_up(sampler.indices, rows.tobytes()) if self._is_native else None
-        return found or [sampler.indices[position] for position in rows.tolist()]
+        if found:
+            return with_type(found, type_of_index(sampler.indices[int(rows[0])]))
+        return [sampler.indices[position] for position in rows.tolist()]
 
     def _draw_chunks(self) -> int:
         """Puts the next batch at the start of `_rows`, and returns its size."""
@@ -126,7 +128,7 @@ class KnownOrder(Order):
         mark = super().mark(received)
         generator = known_samplers.source_generator(self.sampler.sampler)
         spans = [
-            (first, len(indices) // 8 if type(indices) is bytes else len(indices))
+            (first, len(indices) // 8 if isinstance(indices, bytes) else len(indices))
             for indices, first in map(self.waiting.__getitem__, mark["pending"])
         ]
         return mark | {

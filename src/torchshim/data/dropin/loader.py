@@ -10,18 +10,17 @@ from typing import Any, TypeVar
 from torch.utils import data
 
 from torchshim.data.cursor import Progress
-from torchshim.data.dropin.gathering import Gathering
 from torchshim.data.dropin.inspection import Inspection
-from torchshim.data.dropin.known_samplers import is_stock_batching
 from torchshim.data.dropin.loader_pass import LoaderPass
 from torchshim.data.dropin.opening import Opener
 from torchshim.data.dropin.readers import Reader
+from torchshim.data.dropin.reading_mode import Mode, mode_of
 from torchshim.data.dropin.resumer import Resumer
 from torchshim.data.dropin.sampler_chain import samplers_in
 from torchshim.data.dropin.saved import Saved, replayed_order
-from torchshim.data.dropin.torch_iterators import has_own_iterator
 from torchshim.data.frameworks.accelerate import watch_accelerate
 from torchshim.data.frameworks.distributed_checkpoint import watch_distributed_checkpoint
+from torchshim.data.gathering import Gathering
 from torchshim.data.passes import Transform, checked_transform, transformed
 from torchshim.data.python_dataset import Collate
 from torchshim.data.randomness import saved_randomness
@@ -87,7 +86,8 @@ class _Extras:
 
 
 def _add_extras(loader: DataLoader[Any], transform: Transform | None) -> None:
-    extras = vars(loader)["_torchshim"] = _Extras(Gathering(loader.dataset), transform)
+    gathering = Gathering(loader.dataset, vars(loader)["collate_fn"])
+    extras = vars(loader)["_torchshim"] = _Extras(gathering, transform)
     extras.resumer = Resumer(_inspected(loader))
 
 
@@ -96,20 +96,18 @@ def _transform_of(loader: DataLoader[Any]) -> Transform | None:
     return loader.transform if type(loader) is DataLoader else loader._torchshim.transform
 
 
-def _is_native(loader: DataLoader[Any]) -> bool:
-    attributes, extras = vars(loader), loader._torchshim
-    if attributes["batch_sampler"] is not None:
-        is_default = attributes["collate_fn"] is data.default_collate
-    else:  # a BatchSampler as the sampler has each list of indices go to the dataset whole
-        is_converting = attributes["collate_fn"] is data.default_convert
-        is_default = is_converting and is_stock_batching(loader.sampler)
-    if extras.gathering.dataset is not loader.dataset:
-        extras.gathering = Gathering(loader.dataset)
-    return is_default and not has_own_iterator(loader) and extras.gathering.is_native()
+def _mode_of(loader: DataLoader[Any]) -> Mode:
+    extras, collate_fn = loader._torchshim, vars(loader)["collate_fn"]
+    if (
+        extras.gathering.dataset is not loader.dataset
+        or extras.gathering.collate_fn is not collate_fn
+    ):
+        extras.gathering = Gathering(loader.dataset, collate_fn)
+    return mode_of(loader, extras.gathering)
 
 
 def _inspected(loader: DataLoader[Any]) -> Inspection:
-    return Inspection(loader, _is_native(loader), _transform_of(loader))
+    return Inspection(loader, _mode_of(loader), _transform_of(loader))
 
 
 def _in_use(loader: DataLoader[Any]) -> DataLoader[Any]:
@@ -125,9 +123,9 @@ def _in_use(loader: DataLoader[Any]) -> DataLoader[Any]:
 class DataLoader(data.DataLoader[T_co]):
     """torch's DataLoader, with the same arguments and from the same seed the same batches.
 
-    Batches of tensors in memory are gathered in C++, on the calling thread: see `native`. Any other
-    dataset runs on torch's own machinery, worker processes included. `transform` is applied to
-    each batch as it is handed out.
+    A dataset that only reads memory is read in whole batches: see `native` and `explain`. Any
+    other runs on torch's own machinery, worker processes included. `transform` is applied to each
+    batch as it is handed out.
     """
 
     transform: Transform | None = None
@@ -181,10 +179,9 @@ class DataLoader(data.DataLoader[T_co]):
         if transform is not None:
             self.transform = checked_transform(transform)
         _add_extras(self, transform)
-        if (
-            type(self).native is DataLoader.native
-        ):  # Fabric's wrapper shows only what is stored here
-            vars(self)["native"] = self._torchshim.resumer.inspection.is_native
+        # Fabric's wrapper shows only what is stored here.
+        if type(self).native is DataLoader.native:
+            vars(self)["native"] = self._torchshim.resumer.inspection.mode.refusal is None
         original = timeout.loader() if isinstance(timeout, _Timeout) else None
         is_sharded = isinstance(self.sampler, data.DistributedSampler)
         if original is not None and original.dataset is self.dataset and is_sharded:
@@ -192,12 +189,19 @@ class DataLoader(data.DataLoader[T_co]):
 
     @property
     def native(self) -> bool:
-        """Whether whole batches are gathered in C++, in which case no worker is started."""
-        return vars(self)["_own_native"] if "_own_native" in vars(self) else _is_native(self)
+        """Whether whole batches are gathered at once, without reading the dataset row by row."""
+        attributes = vars(self)
+        return (
+            attributes["_own_native"] if "_own_native" in attributes else not _mode_of(self).refusal
+        )
 
     @native.setter
     def native(self, value: Any) -> None:
         vars(self)["_own_native"] = value  # a subclass may use the name for something else
+
+    def explain(self) -> str:
+        """How batches are made, or the line that keeps the loader from being native."""
+        return _mode_of(self).explanation(self)
 
     @property
     def collate_fn(self) -> Any:
@@ -227,8 +231,7 @@ class DataLoader(data.DataLoader[T_co]):
         extras = self._torchshim
         extras.copy = None
         extras.resumer.follow(inspection := _inspected(self))
-        gathering = extras.gathering if inspection.is_native else None
-        opener = Opener(self, inspection, extras.resumer.epochs, gathering)
+        opener = Opener(self, inspection, extras.resumer.epochs, extras.gathering)
         return extras.resumer.begin(opener, progress)
 
     def state_dict(self) -> dict[str, Any]:

@@ -45,13 +45,13 @@ class LoaderPass(Pass):
             variables.restore(resumer.later.pop())
         # Lightning reads a stream's first batch before any of its callbacks can ask for a history.
         is_first, is_stream = not progress.history, self._inspection.is_stream
-        may_draw = not self._inspection.is_native or self._transform is not None
+        may_draw = not self._inspection.mode.is_stock or self._transform is not None
         is_watched = is_stream or (resumer.keeps_history and may_draw)
         if is_watched and (resumer.keeps_history or is_first):
             progress.failed = 0
             progress.history.append((progress.handed, resumer.capture(progress)))
         self._reader.read(progress, self._fetched)
-        if is_first and not self._inspection.is_native:
+        if is_first and not self._inspection.mode.is_stock:
             variables.find_generators()
         if resumer.keeps_history and not may_draw:
             resumer.before_step = resumer.randomness.global_states()

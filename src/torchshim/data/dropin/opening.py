@@ -9,7 +9,6 @@ from torchshim.data.cursor import Progress
 from torchshim.data.dropin import other_ranks, readers
 from torchshim.data.dropin.chunked_samplers import chunked
 from torchshim.data.dropin.epochs import Epochs
-from torchshim.data.dropin.gathering import Gathering
 from torchshim.data.dropin.hub_streams import forget_loaded_state
 from torchshim.data.dropin.inspection import Inspection
 from torchshim.data.dropin.known_order import KnownOrder, is_known, torch_draws_as_known
@@ -18,6 +17,7 @@ from torchshim.data.dropin.readers import Reader, Start
 from torchshim.data.dropin.saved import Saved, replayed_order
 from torchshim.data.dropin.torch_iterators import drop_kept_iterator, has_own_iterator
 from torchshim.data.dropin.worker_reader import WorkerReader, finish_workers_tasks
+from torchshim.data.gathering import Gathering
 from torchshim.data.variables import Variables, only
 
 
@@ -25,14 +25,14 @@ class Opener:
     """Its `restored` arguments name the generators that have taken the saved state's values."""
 
     def __init__(
-        self, loader: Any, inspection: Inspection, epochs: Epochs, gathering: Gathering | None
+        self, loader: Any, inspection: Inspection, epochs: Epochs, gathering: Gathering
     ) -> None:
         self._loader, self._inspection = loader, inspection
         self._epochs, self._gathering = epochs, gathering
 
     def _new_order(self) -> Order:
         seen, sampler = self._inspection, self._inspection.index_sampler
-        arguments = seen.order_variables, self._epochs, seen.is_native
+        arguments = seen.order_variables, self._epochs, seen.mode.is_inline
         if seen.our_sampler is not None:
             return ElasticOrder(seen.our_sampler, sampler, *arguments)
         if seen.is_stream:
@@ -50,10 +50,11 @@ class Opener:
         if has_own_iterator(loader):
             return readers.SubclassReader(loader, order, start)
         if seen.workers:
-            return WorkerReader(loader, order, start)
+            return WorkerReader(loader, order, start, seen.mode, self._gathering)
         if seen.is_stream:
             return readers.StreamReader(loader, order, start)
-        return readers.IndexReader(loader, order, start, self._gathering, seen.variables)
+        gathering = self._gathering if seen.mode.is_inline else None
+        return readers.IndexReader(loader, order, start, gathering, seen.variables)
 
     def open(self, previous: Reader | None) -> Reader:
         stream = previous.latest_mark if isinstance(previous, readers.StreamReader) else None

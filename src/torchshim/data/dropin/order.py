@@ -7,14 +7,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from torchshim.data.cursor import Place, Span
 from torchshim.data.dropin.draw_log import DrawLog
 from torchshim.data.dropin.epochs import Epochs
 from torchshim.data.dropin.sampler_attributes import SamplerAttributes
 from torchshim.data.generators import GLOBAL_NAMES
-from torchshim.data.indices import as_rows
+from torchshim.data.indices import as_rows, packed_rows, unpacked_rows
 from torchshim.data.samplers import Sampler
 from torchshim.data.variables import Snapshot, Variables, only
 
@@ -25,13 +23,8 @@ _END = object()
 _LOGGED_DRAWS = 64
 
 
-def as_list(indices: Any) -> Any:
-    """Indices as torch's fetcher takes them, also if they were drawn for the native gather."""
-    return np.frombuffer(indices, np.int64).tolist() if type(indices) is bytes else indices
-
-
 def _version_1_check(indices: Any) -> int:
-    rows = as_rows(indices := as_list(indices))
+    rows = as_rows(indices := unpacked_rows(indices))
     return zlib.crc32(ascii(indices if rows is None else rows.tolist()).encode())
 
 
@@ -95,8 +88,7 @@ class Order:
 
     def _took(self, indices: Any) -> Any:
         """Accounts for a batch, and returns the form in which it waits."""
-        rows = as_rows(indices) if self._is_native else None
-        return indices if rows is None else rows.tobytes()
+        return (self._is_native and packed_rows(indices)) or indices
 
     def draw(self) -> bool:
         """Adds the next batch to `waiting`. Returns False once there is none."""
@@ -197,11 +189,12 @@ class CheckedOrder(Order):
         return indices
 
     def _took(self, indices: Any) -> Any:
-        rows = as_rows(indices)
-        data = ascii(indices).encode() if rows is None else rows.tobytes()
+        packed = packed_rows(indices) if self._is_native else None
+        rows = None if packed else as_rows(indices)
+        data = packed or (ascii(indices).encode() if rows is None else rows.tobytes())
         check = zlib.crc32(data, self._checks[1])
         self._checks = [self._checks[0] if self.drawn else check, check]
-        return data if self._is_native and rows is not None else indices
+        return packed or indices
 
     def mark(self, received: int | None) -> Mark:
         details = {

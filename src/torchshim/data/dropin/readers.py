@@ -7,18 +7,23 @@ from typing import Any, NamedTuple
 
 from torchshim._torch import pinned
 from torchshim.data.cursor import Progress
-from torchshim.data.dropin.gathering import Gathering
 from torchshim.data.dropin.known_order import KnownOrder
-from torchshim.data.dropin.order import Mark, Order, as_list
+from torchshim.data.dropin.order import Mark, Order
 from torchshim.data.dropin.streams import Stream
 from torchshim.data.dropin.torch_iterators import (
+    NoWorkers,
     Settings,
+    captured_error,
     feed_of,
     index_sampler_of,
     kept_iterator,
     open_iterator,
+    torchs_iterator,
     with_profiler_mark,
 )
+from torchshim.data.gathering import FrozenGathering, Gathering
+from torchshim.data.indices import unpacked_rows
+from torchshim.data.snapshot import NoSnapshot
 from torchshim.data.variables import Variables, variables_of_dataset
 
 _MAX_PLANNED_BATCHES = 1024
@@ -69,7 +74,7 @@ class Reader:
         kept = kept_iterator(loader, self._by_torch)
         settings = Settings(loader, self.feed, self.feed.seeding)
         self._adjust(loader, settings)
-        self.iterator = open_iterator(loader, settings, self._by_torch)
+        self.iterator = open_iterator(loader, settings, kept, self._new_iterator)
         self.feed.seeding = settings.seeding if kept is None else self._kept_seeding
         self._is_kept = loader.persistent_workers
 
@@ -77,6 +82,9 @@ class Reader:
         kept = kept_iterator(loader, self._by_torch)
         self._kept_seeding = None if kept is None else feed_of(kept).seeding
         return Feed(order, start.mark.get("seeding"))
+
+    def _new_iterator(self, settings: Any) -> Any:
+        return torchs_iterator(settings) if self._by_torch else NoWorkers(settings)
 
     def _adjust(self, loader: Any, settings: Any) -> None:
         pass
@@ -112,15 +120,37 @@ class IndexReader(Reader):
     ) -> None:
         super().__init__(loader, order, start)
         self._plan: tuple[int, int] | None = None  # the first planned batch, and the batch size
-        self._order, self._gathering, self._variables = order, gathering, variables
+        self._order, self._variables, self._workers = order, variables, loader.num_workers
+        self._gathering: Gathering | FrozenGathering | None = gathering
         self._fetcher, self._pins = self.iterator.open_fetcher(), self.iterator.pins
         # Torch draws this many batches ahead for its workers, which moves the generators on.
         self._lead = loader.num_workers * (loader.prefetch_factor or 0)
         while len(order.waiting) < self._lead and order.draw():
             pass
+        if gathering is not None and self._workers:
+            self._gathering = self._as_workers_have_it(gathering)
+
+    def _as_workers_have_it(self, gathering: Gathering) -> Gathering | FrozenGathering:
+        try:
+            frozen: FrozenGathering = self.iterator.gathering or FrozenGathering(gathering)
+        except NoSnapshot:
+            return gathering  # a loaded state has changed the dataset since the pass began
+        for rows, _ in self._order.waiting.values():
+            frozen.prepare_for(rows)
+        self.iterator.gathering = frozen
+        return frozen
+
+    def _fetch_as_a_worker(self, indices: Any, number: int) -> Any:
+        try:
+            if isinstance(self._gathering, FrozenGathering):
+                self._gathering.require_unchanged()
+            return self._fetch_in_python(indices)
+        except Exception:
+            error = captured_error(number % self._workers)
+        error.reraise()
 
     def _fetch_in_python(self, indices: Any) -> Any:
-        indices = as_list(indices) if self._gathering else indices
+        indices = unpacked_rows(indices) if self._gathering else indices
         self._variables.make_missing_generators(lambda: self._fetcher.fetch(indices))
         batch = self._fetcher.fetch(indices)
         return pinned(batch) if self._pins else batch
@@ -134,7 +164,7 @@ class IndexReader(Reader):
         if (whole := order.whole_batches(number)) is None:
             return
         rows, size, count = whole[0], whole[1], min(whole[2], _MAX_PLANNED_BATCHES)
-        if (job := self._gathering.job_for(rows, size, order.sampler)) is not None:
+        if (job := self._gathering.job_for(rows, size, order.sampler, self._pins)) is not None:
             planned = [job, *range(8 * size * (count - 1), -1, -8 * size)]
             self._plan, progress.planned[:], progress.fetched = (
                 (number, size),
@@ -169,14 +199,19 @@ class IndexReader(Reader):
         if (waiting := order.waiting.get(number)) is None:
             raise StopIteration
         try:
-            if self._gathering is not None and type(waiting[0]) is bytes:
+            if self._gathering is not None and isinstance(waiting[0], bytes):
                 batch = self._gathering.gather(waiting[0], self._pins)
-            if batch is None:
+            if batch is None and self._workers:
+                batch = self._fetch_as_a_worker(waiting[0], number)
+            elif batch is None:
                 batch = with_profiler_mark(self.iterator, self._fetch_in_python, waiting[0])
         except Exception:
             progress.fetched, progress.failed = number + 1, 1
             raise
         progress.fetched, progress.failed, out[:] = number + 1, 0, (batch,)
+
+    def close(self) -> None:
+        self.iterator = self._gathering = None  # which may hold a copy of the dataset
 
 
 class StreamReader(Reader):

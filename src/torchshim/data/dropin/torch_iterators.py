@@ -64,16 +64,12 @@ class Settings:
         return type(self._loader)  # for a subclass's `_get_iterator` that calls `super()`
 
 
-class NoWorkers(dataloader._BaseDataLoaderIter):
-    """Uses the sampler and the generators as torch's iterator would, and reads nothing."""
+class OwnIterator(dataloader._BaseDataLoaderIter):
+    """Uses the sampler and the generators as torch's iterator does, and starts no process."""
 
     def __init__(self, settings: Any) -> None:
         super().__init__(settings)
-        if settings.num_workers:
-            self._reset(settings, first_iter=True)
-        elif isinstance(self._dataset, (IterDataPipe, MapDataPipe)):
-            graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
-        self.pins = self._pin_memory
+        self.pins, self.base_seed = self._pin_memory, int(self._base_seed)
 
     def open_fetcher(self) -> Any:
         arguments = self._dataset, self._auto_collation, self._collate_fn, self._drop_last
@@ -86,10 +82,32 @@ class NoWorkers(dataloader._BaseDataLoaderIter):
         """Programs call this on a loader's persistent iterator."""
 
 
+class NoWorkers(OwnIterator):
+    """Reads nothing itself."""
+
+    gathering: Any = None  # the dataset as persistent workers would keep it
+
+    def __init__(self, settings: Any) -> None:
+        super().__init__(settings)
+        if settings.num_workers:
+            self._reset(settings, first_iter=True)
+        elif isinstance(self._dataset, (IterDataPipe, MapDataPipe)):
+            graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
+
+
+def torchs_iterator(settings: Any) -> Any:
+    """What the loader's class makes: torch's workers, or a subclass's own iterator."""
+    return settings.__class__._get_iterator(settings)
+
+
+def keeps_workers(loader: Any) -> bool | None:
+    """Whether the iterator that `persistent_workers` has kept has workers, or None without one."""
+    return None if loader._iterator is None else not isinstance(loader._iterator, NoWorkers)
+
+
 def kept_iterator(loader: Any, has_workers: bool) -> Any:
     """The iterator that `persistent_workers` has kept, if it is of the kind that is needed."""
-    kept = loader._iterator
-    return kept if kept is not None and isinstance(kept, NoWorkers) != has_workers else None
+    return loader._iterator if keeps_workers(loader) == has_workers else None
 
 
 def drop_kept_iterator(loader: Any) -> None:
@@ -100,12 +118,12 @@ def feed_of(iterator: Any) -> Any:
     return iterator._index_sampler
 
 
-def open_iterator(loader: Any, settings: Settings, by_torch: bool) -> Any:
-    if (kept := kept_iterator(loader, by_torch)) is not None:
+def open_iterator(loader: Any, settings: Settings, kept: Any, make: Callable[[Any], Any]) -> Any:
+    if kept is not None:
         kept._index_sampler = feed_of(settings)
         kept._reset(settings)
         return kept
-    opened = type(loader)._get_iterator(settings) if by_torch else NoWorkers(settings)
+    opened = make(settings)
     if loader.persistent_workers:
         loader._iterator = opened
     return opened

@@ -13,6 +13,7 @@ from torchshim._torch import pinned
 from torchshim.data.dropin.order import Mark
 from torchshim.data.dropin.streams import Stream
 from torchshim.data.dropin.torch_iterators import captured_error, replace_fetchers
+from torchshim.data.gathering import Gathering
 from torchshim.data.generators import GLOBAL_NAMES
 from torchshim.data.variables import only, variables_of_dataset
 
@@ -60,6 +61,9 @@ class _Worker:
         if not is_stream:
             self._variables.restore(saved)
             self._fetcher = open_fetcher()
+            self._gathering = (
+                Gathering(self._dataset, collate_fn) if self._start.is_native else None
+            )
             return self
         stream = Stream(self._dataset, self._variables, open_fetcher, self._start.stream_indices)
         mark = stream_mark_in(saved)
@@ -85,7 +89,8 @@ class _Worker:
                 report.batch = self._stream.fetch()
             else:
                 variables.make_missing_generators(functools.partial(self._fetcher.fetch, task[1]))
-                report.batch = self._fetcher.fetch(task[1])
+                batch = self._gathering and self._gathering.gather_indices(task[1])
+                report.batch = self._fetcher.fetch(task[1]) if batch is None else batch
         except Exception as error:
             if isinstance(error, StopIteration) and self._stream is not None:
                 report.has_batch, self._has_ended = False, True
@@ -110,6 +115,7 @@ class WorkerStart:
     marks: list[Mark]
     stream_indices: Any
     may_resume_itself: bool
+    is_native: bool
 
     def __call__(self, number: int) -> None:
         if self.user_init is not None:

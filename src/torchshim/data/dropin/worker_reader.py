@@ -9,6 +9,8 @@ from typing import Any
 from torchshim.data.cursor import Progress
 from torchshim.data.dropin.order import Mark, Order
 from torchshim.data.dropin.readers import Feed, Reader, Start
+from torchshim.data.dropin.reading_mode import Mode
+from torchshim.data.dropin.thread_workers import ThreadWorkers
 from torchshim.data.dropin.torch_iterators import (
     feed_of,
     index_sampler_of,
@@ -18,6 +20,8 @@ from torchshim.data.dropin.torch_iterators import (
     with_profiler_mark,
 )
 from torchshim.data.dropin.worker import Report, WorkerStart
+from torchshim.data.gathering import FrozenGathering, Gathering
+from torchshim.data.snapshot import NoSnapshot
 
 
 class _WorkerFeed(Feed):
@@ -64,6 +68,18 @@ class WorkerReader(Reader):
     _by_torch = True
     feed: _WorkerFeed
 
+    def __init__(
+        self, loader: Any, order: Order, start: Start, mode: Mode, gathering: Gathering
+    ) -> None:
+        self._mode, self._gathering = mode, gathering
+        super().__init__(loader, order, start)
+
+    def _new_iterator(self, settings: Any) -> Any:
+        if self._mode.refusal is None and self._mode.why_processes is None:
+            with contextlib.suppress(NoSnapshot):
+                return ThreadWorkers(settings, FrozenGathering(self._gathering))
+        return super()._new_iterator(settings)
+
     def _new_feed(self, loader: Any, order: Order, start: Start) -> Feed:
         self._may_resume_itself = "may_resume_itself" in start.mark
         seeding = super()._new_feed(loader, order, start).seeding
@@ -79,8 +95,9 @@ class WorkerReader(Reader):
 
     def _adjust(self, loader: Any, settings: Any) -> None:
         indices = next(iter(index_sampler_of(loader))) if is_stream(loader) else None
+        is_native = self._mode.refusal is None
         settings.worker_init_fn = WorkerStart(
-            loader.worker_init_fn, self.feed.marks, indices, self._may_resume_itself
+            loader.worker_init_fn, self.feed.marks, indices, self._may_resume_itself, is_native
         )
 
     def read(self, progress: Progress, out: list[Any]) -> None:

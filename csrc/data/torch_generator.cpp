@@ -1,5 +1,5 @@
-// The permutation that torch.randperm gives on the CPU, in a third of the time. Python compares the
-// two once, and uses torch's if they differ.
+// Many draws from torch's CPU generator at once. Python compares what comes of them with torch's
+// own results, and uses those if they differ.
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <cstring>
@@ -79,7 +79,17 @@ void shuffle(at::mt19937_data_pod &twister, int64_t *rows, uint32_t count) {
 
 } // namespace
 
-// Without `rows`, it only moves the generator on as the shuffle would.
+// The 32-bit words of which torch.rand(1) and a small torch.randint take one each.
+ts_status ts_torch_draw(uintptr_t cpu_generator, void *words, size_t count) {
+  return guarded([&] {
+    auto &generator = *reinterpret_cast<at::CPUGeneratorImpl *>(cpu_generator);
+    const std::lock_guard lock(generator.mutex_);
+    std::generate_n(static_cast<uint32_t *>(words), count, [&] { return generator.random(); });
+  });
+}
+
+// The permutation of torch.randperm, in a third of the time. Without `rows`, it only moves the
+// generator on as the shuffle would.
 ts_status ts_torch_shuffle(uintptr_t cpu_generator, void *rows, size_t count) {
   return guarded([&] {
     auto &generator = *reinterpret_cast<at::CPUGeneratorImpl *>(cpu_generator);

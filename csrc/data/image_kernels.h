@@ -1,0 +1,36 @@
+// The inner loops of the image pass: a rectangle of one channel, from its source to the batch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace torchshim {
+
+// Each line of the output reads evenly spaced pixels of one line of the source.
+struct Rectangle {
+  const char *source;   // the first pixel that is read, if it were in line 0
+  const int32_t *lines; // of the source, for each line of the output; negative ones are skipped
+  int64_t line_stride, pixel_stride; // in bytes
+  size_t height, width;
+  char *out;
+  size_t out_width; // in pixels
+};
+
+// What ToTensor and Normalize compute for a byte: (byte * (high + low) - mean) / deviation.
+struct Formula {
+  float high, low, mean, deviation;
+};
+
+// Whether this processor can use the formula, and it gives the bits of all 256 entries.
+bool gives_table(const Formula &formula, const float *table);
+
+// Returns false if the rectangle is too narrow, or has a stride that it has no instructions for.
+bool compute_pixels(const Rectangle &rectangle, const Formula &formula);
+// For a source of bytes, and a table of 256 items.
+void look_up_pixels(const Rectangle &rectangle, const char *table, size_t item_bytes);
+void copy_pixels(const Rectangle &rectangle, size_t item_bytes);
+// Sets `count` items in each of `height` lines, which are `out_width` items apart.
+void fill_pixels(char *out, size_t height, size_t count, size_t out_width, const char *item,
+                 size_t item_bytes);
+
+} // namespace torchshim

@@ -1,0 +1,44 @@
+"""What an adapter is given: the guards to fill, and the way to the datasets inside its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torchshim.data.guards import Guards
+from torchshim.data.layout import Layout
+from torchshim.data.refusal import NotNative
+
+_MAX_TRANSLATED = 256  # each takes time to translate, and has guards to check at every batch
+
+
+class Planner(Guards):
+    """`index` is a zero of the type that indices have, since a user's code can tell."""
+
+    def __init__(self, describe: Callable[[Any, Planner], Layout], index: Any, collate_fn: Any):
+        super().__init__()
+        self._describe, self.index, self.collate_fn = describe, index, collate_fn
+        self.translated = 0  # datasets whose own code had to be read
+
+    def layout_of(self, dataset: Any, index: Any = None) -> Layout:
+        outer = self.index
+        self.index = outer if index is None else index
+        try:
+            return self._describe(dataset, self)
+        finally:
+            self.index = outer
+
+    def note_translation(self) -> None:
+        self.translated += 1
+        if self.translated > _MAX_TRANSLATED:
+            raise NotNative(
+                f"it joins more than {_MAX_TRANSLATED} datasets", "Join their arrays instead."
+            )
+
+    def members(self, dataset: object, name: str) -> Any:
+        """An attribute that is a short list, tuple or dict."""
+        container = self.attribute(dataset, name)
+        if not isinstance(container, (list, tuple, dict)):
+            kind = type(container).__name__
+            raise NotNative(f"`{name}` of a {type(dataset).__name__} is a {kind}", "Use a list.")
+        return self.items(container)

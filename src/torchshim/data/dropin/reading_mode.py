@@ -1,0 +1,102 @@
+"""Decides how a `DataLoader`'s next pass makes its batches, and puts that into words."""
+
+from __future__ import annotations
+
+import multiprocessing
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from torchshim.data.adapters.registry import Plan
+from torchshim.data.dropin.known_samplers import is_stock_batching
+from torchshim.data.dropin.torch_iterators import has_own_iterator, index_sampler_of, keeps_workers
+from torchshim.data.gathering import Gathering
+from torchshim.data.refusal import NotNative, line_of, name_of
+from torchshim.data.snapshot import NoSnapshot, Snapshot
+from torchshim.data.variables import epoch_of, has_state
+
+# Handing a smaller batch over from another thread takes longer than making it.
+BACKGROUND_BYTES = 256 << 10
+
+
+class Mode(NamedTuple):
+    refusal: NotNative | None
+    is_stock: bool = False  # as a `Plan` is
+    is_inline: bool = False  # each batch is gathered on the loop's thread when it is asked for
+    why_processes: str | None = None  # a native loader still starts torch's workers
+
+    def explanation(self, loader: Any) -> str:
+        if self.refusal is not None:
+            return str(self.refusal)
+        what = "the dataset's arrays" if self.is_stock else "what the dataset's code reads"
+        start = f"Native: whole batches are gathered from {what}"
+        if self.why_processes is not None:
+            return (
+                f"{start}, in torch's worker processes because {self.why_processes}. With "
+                f"num_workers=0 it needs none, which is usually faster."
+            )
+        if not loader.num_workers:
+            return f"{start}, as each is asked for."
+        where = "as each is asked for" if self.is_inline else "one batch ahead of the loop"
+        return f"{start}, {where}. No worker process is started."
+
+
+def _refusal_of_settings(loader: Any) -> NotNative | None:
+    if has_own_iterator(loader):
+        line = line_of(type(loader)._get_iterator)
+        return NotNative(f"{name_of(loader)} makes its own iterator", "Use torch's.", line)
+    # A BatchSampler as the sampler has each list of indices go to the dataset whole.
+    is_converting = vars(loader)["collate_fn"] is data.default_convert
+    has_batches = is_converting and is_stock_batching(loader.sampler)
+    if vars(loader)["batch_sampler"] is None and not has_batches:
+        return NotNative("with batch_size=None there are no batches to gather", "Set batch_size.")
+    if vars(loader)["batch_sampler"] is not None and is_converting:
+        return NotNative("its collate_fn does not stack the rows", "Use the default one.")
+    return None
+
+
+def _why_processes(loader: Any) -> str | None:
+    """What only a real worker can do as torch's does."""
+    context = loader.multiprocessing_context or multiprocessing
+    method = context.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    if loader.worker_init_fn is not None:
+        return "worker_init_fn must run in them"
+    if method != "fork":
+        return f"they start by {method}, which may give them another dataset"
+    has_own_state = has_state(loader.dataset) or epoch_of(loader.dataset) is not None
+    if loader.persistent_workers and has_own_state:
+        return "each keeps the dataset's state or epoch"
+    return None
+
+
+def _with_workers(loader: Any, plan: Plan) -> Mode:
+    assert plan.reader is not None
+    layout, snapshot = plan.reader.layout, Snapshot()
+    if not plan.is_stock:
+        try:
+            layout.copied(snapshot)
+            snapshot.require_small()
+            why = _why_processes(loader)
+        except NoSnapshot as error:
+            why = str(error)
+        if why is not None:
+            return Mode(None, why_processes=why)
+    batching = index_sampler_of(loader)
+    rows = size if type(size := getattr(batching, "batch_size", None)) is int else 1
+    is_large = rows * layout.bytes_per_row() >= BACKGROUND_BYTES or loader.pin_memory
+    draws = layout.program is not None and layout.program.draws
+    return Mode(None, plan.is_stock, not (is_large or draws or snapshot.list_bytes))
+
+
+def mode_of(loader: Any, gathering: Gathering) -> Mode:
+    if (refusal := _refusal_of_settings(loader)) is not None:
+        return Mode(refusal)
+    if (plan := gathering.plan()).reader is None:
+        mode = Mode(plan.refusal)
+    else:
+        mode = (
+            _with_workers(loader, plan) if loader.num_workers else Mode(None, plan.is_stock, True)
+        )
+    # Persistent workers stay as they began, whatever has become of the dataset.
+    kept = keeps_workers(loader)
+    return mode if kept is None else mode._replace(is_inline=not kept)

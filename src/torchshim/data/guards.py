@@ -1,0 +1,56 @@
+"""All that a plan has read of a dataset, so that a change can be noticed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torchshim._native import _bridge
+
+MISSING = object()
+
+
+class Guards:
+    """Each method reads something, and notes it. `bridge/guards.c` reads it again at each batch."""
+
+    def __init__(self) -> None:
+        self.lists: tuple[list[Any], ...] = [], [], [], []
+        self.at_each_pass: list[Callable[[], bool]] = []
+        self._noted: set[tuple[Any, ...]] = set()
+
+    def _note(self, kind: int, key: tuple[Any, ...], guard: tuple[Any, Any, Any]) -> None:
+        if (kind, *key) not in self._noted:  # the guard keeps its objects, and so their ids
+            self._noted.add((kind, *key))
+            self.lists[kind].append(guard)
+
+    def attribute(self, owner: object, name: str) -> Any:
+        value = getattr(owner, name)
+        self._note(0, (id(owner), name), (owner, name, value))
+        return value
+
+    def items(self, container: Any) -> Any:
+        """The items of a short list, tuple or dict, and their order."""
+        if isinstance(container, list):
+            self._note(1, (id(container),), (container, tuple(container), None))
+        elif isinstance(container, dict):
+            for key in self.equal(tuple, container):
+                self.same(dict.get, container, key, MISSING)
+        return container
+
+    def same(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A call that must give the same object again."""
+        value = function(*arguments)
+        self._note(2, (function, *map(id, arguments)), (function, arguments, value))
+        return value
+
+    def equal(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A call that must give an equal value again."""
+        value = function(*arguments)
+        self._note(3, (function, *map(id, arguments)), (function, arguments, value))
+        return value
+
+    def hold(self) -> bool:
+        return _bridge.guards_hold(self.lists)
+
+    def hold_for_a_new_pass(self) -> bool:
+        return self.hold() and all(check() for check in self.at_each_pass)

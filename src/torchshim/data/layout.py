@@ -1,0 +1,84 @@
+"""What an adapter makes of a dataset: the columns to gather, and how they become a batch."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchshim._arrays import Array
+from torchshim.data.columns import Column
+from torchshim.data.indices import copied_indices
+from torchshim.data.program import Program
+from torchshim.data.snapshot import Snapshot
+
+
+class Record(NamedTuple):
+    """A container of another class than list and dict, which `make` makes of one of those."""
+
+    make: Callable[[Any], Any]
+    fields: Structure
+
+
+# A batch with the number of a field in the place of each tensor.
+Structure = int | list["Structure"] | dict[Hashable, "Structure"] | Record
+RowCheck = Callable[[Array], bool]
+
+
+class Layout(NamedTuple):
+    structure: Structure
+    columns: list[Column]
+    rows: int  # of the columns
+    # The indices of the `Subset`s around the columns, the outermost first. They are the user's own
+    # objects, to be read at each batch.
+    picks: tuple[Any, ...] = ()
+    # Whether the indices that were copied into the columns' routes still hold for these rows.
+    checks: tuple[RowCheck, ...] = ()
+    program: Program | None = None  # without one, the fields are the columns
+    # The type, dtype and shape that each field has in a row, where the columns do not tell.
+    kinds: tuple[Any, ...] | None = None
+    row_bytes: int = 0  # of a batch, where the columns do not tell
+
+    def holds_for(self, rows: bytes) -> bool:
+        return all(check(np.frombuffer(rows, np.int64)) for check in self.checks)
+
+    def bytes_per_row(self) -> int:
+        parts = (column.parts[0] for column in self.columns)
+        return self.row_bytes or sum(math.prod(part.shape[1:]) * part.itemsize for part in parts)
+
+    def copied(self, snapshot: Snapshot) -> Layout:
+        """A layout that no later change to the dataset affects."""
+        return self._replace(
+            columns=[column.copied(snapshot) for column in self.columns],
+            picks=() if snapshot.is_measuring else tuple(map(copied_indices, self.picks)),
+            checks=(),
+            program=self.program and self.program.copied(snapshot),
+        )
+
+
+def _built(structure: Structure, fields: Sequence[Any]) -> Any:
+    if isinstance(structure, int):
+        return fields[structure]
+    if isinstance(structure, list):
+        return [_built(field, fields) for field in structure]
+    if isinstance(structure, Record):
+        return structure.make(_built(structure.fields, fields))
+    return {name: _built(field, fields) for name, field in structure.items()}
+
+
+def builder_of(structure: Structure) -> Callable[[Sequence[Any]], Any]:
+    """The two flat cases would otherwise take longer than gathering a small batch."""
+    if isinstance(structure, list) and structure == list(range(len(structure))):
+        return list
+    if isinstance(structure, dict) and list(structure.values()) == list(range(len(structure))):
+        return lambda fields: dict(zip(structure, fields, strict=True))
+    return functools.partial(_built, structure)
+
+
+def kind_of(field: Any) -> tuple[Any, ...]:
+    """What the rows of a field must agree in for torch to collate them alike in every batch."""
+    cls = np.ndarray if isinstance(field, np.ndarray) else type(field)
+    return cls, getattr(field, "dtype", None), tuple(getattr(field, "shape", ()))

@@ -1,0 +1,96 @@
+"""Makes the batches of a layout on the calling thread, each as it is asked for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchshim._arrays import Array
+from torchshim._native import _ffi
+from torchshim._native.library import check, ffi, lib
+from torchshim._torch import generator_impl, pinned, torch_wrapper
+from torchshim.data.columns import ColumnReader, DatasetChanged
+from torchshim.data.indices import look_up_in
+from torchshim.data.layout import Layout, builder_of
+
+
+@functools.cache
+def _address_of_gather() -> int:
+    return int(ffi.cast("uintptr_t", ffi.addressof(_ffi.lib, "ts_gatherer_gather")))
+
+
+def _drawn(generator: torch.Generator, shape: tuple[int, ...]) -> Array:
+    words = np.empty(shape, np.uint32)
+    check(lib.ts_torch_draw(generator_impl(generator), ffi.from_buffer(words), words.size))
+    return words
+
+
+class LayoutReader:
+    """Rows are the bytes of int64s. It raises an error for a batch that must be left to torch."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.build = layout, builder_of(layout.structure)
+        self._columns = ColumnReader(layout.columns, layout.rows)
+
+    @functools.cached_property
+    def _picks(self) -> list[Callable[[bytes], bytes | None]]:
+        return list(map(look_up_in, self.layout.picks))
+
+    def _picked(self, rows: bytes) -> bytes:
+        for pick in self._picks:
+            if (picked := pick(rows)) is None:
+                raise IndexError("a Subset has no such row")
+            rows = picked
+        return rows
+
+    def _fields(self, rows: bytes, draws: Array | None, pin_memory: bool) -> list[Any]:
+        layout = self.layout
+        columns = self._columns.read(rows, pin_memory)
+        if layout.checks and not layout.holds_for(rows):
+            raise DatasetChanged
+        return columns if layout.program is None else layout.program(columns, rows, draws)
+
+    def fields(self, rows: bytes, draws: Array | None) -> list[Any]:
+        return self._fields(self._picked(rows), draws, False)
+
+    def batch(self, rows: bytes, generator: torch.Generator, pin_memory: bool) -> Any:
+        """The generator is moved on as torch's code would move it, unless this fails."""
+        rows, program = self._picked(rows), self.layout.program
+        if program is None:
+            return self.build(self._fields(rows, None, pin_memory))
+        state, draws = generator.get_state() if program.draws else None, None
+        try:
+            if program.count_draws is not None:
+                counts = program.count_draws(np.frombuffer(rows, np.int64))
+                draws = np.zeros((len(counts), program.draws), np.uint32)
+                draws[np.arange(program.draws) < counts[:, None]] = _drawn(generator, counts.sum())
+            elif program.draws:
+                draws = _drawn(generator, (len(rows) // 8, program.draws))
+            batch = self.build(self._fields(rows, draws, False))
+            return pinned(batch) if pin_memory else batch
+        except BaseException:
+            if state is not None:
+                generator.set_state(state)
+            raise
+
+    def job_for(self, guards: Any, rows: Array, size: int, pins: bool) -> tuple[Any, ...] | None:
+        """The same steps for `bridge/planned_batches.c`, for more batches like the latest."""
+        program, (latest, _, gatherer) = self.layout.program, self._columns.latest
+        if self.layout.checks or latest != 8 * size or (program and (program.draws or pins)):
+            return None
+        return (
+            guards,
+            rows.ctypes.data,
+            8 * size,
+            tuple(self._picks),
+            _address_of_gather(),
+            int(ffi.cast("uintptr_t", gatherer)),
+            torch_wrapper(),
+            program,
+            None if self.build is list else self.build,
+            (rows, gatherer, self),  # which own those addresses
+        )

@@ -1,0 +1,75 @@
+"""The steps that make a batch of the columns that were gathered for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchshim._arrays import Array
+from torchshim.data.snapshot import Snapshot
+
+Step = tuple[Callable[..., Any], tuple[int, ...]]
+
+
+class Source:
+    """A step that reads the dataset itself."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        raise NotImplementedError
+
+    def copied(self, snapshot: Snapshot) -> Callable[..., Any]:
+        """The same step on a private copy of what it reads. Raises `NoSnapshot`."""
+        raise NotImplementedError
+
+
+def _facts(constant: Any) -> object:
+    if isinstance(constant, (torch.Tensor, np.ndarray)):
+        return type(constant), constant.dtype, constant.shape, repr(constant.tolist())
+    return type(constant), repr(constant)
+
+
+@dataclasses.dataclass
+class Program:
+    """Values are numbered: the rows, the draws, the columns, the constants, the steps' results.
+
+    A step raises an error for any batch that it cannot make exactly as torch would.
+    """
+
+    constants: list[Any]
+    steps: Sequence[Step]
+    outputs: Sequence[int]
+    draws: int = 0  # words of torch's generator for each row, at most
+    count_draws: Callable[[Array], Array] | None = None  # for each row, if they differ
+
+    ROWS, DRAWS, FIRST_COLUMN = 0, 1, 2
+
+    def __post_init__(self) -> None:
+        used = {*self.outputs, *(slot for _, slots in self.steps for slot in slots)}
+        self.uses_rows = self.ROWS in used
+        self._calls = [(f, operator.itemgetter(*slots), len(slots) > 1) for f, slots in self.steps]
+
+    def __call__(self, columns: list[Any], rows: bytes, draws: Array | None = None) -> list[Any]:
+        numbers = np.frombuffer(bytearray(rows), np.int64) if self.uses_rows else None
+        values = [numbers, draws, *columns, *self.constants]
+        for function, pick, has_several in self._calls:
+            values.append(function(*pick(values)) if has_several else function(pick(values)))
+        return [values[slot] for slot in self.outputs]
+
+    def does_the_same_as(self, other: Program) -> bool:
+        """Whether the other could run on this one's columns, whichever rows they are of."""
+        if (
+            self.uses_rows
+            or self.draws
+            or (self.steps, self.outputs) != (other.steps, other.outputs)
+        ):
+            return False
+        return list(map(_facts, self.constants)) == list(map(_facts, other.constants))
+
+    def copied(self, snapshot: Snapshot) -> Program:
+        steps = [(f.copied(snapshot) if isinstance(f, Source) else f, s) for f, s in self.steps]
+        return dataclasses.replace(self, steps=steps)

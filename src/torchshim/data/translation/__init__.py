@@ -1,0 +1,1 @@
+"""Translates a dataset's `__getitem__` into a program that makes whole batches."""

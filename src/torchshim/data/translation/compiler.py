@@ -1,0 +1,117 @@
+"""Puts a graph of nodes in order, as the columns to gather and a program to run on them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+from torchshim.data.columns import Column
+from torchshim.data.program import Program
+from torchshim.data.refusal import Line
+from torchshim.data.translation.nodes import DRAWS, ROWS, Call, Node, Take, by_torch, fallible
+from torchshim.data.translation.pictures import Picture
+from torchshim.data.translation.trace import Trace
+from torchshim.data.views import address_of, strides_of
+
+
+class Compiled(NamedTuple):
+    columns: list[Column]
+    program: Program | None
+    lines: list[Line | None]  # of each step
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous().detach()
+
+
+def _as_stacked(fields: list[Node]) -> list[Node]:
+    """As those that torch stacks, each is contiguous, is no view, and has memory of its own."""
+    owners, results = set[Node](), []
+    for field in fields:
+        owner = field
+        while isinstance(owner, Call) and owner.is_view:
+            owner = owner.arguments[0]
+        if isinstance(field, Take):
+            results.append(dataclasses.replace(field) if field in owners else field)
+        elif not field.is_tensor:
+            results.append(field)
+        elif owner in owners:
+            results.append(by_torch(_copy, field))
+        else:
+            results.append(field if isinstance(field, Picture) else by_torch(_whole, field))
+        owners.add(owner)
+    return results
+
+
+def _bounds_of(node: Node) -> object:
+    """Takes that agree in this fail for the same rows."""
+    node = node.source if isinstance(node, Picture) else node
+    return (node.index, len(node.column)) if isinstance(node, Take) else None
+
+
+def _geometry(array: Any) -> object:
+    return address_of(array), tuple(array.shape), strides_of(array), array.dtype
+
+
+def _columns_of(trace: Trace, takes: list[Take]) -> list[Column]:
+    """The shim watches a tensor that it is given itself, more quickly than guards would."""
+    unguarded, columns = dict(trace.tensors), []
+    wholes = {_geometry(each): each for each in trace.tensors.values() if each.ndim}
+    for take in takes:
+        part = wholes.get(_geometry(take.column), take.column)
+        unguarded.pop(id(part), None)
+        columns.append(Column((part,), None, take.dtype))
+    for tensor in trace.tensors.values():
+        known = _geometry(tensor)
+        trace.guards.at_each_pass.append(lambda t=tensor, k=known: _geometry(t) == k)  # type: ignore[misc]
+    for tensor in unguarded.values():
+        trace.guard_tensor(tensor)
+    return columns
+
+
+def compile_fields(trace: Trace, fields: list[Node]) -> Compiled:
+    fields, takes, steps = _as_stacked(fields), list[Take](), list[tuple[Node, Any, Any]]()
+    seen: set[Node] = {ROWS, DRAWS}
+
+    def visit(node: Node) -> None:
+        if node in seen:
+            return
+        seen.add(node)
+        if isinstance(node, Take) and node.index is ROWS:
+            takes.append(node)
+            return
+        function, arguments = node.step()
+        for argument in arguments:
+            if isinstance(argument, Node):
+                visit(argument)
+        steps.append((node, function, arguments))
+
+    for node in fields:
+        visit(node)
+    for node in list(fallible.get()):
+        if not (isinstance(node, Take) and _bounds_of(node) in map(_bounds_of, seen)):
+            visit(node)
+    columns = _columns_of(trace, takes)
+    if takes == fields and not (steps or trace.draws):
+        return Compiled(columns, None, [])
+    constants = [
+        each for *_, arguments in steps for each in arguments if not isinstance(each, Node)
+    ]
+    values = [ROWS, DRAWS, *takes, *constants, *(node for node, *_ in steps)]
+    slots = {id(value): slot for slot, value in enumerate(values)}
+    program = Program(
+        constants,
+        [
+            (function, tuple(slots[id(each)] for each in arguments))
+            for _, function, arguments in steps
+        ],
+        [slots[id(field)] for field in fields],
+        trace.draws,
+    )
+    return Compiled(columns, program, [node.line for node, *_ in steps])

@@ -1,0 +1,181 @@
+"""Subscripts, lengths and iteration, for each kind of value."""
+
+from __future__ import annotations
+
+import collections
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchshim._checks import is_from
+from torchshim._torch import submodules_of
+from torchshim.data.guards import MISSING
+from torchshim.data.refusal import NotNative, name_of
+from torchshim.data.translation import arithmetic, arrow, frames, indexing, items, objects
+from torchshim.data.translation.items import MAX_UNROLLED, Item
+from torchshim.data.translation.trace import DICTS, Trace, is_immutable
+from torchshim.data.translation.values import ARRAYS, Varying, is_integer, varies
+
+Call = Callable[..., Any]
+
+_MAX_STEPS = 256  # of one loop
+_BRANCH = (
+    "Sort the rows into datasets in __init__, or use torch.where on each batch in the loader's "
+    "transform."
+)
+
+
+def unwrapped(trace: Trace, value: Any) -> Any:
+    """The dict inside a tokenizer's result, or a selection of a whole frame."""
+    tokenizers = sys.modules.get("transformers.tokenization_utils_base")
+    if type(value) in (collections.UserDict, getattr(tokenizers, "BatchEncoding", None)):
+        return trace.guards.attribute(value, "data")
+    return frames.selection_of(trace, value) if frames.is_pandas(value) else value
+
+
+def is_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple) or objects.is_named_tuple(type(value))
+
+
+def _of_row(trace: Trace, owner: Varying, key: Any) -> Any:
+    example = owner.example
+    if isinstance(example, ARRAYS):
+        return indexing.of_row(trace, owner, key)
+    if varies(key) or not (is_sequence(example) or type(example) is dict):
+        raise NotNative(f"it indexes a {name_of(example)} of the row")
+    key = trace.constant(key)
+    if not isinstance(owner, Item):
+        return items.part_of_numbers(owner, key)
+    return owner.part(key) if isinstance(key, slice) else owner.child(key)
+
+
+def _of_range(trace: Trace, owner: range, key: Varying) -> Any:
+    if not (
+        type(key.example) is int and key.bounds and 0 <= key.bounds[0] <= key.bounds[1] < len(owner)
+    ):
+        raise NotNative("it may index a range past its end")
+    scaled = arithmetic.binary(trace, operator.mul, key, owner.step)
+    return arithmetic.binary(trace, operator.add, scaled, owner.start)
+
+
+def _of_container(trace: Trace, owner: Any, key: Any) -> Any:
+    if varies(key):
+        if trace.is_own(owner):
+            owner = trace.constant(owner)
+        if type(owner) in DICTS and isinstance(key, Varying):
+            return items.of_dict(trace, owner, key)
+        return items.of_list(trace, owner, key)
+    key = trace.constant(key)
+    if isinstance(key, slice):
+        return trace.own(trace.members(owner)[key])
+    if trace.is_own(owner):
+        return owner[key]
+    if type(owner) not in DICTS:
+        return trace.guards.same(operator.getitem, owner, key)
+    if (found := trace.guards.same(dict.get, owner, key, MISSING)) is MISSING:
+        raise KeyError(key)
+    return found
+
+
+def subscript(trace: Trace, owner: Any, key: Any, call: Call) -> Any:
+    """`call(function, *arguments)` translates the `__getitem__` of any other object."""
+    inner = unwrapped(trace, owner)
+    if isinstance(inner, (frames.Selection, frames.Indexer)):
+        return frames.subscript(inner, key)
+    if inner is not owner and not isinstance(key, str):
+        raise NotNative(f"it indexes a {name_of(owner)} with a number", "Index each of its lists.")
+    if isinstance(inner, Varying):
+        return _of_row(trace, inner, key)
+    if isinstance(inner, ARRAYS):
+        return indexing.of_array(trace, inner, key)
+    if is_sequence(inner) or type(inner) in DICTS:
+        return _of_container(trace, inner, key)
+    if type(inner) is range and isinstance(key, Varying):
+        return _of_range(trace, inner, key)
+    if is_immutable(inner):
+        return inner[trace.constant(key)]
+    if type(inner) is getattr(sys.modules.get("datasets"), "Dataset", None):
+        return arrow.row_of(trace, inner, key)
+    if (method := objects.special_method(trace, inner, "__getitem__")) is None:
+        raise NotNative(f"it indexes a {name_of(inner)}")
+    return call(method, key)
+
+
+def length(trace: Trace, value: Any, call: Call) -> int:
+    if frames.is_pandas(value):
+        return len(trace.guards.attribute(value, "index"))
+    value = unwrapped(trace, value)
+    if isinstance(value, frames.Selection):
+        return int(frames.attribute(value, "shape")[0])
+    if isinstance(value, Varying):
+        if isinstance(value.example, (str, bytes)):
+            raise NotNative("it uses the length of a text of the row")
+        return len(value.inspect())
+    if isinstance(value, ARRAYS):
+        return len(trace.watch(value))
+    if is_immutable(value) or trace.is_own(value):
+        return len(value)
+    if is_sequence(value) or type(value) in (*DICTS, set, frozenset):
+        return int(trace.guards.equal(len, value))
+    if is_from("datasets", "Dataset", value):
+        return arrow.length_of(trace, value)
+    if (method := objects.special_method(trace, value, "__len__")) is None:
+        raise NotNative(f"it asks for the length of a {name_of(value)}")
+    return operator.index(trace.constant(call(method)))
+
+
+def elements(trace: Trace, value: Any, call: Call) -> list[Any]:
+    """What a loop over it gives."""
+    value = unwrapped(trace, value)
+    if is_sequence(value) or type(value) in DICTS:
+        found = trace.members(value)
+    elif type(value) is torch.nn.Sequential:
+        found = trace.members(submodules_of(value)).values()
+    elif isinstance(value, Item) and type(value.example) is dict:
+        found = value.inspect()
+    elif isinstance(value, (Varying, *ARRAYS)):
+        is_sized = isinstance(value, Item) and is_sequence(value.example) and value.example
+        count = len(value.example) if is_sized else length(trace, value, call)  # type: ignore[union-attr]
+        if count > MAX_UNROLLED:
+            raise NotNative("it loops over the many numbers of a row", "Use one array operation.")
+        found = [subscript(trace, value, place, call) for place in range(count)]
+    elif is_immutable(value):
+        found = value
+    else:
+        raise NotNative(f"it loops over a {name_of(value)}", "Loop over a list.")
+    if len(found) > _MAX_STEPS:
+        raise NotNative("it runs a long loop for each row", "Use one array operation.")
+    return list(found)
+
+
+def contains(trace: Trace, container: Any, value: Any) -> bool:
+    container = unwrapped(trace, container)
+    if isinstance(container, Item) and type(container.example) is dict:
+        return trace.constant(value) in container.inspect()
+    if isinstance(value, Varying):
+        raise NotNative("it branches on the row", _BRANCH)
+    if type(container) in DICTS:
+        return bool(trace.guards.same(dict.__contains__, container, trace.constant(value)))
+    return trace.constant(value) in trace.constant(container)
+
+
+def truth(trace: Trace, value: Any, call: Call) -> bool:
+    if isinstance(value, Varying):
+        is_bool = type(value.example) in (bool, np.bool_) or is_integer(value.example)
+        low, high = value.bounds or (-1, 1)
+        if not (is_bool or torch.is_tensor(value.example)) or (low <= 0 <= high and low != high):
+            raise NotNative("it branches on the row", _BRANCH)
+        return bool(low)
+    if is_immutable(value) or isinstance(value, ARRAYS):
+        return bool(trace.constant(value))
+    if frames.is_pandas(value) or isinstance(value, frames.Selection):
+        raise NotNative("it branches on the row", _BRANCH)
+    if type(value) is torch.nn.Sequential:
+        return bool(elements(trace, value, call))
+    if hasattr(type(value), "__bool__"):
+        return truth(trace, call(objects.special_method(trace, value, "__bool__")), call)
+    return not hasattr(type(value), "__len__") or length(trace, value, call) > 0

@@ -1,0 +1,55 @@
+"""Whether the library code that a translation stands in for is still the library's own."""
+
+from __future__ import annotations
+
+import sys
+import types
+from typing import Any
+
+import torch
+
+from torchshim._torch import hook_tables
+from torchshim.data.guards import MISSING, Guards
+from torchshim.data.refusal import NotNative, line_of, name_of
+
+
+def _belongs_to(function: Any, packages: tuple[str, ...]) -> bool:
+    if isinstance(function, types.FunctionType):
+        folders = (folder for name in packages for folder in sys.modules[name].__path__)
+        return function.__code__.co_filename.startswith(tuple(folders))
+    return isinstance(function, (types.BuiltinFunctionType, type))
+
+
+def _require_own(function: Any, name: str, packages: tuple[str, ...]) -> None:
+    if not _belongs_to(function, packages):
+        cause = f"{name} has been overridden or replaced"
+        raise NotNative(cause, "Use the library's own.", line_of(function))
+
+
+def require_stock(guards: Guards, owner: object, package: str, *methods: str) -> None:
+    """Those of the methods that it has, and the functions that they call through a module."""
+    cls, packages = guards.attribute(owner, "__class__"), (package, "torch")
+    for name in methods:
+        if not hasattr(cls, name):
+            continue
+        method = guards.attribute(cls, name)
+        override = guards.same(dict.get, vars(owner), name, MISSING)
+        _require_own(
+            method if override is MISSING else override, f"{cls.__name__}.{name}", packages
+        )
+        names = method.__code__.co_names
+        modules = [
+            each for each in map(method.__globals__.get, names) if type(each) is types.ModuleType
+        ]
+        for module in modules:
+            for called in names:
+                if callable(vars(module).get(called)) and module.__name__.startswith(packages):
+                    _require_own(guards.attribute(module, called), called, packages)
+
+
+def require_no_hooks(guards: Guards, module: Any) -> None:
+    """Calling it must come down to its `forward`."""
+    if guards.attribute(type(module), "__call__") is not torch.nn.Module.__call__:
+        raise NotNative(f"{name_of(module)} has a __call__ of its own", "Define only `forward`.")
+    if any(guards.same(len, table) for table in hook_tables(module)):
+        raise NotNative(f"a hook would run when {name_of(module)} is called", "Remove the hook.")

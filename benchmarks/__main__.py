@@ -15,6 +15,8 @@ NAMES = [
     "export",
     "loader",
     "dataloader",
+    "native_datasets",
+    "native_in_a_loop",
     "resume",
     "frameworks",
     "loader_shapes",

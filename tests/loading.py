@@ -1,6 +1,8 @@
 """Datasets and samplers for the tests that compare a loader with torch's."""
 
+import itertools
 import random
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -12,9 +14,9 @@ import torchshim as ts
 def plain(batch):
     """A value that is equal for two batches only if their structures, dtypes and bits are."""
     if isinstance(batch, torch.Tensor):
-        raw = batch.detach().resolve_conj().numpy().tobytes()
+        raw = batch.detach().resolve_conj().contiguous().flatten().view(torch.uint8).numpy().tobytes()
         return type(batch), batch.dtype, tuple(batch.shape), batch.requires_grad, raw
-    if isinstance(batch, dict):
+    if isinstance(batch, Mapping):
         return type(batch), [(key, plain(value)) for key, value in batch.items()]
     return (type(batch), list(map(plain, batch))) if isinstance(batch, (list, tuple)) else batch
 
@@ -216,3 +218,32 @@ def seed_all(seed):
 def set_epoch(loader, epoch):
     if hasattr(loader.sampler, "set_epoch"):
         loader.sampler.set_epoch(epoch)
+
+
+def events_of(loader, change=None, lengths=(None, None)):
+    """Each batch or error, and the generators after it. `change(step)` runs after each."""
+    events, steps = [], itertools.count()
+    for length in lengths:
+        batches = iter(loader)
+        for _ in range(len(loader) if length is None else length):
+            try:
+                events.append(plain(next(batches)))
+            except Exception as error:
+                events.append((type(error), str(error).strip().splitlines()[-1]))
+            events.append((torch.rand(()).item(), random.random(), np.random.rand()))
+            if change is not None:
+                change(loader.dataset, next(steps))
+    return events
+
+
+def compare_with_torch(make, change=None, lengths=(None, None), batch_size=8, **options):
+    """Runs both loaders, each on a dataset of its own, and returns what ours said at the start."""
+    runs = []
+    for cls in (data.DataLoader, ts.DataLoader):
+        seed_all(3)
+        loader = cls(make(), batch_size, **{"shuffle": "sampler" not in options} | options)
+        explanation = loader.explain() if cls is ts.DataLoader else None
+        runs.append(events_of(loader, change, lengths))
+    for step, (theirs, ours) in enumerate(zip(*runs, strict=True)):
+        assert ours == theirs, f"event {step} differs. {explanation}"
+    return explanation

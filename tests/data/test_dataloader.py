@@ -148,8 +148,6 @@ class Stream(data.IterableDataset):
 def test_what_default_collation_treats_specially_is_left_to_it():
     x = torch.arange(9)
     others = [
-        Doubled(x),
-        data.Subset(Doubled(x), [1, 2]),
         data.TensorDataset(torch.ones(9, requires_grad=True)),
         data.ConcatDataset([x, x.float()]),
         data.StackDataset(x, list("abcdefghi")),
@@ -162,6 +160,7 @@ def test_what_default_collation_treats_specially_is_left_to_it():
         assert_same_run(lambda cls: cls(dataset, 4, True), native=False)  # noqa: B023
     assert_same_run(lambda cls: cls(Stream(), 4), native=False)
     assert_same_run(lambda cls: cls(x, 4, collate_fn=sum), native=False)
+    assert_same_run(lambda cls: cls(data.Subset(Doubled(x), [1, 2]), 4))
     assert_same_run(lambda cls: cls(Named(x), 4, collate_fn=data.default_collate))
 
 

@@ -20,7 +20,7 @@ _LEAVES = str, bytes, int, float, type(None), type, types.ModuleType
 
 @functools.cache
 def is_installed(file: str) -> bool:
-    return file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file
+    return file.startswith((sysconfig.get_path("stdlib"), "<frozen ")) or "-packages" in file
 
 
 def _of_function(function: types.FunctionType) -> Iterator[tuple[str, Any]]:

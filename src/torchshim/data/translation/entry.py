@@ -29,6 +29,9 @@ def _require_plain_reading(dataset: Any, guards: Guards) -> None:
     if isinstance(dataset, data.IterableDataset):
         advice = "If its rows fit in memory or in a memmap, give it __getitem__ and __len__."
         raise NotNative(f"{cls} is an IterableDataset", advice, line_of(type(dataset).__iter__))
+    if type(dataset) in (list, tuple, range, dict):
+        advice = "Stack each field into one array, and give the loader a TensorDataset of those."
+        raise NotNative(f"the dataset is a {cls} of separate rows", advice)
     if is_from("datasets", "Dataset", dataset) and type(dataset).__module__.startswith("datasets."):
         return
     if reads_many := guards.same(getattr, dataset, "__getitems__", None):

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch.utils import data
 
-ROWS = 50_000
+ROWS = 200_000
 RANDOM = np.random.default_rng(0)
 
 
@@ -82,7 +82,7 @@ def table(dtype=np.float32):
     return RANDOM.normal(size=(ROWS, 32)).astype(dtype), RANDOM.integers(0, 10, ROWS)
 
 
-def images(*shape, rows=10_000):
+def images(*shape, rows=50_000):
     return RANDOM.integers(0, 256, (rows, *shape), np.uint8), RANDOM.integers(0, 10, rows)
 
 

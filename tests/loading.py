@@ -225,11 +225,11 @@ def events_of(loader, change=None, lengths=(None, None)):
     events, steps = [], itertools.count()
     for length in lengths:
         batches = iter(loader)
-        for _ in range(len(loader) if length is None else length):
+        for _ in range(len(loader) + 1 if length is None else length):
             try:
                 events.append(plain(next(batches)))
             except Exception as error:
-                events.append((type(error), str(error).strip().splitlines()[-1]))
+                events.append((type(error), str(error).strip().rpartition("\n")[2]))
             events.append((torch.rand(()).item(), random.random(), np.random.rand()))
             if change is not None:
                 change(loader.dataset, next(steps))

@@ -233,4 +233,4 @@ def transform_chain(rng, channels, is_pil=True):
     if is_unsafe := rng.random() < 0.15:
         unsafe = api.RandomRotation(20), api.RandomApply([geometry()]), api.ColorJitter(0.3)
         steps.insert(rng.randint(0, len(steps)), rng.choice(unsafe))
-    return api.Compose(steps), is_unsafe
+    return api.Compose(steps or [geometry()]), is_unsafe

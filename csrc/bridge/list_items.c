@@ -81,7 +81,7 @@ static int follow(PyObject *step, PyObject **found, Py_ssize_t count) {
     if (found[i] == NULL) {
       return 0;
     }
-    __builtin_prefetch(found[i], 0, 2);
+    __builtin_prefetch(found[i], 0, 3);
   }
   return 1;
 }
@@ -98,7 +98,7 @@ static int find(PyObject *root, const uint64_t *rows, PyObject *path, PyObject *
     found[i] = items     ? items[rows[i]]
                : is_list ? PyList_GetItem(root, (Py_ssize_t)rows[i])
                          : PyTuple_GetItem(root, (Py_ssize_t)rows[i]);
-    __builtin_prefetch(found[i], 0, 2);
+    __builtin_prefetch(found[i], 0, 3);
   }
   int is_found = 1;
   for (Py_ssize_t i = 0; is_found && i < PyTuple_Size(path); ++i) {
@@ -128,14 +128,15 @@ static PyObject *objects_of(PyObject **found, Py_ssize_t count, PyObject *type) 
   return list;
 }
 
+// A cache line holds eight of a list's pointers, or two numbers that were made one after the other.
 static void prefetch_list(PyObject *value, int with_items) {
   const BridgeList *list = (const BridgeList *)value;
   if (!PyList_CheckExact(value) || (with_items && bridge_items_of(value) == NULL)) {
     return;
   }
   const Py_ssize_t length = Py_SIZE(value) < 64 ? Py_SIZE(value) : 64;
-  for (Py_ssize_t i = 0; i < length; i += with_items ? 1 : 8) {
-    __builtin_prefetch(with_items ? (const void *)list->items[i] : list->items + i, 0, 2);
+  for (Py_ssize_t i = 0; i < length; i += with_items ? 2 : 8) {
+    __builtin_prefetch(with_items ? (const void *)list->items[i] : list->items + i, 0, 3);
   }
 }
 

@@ -9,6 +9,8 @@
 #include <immintrin.h>
 #endif
 
+#include "vectorized.h"
+
 namespace torchshim {
 namespace {
 
@@ -131,14 +133,21 @@ void copy_pixels(const Rectangle &area, size_t item_bytes) {
   });
 }
 
-void fill_pixels(char *out, size_t height, size_t count, size_t out_width, const char *item,
-                 size_t item_bytes) {
-  with_item(item_bytes, [&]<typename Item>(Item) {
-    const Item value = load<Item>(item);
-    for (size_t y = 0; y < height; ++y) {
-      std::fill_n(reinterpret_cast<Item *>(out) + y * out_width, count, value);
+TS_VECTORIZED void fill_lines(char *out, size_t lines, size_t line_bytes, size_t first,
+                              size_t bytes, const Pattern &pattern) {
+  const Pattern block = pattern;
+  if (line_bytes < block.size()) {
+    for (size_t y = 0; y < lines; ++y) {
+      std::memcpy(out + y * line_bytes + first, block.data(), bytes);
     }
-  });
+    return;
+  }
+  for (size_t offset = first; offset < first + bytes; offset += block.size()) {
+    char *to = out + std::min(offset, line_bytes - block.size());
+    for (size_t y = 0; y < lines; ++y, to += line_bytes) {
+      std::memcpy(to, block.data(), block.size());
+    }
+  }
 }
 
 } // namespace torchshim

@@ -1,6 +1,7 @@
 // The inner loops of the image pass: a rectangle of one channel, from its source to the batch.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -29,8 +30,11 @@ bool compute_pixels(const Rectangle &rectangle, const Formula &formula);
 // For a source of bytes, and a table of 256 items.
 void look_up_pixels(const Rectangle &rectangle, const char *table, size_t item_bytes);
 void copy_pixels(const Rectangle &rectangle, size_t item_bytes);
-// Sets `count` items in each of `height` lines, which are `out_width` items apart.
-void fill_pixels(char *out, size_t height, size_t count, size_t out_width, const char *item,
-                 size_t item_bytes);
+
+using Pattern = std::array<char, 32>; // one item, repeated
+
+// Fills `bytes` from `first` on in each line. It may fill more of a line, up to a pattern's size.
+void fill_lines(char *out, size_t lines, size_t line_bytes, size_t first, size_t bytes,
+                const Pattern &pattern);
 
 } // namespace torchshim

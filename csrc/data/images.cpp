@@ -14,6 +14,7 @@ namespace torchshim::images {
 
 constexpr size_t kMinImageBytesPerThread = 64 << 10;
 constexpr size_t kMaxPrefetchBytes = 16 << 10;
+constexpr size_t kMaxListedPlaces = 8192;
 constexpr size_t kSpareBatches = 4;
 constexpr int32_t kPadding = -1;
 
@@ -22,27 +23,24 @@ struct Step {
   ts_image_step kind;
   int32_t size, amount, draw;
 
-  // Turns places in its result into places in its input.
-  void trace_back(std::vector<int32_t> &places, const uint32_t *draws) const {
-    const auto move = [&](auto to) {
-      for (int32_t &place : places) {
-        place = place == kPadding ? kPadding : to(place);
-      }
-    };
-    const int32_t last = size - 1;
+  size_t outcomes() const {
+    return kind == TS_RANDOM_CROP ? amount : kind == TS_RANDOM_FLIP ? 2 : 1;
+  }
+
+  // As torch.randint and torch.rand decide. The latter keeps the low 24 bits of its word.
+  int32_t outcome(const uint32_t *draws) const {
+    return kind == TS_RANDOM_CROP   ? draws[draw] % amount
+           : kind == TS_RANDOM_FLIP ? int32_t(draws[draw] & 0xFFFFFF) < amount
+                                    : 0;
+  }
+
+  // The place in its input that a place in its result comes from.
+  int32_t source_of(int32_t place, int32_t outcome) const {
     if (kind == TS_RANDOM_FLIP) {
-      // torch.rand keeps the low 24 bits of its word.
-      if (int32_t(draws[draw] & 0xFFFFFF) < amount) {
-        move([last](int32_t place) { return last - place; });
-      }
-    } else if (kind == TS_RANDOM_CROP) {
-      move([start = int32_t(draws[draw] % amount)](int32_t place) { return place + start; });
-    } else {
-      move([this, last](int32_t place) {
-        place += amount;
-        return place >= 0 && place <= last ? place : outside(place);
-      });
+      return outcome ? size - 1 - place : place;
     }
+    place += kind == TS_RANDOM_CROP ? outcome : amount;
+    return place >= 0 && place < size ? place : outside(place);
   }
 
   int32_t outside(int32_t place) const {
@@ -51,6 +49,32 @@ struct Step {
     return kind == TS_PAD_CONSTANT ? kPadding
            : kind == TS_PAD_EDGE   ? edge
                                    : std::clamp(mirrored, 0, size - 1);
+  }
+};
+
+// Neighbouring places in the batch that read neighbouring ones of the source, or are padding.
+struct Run {
+  size_t first, count;
+  int32_t source, direction;
+};
+
+// Where an axis of one image comes from.
+struct Placement {
+  std::vector<int32_t> sources;
+  std::vector<Run> runs, padding;
+
+  void find_runs() {
+    runs.clear(), padding.clear();
+    for (size_t first = 0, end; first < sources.size(); first = end) {
+      const int32_t source = sources[first];
+      const bool falls = source > 0 && first + 1 < sources.size() && sources[first + 1] < source;
+      const int32_t direction = source == kPadding ? 0 : falls ? -1 : 1;
+      const size_t limit = falls ? std::min(sources.size(), first + source + 1) : sources.size();
+      for (end = first + 1; end < limit && sources[end] == sources[end - 1] + direction;) {
+        ++end;
+      }
+      (source == kPadding ? padding : runs).push_back({first, end - first, source, direction});
+    }
   }
 };
 
@@ -66,16 +90,49 @@ struct Axis {
     }
   }
 
-  // For each place in the batch, the place in the source.
-  void sources(std::vector<int32_t> &places, const uint32_t *draws) const {
-    places.resize(length);
-    std::iota(places.begin(), places.end(), 0);
-    std::for_each(steps.rbegin(), steps.rend(),
-                  [&](const Step &step) { step.trace_back(places, draws); });
+  // Small images have few placements, and working one out would take a third of their time.
+  void list_placements() {
+    double count = 1;
+    for (const Step &step : steps) {
+      count *= step.outcomes();
+    }
+    listed.resize(count == 1 || count * length <= kMaxListedPlaces ? size_t(count) : 0);
+    for (size_t number = 0; number < listed.size(); ++number) {
+      size_t rest = number;
+      place(listed[number], [&](const Step &step) {
+        return std::exchange(rest, rest / step.outcomes()) % step.outcomes();
+      });
+    }
+  }
+
+  const Placement &placement(const uint32_t *draws, Placement &spare) const {
+    if (listed.empty()) {
+      place(spare, [&](const Step &step) { return step.outcome(draws); });
+      return spare;
+    }
+    size_t number = 0;
+    for (const Step &step : steps) {
+      number = number * step.outcomes() + step.outcome(draws);
+    }
+    return listed[number];
+  }
+
+  // It asks for the steps' outcomes from the last to the first.
+  template <typename Outcome> void place(Placement &placement, Outcome outcome_of) const {
+    placement.sources.resize(length);
+    std::iota(placement.sources.begin(), placement.sources.end(), 0);
+    for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+      const int32_t outcome = outcome_of(*step);
+      for (int32_t &source : placement.sources) {
+        source = source == kPadding ? kPadding : step->source_of(source, outcome);
+      }
+    }
+    placement.find_runs();
   }
 
   int64_t length, stride;
   std::vector<Step> steps;
+  std::vector<Placement> listed;
 };
 
 struct Channel {
@@ -83,7 +140,9 @@ struct Channel {
   Channel(Cell cell, size_t item_bytes) {
     const std::vector<Cell> fields = cell.items();
     offset = fields[0].integer();
-    padding.assign(fields[1].pointer<const char>(), item_bytes);
+    for (size_t i = 0; i < padding.size(); ++i) {
+      padding[i] = fields[1].pointer<const char>()[i % item_bytes];
+    }
     if (fields[2].tag() != TS_NONE) {
       table.assign(fields[2].pointer<const char>(), 256 * item_bytes);
     }
@@ -99,7 +158,8 @@ struct Channel {
   }
 
   int64_t offset;
-  std::string padding, table;
+  Pattern padding;
+  std::string table;
   std::optional<Formula> formula;
 };
 
@@ -119,66 +179,38 @@ struct ts_images : Handle {
     if (down.steps.empty() && across.steps.empty() && down.stride == width * across.stride) {
       down.length = 1, across.length = height * width; // one long line is quicker
     }
+    down.list_placements(), across.list_placements();
     pool = std::make_shared<BufferPool>(fields[5].integer() * image_bytes, kSpareBatches);
   }
 
-  // Neighbouring columns of the output that read neighbouring ones of the source, or are padding.
-  struct Run {
-    size_t first, count;
-    int32_t source, direction;
-  };
-
-  struct Scratch {
-    std::vector<int32_t> lines, columns;
-    std::vector<Run> runs;
-  };
-
-  void place(Scratch &scratch, const uint32_t *draws) const {
-    down.sources(scratch.lines, draws);
-    across.sources(scratch.columns, draws);
-    scratch.runs.clear();
-    const std::vector<int32_t> &columns = scratch.columns;
-    for (size_t first = 0, end; first < columns.size(); first = end) {
-      const int32_t source = columns[first];
-      const bool falls = source > 0 && first + 1 < columns.size() && columns[first + 1] < source;
-      const int32_t direction = source == kPadding ? 0 : falls ? -1 : 1;
-      const size_t limit = falls ? std::min(columns.size(), first + source + 1) : columns.size();
-      for (end = first + 1; end < limit && columns[end] == columns[end - 1] + direction;) {
-        ++end;
-      }
-      scratch.runs.push_back({first, end - first, source, direction});
-    }
-  }
-
-  void write(const Scratch &scratch, const char *image, char *out) const {
-    const size_t lines = down.length, columns = across.length;
+  void write(const Placement &lines, const Placement &columns, const char *image, char *out) const {
+    const size_t line_bytes = across.length * item_bytes;
     for (const Channel &channel : channels) {
-      const char *padding = channel.padding.data();
-      for (const Run &run : scratch.runs) {
-        char *to = out + run.first * item_bytes;
-        if (run.source == kPadding) {
-          fill_pixels(to, lines, run.count, columns, padding, item_bytes);
-          continue;
-        }
-        const Rectangle area{image + channel.offset + run.source * across.stride,
-                             scratch.lines.data(),
-                             down.stride,
-                             run.direction * across.stride,
-                             lines,
-                             run.count,
-                             to,
-                             columns};
+      // The padding comes first, so that it may spill into what is written after it.
+      for (const Run &run : columns.padding) {
+        fill_lines(out, down.length, line_bytes, run.first * item_bytes, run.count * item_bytes,
+                   channel.padding);
+      }
+      for (const Run &run : lines.padding) {
+        fill_lines(out + run.first * line_bytes, 1, run.count * line_bytes, 0,
+                   run.count * line_bytes, channel.padding);
+      }
+      for (const Run &run : columns.runs) {
+        const Rectangle area{.source = image + channel.offset + run.source * across.stride,
+                             .lines = lines.sources.data(),
+                             .line_stride = down.stride,
+                             .pixel_stride = run.direction * across.stride,
+                             .height = size_t(down.length),
+                             .width = run.count,
+                             .out = out + run.first * item_bytes,
+                             .out_width = size_t(across.length)};
         if (channel.table.empty()) {
           copy_pixels(area, item_bytes);
         } else if (!channel.formula || !compute_pixels(area, *channel.formula)) {
           look_up_pixels(area, channel.table.data(), item_bytes);
         }
       }
-      for (size_t y = 0; y < lines; ++y, out += columns * item_bytes) {
-        if (scratch.lines[y] == kPadding) {
-          fill_pixels(out, 1, columns, columns, padding, item_bytes);
-        }
-      }
+      out += down.length * line_bytes;
     }
   }
 
@@ -223,14 +255,13 @@ ts_reply ts_images_read(ts_images *handle, uintptr_t source, int64_t stride, siz
         std::clamp<size_t>(count * pass.image_bytes / kMinImageBytesPerThread, 1, usable_threads());
     Pieces pieces(count, pass.image_bytes, count, threads);
     on_torch_threads(threads, [&](size_t thread) {
-      ts_images::Scratch scratch;
+      Placement lines, columns;
       pieces.take(thread, threads, [&](size_t first, size_t length) {
         for (size_t i = first; i < first + length; ++i) {
           pass.prefetch(image(i + 2));
-          if (draws_per_row > 0 || scratch.runs.empty()) {
-            pass.place(scratch, static_cast<const uint32_t *>(draws) + i * draws_per_row);
-          }
-          pass.write(scratch, image(i), out + i * pass.image_bytes);
+          const uint32_t *own = static_cast<const uint32_t *>(draws) + i * draws_per_row;
+          pass.write(pass.down.placement(own, lines), pass.across.placement(own, columns), image(i),
+                     out + i * pass.image_bytes);
         }
       });
     });

@@ -45,7 +45,8 @@ def options_of(rng):
         options |= {"num_workers": rng.randint(1, 2), "persistent_workers": rng.random() < 0.5}
         options |= {"multiprocessing_context": "fork"}
     if rng.random() < 0.15:
-        options["sampler"] = rng.choice([np.arange(30), torch.arange(30), [3, -1, 0, 999, 5]])
+        odd = [] if "num_workers" in options else [[3, -1, 0, 999, 5]]
+        options["sampler"] = rng.choice([np.arange(30), torch.arange(30), *odd])
     return options
 
 

@@ -51,7 +51,7 @@ class LoaderPass(Pass):
             progress.failed = 0
             progress.history.append((progress.handed, resumer.capture(progress)))
         self._reader.read(progress, self._fetched)
-        if is_first and not self._inspection.mode.is_stock:
+        if is_first and self._inspection.mode.refusal is not None:
             variables.find_generators()
         if resumer.keeps_history and not may_draw:
             resumer.before_step = resumer.randomness.global_states()

@@ -27,7 +27,8 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().detach()
+    # A tensor counts as contiguous whatever stride an axis of one item has.
+    return tensor.detach() if tensor.is_contiguous() and 1 not in tensor.shape else _copy(tensor)
 
 
 def _as_stacked(fields: list[Node]) -> list[Node]:

@@ -24,7 +24,10 @@ def plain_copy(loader):
     batch = next(iter(loader))
     tensors = list(batch.values() if isinstance(batch, Mapping) else batch)
     size, count = sum(tensor.nbytes for tensor in tensors), len(loader)
-    source, target = torch.ones(count, size, dtype=torch.uint8), torch.empty(size, dtype=torch.uint8)
+    source, target = (
+        torch.ones(count, size, dtype=torch.uint8),
+        torch.empty(size, dtype=torch.uint8),
+    )
     rows = list(source)
     return lambda: [target.copy_(row) for row in rows]
 

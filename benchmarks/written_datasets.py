@@ -127,7 +127,9 @@ def vision_cases():
     transforms = {
         "MNIST, `ToTensor`": v1.ToTensor(),
         "MNIST, and `Normalize`": v1.Compose([v1.ToTensor(), v1.Normalize(0.13, 0.31)]),
-        "CIFAR10, `ToTensor` and `Normalize`": v1.Compose([v1.ToTensor(), v1.Normalize(*statistics)]),
+        "CIFAR10, `ToTensor` and `Normalize`": v1.Compose(
+            [v1.ToTensor(), v1.Normalize(*statistics)]
+        ),
         "CIFAR10, with crop and flip": augmented(v1, v1.ToTensor()),
         "CIFAR10, the same in v2": augmented(v2, v2.ToImage(), v2.ToDtype(torch.float32, True)),
         "SVHN, with crop and flip": augmented(v1, v1.ToTensor()),
@@ -161,7 +163,11 @@ def split(dataset):
 CASES = {
     "Arrays, `torch.tensor` with a dtype": (lambda _: Converted(*table(np.float64)), 256, 100),
     "The same after `random_split`": (lambda _: split(Converted(*table(np.float64))), 256, 100),
-    "Two of them in a `ConcatDataset`": (lambda _: Converted(*table()) + Converted(*table()), 256, 100),
+    "Two of them in a `ConcatDataset`": (
+        lambda _: Converted(*table()) + Converted(*table()),
+        256,
+        100,
+    ),
     "Tensors, only indexed": (lambda _: Pairs(*map(torch.from_numpy, table())), 256, 100),
     "Arrays, standardized, as a dict": (lambda _: Standardized(*table()), 256, 100),
     "Bytes, reshaped and scaled": (lambda _: Pixels(*images(784)), 256, 100),

@@ -32,7 +32,15 @@ READS = [
     *["A[i : i + 3]", "A[i : i + 6 : 2]", "A[2 * i : 2 * i + 4]", "A[i : i + 60]", "A[i : i + 1]"],
     *["A[self.order[i] : self.order[i] + 3]", "A[max(i - 2, 0) : i + 1]", "A[min(i, 30)]"],
     *["A[i, ...]", "A[i, 0]", "A[i, :-1]", "A[i, [0, 0]]", "A[i, None]", "A[i, i % 3]"],
-    *["A[i : i + 3, -1]", "A.T[..., i]", "A[:, 0][i]", "A[i][i % 3]", "A[self.pairs[i]]", "i"],
+    *[
+        "A[i : i + 3, -1]",
+        "A.T[..., i]",
+        "A[:, 0][i]",
+        "A[i][i % 3]",
+        "A[self.pairs[i]]",
+        "A[[i]]",
+        "i",
+    ],
 ]
 FRAME_READS = [
     *["A.iloc[i].values", "A.iloc[i, :-1].values", "A.iloc[i, 1]", "A.iloc[i]['b']", "A.a[i]"],
@@ -63,10 +71,29 @@ EXPRESSIONS = [
     *["V.permute(2, 0, 1)", "V.transpose(2, 0, 1)", "V.transpose(0, 1)", "V[1:]", "V[:-1]"],
     *["V[::-1]", "V[::2]", "V[..., -1]", "V[[0, 0]]", "V.flip(0)", "np.roll(V, 1)", "V.repeat(2)"],
     *["torch.cat([V, V])", "torch.stack([V, W], -1)", "np.concatenate([V, W])", "np.append(V, W)"],
-    *["np.stack([V, V], -1)", "np.hstack([V, self.mean])", "V.expand(2, -1)", "V[:, 1:3]", "len(V)"],
+    *[
+        "np.stack([V, V], -1)",
+        "np.hstack([V, self.mean])",
+        "V.expand(2, -1)",
+        "V[:, 1:3]",
+        "len(V)",
+    ],
     *["torch.zeros(4)", "np.ones_like(V)", "V.shape[0]", "torch.eye(50)[i]", "V.chunk(2)[1]"],
     *["torch.nn.functional.one_hot(V, 120)", "V if self.is_on else W", "V.view(torch.int32)"],
-    *["V ** 2", "V.sum()", "V.mean()", "np.log(V)", "V.exp()", "V.clamp(0, 1)", "V / V.max()"],
+    *[
+        "V ** 2",
+        "V ** 3",
+        "V.argmax()",
+        "min(V)",
+        "V - V.min()",
+        "divmod(i, 7)[1]",
+        "V.sum()",
+        "V.mean()",
+        "np.log(V)",
+        "V.exp()",
+        "V.clamp(0, 1)",
+        "V / V.max()",
+    ],
 ]
 STATEMENTS = [
     *["V += C", "V /= C", "V *= C", "V.div_(C)", "V[0] = 1", "V[1:] = W[:-1]", "V[i % 3] = 7"],
@@ -119,7 +146,9 @@ def source(rng):
     if kind < 0.82:
         return list(rng.choice([array, torch.from_numpy(array.copy())])), READS
     frame = pd.DataFrame({name: values(rng, rng.choice(DTYPES[:7]), ()) for name in "abcd"})
-    frame = rng.choice([frame, frame.copy(), frame.astype("float64").copy(), frame.assign(d="text")])
+    frame = rng.choice(
+        [frame, frame.copy(), frame.astype("float64").copy(), frame.assign(d="text")]
+    )
     frame.index = rng.choice([frame.index, frame.index, frame.index[::-1].tolist()])
     return frame, FRAME_READS
 

@@ -87,7 +87,9 @@ def test_random_methods(tmp_path):
 
 
 def set_all(name, value):
-    return lambda dataset: [setattr(t, name, value) for t in dataset.transform.transforms if hasattr(t, name)]
+    return lambda dataset: [
+        setattr(t, name, value) for t in dataset.transform.transforms if hasattr(t, name)
+    ]
 
 
 TRANSFORM_CHANGES = [

@@ -195,11 +195,28 @@ def _require_exact(apply: Operator, right: Any, result: Any) -> None:
     raise NotNative(f"`{apply.__name__}` may give other bits for a batch than for one row")
 
 
+def _through_numpy(trace: Trace, apply: Operator, operands: list[Any], result: Any) -> Varying:
+    """A tensor leaves arithmetic with an array on its right to NumPy, and wraps the result."""
+
+    def as_array(value: Any) -> Any:
+        if isinstance(value, Varying):
+            return Varying(np.asarray(value.example), value.node)
+        return trace.fixed(np.asarray(value))
+
+    array = binary(trace, apply, *map(as_array, operands))
+    if apply in COMPARISONS or dtype_of(array.example) != result.dtype:
+        raise NotNative("it compares a tensor with an array", "Make tensors of both first.")
+    return derived(result, array.node)
+
+
 def binary(trace: Trace, apply: Operator, left: Any, right: Any) -> Any:
     operands = [
         each if isinstance(each, Varying) else trace.constant(each) for each in (left, right)
     ]
     result = apply(*map(_example, operands))
+    is_square = apply is operator.pow and type(operands[1]) is int and operands[1] == 2
+    if is_square and isinstance(left, Varying) and isinstance(left.example, ARRAYS):
+        apply, operands = operator.mul, [left, left]  # as both libraries compute it
     if not any(isinstance(each, Varying) for each in operands):
         return trace.fixed(result)
     for value in operands:
@@ -207,6 +224,9 @@ def binary(trace: Trace, apply: Operator, left: Any, right: Any) -> Any:
         if type(_example(value)) in (list, tuple):
             raise NotNative("it computes with a list", "Make an array or a tensor of it first.")
     _require_exact(apply, operands[1], result)
+    first, second = map(_example, operands)
+    if torch.is_tensor(first) and type(second) is np.ndarray and second.ndim:
+        return _through_numpy(trace, apply, operands, result)
     in_library = _in_torch if isinstance(result, torch.Tensor) else _in_numpy
     node = (_in_python if type(result) in PYTHON_NUMBERS else in_library)(apply, operands, result)
     value = derived(result, pictures.in_table(apply, *operands, result) or node)

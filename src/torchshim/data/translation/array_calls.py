@@ -13,7 +13,9 @@ import numpy as np
 import torch
 
 from torchshim.data.refusal import NotNative, name_of
-from torchshim.data.translation import arithmetic, casts, frames, shapes, vision
+from torchshim.data.translation import arithmetic, casts, frames, reductions, shapes, vision
+from torchshim.data.translation.items import Item, TensorOfList
+from torchshim.data.translation.library_code import belongs_to, require_own
 from torchshim.data.translation.nodes import repeated
 from torchshim.data.translation.trace import Trace
 from torchshim.data.translation.values import ARRAYS, Varying, derived, shape_of
@@ -39,7 +41,7 @@ _OPERATORS = {
     **dict.fromkeys(["div", "divide", "true_divide"], operator.truediv),
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
-_OF_CONSTANTS = "eye arange linspace sqrt ceil floor prod sum mean std min max log exp size numel"
+_OF_CONSTANTS = "eye arange linspace sqrt ceil floor prod sum mean std log exp size numel"
 _OF_CONSTANTS += " nelement dim dtype device"
 _SIZES = "size", "dim", "numel", "nelement", "ndimension"
 
@@ -89,6 +91,12 @@ def _convert(trace: Trace, function: Any, given: list[Any], named: dict[str, Any
         return shapes.lifted_list(trace, convert, value, has_dtype)
     if not isinstance(value, Varying):
         return _of_constant_array(trace, function, given, named)
+    if isinstance(value, Item) and type(value.example) is str and function in (int, float):
+        return value.through(convert)
+    if isinstance(value, Item) and value.is_list_of_integers():
+        example = convert(value.example)
+        if torch.is_tensor(example) and example.dtype == torch.int64 and example.ndim == 1:
+            return TensorOfList(trace, value)
     if vision.is_pil(value):
         value = vision.to_array(value)
     if function is torch.tensor and torch.is_tensor(value.example):
@@ -135,6 +143,15 @@ def _absolute(trace: Trace, function: Any, given: list[Any], named: dict[str, An
     return arithmetic.unary(trace, function, *given, **named)
 
 
+def _reduce(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
+    if not isinstance(given[0], Varying):
+        return of_constants(trace, function, given, named)
+    if named.keys() - {"axis", "dim"} or any(type(each) is not int for each in given[1:]):
+        raise NotNative(f"it calls {name_of(function)} with options")
+    reduce = _with_constants(trace, function, given, named)
+    return reductions.reduced(name_of(function), reduce, given[0])
+
+
 def _join(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
     if function is np.append:
         append = _with_constants(
@@ -151,7 +168,7 @@ def _join(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) 
 def _filled(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
     """Each row has its own, and may go on to write to it."""
     if name_of(function).endswith("_like") and isinstance(given[0], Varying):
-        example = _with_constants(trace, function, given, named)(given[0].inspect())
+        example = _with_constants(trace, function, given, named)(given[0].strict().example)
     else:
         example = of_constants(trace, function, given, named)
     return derived(example, repeated(example))
@@ -173,6 +190,7 @@ def _by_name() -> dict[str, Handler]:
         (_LEGACY_TYPES, _legacy),
         ("cat concat concatenate stack hstack vstack dstack column_stack append", _join),
         ("zeros ones full zeros_like ones_like full_like", _filled),
+        (" ".join(reductions.REDUCTIONS), _reduce),
         ("abs absolute neg negative", _absolute),
     ]
     handlers = {name: handler for names, handler in groups for name in names.split()}
@@ -180,13 +198,21 @@ def _by_name() -> dict[str, Handler]:
 
 
 _METHODS = _by_name()
+
+
+def _of_library(library: Any) -> list[tuple[Any, Handler]]:
+    found = ((vars(library).get(name), handler) for name, handler in _METHODS.items())
+    return [(each, handler) for each, handler in found if belongs_to(each, library.__name__)]
+
+
 _FUNCTIONS: dict[int, tuple[Any, Handler]] = {
     id(function): (function, handler)
     for function, handler in (
-        *((vars(lib).get(name), h) for lib in (torch, np) for name, h in _METHODS.items()),
+        *_of_library(torch),
+        *_of_library(np),
         *((function, _convert) for function in (int, float, bool, copy.copy, copy.deepcopy)),
         *((vars(math)[name], of_constants) for name in ("ceil", "floor", "sqrt", "prod", "log")),
-        *((function, of_constants) for function in (round, sum, sorted, divmod, str, range, slice)),
+        *((function, of_constants) for function in (round, sum, sorted, str, range)),
         (abs, _absolute),
         (torch.nn.functional.one_hot, _one_hot),
     )
@@ -197,10 +223,7 @@ _FUNCTIONS: dict[int, tuple[Any, Handler]] = {
 def handler_of(function: Any) -> Handler | None:
     image, vision_utils = sys.modules.get("PIL.Image"), sys.modules.get("torchvision.utils")
     makers = getattr(image, "fromarray", None), getattr(vision_utils, "_Image_fromarray", None)
-    if any(function is each for each in makers) and function.__module__ in (
-        "PIL.Image",
-        "torchvision.utils",
-    ):
+    if any(function is each for each in makers) and belongs_to(function, "PIL", "torchvision"):
         return _from_array
     return _FUNCTIONS.get(id(function), (None, None))[1]
 
@@ -226,6 +249,7 @@ def call_method(
     is_known = isinstance(example, (*ARRAYS, np.generic)) or (type(example), name) == (list, "copy")
     if not is_known or name not in _METHODS or not hasattr(example, name):
         raise NotNative(f"it calls `{name}` of a {name_of(example)}, which has no translation")
+    require_own(trace.guards.attribute(type(example), name), name, "torch", "numpy")
     return _METHODS[name](trace, _method_caller(name), [owner, *given], named)
 
 

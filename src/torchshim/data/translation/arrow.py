@@ -13,7 +13,7 @@ from torchshim._arrays import Array
 from torchshim.data.columns import Column, ColumnReader
 from torchshim.data.refusal import NotNative, name_of
 from torchshim.data.tables import numbers_in_arrow
-from torchshim.data.translation.casts import cast
+from torchshim.data.translation.casts import cast, is_whole
 from torchshim.data.translation.indexing import span_of_key
 from torchshim.data.translation.items import Item
 from torchshim.data.translation.library_code import require_stock
@@ -107,8 +107,9 @@ class ArrowField(Varying):
         node = by_torch(_Numbers(self._column, shape_of(self.example)), self._index)
         return cast(node, stored, dtype_of(self.example))
 
-    def lists(self) -> Node:
-        """An array for each row, of any length."""
+    def lists(self) -> Node | None:
+        if not is_whole(dtype_of(self.example)) or len(shape_of(self.example)) != 1:
+            return None
         if not hasattr(self._column.type, "list_size") and _stored(self._column)[1] == 1:
             return by_numpy(_Rows(self._column).lists, self._index)
         return by_numpy(list, as_numpy(self.node))

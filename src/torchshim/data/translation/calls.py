@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 import sys
 import types
 from collections.abc import Callable
@@ -14,7 +15,15 @@ import torch
 
 from torchshim.data.guards import MISSING
 from torchshim.data.refusal import NotNative, name_of
-from torchshim.data.translation import arithmetic, array_calls, containers, frames, objects, vision
+from torchshim.data.translation import (
+    arithmetic,
+    array_calls,
+    containers,
+    frames,
+    objects,
+    reductions,
+    vision,
+)
 from torchshim.data.translation.items import Item
 from torchshim.data.translation.library_code import require_no_hooks, require_stock
 from torchshim.data.translation.trace import DICTS, Trace, is_immutable
@@ -46,6 +55,10 @@ class Calls:
             hasattr: lambda owner, name: self._optional(owner, name) is not MISSING,
             getattr: self._getattr,
             super: objects.Super,
+            slice: slice,
+            divmod: lambda a, b: trace.own(
+                tuple(arithmetic.binary(trace, f, a, b) for f in (operator.floordiv, operator.mod))
+            ),
             list: lambda items=(): trace.own(self.elements(items)),
             tuple: lambda items=(): trace.own(tuple(self.elements(items))),
             reversed: lambda items: trace.own(self.elements(items)[::-1]),
@@ -95,6 +108,8 @@ class Calls:
         if any(isinstance(each, Varying) for each in given) and len(given) == 2:
             given = tuple(x if isinstance(x, Varying) else self._trace.constant(x) for x in given)
             return arithmetic.extreme(self._trace, choose, *given)
+        if len(given) == 1 and isinstance(given[0], Varying):
+            return reductions.reduced(choose.__name__, choose, given[0])
         return choose(*map(self._trace.constant, given))
 
     def _getattr(self, owner: Any, name: str, default: Any = MISSING) -> Any:
@@ -129,7 +144,7 @@ class Calls:
         elif type(example) in (list, tuple, str, *DICTS):
             found = None
         elif isinstance(owner, Item) and objects.is_plain_field(type(example), name):
-            return owner.attribute(name)
+            return owner.through(operator.attrgetter(name))
         elif isinstance(owner, Varying):
             raise NotNative(f"it uses `{name}` of a {name_of(example)} of the row")
         elif is_immutable(owner) and not isinstance(owner, type):

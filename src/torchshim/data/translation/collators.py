@@ -16,7 +16,6 @@ from torchshim._torch import collate_functions
 from torchshim.data.layout import Record, Structure
 from torchshim.data.refusal import NotNative, line_of, name_of
 from torchshim.data.translation import casts
-from torchshim.data.translation.arrow import ArrowField
 from torchshim.data.translation.items import MAX_UNROLLED, Item, part_of_numbers
 from torchshim.data.translation.library_code import require_stock
 from torchshim.data.translation.nodes import ROWS, Node, as_tensor, by_numpy, repeated
@@ -209,20 +208,14 @@ def _padded(trace: Trace, collator: Any, row: dict[Any, Any], fields: Fields) ->
     } | ({"attention_mask": 0} if "attention_mask" in names else {})
     structure: dict[Any, Structure] = {}
     for key, value in row.items():
-        if not isinstance(value, ArrowField):
-            raise NotNative(
-                f"the field {key!r} is not a column of numbers of a Hugging Face Dataset",
-                "Give the loader such a Dataset, and leave other columns out.",
-            )
+        if not isinstance(value, Varying) or isinstance(value.example, (str, np.generic)):
+            raise NotNative(f"the field {key!r} is a constant, text or NumPy's", "Leave it out.")
         if key not in fills:
-            node = _as_listed(value)
-            structure[key] = fields.add(node, _zeros_like(value.example))
-        elif casts.is_whole(dtype_of(value.example)) and len(shape_of(value.example)) == 1:
-            structure[key] = fields.add(value.lists(), None)
+            structure[key] = fields.add(_as_listed(value), _zeros_like(value.example))
+        elif (lists := value.lists()) is not None:
+            structure[key] = fields.add(lists, None)
         else:
-            raise NotNative(
-                f"the field {key!r} is not a list of integers", "Convert it with `map`."
-            )
+            raise NotNative(f"the field {key!r} is not a stored list of integers", "Store it so.")
     make = _Padding(
         base.BatchEncoding,
         tuple((key, fill) for key, fill in fills.items() if key in row or key == names[0]),

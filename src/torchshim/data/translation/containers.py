@@ -17,6 +17,7 @@ from torchshim.data.guards import MISSING
 from torchshim.data.refusal import NotNative, name_of
 from torchshim.data.translation import arithmetic, arrow, frames, indexing, items, objects
 from torchshim.data.translation.items import MAX_UNROLLED, Item
+from torchshim.data.translation.text import TextWindow
 from torchshim.data.translation.trace import DICTS, Trace, is_immutable
 from torchshim.data.translation.values import ARRAYS, Varying, is_integer, varies
 
@@ -32,7 +33,10 @@ _BRANCH = (
 def unwrapped(trace: Trace, value: Any) -> Any:
     """The dict inside a tokenizer's result, or a selection of a whole frame."""
     tokenizers = sys.modules.get("transformers.tokenization_utils_base")
-    if type(value) in (collections.UserDict, getattr(tokenizers, "BatchEncoding", None)):
+    wrappers = collections.UserDict, getattr(tokenizers, "BatchEncoding", None)
+    if isinstance(value, Item) and type(value.example) in wrappers:
+        return value.through(operator.attrgetter("data"))
+    if type(value) in wrappers:
         return trace.guards.attribute(value, "data")
     return frames.selection_of(trace, value) if frames.is_pandas(value) else value
 
@@ -43,7 +47,7 @@ def is_sequence(value: Any) -> bool:
 
 def _of_row(trace: Trace, owner: Varying, key: Any) -> Any:
     example = owner.example
-    if isinstance(example, ARRAYS):
+    if isinstance(example, (*ARRAYS, np.number, np.bool_)):
         return indexing.of_row(trace, owner, key)
     if varies(key) or not (is_sequence(example) or type(example) is dict):
         raise NotNative(f"it indexes a {name_of(example)} of the row")
@@ -96,6 +100,8 @@ def subscript(trace: Trace, owner: Any, key: Any, call: Call) -> Any:
         return _of_container(trace, inner, key)
     if type(inner) is range and isinstance(key, Varying):
         return _of_range(trace, inner, key)
+    if type(inner) is str and varies(key):
+        return TextWindow(trace, inner, key)
     if is_immutable(inner):
         return inner[trace.constant(key)]
     if type(inner) is getattr(sys.modules.get("datasets"), "Dataset", None):

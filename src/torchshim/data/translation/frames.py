@@ -298,6 +298,8 @@ def attribute(selection: Selection, name: str) -> Any:
             return Indexer(selection, name)
         if name == "values":
             return selection.then(example.values)
+        if name == "columns" and example.ndim == 2:
+            return example.columns
         if name == "index" and selection.rows is None:
             return selection.frame.index
         if isinstance(selection.columns, tuple) and not hasattr(type(example), name):

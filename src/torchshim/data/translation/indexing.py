@@ -20,6 +20,7 @@ from torchshim.data.translation.nodes import (
     by_numpy,
     in_range,
     regrouped,
+    reshaped,
 )
 from torchshim.data.translation.shapes import rearranged
 from torchshim.data.translation.trace import Trace
@@ -27,6 +28,7 @@ from torchshim.data.translation.values import (
     ARRAYS,
     Affine,
     Varying,
+    derived,
     dtype_of,
     is_integer,
     shape_of,
@@ -74,7 +76,7 @@ def _spelled_out(starts: Array, offsets: Array) -> Array:
 def _as_index(value: Varying) -> Node:
     if not is_whole(dtype := dtype_of(value.example)) or dtype == torch.uint64:
         raise NotNative("it indexes with values of the row that are not whole numbers")
-    return as_numpy(cast(value.node, dtype, torch.int64, True))
+    return value.as_index() or as_numpy(cast(value.node, dtype, torch.int64, True))
 
 
 def _of_length(starts: Array, stops: Array, length: int) -> Array:
@@ -198,6 +200,9 @@ def of_array(trace: Trace, source: Any, key: Any) -> Any:
     trace.watch(source)
     if isinstance(key, str):
         return trace.own(source[key])  # a field of a structured array
+    if type(key) is list and len(key) == 1 and varies(key[0]) and is_integer(key[0].example):
+        picked = of_array(trace, source, key[0])  # as `source[[i]]`, which copies the row
+        return derived(source[[key[0].example]], reshaped(picked.node, (1, *source.shape[1:])))
     parts = key if type(key) is tuple else (key,)
     if not varies(parts):
         return _constant_part(trace, source, parts)

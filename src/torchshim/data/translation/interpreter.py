@@ -21,6 +21,7 @@ from torchshim.data.translation import arithmetic, containers, frames, shapes
 from torchshim.data.translation.calls import Calls, unknown_call
 from torchshim.data.translation.nodes import current_line
 from torchshim.data.translation.source import syntax_of
+from torchshim.data.translation.text import TextWindow
 from torchshim.data.translation.trace import DICTS, Trace, is_immutable
 from torchshim.data.translation.values import ARRAYS, Varying
 
@@ -304,11 +305,12 @@ class _Frame:
             raise NotNative("it formats text")
         return format(self._trace.constant(self._value(node.value)))
 
-    def _loops(self, generators: list[ast.comprehension]) -> Iterator[None]:
+    def _loops(self, generators: list[ast.comprehension], items: Any = MISSING) -> Iterator[None]:
         if not generators:
             yield
             return
-        for item in self._calls.elements(self._value(generators[0].iter)):
+        items = self._value(generators[0].iter) if items is MISSING else items
+        for item in self._calls.elements(items):
             self._variables = self._variables.new_child()
             self._store(generators[0].target, item)
             if all(map(self._holds, generators[0].ifs)):
@@ -316,7 +318,14 @@ class _Frame:
             self._variables = self._variables.parents
 
     def _ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
-        return self._trace.own([self._value(node.elt) for _ in self._loops(node.generators)])
+        (first, *others), element = node.generators, node.elt
+        items = self._value(first.iter)
+        if isinstance(items, TextWindow) and isinstance(element, ast.Subscript):
+            name, table = ast.unparse(first.target), element.value
+            uses_name = any(isinstance(n, ast.Name) and n.id == name for n in ast.walk(table))
+            if ast.unparse(element.slice) == name and not (others or first.ifs or uses_name):
+                return items.looked_up_in(self._value(table))
+        return self._trace.own([self._value(element) for _ in self._loops(node.generators, items)])
 
     def _DictComp(self, node: ast.DictComp) -> Any:
         constant, loops = self._trace.constant, self._loops(node.generators)

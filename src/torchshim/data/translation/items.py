@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from torchshim._arrays import Array
+from torchshim._checks import is_from
 from torchshim._native import _bridge
 from torchshim.data.program import Source
 from torchshim.data.refusal import NotNative, name_of
@@ -22,6 +23,7 @@ from torchshim.data.translation.shapes import rearranged
 from torchshim.data.translation.trace import Trace, is_immutable, require_plain
 from torchshim.data.translation.values import (
     ARRAYS,
+    Memory,
     Varying,
     dtype_of,
     is_integer,
@@ -33,6 +35,7 @@ MAX_UNROLLED = 64
 Path = tuple[tuple[type, int, Any], ...]
 
 _HOLDS_OBJECTS = "its rows lie in Python objects that may change"
+_IMAGE_FACTS = operator.attrgetter("mode", "size")
 _ARRAY_FACTS = operator.attrgetter("dtype", "shape", "strides")
 _TENSOR_FACTS = operator.attrgetter("dtype", "shape", "requires_grad", "is_cpu", "layout")
 
@@ -188,7 +191,26 @@ class Item(Varying):
         is_plain = self._node is None and _types_in(self._one) <= {int, float}
         return self._numbers((int, float), True) if is_plain else None
 
+    def as_index(self) -> Node | None:
+        is_plain = self._node is None and type(self.example) in (int, np.int64)
+        return self._numbers((int, np.int64), False) if is_plain else None
+
+    def is_list_of_integers(self) -> bool:
+        is_flat = type(self.example) is list and len(shape_of(self.example)) == 1
+        return is_flat and self._window is None and _types_in(self.example) == {int}
+
+    def lists(self) -> Node | None:
+        return by_numpy(_each, _integers, self.objects()) if self.is_list_of_integers() else None
+
+    def _pixels(self) -> Node:
+        objects = by_numpy(_alike, self.objects(), _IMAGE_FACTS, _IMAGE_FACTS(self.example))
+        if self.example.mode not in ("L", "RGB"):
+            raise NotNative("it reads an image that is not grey or RGB", "Convert it once.")
+        return by_numpy(_channels_first, by_numpy(_each, np.asarray, objects))
+
     def _read(self) -> Node:
+        if is_from("PIL.Image", "Image", self._one):
+            return self._pixels()
         one, dtype = self._one, dtype_of(self._one)
         if isinstance(one, ARRAYS):
             objects = self._checked_objects(is_only_checked=False)
@@ -226,9 +248,36 @@ class Item(Varying):
             return self._trace.own(type(self.example)(map(self.child, places)))
         return part_of_numbers(self, key)
 
-    def attribute(self, name: str) -> Item:
-        objects = by_numpy(_each, operator.attrgetter(name), self.objects())
-        return Item(self._trace, getattr(self.example, name), objects)
+    def through(self, function: Callable[[Any], Any]) -> Item:
+        """What a pure function gives for each row's object."""
+        objects = checked(by_numpy(_each, function, self.objects()))
+        return Item(self._trace, function(self.example), objects)
+
+
+class TensorOfList(Varying):
+    """`torch.tensor` of a list of integers. Unless a collator pads it, all have one length."""
+
+    def __init__(self, trace: Trace, source: Item) -> None:
+        super().__init__(torch.tensor(source.example), None, Memory(is_own=True))
+        self._source, self._is_padded = source, False
+        trace.before_compiling.append(lambda: None if self._is_padded else self._read())
+
+    def _read(self) -> Node:
+        return self._source.node
+
+    def lists(self) -> Node | None:
+        self._is_padded = not self.memory.writes
+        return self._source.lists() if self._is_padded else None
+
+
+def _integers(items: list[Any]) -> Array:
+    numbers: Array = _read(items, np.arange(len(items)), (), ((), int, int, False))
+    return numbers
+
+
+def _channels_first(images: list[Array]) -> Array:
+    batch = np.array(images)
+    return batch[:, None] if batch.ndim == 3 else batch.transpose(0, 3, 1, 2)
 
 
 def _each(function: Callable[[Any], Any], objects: list[Any]) -> list[Any]:

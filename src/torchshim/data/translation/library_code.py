@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import itertools
 import sys
 import types
 from typing import Any
@@ -13,15 +16,17 @@ from torchshim.data.guards import MISSING, Guards
 from torchshim.data.refusal import NotNative, line_of, name_of
 
 
-def _belongs_to(function: Any, packages: tuple[str, ...]) -> bool:
+def belongs_to(function: Any, *packages: str) -> bool:
+    """What is compiled counts as the library's, since a patch is written in Python."""
     if isinstance(function, types.FunctionType):
-        folders = (folder for name in packages for folder in sys.modules[name].__path__)
-        return function.__code__.co_filename.startswith(tuple(folders))
-    return isinstance(function, (types.BuiltinFunctionType, type))
+        paths = (getattr(sys.modules.get(name), "__path__", ()) for name in packages)
+        return function.__code__.co_filename.startswith(tuple(itertools.chain(*paths)))
+    is_wrapper = isinstance(function, (functools.partial, types.MethodType))
+    return callable(function) and not (is_wrapper or inspect.isfunction(type(function).__call__))
 
 
-def _require_own(function: Any, name: str, packages: tuple[str, ...]) -> None:
-    if not _belongs_to(function, packages):
+def require_own(function: Any, name: str, *packages: str) -> None:
+    if not belongs_to(function, *packages):
         cause = f"{name} has been overridden or replaced"
         raise NotNative(cause, "Use the library's own.", line_of(function))
 
@@ -34,8 +39,8 @@ def require_stock(guards: Guards, owner: object, package: str, *methods: str) ->
             continue
         method = guards.attribute(cls, name)
         override = guards.same(dict.get, vars(owner), name, MISSING)
-        _require_own(
-            method if override is MISSING else override, f"{cls.__name__}.{name}", packages
+        require_own(
+            method if override is MISSING else override, f"{cls.__name__}.{name}", *packages
         )
         names = method.__code__.co_names
         modules = [
@@ -44,7 +49,7 @@ def require_stock(guards: Guards, owner: object, package: str, *methods: str) ->
         for module in modules:
             for called in names:
                 if callable(vars(module).get(called)) and module.__name__.startswith(packages):
-                    _require_own(guards.attribute(module, called), called, packages)
+                    require_own(guards.attribute(module, called), called, *packages)
 
 
 def require_no_hooks(guards: Guards, module: Any) -> None:

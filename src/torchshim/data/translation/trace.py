@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-import ctypes
+import enum
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from torchshim._arrays import torch_dtype_name
+from torchshim._arrays import array_at, torch_dtype_name
 from torchshim._checks import is_from
 from torchshim.data.guards import Guards
 from torchshim.data.refusal import NotNative, name_of
@@ -30,7 +31,8 @@ _TENSOR_FACTS = operator.attrgetter("shape", "dtype", "requires_grad")
 
 
 def is_immutable(value: object) -> bool:
-    if is_from("pandas", "Index", value):
+    is_usual_enum = isinstance(value, enum.Enum) and not inspect.isfunction(type(value).__eq__)
+    if is_usual_enum or is_from("pandas", "Index", value):
         return True
     return type(value) in _IMMUTABLE or isinstance(value, (*_IMMUTABLE_KINDS, torch.memory_format))
 
@@ -52,7 +54,7 @@ class Trace:
         self.guards = guards
         self.rows = 0  # the translation holds for indices from 0 to before this
         self.draws = 0  # words of torch's generator that each row has taken
-        self.before_compiling: list[Callable[[], None]] = []
+        self.before_compiling: list[Callable[[], object]] = []
         self.tensors: dict[int, torch.Tensor] = {}  # the dataset's, which need guards
         self._own: dict[int, Any] = {}
         self._fixed: set[int] = set()
@@ -111,8 +113,7 @@ class Trace:
         for tensor in self.tensors.values():
             if tensor.untyped_storage().data_ptr() == array.untyped_storage().data_ptr():
                 self.guard_tensor(tensor)
-        self.guards.equal(ctypes.string_at, low, high - low)
-        self.guards.at_each_pass.append(lambda: array is not None)  # keeps that memory
+        self.guards.equal(np.ndarray.tobytes, array_at(low, "|u1", [high - low], [1], array))
         return self.fixed(array.clone())
 
     def constant(self, value: Any) -> Any:

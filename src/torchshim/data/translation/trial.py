@@ -66,13 +66,12 @@ def try_out(
     ours, state = reader.batch(compared, generator, False), generator.get_state()
     if program is not None:
         reader.batch(rows.tobytes(), generator, False)
-    before = torch.get_rng_state()
-    try:
-        torch.default_generator.manual_seed(_SEED)
+    draws = program is not None and program.draws > 0
+    with torch.random.fork_rng(devices=[], enabled=draws):
+        if draws:
+            torch.default_generator.manual_seed(_SEED)
         theirs = collate_fn(examples_of(dataset, unpacked_rows(compared)))
-        draws_alike = torch.equal(torch.get_rng_state(), state)
-    finally:
-        torch.set_rng_state(before)
+        draws_alike = not draws or torch.equal(torch.get_rng_state(), state)
     if not (draws_alike and _are_same(ours, theirs)):
         cause = "a library gives other rows than this release of torchshim expects of it"
         raise NotNative(cause, "Try a newer torchshim.")

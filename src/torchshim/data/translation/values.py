@@ -59,7 +59,15 @@ class Varying:
         return self._node
 
     def _read(self) -> Node:
-        raise NotImplementedError
+        raise NotNative(f"it computes with a {name_of(self.example)}")
+
+    def as_index(self) -> Node | None:
+        """Its numbers as int64, if they are read from lists that may mix int with np.int64."""
+        return None
+
+    def lists(self) -> Node | None:
+        """An array of integers for each row, if it can be read at any length."""
+        return None
 
     def with_range_of(self, other: Varying) -> Varying:
         self.affine, self.bounds = other.affine, other.bounds

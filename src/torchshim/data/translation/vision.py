@@ -197,7 +197,7 @@ def _sides(padding: Any) -> tuple[int, ...]:
 
 
 def _with_geometry(transform: Any, image: Varying, picture: Picture) -> Varying:
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[], enabled=name_of(transform) == "RandomCrop"):
         result = derived(transform(image.example), picture, image)
     if _shape(result) != picture.shape:
         raise NotNative(f"{name_of(transform)} gives another size than expected", _OTHERS)

@@ -1,0 +1,32 @@
+"""The least and greatest number of a row, and their places. These do not depend on any order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from torchshim._arrays import Array
+from torchshim.data.refusal import NotNative
+from torchshim.data.translation.nodes import as_numpy, by_numpy, reshaped
+from torchshim.data.translation.values import Varying, derived, dtype_of, shape_of
+
+REDUCTIONS = {"min": np.min, "max": np.max, "argmin": np.argmin, "argmax": np.argmax}
+
+
+def _reduced(batch: Array, reduce: Callable[..., Array]) -> Array:
+    # Which zero or which NaN a library picks does depend on the order.
+    if batch.dtype.kind == "f" and (np.isnan(batch).any() or np.signbit(batch[batch == 0]).any()):
+        raise ValueError("a row holds NaN or -0.0")
+    return reduce(batch.reshape(len(batch), -1), 1)
+
+
+def reduced(name: str, reduce: Callable[[Any], Any], value: Varying) -> Varying:
+    example = reduce(value.example)
+    is_one_number = not isinstance(example, (tuple, list)) and math.prod(shape_of(example)) == 1
+    if not is_one_number or dtype_of(value.example).is_complex:
+        raise NotNative(f"it takes the {name} along one axis of a row")
+    node = by_numpy(_reduced, as_numpy(value.node), REDUCTIONS[name])
+    return derived(example, reshaped(node, shape_of(example)), value)

@@ -61,13 +61,18 @@ def compare(trained, decompiled, images, labels):
     print("Their scores agree on every digit.")
 
 
+def held_out():
+    dataset = digits()[1]
+    return next(iter(torchshim.DataLoader(dataset, batch_size=len(dataset))))
+
+
 def step(title, how):
     print(f"\n== {title}\n   {how}\n", flush=True)
 
 
 def main(folder):
     run, archive = folder / "run", folder / "digits.pt"
-    images, labels = digits()[1].tensors
+    images, labels = held_out()
 
     step(
         "1. Train on two ranks with torchshim.DataLoader. Rank 1 is slowed on purpose",

@@ -22,6 +22,8 @@ def main(weights):
     dataset, _ = digits()
     sampler = DistributedSampler(dataset)
     loader = DataLoader(dataset, batch_size=32, sampler=sampler)
+    if rank == 0:
+        print(loader.explain())
     model = DistributedDataParallel(Classifier())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for epoch in range(EPOCHS):

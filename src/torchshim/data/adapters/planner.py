@@ -15,9 +15,16 @@ _MAX_TRANSLATED = 256  # each takes time to translate, and has guards to check a
 class Planner(Guards):
     """`index` is a zero of the type that indices have, since a user's code can tell."""
 
-    def __init__(self, describe: Callable[[Any, Planner], Layout], index: Any, collate_fn: Any):
+    def __init__(
+        self,
+        describe: Callable[[Any, Planner], Layout],
+        index: Any,
+        collate_fn: Any,
+        makes_trials: bool,
+    ) -> None:
         super().__init__()
         self._describe, self.index, self.collate_fn = describe, index, collate_fn
+        self.makes_trials = makes_trials
         self.translated = 0  # datasets whose own code had to be read
 
     def layout_of(self, dataset: Any, index: Any = None) -> Layout:

@@ -39,7 +39,9 @@ def _translated(dataset: Any, planner: Planner) -> Layout:
     if planner.collate_fn is data.default_convert:
         raise NotNative("the dataset gets whole lists of indices", "Set batch_size instead.")
     planner.note_translation()
-    return entry.translate(dataset, planner, planner.index, planner.collate_fn)
+    return entry.translate(
+        dataset, planner, planner.index, planner.collate_fn, planner.makes_trials
+    )
 
 
 def _adapter_for(dataset: object, collate_fn: Any) -> Adapter:
@@ -73,8 +75,10 @@ class Plan:
     dataset's settings can make a batch depend on a generator.
     """
 
-    def __init__(self, dataset: Any, collate_fn: Any, index: Any = 0) -> None:
-        self.guards = planner = Planner(_describe, index, collate_fn)
+    def __init__(
+        self, dataset: Any, collate_fn: Any, index: Any = 0, makes_trials: bool = True
+    ) -> None:
+        self.guards = planner = Planner(_describe, index, collate_fn, makes_trials)
         self.reader: LayoutReader | None = None
         self.refusal: NotNative | None = None
         is_usual = collates_tensors_as_usual()

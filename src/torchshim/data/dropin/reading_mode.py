@@ -88,6 +88,13 @@ def _with_workers(loader: Any, plan: Plan) -> Mode:
     return Mode(None, plan.is_stock, not (is_large or draws or snapshot.list_bytes))
 
 
+def would_be_native(loader: Any) -> bool:
+    """For a loader of torch's. It needs no shim, and runs none of the dataset's code."""
+    if _refusal_of_settings(loader) is not None:
+        return False
+    return Plan(loader.dataset, loader.collate_fn, makes_trials=False).reader is not None
+
+
 def mode_of(loader: Any, gathering: Gathering) -> Mode:
     if (refusal := _refusal_of_settings(loader)) is not None:
         return Mode(refusal)

@@ -51,7 +51,7 @@ def _bytes_of(example: Any) -> int:
     return math.prod(shape_of(example)) * int(getattr(example, "itemsize", 8))
 
 
-def _translate(dataset: Any, guards: Guards, index: Any, collate_fn: Any) -> Layout:
+def _translate(dataset: Any, guards: Guards, index: Any, collate_fn: Any, is_tried: bool) -> Layout:
     _require_plain_reading(dataset, guards)
     guards.same(torch.get_default_dtype)
     if any([guards.same(count) for count in mode_counters()]):  # noqa: C419
@@ -70,7 +70,8 @@ def _translate(dataset: Any, guards: Guards, index: Any, collate_fn: Any) -> Lay
     columns, program, lines = compile_fields(trace, fields.nodes)
     kinds, row_bytes = tuple(map(kind_of, fields.examples)), sum(map(_bytes_of, fields.examples))
     layout = Layout(structure, columns, trace.rows, (), (), program, kinds, row_bytes)
-    try_out(layout, lines, dataset, index, collate_fn)
+    if is_tried:
+        try_out(layout, lines, dataset, index, collate_fn)
     return layout
 
 
@@ -86,6 +87,6 @@ def _explaining(*arguments: Any) -> Layout:
         raise NotNative(cause, "Write that line in a plainer way.", current_line.get()) from None
 
 
-def translate(dataset: Any, guards: Guards, index: Any, collate_fn: Any) -> Layout:
+def translate(dataset: Any, guards: Guards, index: Any, collate_fn: Any, is_tried: bool) -> Layout:
     """`index` is a zero of the type that the indices have. Raises `NotNative`."""
-    return contextvars.copy_context().run(_explaining, dataset, guards, index, collate_fn)
+    return contextvars.copy_context().run(_explaining, dataset, guards, index, collate_fn, is_tried)

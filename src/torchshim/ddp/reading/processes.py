@@ -64,7 +64,9 @@ class ProcessReader:
             return False
         if "site" in record:
             phase, role = (checked_field(record, key, str, line) for key in ("phase", "role"))
-            flags = (bool(record.get(key)) for key in ("framework", "after_loop"))
+            flags = (
+                bool(record.get(key)) for key in ("framework", "after_loop", "could_be_native")
+            )
             site = Site(phase or "other", tuple(checked_frames(record, line)), role, *flags)
             self.process.sites[checked_field(record, "site", int, line)] = site
         elif "channel" in record:

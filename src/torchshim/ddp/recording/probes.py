@@ -22,7 +22,7 @@ from torch.utils.data import dataloader
 
 from torchshim._torch import hidden_from_dynamo
 from torchshim._workarounds import module_calls
-from torchshim.ddp.recording import collective_probes, signal_probe
+from torchshim.ddp.recording import collective_probes, loader_probes, signal_probe
 from torchshim.ddp.recording.failure import guarded
 from torchshim.ddp.recording.observations import Observations
 from torchshim.ddp.recording.patching import Patches, pass_through_compiler
@@ -133,6 +133,7 @@ class Probes:
         patches.wrap(DistributedDataParallel, "forward", self._forward_probe)
         patches.wrap(DistributedDataParallel, "_match_all_reduce_for_bwd_pass", self._join_probe)
         patches.wrap(torch.autograd, "_engine_run_backward", self._backward_probe)
+        loader_probes.install(patches, self._timelines)
         self._time_loader(dataloader.DataLoader, dataloader._BaseDataLoaderIter)
         collective_probes.install(patches, self.seen)
         signal_probe.install(patches, self.seen)

@@ -33,7 +33,8 @@ def site_of(timeline: Timeline, sites: Sites) -> tuple[int, bool]:
     name, is_on_device = timeline.phase.name, timeline.device_clock is not None
     frame = frame_of(timeline.thread)
     only_caller = is_on_device and name in _MODEL_PHASES
-    return sites.of(frame, name, timeline.loop_code, only_caller), is_on_device and not only_caller
+    site = sites.of(frame, name, timeline.loop_code, only_caller, timeline.could_be_native)
+    return site, is_on_device and not only_caller
 
 
 class Sampler:

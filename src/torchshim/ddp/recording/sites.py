@@ -68,7 +68,12 @@ class Sites:
         return site in self._foreign
 
     def of(
-        self, frame: FrameType | None, phase: str, loop_code: LoopCode, only_caller: bool = False
+        self,
+        frame: FrameType | None,
+        phase: str,
+        loop_code: LoopCode,
+        only_caller: bool = False,
+        could_be_native: bool = False,
     ) -> int:
         """Keeps the user's two innermost frames, and their last one within the training loop."""
         own: list[FrameType] = []
@@ -91,7 +96,7 @@ class Sites:
         kept = own[-1:] if only_caller else own[:2] + own[2:][-1:] * (loop is not None)
         where = (*([library] if library and not only_caller else ()), *map(_place, kept))
         offset = loop.f_lasti if loop and is_in_call and phase == "other" else None
-        key = phase, where, is_training_code and phase == "other", offset
+        key = phase, where, is_training_code and phase == "other", offset, could_be_native
         if (number := self._numbers.get(key)) is not None:
             return number
         if len(self._numbers) >= _MAX_SITES:
@@ -101,6 +106,8 @@ class Sites:
             definition["framework"] = True
         if phase in ("other", "wait") and loop_code and _has_left_loop(loop, loop_code):
             definition["after_loop"] = True
+        if could_be_native:
+            definition["could_be_native"] = True
         if key[2]:
             definition["role"] = "training"
         elif loop is not None and offset is not None:

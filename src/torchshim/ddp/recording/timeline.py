@@ -111,6 +111,7 @@ class Timeline:
         self.ddp_times_wait = False  # in this backward pass, which spares it a costly hook
         self.loss_of: Track | None = None  # whose forward has ended, with no backward yet
         self.loop_code: LoopCode = {}
+        self.could_be_native = False  # the loader of torch's that the thread is waiting for
         self.backward_call: object = None  # tells apart the lines that call backward()
         self._memory, self._gc_clock = memory, gc_clock
         self._memory_kib, self._memory_us = (0, 0), 0

@@ -20,6 +20,10 @@ _PREPARE_AHEAD = (
     "If that line prepares the batches, do it ahead of time, as a DataLoader's workers do. "
     "Otherwise make it faster, or run it less often."
 )
+_OUR_LOADER = (
+    "Its dataset only reads memory, so torchshim.DataLoader would make the same batches whole, "
+    "without Python's work for each row: import it in the place of torch's."
+)
 
 
 def _may_accumulate(timings: Timings, between_ms: float) -> bool:
@@ -44,6 +48,8 @@ def find(case: Case) -> Iterator[Claim]:
     if line is not None:
         gain_ms = data_ms if phase.part == "data" else line.ms
         advice = _PREPARE_AHEAD if phase.part == "other" and not blamed.is_gc else advice
+    if sum(ms for site, ms in own.items() if site.could_be_native) > sum(own.values()) / 2:
+        advice = advice if blamed.is_gc else _OUR_LOADER
     headline = (
         f"{every_rank(case.job)} spends {shared_ms / step_ms:.0%} of a step on input, mostly "
     )

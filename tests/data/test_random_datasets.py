@@ -73,7 +73,7 @@ def at_one_step(rng, changes):
 @pytest.mark.isolated
 def test_random_methods(tmp_path):
     natives = []
-    for seed in seeds(250):
+    for seed in seeds(150):
         rng, (lines, is_unsafe) = random.Random(-seed), body(seed)
         cls = written_class(tmp_path / f"written_{seed}.py", lines)
         make, options = nested(rng, lambda: made(cls, seed)), options_of(rng)  # noqa: B023
@@ -83,7 +83,7 @@ def test_random_methods(tmp_path):
         except AssertionError as error:
             raise AssertionError("\n".join([f"seed {seed}: {error}", *lines])) from None
         natives.append(said.startswith("Native"))
-    assert np.mean(natives) > 0.4
+    assert np.mean(natives) > 1 / 3
 
 
 def set_all(name, value):

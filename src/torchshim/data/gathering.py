@@ -28,6 +28,7 @@ class Gathering:
 
     def __init__(self, dataset: Any, collate_fn: Any) -> None:
         self.dataset, self.collate_fn = dataset, collate_fn
+        self.spare_memory: list[Array] = []  # for snapshots
         self._plans: dict[object, Plan] = {}  # by the type of the indices
         self._index_type: object = int  # of the latest batch
         self._served, self._resting = _SHORT_LIFE, 0
@@ -92,7 +93,7 @@ class FrozenGathering:
         layout, snapshot = plan.reader.layout, Snapshot()
         layout.copied(snapshot)
         try:
-            snapshot.take()
+            snapshot.take(self._live.spare_memory)
         except NoSnapshot:
             if not plan.is_stock:
                 raise

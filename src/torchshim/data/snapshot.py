@@ -32,6 +32,21 @@ def _needs_copy(array: Any) -> bool:
     return array.size > 0 and not isinstance(owner, mmap.mmap)
 
 
+class _Lease:
+    """Gives memory back for the next snapshot once no array refers to it.
+
+    Touching fresh memory can take twenty times as long as copying into it.
+    """
+
+    def __init__(self, size: int, spares: list[Array]) -> None:
+        fitting = [place for place, each in enumerate(spares) if len(each) == size]
+        self.memory = spares.pop(fitting[0]) if fitting else np.empty(size, np.uint8)
+        self._spares = spares
+
+    def __del__(self) -> None:
+        self._spares.append(self.memory)
+
+
 class Snapshot:
     """What reads a dataset has a method `copied(snapshot)`, which is called twice.
 
@@ -58,13 +73,15 @@ class Snapshot:
         if self._size() > MAX_BYTES:
             raise NoSnapshot(f"the dataset holds over {MAX_BYTES >> 20} MiB, too much to copy")
 
-    def take(self) -> None:
+    def take(self, spares: list[Array]) -> None:
+        """`spares` is the memory that the same dataset's earlier snapshots no longer need."""
         self.require_small()
         for low, high in self._spans:
-            memory = np.empty(high - low + _ALIGNMENT, np.uint8)
-            copy = memory[(low - address_of(memory)) % _ALIGNMENT :][: high - low]
-            ctypes.memmove(address_of(copy), low, high - low)
-            self._copies.append(copy)
+            lease = _Lease(high - low + _ALIGNMENT, spares)
+            start = address_of(lease.memory) + (low - address_of(lease.memory)) % _ALIGNMENT
+            ctypes.memmove(start, low, high - low)
+            self._copies.append(array_at(start, "|u1", [high - low], [1], lease))
+        spares.clear()
         self.is_measuring = False
 
     def leave_in_place(self) -> None:

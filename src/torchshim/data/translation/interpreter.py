@@ -66,6 +66,7 @@ class Interpreter:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.calls = trace, Calls(trace, self._run)
         self.budget = _MAX_EXPRESSIONS
+        self.last_result: object = MISSING
         self.last_return: Line | None = None
         self._callers: list[types.FunctionType] = []
 
@@ -100,7 +101,8 @@ class Interpreter:
         self._callers.append(function)
         result = frame.run(tree)
         self._callers.pop()
-        self.last_return = current_line.get()
+        if result is not self.last_result:  # or else this function has only handed it on
+            self.last_result, self.last_return = result, current_line.get()
         current_line.set(before)
         return result
 
@@ -350,6 +352,8 @@ class _Frame:
     def _binary(self, apply: Any, left: Any, right: Any) -> Any:
         if apply is operator.add and type(left) is type(right) and type(left) in (list, tuple):
             return self._trace.own(self._trace.members(left) + self._trace.members(right))
+        if apply is operator.or_ and type(left) is type(right) is dict:
+            return self._trace.own(self._trace.members(left) | self._trace.members(right))
         return arithmetic.binary(self._trace, apply, left, right)
 
     def _BinOp(self, node: ast.BinOp) -> Any:

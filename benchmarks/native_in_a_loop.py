@@ -1,4 +1,4 @@
-"""One epoch of a loop whose step takes 5 ms, in ms, and the cost of a dataset that is not native."""
+"""One epoch of a loop with a 5 ms step, in ms, and the cost of a dataset that is not native."""
 
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Writes random `__getitem__` methods and transform chains, some of which no batch can stand for."""
+"""Writes random `__getitem__` methods and transform chains, some of which are unsafe to batch."""
 
 import importlib.util
 import random
@@ -158,10 +158,20 @@ def attributes(seed):
     (first, first_reads), (second, second_reads) = source(rng), source(rng)
     order = np.array(rng.sample(range(ROWS), ROWS))
     held = {
-        **{"a": first, "b": second, "rows": ROWS, "order": order, "listed": order.tolist()},
-        **{"pairs": np.stack([order, order[::-1]], 1), "short": np.arange(ROWS - 1)},
-        **{"factor": 1.5, "mean": np.linspace(1, 2, 5), "means": torch.linspace(1, 2, 4)},
-        **{"shifts": torch.tensor([0.5, 1, 2]), "is_on": True, "reads": 0, "log": []},
+        "a": first,
+        "b": second,
+        "rows": ROWS,
+        "order": order,
+        "listed": order.tolist(),
+        "pairs": np.stack([order, order[::-1]], 1),
+        "short": np.arange(ROWS - 1),
+        "factor": 1.5,
+        "mean": np.linspace(1, 2, 5),
+        "means": torch.linspace(1, 2, 4),
+        "shifts": torch.tensor([0.5, 1, 2]),
+        "is_on": True,
+        "reads": 0,
+        "log": [],
         "transform": rng.choice([None, torch.as_tensor, abs]),
     }
     return held, (first_reads, second_reads)

@@ -135,9 +135,12 @@ def hub_table(chunks=1):
     ids = [numbers.integers(1, 99, length).tolist() for length in numbers.integers(1, 12, 60)]
     table = datasets.Dataset.from_dict(
         {
-            **{"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]},
-            **{"x": numbers.normal(size=(60, 2, 3)), "y": numbers.normal(size=60)},
-            **{"label": numbers.integers(0, 2, 60).astype(np.int8), "text": list(map(str, ids))},
+            "input_ids": ids,
+            "attention_mask": [[1] * len(row) for row in ids],
+            "x": numbers.normal(size=(60, 2, 3)),
+            "y": numbers.normal(size=60),
+            "label": numbers.integers(0, 2, 60).astype(np.int8),
+            "text": list(map(str, ids)),
             "is_odd": [len(row) % 2 == 1 for row in ids],
         }
     )

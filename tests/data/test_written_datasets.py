@@ -35,16 +35,26 @@ def held():
     x, y = numbers.normal(size=(ROWS + 9, 6)), numbers.integers(0, 5, ROWS + 9)
     frame = pd.DataFrame(x[:, :3], columns=list("abc")).assign(label=y, name=[f"n{k}" for k in y])
     return {
-        **{"x": x, "y": y, "t": torch.tensor(x, dtype=torch.float32), "frame": frame},
-        **{"lists": x.tolist(), "labels": y.tolist(), "scale": 2.0, "mean": x.mean(0)},
+        "x": x,
+        "y": y,
+        "t": torch.tensor(x, dtype=torch.float32),
+        "frame": frame,
+        "lists": x.tolist(),
+        "labels": y.tolist(),
+        "scale": 2.0,
+        "mean": x.mean(0),
         "pairs": list(zip(x.tolist(), frame.name, strict=True)),
         "records": [{"x": row, "y": int(label)} for row, label in zip(x, y, strict=True)],
         "objects": [types.SimpleNamespace(ids=[k, 1]) for k in y.tolist()],
         "columns": {"ids": np.abs(x * 9).astype(int).tolist(), "y": y},
-        **{"codes": {f"n{k}": k for k in range(5)}, "text": "a quick fox " * 5, "log": []},
+        "codes": {f"n{k}": k for k in range(5)},
+        "text": "a quick fox " * 5,
+        "log": [],
         "letters": {letter: code for code, letter in enumerate(sorted(set("a quick fox")))},
-        **{"split": Split.TRAIN, "inner": data.TensorDataset(torch.tensor(x), torch.tensor(y))},
-        **{"bytes": numbers.integers(0, 256, (ROWS, 12, 10, 3), np.uint8), "nothing": None},
+        "split": Split.TRAIN,
+        "inner": data.TensorDataset(torch.tensor(x), torch.tensor(y)),
+        "bytes": numbers.integers(0, 256, (ROWS, 12, 10, 3), np.uint8),
+        "nothing": None,
     }
 
 
@@ -116,7 +126,7 @@ NATIVE = {
     "pixels": lambda d, i: (torch.from_numpy(d.bytes[i]).permute(2, 0, 1) / 255 - 0.5) * 2,
     "containers": lambda d, i: {"a": Sample(d.x[i], [d.y[i], 1.5]), "b": (d.t[i], "text")},
     "ordered": lambda d, i: collections.OrderedDict(b=d.x[i], a=d.pairs[i][1]),
-    "the same twice": lambda d, i: (d.t[i] * 2,) + (d.t[i], d.t[i], d.t[i][:2]),
+    "the same twice": lambda d, i: (d.t[i] * 2, d.t[i], d.t[i], d.t[i][:2]),
     "series": lambda d, i: (d.t[i : i + 5], d.t[i + 5, -1:], d.x[i // 4 : i // 4 + 2, i % 4]),
     "tokens": tokens,
     "a window of a list": lambda d, i: torch.tensor(d.labels[i : i + 4]),

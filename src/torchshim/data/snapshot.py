@@ -1,4 +1,4 @@
-"""Private copies of a dataset's memory, in the place of those that torch's workers get by a fork."""
+"""Private copies of a dataset's memory, like those that torch's workers get from a fork."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ class ThreadWorkers(OwnIterator):
 
     def _add_task(self) -> None:
         with contextlib.suppress(StopIteration):
-            task: Task = self._next_index()
+            task: Task = next(self._sampler_iter)
             self._tasks.append((self._turn, task, task and packed_rows(task[1])))
             self._turn = (self._turn + 1) % len(self._generators)
 

@@ -115,7 +115,7 @@ def _in_torch(apply: Operator, operands: list[Any], result: Any) -> Node:
     common = torch.result_type(*examples) if apply in COMPARISONS else result.dtype
     if common.is_complex or (common.is_floating_point and common.itemsize < 4):
         raise NotNative(f"it computes in {common}", "Compute in float32, and convert last.")
-    arguments = []
+    arguments: list[Any] = []
     for value, example in zip(operands, examples, strict=True):
         if isinstance(example, torch.Tensor):
             if is_whole(common) and not keeps_values(example.dtype, common):
@@ -138,7 +138,7 @@ def _in_numpy(apply: Operator, operands: list[Any], result: Any) -> Node:
     examples = list(map(_example, operands))
     if any(isinstance(each, torch.Tensor) for each in examples) or result.dtype.kind == "c":
         raise NotNative("it mixes arrays with tensors or complex numbers", "Use tensors only.")
-    arguments = []
+    arguments: list[Any] = []
     for value, example in zip(operands, examples, strict=True):
         if not isinstance(value, Varying):
             arguments.append(value)
@@ -229,7 +229,7 @@ def binary(trace: Trace, apply: Operator, left: Any, right: Any) -> Any:
         return _through_numpy(trace, apply, operands, result)
     in_library = _in_torch if isinstance(result, torch.Tensor) else _in_numpy
     node = (_in_python if type(result) in PYTHON_NUMBERS else in_library)(apply, operands, result)
-    value = derived(result, pictures.in_table(apply, *operands, result) or node)
+    value = derived(result, pictures.in_table(apply, operands[0], operands[1], result) or node)
     _note_range(trace, value, apply, *operands)
     return value
 

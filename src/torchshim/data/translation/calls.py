@@ -209,7 +209,7 @@ class Calls:
     def call(self, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
         trace, cls = self._trace, type(function)
         if cls is _Method:
-            return self._call_method(*function, given, named)
+            return self._call_method(function.owner, function.name, given, named)
         if cls is types.MethodType:
             return self.call(function.__func__, [function.__self__, *given], named)
         if cls is functools.partial:

@@ -53,10 +53,10 @@ def keeps_values(source: torch.dtype, target: torch.dtype) -> bool:
 
 def _in_the_gather(node: Take, target: torch.dtype) -> Node | None:
     stored = dtype_of(node.column)
-    if keeps_values(stored, node.dtype or stored):
-        if target == stored or (stored, target) in _GATHERED:
-            return dataclasses.replace(node, dtype=None if target == stored else target)
-    return None
+    is_known = target == stored or (stored, target) in _GATHERED
+    if not (is_known and keeps_values(stored, node.dtype or stored)):
+        return None
+    return dataclasses.replace(node, dtype=None if target == stored else target)
 
 
 def cast(node: Node, source: torch.dtype, target: torch.dtype, is_numpys: bool = False) -> Node:

@@ -33,7 +33,7 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 
 def _as_stacked(fields: list[Node]) -> list[Node]:
     """As those that torch stacks, each is contiguous, is no view, and has memory of its own."""
-    owners, results = set[Node](), []
+    owners, results = set[Node](), list[Node]()
     for field in fields:
         owner = field
         while isinstance(owner, Call) and owner.is_view:

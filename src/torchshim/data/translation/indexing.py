@@ -1,4 +1,4 @@
-"""Subscripts of arrays and tensors. Rows and windows of the dataset's own become views to gather."""
+"""Subscripts of arrays and tensors. The dataset's rows and windows become views to gather."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _PAST_THE_END = "Make __len__ count only the rows whose data are complete."
 
 
 class Span(NamedTuple):
-    """The places that a row reads along one axis: `length` from `start` on, or one if it is None."""
+    """The places that a row reads along one axis: `length` from `start` on, or else one."""
 
     start: Node  # int64, in NumPy
     first: int  # in the example
@@ -122,7 +122,7 @@ def _axes_taken(part: Any) -> int:
 
 
 def _combined(steps: tuple[int, ...], *indices: Array) -> Array:
-    total: Array = sum(map(operator.mul, indices, steps))  # type: ignore[assignment]
+    total: Array = sum(map(operator.mul, indices, steps))
     return total
 
 

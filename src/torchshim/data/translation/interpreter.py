@@ -71,7 +71,7 @@ class Interpreter:
         self._callers: list[types.FunctionType] = []
 
     def _may_enter(self, function: types.FunctionType, given: list[Any]) -> bool:
-        """A library's other functions are long and seldom pure, so reading them would waste time."""
+        """A library's other functions are long and seldom pure, so they are not worth reading."""
         if not is_installed(function.__code__.co_filename) or len(self._callers) == 0:
             return True
         package, name = _package_of(function), function.__name__
@@ -370,11 +370,8 @@ class _Frame:
                     raise NotNative("it branches on the row")
             return (left is right) == isinstance(comparison, ast.Is)
         other = right if left is None else left
-        if (
-            has_none
-            and type(other).__eq__ is object.__eq__
-            and not isinstance(other, (Varying, frames.Selection))
-        ):
+        is_by_identity = not any("__eq__" in vars(cls) for cls in type(other).__mro__[:-1])
+        if has_none and is_by_identity and not isinstance(other, Varying):
             return _OPERATORS[type(comparison)](left, right)  # as in `self.transform != None`
         return arithmetic.binary(self._trace, _OPERATORS[type(comparison)], left, right)
 

@@ -1,4 +1,4 @@
-"""Values that lie in Python's lists, tuples, dicts and objects, which are read anew at each batch."""
+"""Values in Python's lists, tuples, dicts and objects, which are read anew at each batch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The graph of a batch's values. Each is a tensor or an array with the rows along its first axis."""
+"""The graph of a batch's values. Each has the rows along its first axis."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def checked(node: Node) -> Node:
 
 
 class ColumnSource(Source):
-    """Gathers the rows that it is given, which run on from each of the column's parts to the next."""
+    """Gathers the rows that it is given, counted through all of the column's parts."""
 
     def __init__(self, column: Column) -> None:
         self._column, self._reader = column, ColumnReader([column], sum(map(len, column.parts)))

@@ -11,7 +11,7 @@ from torchshim.data.guards import MISSING
 from torchshim.data.refusal import NotNative, line_of, name_of
 from torchshim.data.translation.trace import Trace
 
-_USUAL_LOOKUPS = {
+_USUAL_LOOKUPS: set[object] = {
     cls.__getattribute__ for cls in (object, types.SimpleNamespace, dict, list, tuple)
 }
 _FIELDS = types.MemberDescriptorType, type(collections.namedtuple("Pair", "a b").a)  # type: ignore[attr-defined]
@@ -62,9 +62,11 @@ def special_method(trace: Trace, owner: Any, name: str) -> Any:
     if cls is not type(owner):
         raise NotNative(f"it uses a {name_of(owner)}, which stands in for another object")
     found = _of_class(trace, cls, name)
-    if found is not MISSING and type(found) is not types.FunctionType:
+    if found is MISSING:
+        return None
+    if type(found) is not types.FunctionType:
         raise NotNative(f"it uses a {name_of(owner)}, whose {name} is not written in Python")
-    return None if found is MISSING else types.MethodType(found, owner)
+    return types.MethodType(found, owner)
 
 
 def attribute(trace: Trace, owner: Any, name: str, call: Callable[..., Any]) -> Any:

@@ -206,8 +206,8 @@ def assign(trace: Trace, target: Varying, key: Any, value: Any) -> None:
             raise NotNative("it assigns a number of another dtype", "Convert the number first.")
         node = _node_of(value, example, whole)
     else:  # the library converts a constant as it would for the row
-        cell = whole.new_empty(shape_of(example)) if torch.is_tensor(whole) else None
-        cell = np.empty(shape_of(example), whole.dtype) if cell is None else cell
+        library: Any = torch if torch.is_tensor(whole) else np
+        cell = library.empty(shape_of(example), dtype=whole.dtype)
         cell[...] = example
         node = repeated(cell)
     if isinstance(key, Varying) and is_integer(key.example) and not isinstance(value, Varying):

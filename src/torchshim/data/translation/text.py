@@ -1,4 +1,4 @@
-"""Windows over a text whose characters a dict turns into numbers, as in `[stoi[c] for c in chunk]`."""
+"""Windows over a text that a dict turns into numbers, as in `[stoi[c] for c in chunk]`."""
 
 from __future__ import annotations
 

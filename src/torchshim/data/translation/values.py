@@ -74,7 +74,7 @@ class Varying:
         return self
 
     def strict(self) -> Varying:
-        """For where the types of its numbers decide a dtype, so that no int may pass for a float."""
+        """For where its numbers' types decide a dtype, so that no int may pass for a float."""
         return Varying(self.example, self.node, self.memory).with_range_of(self)
 
     def as_floats(self) -> Node | None:

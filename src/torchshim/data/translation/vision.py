@@ -117,7 +117,7 @@ def _as_channels(image: Varying) -> Node:
     if isinstance(image.example, np.ndarray):
         return _channels_first(image).node
     is_flat = len(_shape(image)) == 2
-    return (rearranged(operator.itemgetter(None), image) if is_flat else image).node  # type: ignore[no-any-return]
+    return (rearranged(operator.itemgetter(None), image) if is_flat else image).node
 
 
 def _to_image(trace: Trace, transform: Any, image: Varying) -> Varying:

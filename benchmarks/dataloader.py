@@ -11,17 +11,6 @@ from benchmarks.timing import interleaved, print_table
 TABULAR, DIGITS, IMAGES = WORKLOADS.values()
 
 
-class Rows(data.Dataset):
-    def __init__(self, x, y):
-        self.x, self.y = x, y
-
-    def __len__(self):
-        return len(self.x)
-
-    def __getitem__(self, row):
-        return self.x[row], self.y[row]
-
-
 def split(x, y):
     return data.random_split(data.TensorDataset(x, y), [0.9, 0.1])[0]
 
@@ -29,10 +18,6 @@ def split(x, y):
 def nested(x, y):
     halves = [data.TensorDataset(*parts) for parts in zip(x.chunk(2), y.chunk(2), strict=True)]
     return data.random_split(data.ConcatDataset(halves), [0.9, 0.1])[0]
-
-
-def python_rows(x, y):
-    return data.random_split(Rows(x, y), [0.9, 0.1])[0]
 
 
 def shuffled(dataset):
@@ -57,7 +42,6 @@ CASES = {
     "Tabular, `DistributedSampler` of two ranks": (TABULAR, split, distributed),
     "Tabular, a split of a `ConcatDataset`": (TABULAR, nested, shuffled),
     "Tabular, a list of indices as the sampler": (TABULAR, split, own_sampler),
-    "Tabular, a dataset written in Python": (TABULAR, python_rows, shuffled),
     "Digits": (DIGITS, split, shuffled),
     "Images": (IMAGES, split, shuffled),
 }

@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from support import ROOT, run_cli, run_python
+from support import ROOT, run, run_cli
 from warm import warm_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,7 +19,8 @@ def blocks(page, language):
 )
 def test_examples(page, tmp_path):
     place = dict(python=warm_python(), cwd=tmp_path)
-    run_python("\n".join(blocks(page, "python")), env={"GLOO_SOCKET_IFNAME": "lo"}, **place)
+    (script := tmp_path / "examples.py").write_text("\n".join(blocks(page, "python")))
+    run(warm_python(), script, env={"GLOO_SOCKET_IFNAME": "lo"}, cwd=tmp_path)
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
         assert program == "torchshim" and run_cli(*arguments, **place).stdout

@@ -115,7 +115,7 @@ def private_reaches(modules):
         if not is_tool(module)
         for groups in re.findall(r"def (_[a-z]\w*)|self\.(_[a-z]\w*)|^ +(_[a-z]\w*):", text, re.M)
         for name in groups
-    }
+    } - {"_replace"}  # a public method of named tuples
     found = [
         (importer, target)
         for importer, target in imports(modules)

@@ -29,8 +29,20 @@ RANK = int(os.environ["RANK"])
 LOADERS = {"torch": data.DataLoader, "ours": ts.DataLoader}
 DATASET = data.StackDataset(rows=data.Subset(torch.arange(100), range(90)))
 results, python_reads = {}, []
-stock_read = data.StackDataset.__getitems__
-data.StackDataset.__getitems__ = lambda *given: python_reads.append(1) or stock_read(*given)
+stock_fetch = data._utils.fetch._MapDatasetFetcher.fetch
+data._utils.fetch._MapDatasetFetcher.fetch = lambda *given: (
+    python_reads.append(1) or stock_fetch(*given)
+)
+
+
+class Written(data.Dataset):
+    rows = torch.arange(90)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, row):
+        return {"rows": self.rows[row] * 2}
 
 
 class Model(torch.nn.Module):
@@ -224,6 +236,12 @@ if IS_FIRST:
 for kind, make in makers.items():
     for step in [None] if IS_FIRST else [4, 8]:
         record(f"trainer {kind} {step}", under_trainer, f"trainer-{kind}", make, step)
+for kind, cls in LOADERS.items() if IS_FIRST else ():
+    make = functools.partial(cls, Written(), 8, shuffle=True)
+    record(f"written lightning {kind}", under_lightning, f"written-lightning-{kind}", make)
+    record(f"written fabric {kind}", under_fabric, make())
+    record(f"written accelerate {kind}", under_accelerate, make())
+    record(f"written trainer {kind}", under_trainer, f"written-trainer-{kind}", make)
 for step in (3, 6, 14):
     record(f"fabric at {step}", resumed_under_fabric, makers["ours"], step)
     noisy = functools.partial(ts.DataLoader, DATASET, 8, shuffle=True, transform=with_noise)

@@ -3,6 +3,7 @@
 Its argument is the step between the checkpoints that it tries.
 """
 
+import importlib.util
 import itertools
 import logging
 import sys
@@ -16,11 +17,23 @@ from torch.utils import data
 sys.path.append(str(Path(__file__).parents[1]))
 from loading import plain, seed_all
 from random_runs import Augmented, AugmentedStream, KeepsItsPlace
+from written import Pairs
 
 import torchshim as ts
 
+
+def written_dataset():
+    """With torchvision, its batches depend on the workers' generators."""
+    if importlib.util.find_spec("torchvision") is None:
+        return Pairs(torch.arange(23), list(range(23)))
+    from torchvision.transforms import RandomCrop
+
+    return Pairs(torch.arange(23 * 9.0).view(23, 1, 3, 3), list(range(23)), RandomCrop(2))
+
+
 LOADERS = {
     "native": lambda cls: cls(torch.arange(23), 6, True),
+    "written": lambda cls: cls(written_dataset(), 6, True, num_workers=1),
     "workers": lambda cls: cls(Augmented(), 6, True, num_workers=1, persistent_workers=True),
     "distributed": lambda cls: cls(
         Augmented(), 6, sampler=data.DistributedSampler(range(23), 1, 0)

@@ -46,6 +46,7 @@ def runs(tmp_path_factory):
         "accelerate use_seedable_sampler {}",
         "accelerate split_batches {}",
         "trainer {} None",
+        *(f"written {name} {{}}" for name in ("lightning", "fabric", "accelerate", "trainer")),
     ],
 )
 def test_each_rank_gets_torchs_batches_natively(runs, case):

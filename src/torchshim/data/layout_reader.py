@@ -47,7 +47,7 @@ class LayoutReader:
             rows = picked
         return rows
 
-    def _fields(self, rows: bytes, draws: Array | None, pin_memory: bool) -> list[Any]:
+    def _fields_of(self, rows: bytes, draws: Array | None, pin_memory: bool) -> list[Any]:
         layout = self.layout
         columns = self._columns.read(rows, pin_memory)
         if layout.checks and not layout.holds_for(rows):
@@ -55,13 +55,13 @@ class LayoutReader:
         return columns if layout.program is None else layout.program(columns, rows, draws)
 
     def fields(self, rows: bytes, draws: Array | None) -> list[Any]:
-        return self._fields(self._picked(rows), draws, False)
+        return self._fields_of(self._picked(rows), draws, False)
 
     def batch(self, rows: bytes, generator: torch.Generator, pin_memory: bool) -> Any:
         """The generator is moved on as torch's code would move it, unless this fails."""
         rows, program = self._picked(rows), self.layout.program
         if program is None:
-            return self.build(self._fields(rows, None, pin_memory))
+            return self.build(self._fields_of(rows, None, pin_memory))
         state, draws = generator.get_state() if program.draws else None, None
         try:
             if program.count_draws is not None:
@@ -70,7 +70,7 @@ class LayoutReader:
                 draws[np.arange(program.draws) < counts[:, None]] = _drawn(generator, counts.sum())
             elif program.draws:
                 draws = _drawn(generator, (len(rows) // 8, program.draws))
-            batch = self.build(self._fields(rows, draws, False))
+            batch = self.build(self._fields_of(rows, draws, False))
             return pinned(batch) if pin_memory else batch
         except BaseException:
             if state is not None:

@@ -43,7 +43,7 @@ class Calls:
     """`run` translates a function that is written in Python."""
 
     def __init__(self, trace: Trace, run: Run) -> None:
-        self._trace, self._run = trace, run
+        self._trace, self._enter_function = trace, run
         self._builtins: dict[Any, Callable[..., Any]] = {
             len: self.length,
             isinstance: lambda value, classes: isinstance(
@@ -226,7 +226,7 @@ class Calls:
         if (stand_in := vision.transform_for(trace, function, given, named)) is not None:
             return vision.apply(trace, stand_in, given[:1], self.simply)
         if cls is types.FunctionType:
-            return self._run(function, given, named)
+            return self._enter_function(function, given, named)
         if isinstance(function, type):
             return self._make(function, given, named)
         if vision.is_transform_class(cls) and not named:

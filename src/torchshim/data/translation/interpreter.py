@@ -64,7 +64,7 @@ def _package_of(function: types.FunctionType) -> str:
 
 class Interpreter:
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.calls = trace, Calls(trace, self._run)
+        self.trace, self.calls = trace, Calls(trace, self._enter_function)
         self.budget = _MAX_EXPRESSIONS
         self.last_result: object = MISSING
         self.last_return: Line | None = None
@@ -81,7 +81,7 @@ class Interpreter:
             is_property or is_own_helper or name in ("__getitem__", "__len__", "__getattr__")
         )
 
-    def _run(self, function: types.FunctionType, given: list[Any], named: dict[str, Any]) -> Any:
+    def _enter_function(self, function: types.FunctionType, given: list[Any], named: dict[str, Any]) -> Any:
         if not self._may_enter(function, given) or len(self._callers) > _MAX_DEPTH:
             raise unknown_call(function)
         guards, before = self.trace.guards, current_line.get()

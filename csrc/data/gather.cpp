@@ -188,6 +188,7 @@ void gather_dense(const char *base, int64_t stride, size_t bytes, const int64_t 
 
 template <size_t Bytes>
 char *copy_items(const char *from, int64_t stride, int64_t count, char *out) {
+#pragma GCC unroll 8
   for (int64_t i = 0; i < count; ++i, out += Bytes) {
     std::memcpy(out, from + i * stride, Bytes);
   }

@@ -6,6 +6,7 @@ That rules out powers, logarithms and sums, which libraries round differently in
 from __future__ import annotations
 
 import copy
+import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from torchshim.data.refusal import NotNative
 from torchshim.data.translation import pictures
 from torchshim.data.translation.casts import cast, cast_numbers, is_whole, keeps_values
 from torchshim.data.translation.nodes import (
+    Call,
     Node,
     as_numpy,
     as_tensor,
@@ -44,6 +46,12 @@ Bounds = tuple[int, int]
 COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
 _FOR_WHOLE_NUMBERS = {operator.floordiv, operator.mod, operator.and_, operator.or_, operator.xor}
 _EXACT = {operator.add, operator.sub, operator.mul, operator.truediv, *COMPARISONS}
+_IN_PLACE: dict[object, Operator] = {
+    operator.add: operator.iadd,
+    operator.sub: operator.isub,
+    operator.mul: operator.imul,
+    operator.truediv: operator.itruediv,
+}
 _EXACT_IN_A_DOUBLE = 2**53
 _HAS_WEAK_SCALARS = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
 
@@ -109,7 +117,7 @@ def _aligned(node: Node, value: Varying, result: Any) -> Node:
     return reshaped(node, (1,) * missing + shape) if missing else node
 
 
-def _in_torch(apply: Operator, operands: list[Any], result: Any) -> Node:
+def _in_torch(apply: Operator, operands: list[Any], result: Any) -> Call:
     examples = list(map(_example, operands))
     examples = [each.item() if isinstance(each, np.generic) else each for each in examples]
     common = torch.result_type(*examples) if apply in COMPARISONS else result.dtype
@@ -134,7 +142,7 @@ def _in_torch(apply: Operator, operands: list[Any], result: Any) -> Node:
     return by_torch(apply, *arguments)
 
 
-def _in_numpy(apply: Operator, operands: list[Any], result: Any) -> Node:
+def _in_numpy(apply: Operator, operands: list[Any], result: Any) -> Call:
     examples = list(map(_example, operands))
     if any(isinstance(each, torch.Tensor) for each in examples) or result.dtype.kind == "c":
         raise NotNative("it mixes arrays with tensors or complex numbers", "Use tensors only.")
@@ -161,7 +169,7 @@ def _nonzero(batch: Any) -> Any:
     return batch
 
 
-def _in_python(apply: Operator, operands: list[Any], result: Any) -> Node:
+def _in_python(apply: Operator, operands: list[Any], result: Any) -> Call:
     """Python's integers have no limit, so only those that are safe in 64 bits are accepted."""
     arguments, limit = [], _EXACT_IN_A_DOUBLE
     constants = [abs(each) for each in operands if type(each) is int]
@@ -229,6 +237,8 @@ def binary(trace: Trace, apply: Operator, left: Any, right: Any) -> Any:
         return _through_numpy(trace, apply, operands, result)
     in_library = _in_torch if isinstance(result, torch.Tensor) else _in_numpy
     node = (_in_python if type(result) in PYTHON_NUMBERS else in_library)(apply, operands, result)
+    if apply in _IN_PLACE and isinstance(left, Varying) and shape_of(first) == shape_of(result):
+        node = dataclasses.replace(node, in_place=_IN_PLACE[apply] if shape_of(result) else None)
     value = derived(result, pictures.in_table(apply, operands[0], operands[1], result) or node)
     _note_range(trace, value, apply, *operands)
     return value

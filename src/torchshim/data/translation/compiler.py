@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from torchshim.data.translation.nodes import DRAWS, ROWS, Call, Node, Take, by_t
 from torchshim.data.translation.pictures import Picture
 from torchshim.data.translation.trace import Trace
 from torchshim.data.views import address_of, strides_of
+
+
+_Step = tuple[Node, Any, tuple[Any, ...]]
 
 
 class Compiled(NamedTuple):
@@ -56,6 +60,26 @@ def _bounds_of(node: Node) -> object:
     return (node.index, len(node.column)) if isinstance(node, Take) else None
 
 
+def _in_place_where_free(steps: list[_Step], fields: list[Node]) -> list[_Step]:
+    """A large batch takes longer to allocate than to compute, so a value's last use overwrites it."""
+    used = (each for *_, arguments in steps for each in arguments if isinstance(each, Node))
+    uses = collections.Counter([*fields, *used])
+
+    def is_free(node: Node) -> bool:
+        if isinstance(node, Call) and node.is_view:
+            keeps_items = node.function in (torch.Tensor.numpy, torch.from_numpy)
+            return keeps_items and uses[node] == 1 and is_free(node.arguments[0])
+        is_new = isinstance(node, (Take, Picture)) or (isinstance(node, Call) and node.in_place)
+        return bool(is_new) and uses[node] == 1
+
+    return [
+        (node, node.in_place, arguments)
+        if isinstance(node, Call) and node.in_place and is_free(arguments[0])
+        else (node, function, arguments)
+        for node, function, arguments in steps
+    ]
+
+
 def _geometry(array: Any) -> object:
     return address_of(array), tuple(array.shape), strides_of(array), array.dtype
 
@@ -77,7 +101,7 @@ def _columns_of(trace: Trace, takes: list[Take]) -> list[Column]:
 
 
 def compile_fields(trace: Trace, fields: list[Node]) -> Compiled:
-    fields, takes, steps = _as_stacked(fields), list[Take](), list[tuple[Node, Any, Any]]()
+    fields, takes, steps = _as_stacked(fields), list[Take](), list[_Step]()
     seen: set[Node] = {ROWS, DRAWS}
 
     def visit(node: Node) -> None:
@@ -98,7 +122,7 @@ def compile_fields(trace: Trace, fields: list[Node]) -> Compiled:
     for node in list(fallible.get()):
         if not (isinstance(node, Take) and _bounds_of(node) in map(_bounds_of, seen)):
             visit(node)
-    columns = _columns_of(trace, takes)
+    columns, steps = _columns_of(trace, takes), _in_place_where_free(steps, fields)
     if takes == fields and not (steps or trace.draws):
         return Compiled(columns, None, [])
     constants = [

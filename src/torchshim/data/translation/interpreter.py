@@ -81,7 +81,9 @@ class Interpreter:
             is_property or is_own_helper or name in ("__getitem__", "__len__", "__getattr__")
         )
 
-    def _enter_function(self, function: types.FunctionType, given: list[Any], named: dict[str, Any]) -> Any:
+    def _enter_function(
+        self, function: types.FunctionType, given: list[Any], named: dict[str, Any]
+    ) -> Any:
         if not self._may_enter(function, given) or len(self._callers) > _MAX_DEPTH:
             raise unknown_call(function)
         guards, before = self.trace.guards, current_line.get()

@@ -41,16 +41,17 @@ DRAWS = Node(is_tensor=False)
 class Call(Node):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
+    in_place: Callable[..., Any] | None = None  # does the same to its first argument's memory
 
     def step(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return self.function, self.arguments
 
 
-def by_torch(function: Callable[..., Any], *arguments: Any, is_view: bool = False) -> Node:
+def by_torch(function: Callable[..., Any], *arguments: Any, is_view: bool = False) -> Call:
     return Call(function, arguments, is_view=is_view)
 
 
-def by_numpy(function: Callable[..., Any], *arguments: Any, is_view: bool = False) -> Node:
+def by_numpy(function: Callable[..., Any], *arguments: Any, is_view: bool = False) -> Call:
     return Call(function, arguments, is_tensor=False, is_view=is_view)
 
 

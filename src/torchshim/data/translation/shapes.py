@@ -40,6 +40,7 @@ from torchshim.data.translation.values import (
 from torchshim.data.views import address_of, strides_of, view_of
 
 _MAX_POSITIONS = 1 << 22
+_MAX_COPIED_ITEMS = 1 << 16  # in a row, beyond which Python's work for the row no longer counts
 
 
 def _positions(example: Any, first: int = 0) -> Any:
@@ -108,6 +109,7 @@ def _moved(node: Node, positions: Array, moved: Array) -> Node:
         if min(view[1], default=0) >= 0:
             arguments = as_tensor(node), moved.shape, *view, positions.size
             return by_torch(_strided, *arguments, is_view=True)
+    _require_small(moved.size)
     order = torch.from_numpy(moved.flatten())
     return by_torch(_picked, as_tensor(node), order, moved.shape, is_view=False)
 
@@ -132,8 +134,17 @@ def _flat_join(*batches: torch.Tensor) -> torch.Tensor:
     return torch.cat([batch.reshape(len(batch), -1) for batch in batches], 1)
 
 
+def _require_small(size: int) -> None:
+    if size > _MAX_COPIED_ITEMS:
+        raise NotNative(
+            "it copies large rows, which torch does as quickly one by one",
+            "Store the rows in their final form, or use workers.",
+        )
+
+
 def join_flat(nodes: Sequence[Node], shape: tuple[int, ...]) -> Node:
     """Rows of that shape, with all numbers of each node after those of the one before."""
+    _require_small(math.prod(shape) * (len(nodes) > 1))
     whole = nodes[0] if len(nodes) == 1 else by_torch(_flat_join, *map(as_tensor, nodes))
     return reshaped(whole, shape)
 

@@ -42,7 +42,12 @@ READS = [
         "i",
     ],
 ]
+READS += ["A[-i - 1]", "A[np.arange(i, i + 3)]", "A[self.listed[i] - 20]", "[1] + A[i]"]
 FRAME_READS = [
+    *["A.iloc[i, :3].tolist()", "list(A.iloc[i])", "np.array([A.iloc[i, 1:3]], dtype=float)"],
+    *["(A.iloc[i, :3] / 255).values", "(2 - A.iloc[i]).to_numpy()", "A.loc[i : i + 2, 'a'].values"],
+    *["A.iloc[i : i + 4].iloc[:-1].values", "A.iloc[i : i + 4]['b'].iloc[-1]", "A.index[i]"],
+    *["A.iloc[i].astype(int)['b']", "A.iloc[i, A.columns.get_loc('c')]", "A.iloc[i].tolist()[1]"],
     *["A.iloc[i].values", "A.iloc[i, :-1].values", "A.iloc[i, 1]", "A.iloc[i]['b']", "A.a[i]"],
     *["A.loc[i, 'c']", "A.loc[i, ['c', 'a']].to_numpy()", "A['b'].iloc[i]", "A.values[i]"],
     *["A.iloc[i : i + 3].values", "A[['b', 'a']].iloc[i].values", "A.iloc[i].c", "A.iat[i, 2]"],
@@ -64,6 +69,7 @@ EXPRESSIONS = [
     *["torch.FloatTensor(V * np.ones(1))", "torch.LongTensor([V])", "torch.Tensor([V, 1])"],
     *["torch.tensor([V, W])", "np.array([V, W])", "torch.tensor([V], dtype=D)", "[V, W]"],
     *["V + C", "V - C", "V * C", "V / C", "C - V", "C / V", "C * V", "V // 3", "V % 5"] * 3,
+    *["V // 0.3", "V % 2.5", "V.type_as(W)", "np.array([V], dtype='N')", "torch.tensor(data=V)"],
     *["V > C", "V == C", "-V", "abs(V)", "~V", "V.div(C)", "V.mul(C)", "halved(V)", "V & 1"],
     *["V.copy()", "V.clone()", "V.detach()", "V.contiguous()", "np.ascontiguousarray(V)"],
     *["V.reshape(-1)", "V.view(-1)", "V.flatten()", "V.reshape(1, -1)", "V.reshape(2, -1)", "V.T"],
@@ -106,6 +112,7 @@ STATEMENTS = [
     "unused = self.short[self.order[i]]",
     "unused = 1 / self.listed[i]",
 ]
+STATEMENTS += ["V[0] = W"]
 UNSAFE = [
     "if i == 29: V = V * 2",
     "if i % 13 == 12: raise KeyError(i)",

@@ -43,7 +43,7 @@ class _LentMemory:
         strides: tuple[int, ...],
         owner: object,
     ) -> None:
-        self.owner = owner
+        self._owner = owner
         self.__array_interface__ = {
             "version": 3,
             "data": (address, False),
@@ -57,11 +57,6 @@ def array_at(
     address: int, kind: str, shape: Sequence[int], strides: Sequence[int], owner: object
 ) -> Array:
     return np.asarray(_LentMemory(address, kind, tuple(shape), tuple(strides), owner))
-
-
-def owner_of(array: Array) -> object:
-    """The object whose memory the array is a view of, or None."""
-    return array.base.owner if isinstance(array.base, _LentMemory) else array.base
 
 
 def view_of(impl: int) -> Array | None:

@@ -89,7 +89,7 @@ def test_changed_library_code_is_followed(monkeypatch):
 def test_a_library_that_computes_otherwise_fails_the_trial(monkeypatch):
     dataset, kernels = cifar(), pytest.importorskip("torchvision.transforms._functional_tensor")
     monkeypatch.setattr(kernels, "normalize", lambda tensor, **_: tensor)
-    assert "a library gives other rows" in compare_with_torch(lambda: dataset)
+    assert "the translation gives other rows" in compare_with_torch(lambda: dataset)
 
 
 def steps_of(loader, count):
@@ -211,4 +211,20 @@ def test_a_hugging_face_dataset_that_changes_or_does_not_fit():
     doubled = hub_table().with_transform(lambda rows: {"y": [2 * y for y in rows["y"]]})
     assert "has the format 'custom'" in compare_with_torch(lambda: doubled)
     gaps = hub_table().add_column("gap", [1] * 59 + [None]).with_format("torch", ["gap"])
-    assert "null values" in compare_with_torch(lambda: gaps)
+    assert "the column 'gap' has 1 null value" in compare_with_torch(lambda: gaps)
+    filled = gaps.filter(lambda row: row["gap"] == 1)
+    assert compare_with_torch(lambda: filled).startswith("Native")
+
+
+class Truncating(Pairs):
+    def __getitem__(self, i):
+        ids = torch.tensor(self.x[i]) if type(self.x) is list else self.x[i]["input_ids"]
+        return {"input_ids": ids[:3] if len(ids) > 3 else ids}
+
+
+def test_one_rows_length_is_not_taken_for_that_of_all():
+    import datasets
+
+    ids = [[7] * (9 if row == 4 else 2) for row in range(60)]
+    for rows in (ids, datasets.Dataset.from_dict({"input_ids": ids}).with_format("torch")):
+        compare_with_torch(lambda: Truncating(rows, ids), collate_fn=padding())  # noqa: B023

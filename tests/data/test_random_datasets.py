@@ -15,7 +15,7 @@ from torch.utils import data
 from written import Pairs, of_torchvision
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-FAILED_TRIAL = "a library gives other rows"
+FAILED_TRIAL = "the translation gives other rows"
 
 
 def seeds(count):

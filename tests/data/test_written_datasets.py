@@ -138,6 +138,9 @@ NATIVE = {
     "cells of a frame": lambda d, i: (d.frame.iloc[i, 0], d.frame.loc[i, "label"], d.frame.b[i]),
     "a window of a frame": lambda d, i: d.frame[["a", "label"]].iloc[i : i + 3].to_numpy(),
     "a wrapper": lambda d, i: d.inner[d.labels[i]] if d.split == Split.TRAIN else None,
+    "a computed row": lambda d, i: ((d.frame[["a", "b"]].iloc[i] - 1) / 2).values,
+    "from the end": lambda d, i: (d.x[i - 1], d.t[-i - 1], d.labels[i - 1]),
+    "scattered": lambda d, i: torch.zeros(5).scatter_(0, torch.tensor(d.labels[i]), value=1),
     "joined": lambda d, i: torch.cat([d.t[i], torch.tensor([d.labels[i]])]),
 }
 
@@ -242,7 +245,7 @@ def with_a_global(d, i):
 
 
 REFUSED = {
-    rare_branch: "branches on the row. Sort the rows",
+    rare_branch: "branches on the row. Compute the result",
     counter: "a side effect. Keep counters",
     logger: "`append` changes something",
     writer: "writes to the dataset's own memory. Write `x = x + y`",
@@ -313,6 +316,20 @@ def test_the_class_is_read_as_python_reads_it():
     assert compare_with_torch(lambda: Private(np.arange(9), np.arange(9))).startswith("Native")
 
 
+def test_a_method_that_appears_between_two_classes_is_followed():
+    class Middle(Pairs):
+        pass
+
+    class Outer(Middle):
+        def __getitem__(self, i):
+            return super().__getitem__(i)
+
+    loader = ts.DataLoader(Outer(np.arange(9), np.arange(9)), 9)
+    assert loader.native
+    Middle.__getitem__ = lambda self, i: -1
+    assert next(iter(loader)).tolist() == [-1] * 9
+
+
 ODD_ROWS = {
     "NaN to an integer": (lambda d, i: torch.tensor(d.x[i, 0], dtype=torch.long), "x", np.nan),
     "a huge integer": (lambda d, i: d.labels[i] * 3, "labels", 2**62),
@@ -327,6 +344,12 @@ ODD_ROWS = {
         "y",
         2**60 + 2**36 + 1,
     ),
+    "too large in a list": (lambda d, i: np.array([d.y[i]], np.int8), "y", 300),
+    "NaN in a column that is left out": (
+        lambda d, i: d.frame[["a", "b"]].iloc[i].astype(int)["b"],
+        "frame",
+        np.nan,
+    ),
     "a zero of either sign": (lambda d, i: d.x[i].max(), "x", [-0.0, 0.0, -0.0, -1, 0.0, -0.0]),
 }
 
@@ -336,7 +359,11 @@ def test_one_odd_row_gives_torchs_batch_or_error(name):
     read, attribute, value = ODD_ROWS[name]
 
     def make():
-        getattr(dataset := Reading(read), attribute)[4] = value
+        rows = getattr(dataset := Reading(read), attribute)
+        if attribute == "frame":
+            rows.iloc[4, 0] = value
+        else:
+            rows[4] = value
         return dataset
 
     assert compare_with_torch(make).startswith("Native")
@@ -434,6 +461,40 @@ def test_real_workers_start_only_where_they_must():
     assert "too much to copy" in compare_with_torch(lambda: large, **FORKED)
 
 
+def with_a_handler(d, i):
+    try:
+        return d.x[d.y[i]]
+    except IndexError:
+        d.log.append(i)
+        return d.x[random.randrange(ROWS)]
+
+
+@pytest.mark.isolated
+def test_an_odd_row_is_read_in_a_real_worker():
+    (dataset := Reading(with_a_handler)).y[4] = 999
+    compare_with_torch(lambda: dataset, **FORKED)
+    next(iter(loader := ts.DataLoader(dataset, 8, **FORKED)))
+    assert "some rows must be read in Python" in loader.explain() and not dataset.log
+
+
+@pytest.mark.isolated
+def test_persistent_workers_see_a_constant_in_shared_memory():
+    def make():
+        (dataset := Reading(lambda d, i: d.t[i] * d.scale)).scale = torch.ones(()).share_memory_()
+        return dataset
+
+    def change(dataset, step):
+        return step == 5 and dataset.scale.fill_(3)
+
+    assert "shared memory" in compare_with_torch(make, change, **FORKED, persistent_workers=True)
+
+
+def test_numpy_may_be_set_to_raise():
+    (dataset := Reading(lambda d, i: d.x[i].astype(np.float32))).x[4] = 1e300
+    with np.errstate(all="raise"):
+        assert "np.seterr" in compare_with_torch(lambda: dataset)
+
+
 @pytest.mark.isolated
 def test_an_error_comes_as_from_a_worker():
     for batch_size in (2, 2**16):
@@ -445,11 +506,11 @@ def test_an_error_comes_as_from_a_worker():
 
 @pytest.mark.isolated
 def test_a_batch_that_the_copy_cannot_give_is_refused_once_the_dataset_has_changed():
-    dataset = Reading(everything)
-    batches = iter(ts.DataLoader(dataset, sampler=[-1], **FORKED))
-    dataset.scale = 3
-    with pytest.raises(RuntimeError, match="the dataset has changed since"):
-        next(batches)
+    for name in ("a number", "an array's values"):
+        batches = iter(ts.DataLoader(dataset := Reading(everything), sampler=[-1], **FORKED))
+        CHANGES[name](dataset)
+        with pytest.raises(RuntimeError, match="the dataset has changed since"):
+            next(batches)
 
 
 @pytest.mark.isolated

@@ -98,7 +98,12 @@ class FrozenGathering:
             if not plan.is_stock:
                 raise
             snapshot.leave_in_place()  # a loader of plain tensors never starts workers
-        self._readers[index_type] = LayoutReader(layout.copied(snapshot))
+        try:
+            self._readers[index_type] = LayoutReader(layout.copied(snapshot))
+        except NoSnapshot as error:
+            plan.why_no_snapshot = str(error)
+            raise
+        self._snapshot = snapshot
         self.row_bytes, self.draws = layout.bytes_per_row(), layout.program and layout.program.draws
 
     def prepare_for(self, rows: object) -> None:
@@ -123,7 +128,10 @@ class FrozenGathering:
 
     def require_unchanged(self) -> None:
         """For a batch that is left to torch, which can only read the dataset as it is now."""
-        if not (self._plan.is_stock or self._plan.guards.hold()):
+        if not (
+            self._plan.is_stock
+            or (self._plan.guards.hold_for_a_new_pass() and self._snapshot.is_current())
+        ):
             raise RuntimeError(
                 "this batch must be read in Python, but the dataset has changed since the loader "
                 "took its copy for num_workers. Change it between passes, or use num_workers=0"

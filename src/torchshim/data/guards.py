@@ -16,6 +16,7 @@ class Guards:
     def __init__(self) -> None:
         self.lists: tuple[list[Any], ...] = [], [], [], []
         self.at_each_pass: list[Callable[[], bool]] = []
+        self.constants: list[Any] = []  # the arrays whose values a plan has copied
         self._noted: set[tuple[Any, ...]] = set()
 
     def _note(self, kind: int, key: tuple[Any, ...], guard: tuple[Any, Any, Any]) -> None:

@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchshim._arrays import Array
-from torchshim.data.columns import Column
+from torchshim.data.columns import Column, ColumnReader
 from torchshim.data.indices import copied_indices
 from torchshim.data.program import Program
-from torchshim.data.snapshot import Snapshot
+from torchshim.data.snapshot import NoSnapshot, Snapshot
+
+_MAX_PROVED_ROWS = 1 << 24
+_PROOF_BYTES = 4 << 20
 
 
 class Record(NamedTuple):
@@ -40,6 +43,8 @@ class Layout(NamedTuple):
     program: Program | None = None  # without one, the fields are the columns
     # The type, dtype and shape that each field has in a row, where the columns do not tell.
     kinds: tuple[Any, ...] | None = None
+    # Layouts without fields. Each runs the steps of a program that may fail for some row.
+    proofs: tuple[Layout, ...] = ()
     row_bytes: int = 0  # of a batch, where the columns do not tell
 
     def holds_for(self, rows: bytes) -> bool:
@@ -49,12 +54,32 @@ class Layout(NamedTuple):
         parts = (column.parts[0] for column in self.columns)
         return self.row_bytes or sum(math.prod(part.shape[1:]) * part.itemsize for part in parts)
 
+    def _prove(self, is_only_measured: bool) -> None:
+        if self.rows > _MAX_PROVED_ROWS:
+            raise NoSnapshot("it has too many rows to check them all beforehand")
+        reader = ColumnReader(self.columns, self.rows)
+        step = max(_PROOF_BYTES // max(self.row_bytes, 64), 1)
+        try:
+            for first in range(0, 0 if is_only_measured else self.rows, step):
+                rows = np.arange(first, min(first + step, self.rows)).tobytes()
+                assert self.program is not None
+                self.program(reader.read(rows), rows)
+        except Exception:
+            raise NoSnapshot("some rows must be read in Python") from None
+
     def copied(self, snapshot: Snapshot) -> Layout:
-        """A layout that no later change to the dataset affects."""
+        """A layout that no later change to the dataset affects, and that fails for no row.
+
+        A batch that fails is read in Python, which cannot use the copy or a worker's generators.
+        """
+        for proof in self.proofs:
+            snapshot.has_proofs = True
+            proof.copied(snapshot)._prove(is_only_measured=snapshot.is_measuring)
         return self._replace(
             columns=[column.copied(snapshot) for column in self.columns],
             picks=() if snapshot.is_measuring else tuple(map(copied_indices, self.picks)),
             checks=(),
+            proofs=(),
             program=self.program and self.program.copied(snapshot),
         )
 

@@ -71,5 +71,5 @@ class Program:
         return list(map(_facts, self.constants)) == list(map(_facts, other.constants))
 
     def copied(self, snapshot: Snapshot) -> Program:
-        steps = [(f.copied(snapshot) if isinstance(f, Source) else f, s) for f, s in self.steps]
+        steps = [(snapshot.of(f) if isinstance(f, Source) else f, s) for f, s in self.steps]
         return dataclasses.replace(self, steps=steps)

@@ -27,7 +27,7 @@ def line_of(function: Any) -> Line | None:
 def name_of(value: Any) -> str:
     """The name of a function or class, or else that of an object's class."""
     name = getattr(value, "__name__", None) if callable(value) else None
-    return name if isinstance(name, str) else type(value).__name__
+    return name if isinstance(name, str) else vars(type(value)).get("noun", type(value).__name__)
 
 
 class NotNative(Exception):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import bisect
 import ctypes
-import mmap
+import functools
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchshim._arrays import Array, array_at, owner_of
+from torchshim._arrays import Array, array_at
 from torchshim.data.views import address_of, span_of, strides_of
 
 MAX_BYTES = 256 << 20
@@ -21,15 +23,10 @@ class NoSnapshot(Exception):
     """Its message is a clause that says why."""
 
 
-def _needs_copy(array: Any) -> bool:
-    """A forked worker too would see what is written to shared memory or to a mapped file."""
-    if isinstance(array, torch.Tensor):
-        is_plain = array.is_cpu and not (array.is_conj() or array.is_neg())
-        return is_plain and array.numel() > 0 and not array.is_shared()
-    owner = array
-    while isinstance(owner, np.ndarray) and getattr(owner, "mode", None) != "c":
-        owner = owner_of(owner)
-    return array.size > 0 and not isinstance(owner, mmap.mmap)
+def _shared_spans() -> list[tuple[int, int]]:
+    """The memory that a forked worker would share, such as shared tensors and mapped files."""
+    found = re.findall(rb"^(\w+)-(\w+) ...s ", Path("/proc/self/maps").read_bytes(), re.MULTILINE)
+    return [(int(low, 16), int(high, 16)) for low, high in found]
 
 
 class _Lease:
@@ -59,6 +56,28 @@ class Snapshot:
         self.list_bytes = 0  # that the numbers in Python lists take as arrays
         self._spans: list[tuple[int, int]] = []
         self._copies: list[Array] = []
+        self._sources: dict[tuple[int, bool], Any] = {}
+        self.has_proofs = False
+
+    @functools.cached_property
+    def _shared(self) -> list[tuple[int, int]]:
+        return _shared_spans()
+
+    def is_shared(self, array: Any) -> bool:
+        address = address_of(array)
+        return any(low <= address < high for low, high in self._shared)
+
+    def _needs_copy(self, array: Any) -> bool:
+        is_tensor = isinstance(array, torch.Tensor)
+        is_plain = not is_tensor or (array.is_cpu and not (array.is_conj() or array.is_neg()))
+        return is_plain and 0 not in array.shape and not self.is_shared(array)
+
+    def of(self, source: Any) -> Any:
+        """What `source.copied` gives, which several programs may share."""
+        key = id(source), self.is_measuring
+        if key not in self._sources:
+            self._sources[key] = source.copied(self)
+        return self._sources[key]
 
     def _size(self) -> int:
         merged: list[tuple[int, int]] = []
@@ -84,11 +103,16 @@ class Snapshot:
         spares.clear()
         self.is_measuring = False
 
+    def is_current(self) -> bool:
+        """Whether the arrays still have the values that were copied."""
+        spans = (array_at(low, "|u1", [high - low], [1], None) for low, high in self._spans)
+        return all(map(np.array_equal, spans, self._copies))
+
     def leave_in_place(self) -> None:
         self._spans, self.is_measuring = [], False
 
     def array(self, array: Any) -> Any:
-        if not (_needs_copy(array) and (self.is_measuring or self._spans)):
+        if not (self._needs_copy(array) and (self.is_measuring or self._spans)):
             return array
         low, high = span_of(array)
         if self.is_measuring:

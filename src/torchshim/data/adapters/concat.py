@@ -78,9 +78,12 @@ def _with_joined_columns(pieces: Sequence[Layout], starts: Array) -> Layout:
             routes[key] = _joined_route(alike)
         parts = tuple(part for column in alike for part in column.parts)
         columns.append(Column(parts, routes[key], alike[0].dtype))
+    proofs = tuple(proof for piece in pieces for proof in piece.proofs)
     checks = [piece.checks for piece in pieces]
     check = functools.partial(_check_pieces, checks, starts)
-    return pieces[0]._replace(columns=columns, rows=int(starts[-1]), checks=(check,) * any(checks))
+    return pieces[0]._replace(
+        columns=columns, rows=int(starts[-1]), checks=(check,) * any(checks), proofs=proofs
+    )
 
 
 class _Pieces(Source):
@@ -141,7 +144,7 @@ def _with_separate_pieces(pieces: Sequence[Layout], starts: Array) -> Layout:
         reader.count_draws if np.ptp(reader.draws) else None,
     )
     row_bytes = max(map(Layout.bytes_per_row, pieces))
-    return Layout(pieces[0].structure, [], int(starts[-1]), (), (), program, kinds, row_bytes)
+    return Layout(pieces[0].structure, [], int(starts[-1]), (), (), program, kinds, (), row_bytes)
 
 
 def describe(dataset: Any, planner: Planner) -> Layout:

@@ -81,6 +81,7 @@ class Plan:
         self.guards = planner = Planner(_describe, index, collate_fn, makes_trials)
         self.reader: LayoutReader | None = None
         self.refusal: NotNative | None = None
+        self.why_no_snapshot: str | None = None  # once taking one has failed
         is_usual = collates_tensors_as_usual()
         planner.at_each_pass.append(lambda: collates_tensors_as_usual() == is_usual)
         try:

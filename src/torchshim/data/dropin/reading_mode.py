@@ -37,8 +37,7 @@ class Mode(NamedTuple):
             )
         if not loader.num_workers:
             return f"{start}, as each is asked for."
-        where = "as each is asked for" if self.is_inline else "one batch ahead of the loop"
-        return f"{start}, {where}. No worker process is started."
+        return f"{start}, as torch's workers would make them. No worker process is started."
 
 
 def _refusal_of_settings(loader: Any) -> NotNative | None:
@@ -76,7 +75,9 @@ def _with_workers(loader: Any, plan: Plan) -> Mode:
         try:
             layout.copied(snapshot)
             snapshot.require_small()
-            why = _why_processes(loader)
+            why = plan.why_no_snapshot or _why_processes(loader)
+            if any(map(snapshot.is_shared, plan.guards.constants)):
+                why = "the dataset computes with shared memory, which may change at any time"
         except NoSnapshot as error:
             why = str(error)
         if why is not None:
@@ -85,7 +86,9 @@ def _with_workers(loader: Any, plan: Plan) -> Mode:
     rows = size if type(size := getattr(batching, "batch_size", None)) is int else 1
     is_large = rows * layout.bytes_per_row() >= BACKGROUND_BYTES or loader.pin_memory
     draws = layout.program is not None and layout.program.draws
-    return Mode(None, plan.is_stock, not (is_large or draws or snapshot.list_bytes))
+    return Mode(
+        None, plan.is_stock, not (is_large or draws or snapshot.list_bytes or snapshot.has_proofs)
+    )
 
 
 def would_be_native(loader: Any) -> bool:

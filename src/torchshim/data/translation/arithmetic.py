@@ -44,8 +44,8 @@ Operator = Callable[..., Any]
 Bounds = tuple[int, int]
 
 COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
-_FOR_WHOLE_NUMBERS = {operator.floordiv, operator.mod, operator.and_, operator.or_, operator.xor}
-_EXACT = {operator.add, operator.sub, operator.mul, operator.truediv, *COMPARISONS}
+_BITWISE = {operator.and_, operator.or_, operator.xor}
+_EXACT = {operator.add, operator.sub, operator.mul, operator.truediv, *_BITWISE, *COMPARISONS}
 _IN_PLACE: dict[object, Operator] = {
     operator.add: operator.iadd,
     operator.sub: operator.isub,
@@ -121,7 +121,8 @@ def _in_torch(apply: Operator, operands: list[Any], result: Any) -> Call:
     examples = list(map(_example, operands))
     examples = [each.item() if isinstance(each, np.generic) else each for each in examples]
     common = torch.result_type(*examples) if apply in COMPARISONS else result.dtype
-    if common.is_complex or (common.is_floating_point and common.itemsize < 4):
+    is_scaling = apply in (operator.mul, operator.truediv) and type(examples[1]) in (int, float)
+    if common.is_complex or (common.is_floating_point and common.itemsize < 4 and not is_scaling):
         raise NotNative(f"it computes in {common}", "Compute in float32, and convert last.")
     arguments: list[Any] = []
     for value, example in zip(operands, examples, strict=True):
@@ -193,14 +194,15 @@ def _in_python(apply: Operator, operands: list[Any], result: Any) -> Call:
 
 
 def _require_exact(apply: Operator, right: Any, result: Any) -> None:
-    dtype = dtype_of(result)
-    is_whole_division = apply in (operator.floordiv, operator.mod)
-    if apply in _FOR_WHOLE_NUMBERS and not (dtype.is_floating_point or dtype.is_complex):
-        if not is_whole_division or (is_integer(right) and right > 0):
-            return
-    elif apply in _EXACT:
-        return
-    raise NotNative(f"`{apply.__name__}` may give other bits for a batch than for one row")
+    is_float = dtype_of(result).is_floating_point
+    if apply in (operator.floordiv, operator.mod):
+        # NumPy divides floats one by one, as Python does, but torch does not.
+        is_positive = (is_integer(right) or type(right) is float) and right > 0
+        is_exact = is_positive and not (is_float and torch.is_tensor(result))
+    else:
+        is_exact = apply in _EXACT
+    if not is_exact:
+        raise NotNative(f"`{apply.__name__}` is not known to give the same bits for a whole batch")
 
 
 def _through_numpy(trace: Trace, apply: Operator, operands: list[Any], result: Any) -> Varying:
@@ -212,7 +214,11 @@ def _through_numpy(trace: Trace, apply: Operator, operands: list[Any], result: A
         return trace.fixed(np.asarray(value))
 
     array = binary(trace, apply, *map(as_array, operands))
-    if apply in COMPARISONS or dtype_of(array.example) != result.dtype:
+    if (
+        apply in COMPARISONS
+        or dtype_of(array.example) != result.dtype
+        or result.dtype == torch.bool
+    ):
         raise NotNative("it compares a tensor with an array", "Make tensors of both first.")
     return derived(result, array.node)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import operator
 import sys
@@ -13,7 +14,16 @@ import numpy as np
 import torch
 
 from torchshim.data.refusal import NotNative, name_of
-from torchshim.data.translation import arithmetic, casts, frames, reductions, shapes, vision
+from torchshim.data.translation import (
+    arithmetic,
+    casts,
+    frames,
+    indexing,
+    reductions,
+    series,
+    shapes,
+    vision,
+)
 from torchshim.data.translation.items import Item, TensorOfList
 from torchshim.data.translation.library_code import belongs_to, require_own
 from torchshim.data.translation.nodes import repeated
@@ -27,7 +37,7 @@ _ALWAYS_VIEWS += " expand narrow select unfold numpy from_numpy detach"
 _MOVES = "reshape flatten ravel unflatten flip fliplr flipud repeat repeat_interleave tile roll"
 _MOVES += " rot90 atleast_1d atleast_2d atleast_3d broadcast_to split chunk unbind view squeeze"
 _MOVES += " unsqueeze expand_dims transpose permute t swapaxes moveaxis movedim expand narrow"
-_MOVES += " select unfold"
+_MOVES += " select unfold rollaxis"
 _CONVERSIONS = "tensor as_tensor from_numpy array asarray asanyarray ascontiguousarray copy clone"
 _CONVERSIONS += " detach contiguous numpy cpu to type astype item tolist float double half bfloat16"
 _CONVERSIONS += " long int short char byte bool float16 float32 float64 int8 int16 int32 int64"
@@ -41,14 +51,14 @@ _OPERATORS = {
     **dict.fromkeys(["div", "divide", "true_divide"], operator.truediv),
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
-_OF_CONSTANTS = "eye arange linspace sqrt ceil floor prod sum mean std log exp size numel"
+_OF_CONSTANTS = "eye linspace sqrt ceil floor prod sum mean std log exp size numel"
 _OF_CONSTANTS += " nelement dim dtype device"
 _SIZES = "size", "dim", "numel", "nelement", "ndimension"
 
 
 def _with_constants(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
     """The function of its first argument alone."""
-    if named.keys() & {"out", "pin_memory"} or named.get("order", "C") != "C":
+    if named.keys() & {"out", "pin_memory", "casting"} or named.get("order", "C") != "C":
         raise NotNative(f"it gives {name_of(function)} an option that has no translation")
     given, named = trace.constant(trace.own(given[1:])), trace.constant(trace.own(named))
     devices = [named.get("device"), *(each for each in given if type(each) in (str, torch.device))]
@@ -87,7 +97,14 @@ def _convert(trace: Trace, function: Any, given: list[Any], named: dict[str, Any
     has_dtype = isinstance(function, type) or any(each is not None for each in dtypes)
     if isinstance(value, frames.Selection):
         return frames.converted(convert, value)
+    if isinstance(value, series.ComputedRow) and function in (np.array, np.asarray):
+        value = value.values
     if type(value) in (list, tuple):
+        if function is np.array and any(isinstance(each, frames.Selection) for each in value):
+            as_array = functools.partial(frames.converted, lambda row: convert([row])[0])
+            value = trace.own(
+                [as_array(x) if isinstance(x, frames.Selection) else x for x in value]
+            )
         return shapes.lifted_list(trace, convert, value, has_dtype)
     if not isinstance(value, Varying):
         return _of_constant_array(trace, function, given, named)
@@ -171,7 +188,33 @@ def _filled(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]
         example = _with_constants(trace, function, given, named)(given[0].strict().example)
     else:
         example = of_constants(trace, function, given, named)
+    if name_of(function) == "empty":
+        example[...] = 0
     return derived(example, repeated(example))
+
+
+def _arange(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
+    if len(given) == 2 and not named and isinstance(given[0], Varying):
+        return indexing.counting(trace, function, *given)
+    return of_constants(trace, function, given, named)
+
+
+def _text(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
+    if isinstance(given[0], Item) and isinstance(given[0].example, str) and len(given) == 1:
+        return given[0].through(str)
+    return of_constants(trace, function, given, named)
+
+
+def _scatter(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
+    """Only as in a one-hot label."""
+    target, axis, place, number = (
+        *given,
+        *(named[k] for k in ("dim", "index", "value") if k in named),
+    )
+    if not isinstance(target, Varying) or (target.example.ndim, axis) != (1, 0):
+        raise NotNative("it scatters into more than one axis", "Use one_hot.")
+    shapes.assign(trace, target, place, trace.constant(number))
+    return target
 
 
 def _one_hot(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
@@ -189,8 +232,10 @@ def _by_name() -> dict[str, Handler]:
         (_CONVERSIONS, _convert),
         (_LEGACY_TYPES, _legacy),
         ("cat concat concatenate stack hstack vstack dstack column_stack append", _join),
-        ("zeros ones full zeros_like ones_like full_like", _filled),
+        ("empty zeros ones full zeros_like ones_like full_like", _filled),
         (" ".join(reductions.REDUCTIONS), _reduce),
+        ("arange", _arange),
+        ("scatter_", _scatter),
         ("abs absolute neg negative", _absolute),
     ]
     handlers = {name: handler for names, handler in groups for name in names.split()}
@@ -212,8 +257,9 @@ _FUNCTIONS: dict[int, tuple[Any, Handler]] = {
         *_of_library(np),
         *((function, _convert) for function in (int, float, bool, copy.copy, copy.deepcopy)),
         *((vars(math)[name], of_constants) for name in ("ceil", "floor", "sqrt", "prod", "log")),
-        *((function, of_constants) for function in (round, sum, sorted, str, range)),
+        *((function, of_constants) for function in (round, sum, sorted, range)),
         (abs, _absolute),
+        (str, _text),
         (torch.nn.functional.one_hot, _one_hot),
     )
     if callable(function) and function is not np.select
@@ -246,6 +292,9 @@ def call_method(
     if torch.is_tensor(example) and name in _SIZES:
         known = owner.inspect() if isinstance(owner, Varying) else trace.watch(owner)
         return _with_constants(trace, _method_caller(name), [owner, *given], named)(known)
+    if torch.is_tensor(example) and name in ("type_as", "view_as", "reshape_as"):
+        other = given[0].inspect() if isinstance(given[0], Varying) else trace.watch(given[0])
+        name, given = ("to", [other.dtype]) if name == "type_as" else (name[:-3], [other.shape])
     is_known = isinstance(example, (*ARRAYS, np.generic)) or (type(example), name) == (list, "copy")
     if not is_known or name not in _METHODS or not hasattr(example, name):
         raise NotNative(f"it calls `{name}` of a {name_of(example)}, which has no translation")

@@ -17,7 +17,7 @@ from torchshim.data.translation.casts import cast, is_whole
 from torchshim.data.translation.indexing import span_of_key
 from torchshim.data.translation.items import Item
 from torchshim.data.translation.library_code import require_stock
-from torchshim.data.translation.nodes import Node, as_numpy, by_numpy, by_torch, in_range
+from torchshim.data.translation.nodes import Node, as_numpy, by_numpy, by_torch, checked, in_range
 from torchshim.data.translation.trace import Trace
 from torchshim.data.translation.values import Varying, dtype_of, is_integer, shape_of
 
@@ -27,38 +27,38 @@ _FEW_CHUNKS = 8
 _LEAVE_OUT = "Leave it out with `with_format(columns=...)` or `remove_columns`."
 
 
-def _as_chunks(column: Any, rows: Array) -> list[Any]:
-    return [column.slice(row, 1).chunk(0) for row in rows.tolist()]
-
-
 class _Numbers:
     """Gathers from a column of numbers or of equally long lists. Arrow's memory never changes."""
 
-    def __init__(self, column: Any, shape: tuple[int, ...]) -> None:
-        self._column, self._shape = column, shape
-        self._reader: ColumnReader | ValueError | None = None
+    def __init__(self, column: Any, shape: tuple[int, ...], name: str) -> None:
+        self._column, self._shape, self._name = column, shape, name
         # Indexing all chunks would slow the decision, so its few rows are read one by one.
         self._rows_to_slice = 64 * (column.num_chunks > _FEW_CHUNKS)
 
     def _reader_of(self, chunks: list[Any]) -> ColumnReader:
-        parts = tuple(numbers_in_arrow(chunk) for chunk in chunks if len(chunk))
+        try:
+            parts = tuple(numbers_in_arrow(chunk) for chunk in chunks if len(chunk))
+        except ValueError as error:
+            raise ValueError(f"the column {self._name!r} {error}") from None
         if any(part.shape[1:] != self._shape for part in parts):
-            raise ValueError("the rows differ in length")
+            raise ValueError(f"the column {self._name!r} has rows of different shapes")
         return ColumnReader([Column(parts)], sum(map(len, parts)))
 
+    @functools.cached_property
+    def _whole(self) -> ColumnReader | None:
+        """None if some rows are odd. A `filter` may have left those out, and kept them stored."""
+        try:
+            return self._reader_of(self._column.chunks)
+        except ValueError:
+            return None
+
     def __call__(self, rows: Array) -> Any:
-        if self._reader is None:
-            self._rows_to_slice -= len(rows)
-            if self._rows_to_slice >= 0:
-                reader = self._reader_of(_as_chunks(self._column, rows))
-                return reader.read(np.arange(len(rows)).tobytes())[0]
-            try:
-                self._reader = self._reader_of(self._column.chunks)
-            except ValueError as error:
-                self._reader = ValueError(f"a column {error}")
-        if isinstance(self._reader, ValueError):
-            raise ValueError(*self._reader.args)
-        return self._reader.read(rows.tobytes())[0]
+        self._rows_to_slice -= len(rows)
+        if self._rows_to_slice < 0 and self._whole is not None:
+            return self._whole.read(rows.tobytes())[0]
+        slices = [self._column.slice(row, 1).chunks[-1] for row in rows.tolist()]
+        reader = self._reader_of([sys.modules["pyarrow"].concat_arrays(slices)])
+        return reader.read(np.arange(len(rows)).tobytes())[0]
 
 
 class _Rows:
@@ -98,13 +98,17 @@ def _stored(column: Any) -> tuple[Any, int]:
 
 
 class ArrowField(Varying):
-    def __init__(self, example: Any, column: Any, index: Node) -> None:
+    def __init__(self, example: Any, column: Any, index: Node, name: str) -> None:
         super().__init__(example, None)
-        self._column, self._index = column, index
+        self._column, self._index, self._name = column, index, name
 
     def _read(self) -> Node:
         stored = dtype_of(np.empty(0, _stored(self._column)[0].to_pandas_dtype()))
-        node = by_torch(_Numbers(self._column, shape_of(self.example)), self._index)
+        node: Node = by_torch(
+            _Numbers(self._column, shape_of(self.example), self._name), self._index
+        )
+        node.is_constant = True
+        node = checked(node) if shape_of(self.example) or self._column.null_count else node
         return cast(node, stored, dtype_of(self.example))
 
     def lists(self) -> Node | None:
@@ -129,11 +133,12 @@ def length_of(trace: Trace, dataset: Any) -> int:
 
 def _names(trace: Trace, dataset: Any) -> list[str]:
     setting = functools.partial(trace.guards.attribute, dataset)
-    if setting("_format_type") not in (None, "torch") or trace.members(
-        setting("_format_kwargs") or ()
-    ):
-        cause = f"the Dataset has the format {dataset._format_type!r}, or options for it"
+    if setting("_format_type") not in (None, "torch"):
+        cause = f"the Dataset has the format {dataset._format_type!r}"
         raise NotNative(cause, "Apply any transform with `map`, and call `with_format('torch')`.")
+    for option, value in (trace.members(setting("_format_kwargs") or ()) or {}).items():
+        if (option, str(value)) != ("device", "cpu"):
+            raise NotNative(f"the Dataset's format has the option `{option}`", "Drop it.")
     trace.guards.same(bool, setting("_format_kwargs"))
     wanted = trace.constant(setting("_format_columns"))
     names = [name for name in dataset.column_names if wanted is None or name in wanted]
@@ -155,7 +160,7 @@ def row_of(trace: Trace, dataset: Any, key: Any) -> dict[str, Varying]:
     span.require_within(trace, size)
     index = span.start if span.affine else in_range(span.start, 0, size - 1)
     if dataset._indices is not None:
-        positions = by_torch(_Numbers(dataset._indices.column(0), ()), index)
+        positions = by_torch(_Numbers(dataset._indices.column(0), (), "indices"), index)
         index = by_numpy(np.ndarray.astype, as_numpy(positions), np.int64)
     types, example = sys.modules["pyarrow"].types, dataset[span.first]
     row: dict[str, Varying] = {}
@@ -163,10 +168,8 @@ def row_of(trace: Trace, dataset: Any, key: Any) -> dict[str, Varying]:
         column = dataset.data.column(name)
         kind, depth = _stored(column)
         is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-        if column.null_count:
-            raise NotNative(f"the column {name!r} has null values", "Fill them with `map`.")
         if is_number and not types.is_uint64(kind):
-            row[name] = ArrowField(example[name], column, index)
+            row[name] = ArrowField(example[name], column, index, name)
         elif type(example[name]) is str and not depth:
             row[name] = Item(trace, example[name], by_numpy(_Rows(column).strings, index))
         else:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchshim._checks import is_from
 from torchshim.data.guards import MISSING
 from torchshim.data.refusal import NotNative, name_of
 from torchshim.data.translation import (
@@ -22,6 +23,7 @@ from torchshim.data.translation import (
     frames,
     objects,
     reductions,
+    series,
     vision,
 )
 from torchshim.data.translation.items import Item
@@ -31,6 +33,7 @@ from torchshim.data.translation.values import ARRAYS, Varying
 
 Run = Callable[[types.FunctionType, list[Any], dict[str, Any]], Any]
 
+_FIRST_ARGUMENTS = "data", "input", "object", "a", "tensors", "arrays", "size", "shape"
 _OF_TEXT = {"lower", "upper", "startswith", "endswith", "strip"}
 
 
@@ -137,7 +140,13 @@ class Calls:
         example = owner.example if isinstance(owner, Varying) else owner
         if not name:
             return owner
-        if isinstance(owner, frames.Selection):
+        if isinstance(owner, series.ComputedRow):
+            found = owner.values if name == "values" else None
+        elif isinstance(owner, _Method):
+            raise NotNative(f"it uses `{owner.name}`, which has no translation")
+        elif is_from("pandas", "Index", owner) and name == "get_loc":
+            found = None
+        elif isinstance(owner, frames.Selection):
             found = frames.attribute(owner, name)
         elif isinstance(example, (*ARRAYS, np.generic)) or vision.is_pil(owner):
             found = array_calls.attribute(trace, owner, name)
@@ -180,6 +189,14 @@ class Calls:
 
     def _call_method(self, owner: Any, name: str, given: list[Any], named: dict[str, Any]) -> Any:
         trace, example = self._trace, owner.example if isinstance(owner, Varying) else owner
+        if isinstance(owner, series.ComputedRow):
+            if name != "to_numpy":
+                raise NotNative(f"it calls pandas' {name}", "Take `.values` first.")
+            return self.call(np.asarray, [owner.values, *given], named)
+        if is_from("pandas", "Index", owner):
+            return trace.fixed(owner.get_loc(*map(trace.constant, given)))
+        if isinstance(owner, frames.Selection) and name in ("tolist", "to_list"):
+            return series.as_list(trace, owner)
         if isinstance(owner, frames.Selection):
             return frames.call_method(owner, name, given, named)
         if type(owner) is str and name in _OF_TEXT:
@@ -201,9 +218,17 @@ class Calls:
 
     def _call_module(self, module: Any, given: list[Any], named: dict[str, Any]) -> Any:
         require_no_hooks(self._trace.guards, module)
-        if type(module) is not torch.nn.Sequential:
+        cls = type(module)
+        if not cls.__module__.startswith("torch."):
             return self.call(self.attribute(module, "forward"), given, named)
         require_stock(self._trace.guards, module, "torch", "forward")
+        if cls is torch.nn.Flatten:
+            axes = (self.attribute(module, name) for name in ("start_dim", "end_dim"))
+            return self.simply(torch.flatten, *given, *axes)
+        if cls is torch.nn.Identity:
+            return given[0]
+        if cls is not torch.nn.Sequential:
+            raise unknown_call(cls)
         return functools.reduce(lambda x, each: self.simply(each, x), self.elements(module), *given)
 
     def call(self, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
@@ -221,6 +246,8 @@ class Calls:
         ):
             return self._builtins[function](*given, **named)
         if (handler := array_calls.handler_of(function)) is not None:
+            if not given and (first := next((k for k in _FIRST_ARGUMENTS if k in named), None)):
+                given = [named.pop(first)]
             given = [frames.selection_of(trace, x) if frames.is_pandas(x) else x for x in given]
             return handler(trace, function, given, named)
         if (stand_in := vision.transform_for(trace, function, given, named)) is not None:

@@ -91,6 +91,14 @@ def cast_numbers(node: Node, source: torch.dtype, target: torch.dtype, is_numpys
     return cast(node, source, target, is_numpys)
 
 
+def cast_exactly(node: Node, source: torch.dtype, target: torch.dtype, is_numpys: bool) -> Node:
+    """Only for the integers on which `cast` and `cast_numbers` agree, where either may apply."""
+    if is_whole(source) and not keeps_values(source, target) and target != torch.bool:
+        limits = torch.iinfo(target) if is_whole(target) else None
+        node = in_range(node, *((limits.min, limits.max) if limits else (-(2**53), 2**53)))
+    return cast(node, source, target, is_numpys)
+
+
 def numbers_in(value: Varying, target: torch.dtype, is_numpys: bool) -> Node:
     """For a value that is converted number by number, as those in a list are."""
     if target.is_floating_point and (mixed := value.as_floats()) is not None:
@@ -103,11 +111,13 @@ def converted(convert: Callable[[Any], Any], value: Varying) -> Varying:
     before, after = value.example, convert(value.example)
     if isinstance(after, ARRAYS):
         require_plain(after)
+    if type(before) in (list, tuple) and type(after) is bool:
+        raise NotNative("it asks whether a list of the row is empty")
     source, target, is_numpys = dtype_of(before), dtype_of(after), not torch.is_tensor(after)
     is_numpy_to_numpy = isinstance(before, np.generic) and isinstance(
         after, (np.ndarray, np.generic)
     )
-    if type(after) is not int and (isinstance(before, ARRAYS) or is_numpy_to_numpy):
+    if type(after) not in (int, list) and (isinstance(before, ARRAYS) or is_numpy_to_numpy):
         node = cast(value.node, source, target, is_numpys)
     else:
         node = numbers_in(value, target, is_numpys)

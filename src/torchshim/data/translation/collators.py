@@ -94,7 +94,10 @@ def _by_default(trace: Trace, value: Any, fields: Fields, container: type = list
         example = value.example
         is_numbers = isinstance(example, (int, float, np.ndarray, np.number, np.bool_))
         if isinstance(value, Item) and not is_numbers:
-            if not (torch.is_tensor(example) or type(example) in (str, bytes, list, tuple, dict)):
+            if not (
+                torch.is_tensor(example)
+                or type(example) in (str, np.str_, bytes, list, tuple, dict)
+            ):
                 raise NotNative(f"it returns a {name_of(example)}", "Return tensors or numbers.")
             return fields.add(by_numpy(_collated, value.objects(), container), example)
         if not (is_numbers or torch.is_tensor(example)):
@@ -215,7 +218,10 @@ def _padded(trace: Trace, collator: Any, row: dict[Any, Any], fields: Fields) ->
         elif (lists := value.lists()) is not None:
             structure[key] = fields.add(lists, None)
         else:
-            raise NotNative(f"the field {key!r} is not a stored list of integers", "Store it so.")
+            raise NotNative(
+                f"the field {key!r} is computed, and only a stored list of integers can be padded",
+                "Compute it for all rows in __init__, or with `map`.",
+            )
     make = _Padding(
         base.BatchEncoding,
         tuple((key, fill) for key, fill in fills.items() if key in row or key == names[0]),

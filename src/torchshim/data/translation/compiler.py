@@ -11,11 +11,19 @@ import torch
 from torchshim.data.columns import Column
 from torchshim.data.program import Program
 from torchshim.data.refusal import Line
-from torchshim.data.translation.nodes import DRAWS, ROWS, Call, Node, Take, by_torch, fallible
+from torchshim.data.translation.nodes import (
+    DRAWS,
+    ROWS,
+    Call,
+    Node,
+    Take,
+    by_torch,
+    fallible,
+    in_range,
+)
 from torchshim.data.translation.pictures import Picture
 from torchshim.data.translation.trace import Trace
 from torchshim.data.views import address_of, strides_of
-
 
 _Step = tuple[Node, Any, tuple[Any, ...]]
 
@@ -61,7 +69,7 @@ def _bounds_of(node: Node) -> object:
 
 
 def _in_place_where_free(steps: list[_Step], fields: list[Node]) -> list[_Step]:
-    """A large batch takes longer to allocate than to compute, so a value's last use overwrites it."""
+    """Allocating a large batch takes longer than computing it, so a last use overwrites."""
     used = (each for *_, arguments in steps for each in arguments if isinstance(each, Node))
     uses = collections.Counter([*fields, *used])
 
@@ -84,14 +92,14 @@ def _geometry(array: Any) -> object:
     return address_of(array), tuple(array.shape), strides_of(array), array.dtype
 
 
-def _columns_of(trace: Trace, takes: list[Take]) -> list[Column]:
+def _watched(trace: Trace, given: list[Column]) -> list[Column]:
     """The shim watches a tensor that it is given itself, more quickly than guards would."""
     unguarded, columns = dict(trace.tensors), []
     wholes = {_geometry(each): each for each in trace.tensors.values() if each.ndim}
-    for take in takes:
-        part = wholes.get(_geometry(take.column), take.column)
+    for column in given:
+        part = wholes.get(_geometry(column.parts[0]), column.parts[0])
         unguarded.pop(id(part), None)
-        columns.append(Column((part,), None, take.dtype))
+        columns.append(column._replace(parts=(part,)))
     for tensor in trace.tensors.values():
         known = _geometry(tensor)
         trace.guards.at_each_pass.append(lambda t=tensor, k=known: _geometry(t) == k)  # type: ignore[misc]
@@ -101,7 +109,21 @@ def _columns_of(trace: Trace, takes: list[Take]) -> list[Column]:
 
 
 def compile_fields(trace: Trace, fields: list[Node]) -> Compiled:
-    fields, takes, steps = _as_stacked(fields), list[Take](), list[_Step]()
+    compiled = _compile(_as_stacked(fields), list(fallible.get()), trace.draws)
+    return compiled._replace(columns=_watched(trace, compiled.columns))
+
+
+def compile_proof() -> Compiled:
+    """Only the steps that may fail. Of a `Take`, that is the check of its index."""
+    checks = [node for node in fallible.get() if not node.is_constant]
+    takes = {_bounds_of(node): node for node in checks if isinstance(node, Take)}
+    others = [node for node in checks if not isinstance(node, Take)]
+    indices = [in_range(take.index, 0, len(take.column) - 1) for take in takes.values()]
+    return _compile([], others + indices, 0)
+
+
+def _compile(fields: list[Node], checks: list[Node], draws: int) -> Compiled:
+    takes, steps = list[Take](), list[_Step]()
     seen: set[Node] = {ROWS, DRAWS}
 
     def visit(node: Node) -> None:
@@ -119,11 +141,12 @@ def compile_fields(trace: Trace, fields: list[Node]) -> Compiled:
 
     for node in fields:
         visit(node)
-    for node in list(fallible.get()):
+    for node in checks:
         if not (isinstance(node, Take) and _bounds_of(node) in map(_bounds_of, seen)):
             visit(node)
-    columns, steps = _columns_of(trace, takes), _in_place_where_free(steps, fields)
-    if takes == fields and not (steps or trace.draws):
+    columns = [Column((take.column,), None, take.dtype) for take in takes]
+    steps = _in_place_where_free(steps, fields)
+    if takes == fields and not (steps or draws):
         return Compiled(columns, None, [])
     constants = [
         each for *_, arguments in steps for each in arguments if not isinstance(each, Node)
@@ -137,6 +160,6 @@ def compile_fields(trace: Trace, fields: list[Node]) -> Compiled:
             for _, function, arguments in steps
         ],
         [slots[id(field)] for field in fields],
-        trace.draws,
+        draws,
     )
     return Compiled(columns, program, [node.line for node, *_ in steps])

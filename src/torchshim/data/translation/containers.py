@@ -15,8 +15,9 @@ from torchshim._checks import is_from
 from torchshim._torch import submodules_of
 from torchshim.data.guards import MISSING
 from torchshim.data.refusal import NotNative, name_of
-from torchshim.data.translation import arithmetic, arrow, frames, indexing, items, objects
+from torchshim.data.translation import arithmetic, arrow, frames, indexing, items, objects, series
 from torchshim.data.translation.items import MAX_UNROLLED, Item
+from torchshim.data.translation.nodes import by_numpy, in_range
 from torchshim.data.translation.text import TextWindow
 from torchshim.data.translation.trace import DICTS, Trace, is_immutable
 from torchshim.data.translation.values import ARRAYS, Varying, is_integer, varies
@@ -25,8 +26,8 @@ Call = Callable[..., Any]
 
 _MAX_STEPS = 256  # of one loop
 _BRANCH = (
-    "Sort the rows into datasets in __init__, or use torch.where on each batch in the loader's "
-    "transform."
+    "Compute the result, as in `int(y > 0)`, look it up in a dict, or work it out for all rows in "
+    "__init__."
 )
 
 
@@ -66,6 +67,13 @@ def _of_range(trace: Trace, owner: range, key: Varying) -> Any:
     return arithmetic.binary(trace, operator.add, scaled, owner.start)
 
 
+def _of_objects(trace: Trace, array: Any, key: Any) -> Item:
+    if (span := indexing.span_of_key(trace, key)).length is not None:
+        raise NotNative("it takes a window of an array of objects", "Store numbers in it.")
+    rows = in_range(span.start, 0, len(array) - 1)
+    return Item(trace, array[span.first], by_numpy(frames.ObjectColumn(array), rows))
+
+
 def _of_container(trace: Trace, owner: Any, key: Any) -> Any:
     if varies(key):
         if trace.is_own(owner):
@@ -94,6 +102,10 @@ def subscript(trace: Trace, owner: Any, key: Any, call: Call) -> Any:
         raise NotNative(f"it indexes a {name_of(owner)} with a number", "Index each of its lists.")
     if isinstance(inner, Varying):
         return _of_row(trace, inner, key)
+    if type(inner) is np.ndarray and inner.dtype.kind in "OU" and inner.ndim == 1 and varies(key):
+        return _of_objects(trace, trace.watch(inner), key)
+    if is_from("pandas", "RangeIndex", inner) and isinstance(key, Varying):
+        return _of_range(trace, range(inner.start, inner.stop, inner.step), key)
     if isinstance(inner, ARRAYS):
         return indexing.of_array(trace, inner, key)
     if is_sequence(inner) or type(inner) in DICTS:
@@ -143,6 +155,8 @@ def elements(trace: Trace, value: Any, call: Call) -> list[Any]:
         found = trace.members(submodules_of(value)).values()
     elif isinstance(value, Item) and type(value.example) is dict:
         found = value.inspect()
+    elif isinstance(value, frames.Selection):
+        found = series.cells_of(value)
     elif isinstance(value, (Varying, *ARRAYS)):
         is_sized = isinstance(value, Item) and is_sequence(value.example) and value.example
         count = len(value.example) if is_sized else length(trace, value, call)  # type: ignore[union-attr]

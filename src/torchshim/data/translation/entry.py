@@ -16,7 +16,7 @@ from torchshim.data.guards import Guards
 from torchshim.data.layout import Layout, kind_of
 from torchshim.data.refusal import NotNative, line_of, name_of
 from torchshim.data.translation import casts, collators
-from torchshim.data.translation.compiler import compile_fields
+from torchshim.data.translation.compiler import compile_fields, compile_proof
 from torchshim.data.translation.interpreter import Interpreter
 from torchshim.data.translation.nodes import ROWS, current_line, fallible
 from torchshim.data.translation.trace import Trace
@@ -69,7 +69,10 @@ def _translate(dataset: Any, guards: Guards, index: Any, collate_fn: Any, is_tri
         finish()
     columns, program, lines = compile_fields(trace, fields.nodes)
     kinds, row_bytes = tuple(map(kind_of, fields.examples)), sum(map(_bytes_of, fields.examples))
-    layout = Layout(structure, columns, trace.rows, (), (), program, kinds, row_bytes)
+    layout = Layout(structure, columns, trace.rows, (), (), program, kinds, (), row_bytes)
+    if (proof := compile_proof()).program is not None:
+        proved = layout._replace(structure=[], columns=proof.columns, program=proof.program)
+        layout = layout._replace(proofs=(proved,))
     if is_tried:
         try_out(layout, lines, dataset, index, collate_fn)
     return layout
@@ -89,4 +92,8 @@ def _explaining(*arguments: Any) -> Layout:
 
 def translate(dataset: Any, guards: Guards, index: Any, collate_fn: Any, is_tried: bool) -> Layout:
     """`index` is a zero of the type that the indices have. Raises `NotNative`."""
+    handling = np.geterr()
+    guards.at_each_pass.append(lambda: np.geterr() == handling)
+    if not {"ignore", "warn"}.issuperset(handling.values()):
+        raise NotNative("NumPy is set to act on floating-point errors", "Reset np.seterr.")
     return contextvars.copy_context().run(_explaining, dataset, guards, index, collate_fn, is_tried)

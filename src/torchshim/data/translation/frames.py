@@ -23,7 +23,7 @@ from torchshim.data.program import Source
 from torchshim.data.refusal import NotNative
 from torchshim.data.snapshot import NoSnapshot, Snapshot
 from torchshim.data.translation import arithmetic
-from torchshim.data.translation.casts import cast, cast_numbers
+from torchshim.data.translation.casts import cast, cast_exactly
 from torchshim.data.translation.indexing import Span, rows_of, span_of_key
 from torchshim.data.translation.items import Item
 from torchshim.data.translation.nodes import (
@@ -40,7 +40,7 @@ from torchshim.data.translation.trace import Trace
 from torchshim.data.translation.values import Varying, dtype_of, is_integer, shape_of, varies
 from torchshim.data.views import view_of
 
-_TO_ARRAYS = "Store `frame[columns].to_numpy()` in __init__, and index that."
+TO_ARRAYS = "Store `frame[columns].to_numpy()` in __init__, and index that."
 _ALL = slice(None)
 
 
@@ -73,6 +73,8 @@ class _Frame:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
+    noun = "part of a frame"
+
     frame: _Frame
     example: Any  # a frame, a series or an array, with one row of those that are selected
     columns: int | tuple[int, ...]
@@ -115,18 +117,21 @@ def selection_of(trace: Trace, frame: Any) -> Selection:
     return Selection(_Frame(trace, frame), frame.iloc[:1], columns)
 
 
-class _Objects(Source):
+class ObjectColumn(Source):
+    """The strings or other objects in an array of NumPy's or of pandas'."""
+
     def __init__(self, values: Any) -> None:
         self._values = values
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._values.take(arguments[0]).tolist()
+        taken = self._values.take(arguments[0])
+        return list(taken) if isinstance(taken, np.ndarray) else taken.tolist()
 
-    def copied(self, snapshot: Snapshot) -> _Objects:
+    def copied(self, snapshot: Snapshot) -> ObjectColumn:
         snapshot.list_bytes += 8 * len(self._values)
         if not snapshot.is_measuring and set(map(type, self._values.tolist())) != {str}:
-            raise NoSnapshot("a frame holds Python objects that may change")
-        return self if snapshot.is_measuring else _Objects(self._values.copy())
+            raise NoSnapshot("a column holds Python objects that may change")
+        return self if snapshot.is_measuring else ObjectColumn(self._values.copy())
 
 
 def _across(rows: Array, starts: Array) -> Array:
@@ -155,10 +160,10 @@ def _converted(node: Node, source: torch.dtype, dtypes: tuple[Any, ...]) -> Node
     is_object = False
     for dtype in dtypes:
         if not isinstance(dtype, np.dtype):
-            raise NotNative(f"it converts to pandas' {dtype}", _TO_ARRAYS)
+            raise NotNative(f"it converts to pandas' {dtype}", TO_ARRAYS)
         if dtype.kind != "O":
             target = dtype_of(np.empty(0, dtype))
-            node, source = (cast_numbers if is_object else cast)(node, source, target, True), target
+            node, source = (cast_exactly if is_object else cast)(node, source, target, True), target
         is_object = dtype.kind == "O"
     return node
 
@@ -178,9 +183,9 @@ def _gathered(selection: Selection) -> Varying:
             str(dtype) in ("object", "str", "string") for dtype in (*groups, *selection.dtypes)
         )
         if isinstance(selection.columns, tuple) or selection.has_rows or not is_as_stored:
-            raise NotNative("it reads a column of objects, categories or dates", _TO_ARRAYS)
+            raise NotNative("it reads a column of objects, categories or dates", TO_ARRAYS)
         rows = in_range(span.start, 0, len(frame.index) - 1)
-        return Item(frame.trace, example, by_numpy(_Objects(frame.values(columns[0])), rows))
+        return Item(frame.trace, example, by_numpy(ObjectColumn(frame.values(columns[0])), rows))
     dtypes, nodes = (*selection.dtypes, np.asarray(example).dtype), []
     if type(example) in (int, float, bool) and dtypes[:-1] and dtypes[-2].kind == "O":
         dtypes = (*dtypes[:-2], dtypes[-1])
@@ -209,6 +214,12 @@ def _positions(index: Any, labels: Array) -> Array:
 
 def _span_of_label(frame: _Frame, label: Any) -> Span:
     index, trace = frame.index, frame.trace
+    if isinstance(label, slice):
+        is_counting = isinstance(index, sys.modules["pandas"].RangeIndex) and index.step == 1
+        if not (is_counting and index.start == 0 and isinstance(label.stop, Varying)):
+            raise NotNative("it takes a window of a frame by its labels", "Use `iloc`.")
+        stop = arithmetic.binary(trace, operator.add, label.stop, 1)  # which `loc` includes
+        return span_of_key(trace, slice(label.start, stop, label.step))
     is_number = isinstance(label, Varying) and not torch.is_tensor(label.example)
     if not (is_number and is_integer(label.example) and index.dtype == np.int64):
         raise NotNative("it finds rows by labels that are not whole numbers", "Use `iloc`.")
@@ -240,9 +251,15 @@ def _indexed(selection: Selection, name: str | None, key: Any) -> Any:
         span = _span_of_label(selection.frame, row) if is_by_label else span_of_key(trace, row)
         if span.length is None and torch.is_tensor(row.example):
             raise NotNative("it indexes a frame with a tensor", "Convert it with `int`.")
-        row = slice(0, 1) if span.length else example.index[0] if is_by_label else 0
+        row = _ALL if span.length else example.index[0] if is_by_label else 0
+    elif selection.rows is not None and name in ("iloc", "iat", None):
+        selection.rows.require_within(trace, len(selection.frame.index))
+        if selection.rows.affine is None:
+            in_range(selection.rows.start, 0, len(selection.frame.index) - 1 - selection.rows.reach)
+        span = selection.rows.part(trace.constant(row))
+        row = _ALL if span.length else 0
     elif not (isinstance(row, slice) and row == _ALL):
-        raise NotNative("it picks rows of a frame in two steps, or fixed ones", _TO_ARRAYS)
+        raise NotNative("it picks rows of a frame in two steps, or fixed ones", TO_ARRAYS)
     columns = at(selection.numbered(), *others) if others else None
     return selection.then(at(example, (row, *others) if others else row), columns, span)
 
@@ -254,24 +271,35 @@ def subscript(owner: Selection | Indexer, key: Any) -> Any:
         return _indexed(owner, None, key)
     if varies(key):
         if not (isinstance(key, slice) or isinstance(owner.columns, int)):
-            raise NotNative("it picks a column that depends on the row", _TO_ARRAYS)
+            raise NotNative("it picks a column that depends on the row", TO_ARRAYS)
         if isinstance(key, slice) and owner.frame.index.dtype.kind == "f":
             raise NotNative("it slices a frame with an index of floats", "Use `iloc`.")
         return _indexed(owner, "iloc" if isinstance(key, slice) else "loc", key)
     key = owner.frame.trace.constant(key)
     is_of_rows = isinstance(key, slice) or isinstance(owner.columns, int)
     if owner.has_rows and (is_of_rows or np.asarray(key).dtype == bool):
-        raise NotNative("it picks rows of a frame in two steps, or fixed ones", _TO_ARRAYS)
+        raise NotNative("it picks rows of a frame in two steps, or fixed ones", TO_ARRAYS)
     return owner.then(owner.example[key], owner.numbered()[key])
 
 
 def _drop(selection: Selection, *given: Any, **named: Any) -> Any:
     example = selection.example.drop(*given, **named)
     if not isinstance(selection.columns, tuple) or example is None or not example.size:
-        raise NotNative("it drops rows of a frame", _TO_ARRAYS)
+        raise NotNative("it drops rows of a frame", TO_ARRAYS)
     if selection.has_rows and not ("columns" in named or named.get("axis") in (1, "columns")):
-        raise NotNative("it drops rows of a frame", _TO_ARRAYS)
+        raise NotNative("it drops rows of a frame", TO_ARRAYS)
+    if not example.axes[-1].is_unique:
+        raise NotNative("two columns have the same name", "Rename one.")
     return selection.then(example, selection.numbered()[example.axes[-1]])
+
+
+def _check_all_columns(selection: Selection, converted: Any) -> None:
+    """A conversion may fail for a column that is then left out."""
+    before, after = (np.asarray(each).dtype for each in (selection.example, converted))
+    if before != after and (after.kind != "f" or before.kind not in "biuf"):
+        if selection.rows is None:
+            raise NotNative("it converts a whole frame for each row", TO_ARRAYS)
+        selection.then(np.asarray(converted))
 
 
 def converted(convert: Callable[[Any], Any], selection: Selection) -> Any:
@@ -279,11 +307,13 @@ def converted(convert: Callable[[Any], Any], selection: Selection) -> Any:
     example = convert(selection.example)
     if not (is_pandas(example) or isinstance(example, np.ndarray)):
         raise NotNative("it converts a part of a frame to something other than an array")
+    if is_pandas(example) or selection.rows is None:
+        _check_all_columns(selection, example)
     if example.shape != selection.example.shape:
-        raise NotNative("it reshapes a part of a frame", _TO_ARRAYS)
+        raise NotNative("it reshapes a part of a frame", TO_ARRAYS)
     if is_pandas(example) and example.ndim == 2 and example is not selection.example:
         if len(dtypes := set(example.dtypes)) > 1:
-            raise NotNative("it converts some columns of a frame", _TO_ARRAYS)
+            raise NotNative("it converts some columns of a frame", TO_ARRAYS)
         selection = dataclasses.replace(selection, dtypes=(*selection.dtypes, *dtypes))
     return selection.then(example)
 
@@ -302,6 +332,8 @@ def attribute(selection: Selection, name: str) -> Any:
             return example.columns
         if name == "index" and selection.rows is None:
             return selection.frame.index
+        if name == "dtype" and example.ndim == 1:
+            return example.dtype
         if isinstance(selection.columns, tuple) and not hasattr(type(example), name):
             return subscript(selection, name)
     return None
@@ -316,4 +348,4 @@ def call_method(selection: Selection, name: str, given: list[Any], named: dict[s
         return selection
     if name in ("astype", "to_numpy") and "na_value" not in named and len(given) < 3:
         return converted(operator.methodcaller(name, *given, **named), selection)
-    raise NotNative(f"it calls pandas' {name}", _TO_ARRAYS)
+    raise NotNative(f"it calls pandas' {name}", TO_ARRAYS)

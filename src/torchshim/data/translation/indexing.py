@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from torchshim.data.translation.nodes import (
     Take,
     as_numpy,
     by_numpy,
+    checked,
     in_range,
     regrouped,
     reshaped,
@@ -55,6 +58,34 @@ class Span(NamedTuple):
     def as_slice(self) -> slice:
         return slice(self.first, self.first + self.reach + 1, self.step)
 
+    def part(self, key: Any) -> Span:
+        """One place of a window, or a shorter window."""
+        places = range(self.length or 0)[key]
+        first = places.start if isinstance(places, range) else places
+        offset, affine = first * self.step, self.affine
+        start = by_numpy(operator.add, self.start, offset)
+        moved = Span(
+            start, self.first + offset, affine and affine._replace(offset=affine.offset + offset)
+        )
+        if not isinstance(places, range):
+            return moved
+        if not places or places.step < 0:
+            raise NotNative("it takes an empty or reversed part of a window")
+        return moved._replace(length=len(places), step=self.step * places.step)
+
+    def counted_from_the_start(self, trace: Trace, size: Callable[[], int]) -> Span:
+        """For an index that is seen to be negative. Any other negative one is left to torch."""
+        low, high = self.affine.bounds(trace.rows) if self.affine else (self.first, 0)
+        if low >= 0 or self.length is not None or low < -size():
+            return self
+        start = by_numpy(_wrapped, self.start, size())
+        affine = (
+            self.affine._replace(offset=self.affine.offset + size())
+            if self.affine and high < 0
+            else None
+        )
+        return Span(start, self.first % size(), affine)
+
     def require_within(self, trace: Trace, size: int) -> None:
         low, high = self.affine.bounds(trace.rows) if self.affine else (self.first, self.first)
         if low < 0 or high + self.reach >= size:
@@ -67,6 +98,10 @@ class Span(NamedTuple):
         if self.length is None:
             return self.start
         return by_numpy(_spelled_out, self.start, np.arange(self.length) * self.step)
+
+
+def _wrapped(places: Array, size: int) -> Array:
+    return np.where(places < 0, places + size, places)
 
 
 def _spelled_out(starts: Array, offsets: Array) -> Array:
@@ -99,7 +134,7 @@ def span_of_key(trace: Trace, key: Any) -> Span:
     if length < 1 or step < 1 or (affine and affine.scale != stop.affine.scale):
         raise NotNative("its windows are empty or differ in length", "Use one length.")
     if affine is None:
-        node = by_numpy(_of_length, node, _as_index(stop), length, is_view=True)
+        node = checked(by_numpy(_of_length, node, _as_index(stop), length, is_view=True))
     return Span(node, int(start.example), affine, len(range(0, length, step)), step)
 
 
@@ -156,7 +191,8 @@ def _of_dataset(trace: Trace, source: Any, key: tuple[Any, ...]) -> Varying:
     cuts, rest = list[Any](), list[Any]()
     for part in key:
         if varies(part):
-            cuts.append(span := span_of_key(trace, part))
+            size = functools.partial(int, source.shape[len(cuts)])
+            cuts.append(span := span_of_key(trace, part).counted_from_the_start(trace, size))
             rest.append(0 if span.length is None else slice(None))
         elif is_integer(part):
             place = range(source.shape[len(cuts)])[int(part)]
@@ -170,6 +206,15 @@ def _of_dataset(trace: Trace, source: Any, key: tuple[Any, ...]) -> Varying:
     example = source[tuple(cut.as_slice() if isinstance(cut, Span) else cut for cut in cuts)]
     result: Varying = rearranged(operator.itemgetter(tuple(rest)), Varying(example, node))
     return result
+
+
+def counting(trace: Trace, make: Callable[..., Any], start: Any, stop: Any) -> Varying:
+    """As `np.arange(i, i + n)`."""
+    span = span_of_key(trace, slice(start, stop))
+    example = make(span.first, span.first + span.reach + 1)
+    if not type(start.example) is type(stop.example) is int:
+        raise NotNative("it counts between numbers that are not ints")
+    return derived(example, regrouped(span.places(), (len(example),)))
 
 
 def _looked_up(source: Any, index: Varying) -> Varying:

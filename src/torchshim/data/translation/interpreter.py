@@ -17,8 +17,9 @@ from typing import Any
 from torchshim.data.guards import MISSING
 from torchshim.data.reachable import is_installed
 from torchshim.data.refusal import Line, NotNative
-from torchshim.data.translation import arithmetic, containers, frames, shapes
+from torchshim.data.translation import arithmetic, containers, frames, series, shapes
 from torchshim.data.translation.calls import Calls, unknown_call
+from torchshim.data.translation.items import joined_lists
 from torchshim.data.translation.nodes import current_line
 from torchshim.data.translation.source import syntax_of
 from torchshim.data.translation.text import TextWindow
@@ -145,7 +146,8 @@ class _Frame:
         if (method := getattr(self, f"_{type(node).__name__}", None)) is None:
             is_statement = isinstance(node, ast.stmt)
             what = f"`{type(node).__name__.lower()}`" if is_statement else "this expression"
-            raise NotNative(f"{what} has no translation")
+            place = f" in {self._function.__qualname__}" * self._is_quiet
+            raise NotNative(f"{what}{place} has no translation")
         return method(node)
 
     def _block(self, statements: list[ast.stmt]) -> None:
@@ -228,6 +230,9 @@ class _Frame:
             shapes.assign(self._trace, owner, key, value)
         elif type(owner) in (list, *DICTS) and self._trace.is_own(owner) and type(key) is not slice:
             owner[self._trace.constant(key)] = value
+        elif self._trace.is_own(owner):
+            advice = "Start from torch.zeros, np.zeros or a copy of the row."
+            raise NotNative("it writes to a constant or to a slice of a list", advice)
         else:
             raise NotNative("it writes to something that outlives the row", _SIDE_EFFECT)
 
@@ -354,6 +359,13 @@ class _Frame:
     def _binary(self, apply: Any, left: Any, right: Any) -> Any:
         if apply is operator.add and type(left) is type(right) and type(left) in (list, tuple):
             return self._trace.own(self._trace.members(left) + self._trace.members(right))
+        kinds = [
+            type(each.example if isinstance(each, Varying) else each) for each in (left, right)
+        ]
+        if apply is operator.add and kinds == [list, list]:
+            return joined_lists(self._trace, (left, right))
+        if any(isinstance(each, (frames.Selection, series.ComputedRow)) for each in (left, right)):
+            return series.binary(self._trace, apply, left, right)
         if apply is operator.or_ and type(left) is type(right) is dict:
             return self._trace.own(self._trace.members(left) | self._trace.members(right))
         return arithmetic.binary(self._trace, apply, left, right)

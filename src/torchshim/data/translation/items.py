@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 from collections.abc import Callable
@@ -18,8 +19,16 @@ from torchshim.data.refusal import NotNative, name_of
 from torchshim.data.snapshot import NoSnapshot, Snapshot
 from torchshim.data.translation.casts import cast
 from torchshim.data.translation.indexing import Span, span_of_key
-from torchshim.data.translation.nodes import Node, as_numpy, by_numpy, by_torch, checked, regrouped
-from torchshim.data.translation.shapes import rearranged
+from torchshim.data.translation.nodes import (
+    Node,
+    as_numpy,
+    by_numpy,
+    by_torch,
+    checked,
+    regrouped,
+    repeated,
+)
+from torchshim.data.translation.shapes import join_flat, rearranged
 from torchshim.data.translation.trace import Trace, is_immutable, require_plain
 from torchshim.data.translation.values import (
     ARRAYS,
@@ -232,17 +241,16 @@ class Item(Varying):
         if type(example) is not dict:
             key = range(len(example))[key]
         if span is not None and self._window is not None:
-            return Item(self._trace, example[key], self._root, _part(span, key), self._path, None)
+            return Item(self._trace, example[key], self._root, span.part(key), self._path, None)
         step = type(example), len(example), key
         return Item(self._trace, example[key], self._root, span, (*self._path, step), self)
 
     def part(self, key: slice) -> Any:
         places = range(len(self.example))[key]
         if self._span is not None and self._window is not None and places and places.step > 0:
-            span = _part(self._span, places.start)._replace(
-                length=len(places), step=self._span.step * places.step
+            return Item(
+                self._trace, self.example[key], self._root, self._span.part(key), self._path
             )
-            return Item(self._trace, self.example[key], self._root, span, self._path)
         if len(places) <= MAX_UNROLLED and (len(_types_in(self.example)) > 1 or not places):
             self.inspect()
             return self._trace.own(type(self.example)(map(self.child, places)))
@@ -265,6 +273,10 @@ class TensorOfList(Varying):
     def _read(self) -> Node:
         return self._source.node
 
+    def inspect(self) -> Any:
+        self._source.inspect()
+        return self.example
+
     def lists(self) -> Node | None:
         self._is_padded = not self.memory.writes
         return self._source.lists() if self._is_padded else None
@@ -284,12 +296,6 @@ def _each(function: Callable[[Any], Any], objects: list[Any]) -> list[Any]:
     return list(map(function, objects))
 
 
-def _part(window: Span, place: int) -> Span:
-    offset = place * window.step
-    start = by_numpy(operator.add, window.start, offset)
-    return Span(start, window.first + offset, None)
-
-
 def part_of_numbers(value: Varying, key: Any) -> Varying:
     """A subscript of a list of numbers that the row has as one array."""
     zeros = np.zeros(shape_of(value.example), numpy_dtype(dtype_of(value.example)))
@@ -297,16 +303,30 @@ def part_of_numbers(value: Varying, key: Any) -> Varying:
     return Varying(value.example[key], rearranged(operator.itemgetter(key), array).node)
 
 
+def joined_lists(trace: Trace, parts: tuple[Any, Any]) -> Varying:
+    """As in `[begin] + tokens`, where a list of the row has numbers of one type."""
+    lists = [p if isinstance(p, Varying) else trace.constant(p) for p in parts]
+    first, second = (p.example if isinstance(p, Varying) else p for p in lists)
+    if len(_types_in(example := first + second)) > 1 or len(shape_of(example)) > 1:
+        raise NotNative("it joins lists of different types", "Use torch.cat or np.concatenate.")
+    nodes = [p.node if isinstance(p, Varying) else repeated(p) for p in lists if p != []]
+    return Varying(example, join_flat(nodes, (len(example),)))
+
+
 def of_list(trace: Trace, root: Any, key: Any) -> Item:
     """A row or a window of a list or tuple."""
-    span = span_of_key(trace, key)
+    span = span_of_key(trace, key).counted_from_the_start(
+        trace, lambda: trace.guards.equal(len, root)
+    )
     span.require_within(trace, len(root))
     example = root[span.first if span.length is None else span.as_slice()]
     return Item(trace, example, root, span)
 
 
 def of_dict(trace: Trace, root: Any, key: Varying) -> Item:
-    if isinstance(key, Item) and type(key.example) is str:
+    if type(root) is collections.defaultdict:
+        raise NotNative("a defaultdict adds each key that it lacks", "Make it a plain dict.")
+    if isinstance(key, Item) and isinstance(key.example, str):
         keys = key.objects()
     elif is_integer(key.example) and not torch.is_tensor(key.example):
         keys = as_numpy(key.node)

@@ -26,6 +26,7 @@ fallible = contextvars.ContextVar[list["Node"]]("fallible")
 class Node:
     is_tensor: bool = True
     is_view: bool = False  # of its first argument
+    is_constant: bool = False  # it reads memory that never changes
     line: Line | None = dataclasses.field(default_factory=current_line.get)
 
     def step(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:

@@ -76,6 +76,8 @@ def attribute(trace: Trace, owner: Any, name: str, call: Callable[..., Any]) -> 
         order = type(owner.owner).__mro__
         later = order[order.index(owner.cls) + 1 :]
         base = next(cls for cls in later if name in vars(cls))
+        for skipped in later[: later.index(base)]:
+            guards.equal(getattr, skipped, name, MISSING)
         return _bound(_of_class(trace, base, name), owner.owner, call)
     if isinstance(owner, types.ModuleType):
         return guards.attribute(owner, name) if hasattr(owner, name) else MISSING
@@ -98,7 +100,8 @@ def attribute(trace: Trace, owner: Any, name: str, call: Callable[..., Any]) -> 
         return guards.attribute(owner, name)
     if found is not MISSING and not hasattr(type(found), "__get__"):
         return guards.attribute(owner, name)
-    guards.same(dict.get, own, name, MISSING)
+    if cls.__dictoffset__:
+        guards.same(dict.get, guards.attribute(owner, "__dict__"), name, MISSING)
     if found is not MISSING:
         return _bound(found, owner, call)
     guards.same(getattr, cls, name, MISSING)

@@ -10,7 +10,7 @@ import numpy as np
 
 from torchshim._arrays import Array
 from torchshim.data.refusal import NotNative
-from torchshim.data.translation.nodes import as_numpy, by_numpy, reshaped
+from torchshim.data.translation.nodes import as_numpy, by_numpy, checked, reshaped
 from torchshim.data.translation.values import Varying, derived, dtype_of, shape_of
 
 REDUCTIONS = {"min": np.min, "max": np.max, "argmin": np.argmin, "argmax": np.argmax}
@@ -28,5 +28,5 @@ def reduced(name: str, reduce: Callable[[Any], Any], value: Varying) -> Varying:
     is_one_number = not isinstance(example, (tuple, list)) and math.prod(shape_of(example)) == 1
     if not is_one_number or dtype_of(value.example).is_complex:
         raise NotNative(f"it takes the {name} along one axis of a row")
-    node = by_numpy(_reduced, as_numpy(value.node), REDUCTIONS[name])
+    node = checked(by_numpy(_reduced, as_numpy(value.node), REDUCTIONS[name]))
     return derived(example, reshaped(node, shape_of(example)), value)

@@ -16,7 +16,7 @@ import torch
 
 from torchshim._arrays import Array
 from torchshim.data.refusal import NotNative
-from torchshim.data.translation.casts import cast, numbers_in
+from torchshim.data.translation.casts import cast, cast_exactly, numbers_in
 from torchshim.data.translation.nodes import (
     Node,
     Take,
@@ -196,7 +196,7 @@ def lifted_list(
             make: Any = np.array if is_numpys else torch.as_tensor
             nodes.append(repeated(make(leaf, dtype=result.dtype)))
         elif is_numpys and isinstance(leaf.example, (np.ndarray, np.generic)):
-            nodes.append(cast(leaf.node, dtype_of(leaf.example), dtype, True))
+            nodes.append(cast_exactly(leaf.node, dtype_of(leaf.example), dtype, True))
         else:
             nodes.append(numbers_in(leaf if has_dtype else leaf.strict(), dtype, is_numpys))
     return derived(result, join_flat(nodes, shape_of(result)))
@@ -215,7 +215,9 @@ def assign(trace: Trace, target: Varying, key: Any, value: Any) -> None:
     if isinstance(value, Varying):
         if not isinstance(example, ARRAYS) and dtype_of(example) != dtype_of(whole):
             raise NotNative("it assigns a number of another dtype", "Convert the number first.")
-        node = _node_of(value, example, whole)
+        node = cast_exactly(
+            value.node, dtype_of(example), dtype_of(whole), not torch.is_tensor(whole)
+        )
     else:  # the library converts a constant as it would for the row
         library: Any = torch if torch.is_tensor(whole) else np
         cell = library.empty(shape_of(example), dtype=whole.dtype)

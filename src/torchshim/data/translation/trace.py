@@ -6,6 +6,7 @@ import collections
 import enum
 import inspect
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,7 +26,19 @@ DICTS = dict, collections.OrderedDict, collections.defaultdict
 # These are compared with a copy at every batch.
 _MAX_CONSTANT_BYTES = 1 << 20
 _MAX_CONSTANT_ITEMS = 4096
-_IMMUTABLE = {type(None), type(...), bool, int, float, complex, str, bytes, range, torch.Size}
+_IMMUTABLE = {
+    type(None),
+    type(...),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    torch.Size,
+    types.UnionType,
+}
 _IMMUTABLE_KINDS = type, np.dtype, np.number, np.bool_, np.str_, torch.dtype, torch.device
 _TENSOR_FACTS = operator.attrgetter("shape", "dtype", "requires_grad")
 
@@ -105,6 +118,7 @@ class Trace:
         low, high = span_of(self.watch(array))
         if max(high - low, array.nbytes) > _MAX_CONSTANT_BYTES:
             raise NotNative("it computes with the whole of a large array for each row")
+        self.guards.constants.append(array)
         if isinstance(array, np.ndarray):
             torch_dtype_name(array)  # the bytes of objects would not show a change
             self.guards.equal(np.ndarray.tobytes, array)

@@ -73,5 +73,5 @@ def try_out(
         theirs = collate_fn(examples_of(dataset, unpacked_rows(compared)))
         draws_alike = not draws or torch.equal(torch.get_rng_state(), state)
     if not (draws_alike and _are_same(ours, theirs)):
-        cause = "a library gives other rows than this release of torchshim expects of it"
-        raise NotNative(cause, "Try a newer torchshim.")
+        cause = "the translation gives other rows than the code, as with a patched or newer library"
+        raise NotNative(cause, "Store the rows in their final form, and only index them.")

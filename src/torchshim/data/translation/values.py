@@ -10,7 +10,7 @@ import torch
 
 from torchshim._arrays import torch_dtype_name
 from torchshim.data.refusal import NotNative, name_of
-from torchshim.data.translation.nodes import Node
+from torchshim.data.translation.nodes import Node, checked
 from torchshim.data.views import overlap
 
 PYTHON_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -83,6 +83,8 @@ class Varying:
 
     def inspect(self) -> Any:
         """The example, for code that looks at its type or its size."""
+        if self._node is None:  # only reading it shows whether the other rows are like it
+            checked(self.node)
         return self.example
 
     def require_own(self) -> None:

@@ -285,6 +285,11 @@ def apply(trace: Trace, transform: Any, given: list[Any], call: Callable[..., An
     require_stock(guards, transform, "torchvision", *_METHODS)
     if isinstance(transform, torch.nn.Module):
         require_no_hooks(guards, transform)
+    labels = [each.inspect() if isinstance(each, Varying) else each for each in given[1:]]
+    steps = getattr(transform, "transforms", [transform])
+    skips_labels = all(_is_v2(step) and name_of(step) in _TRANSFORMS for step in steps)
+    if labels and _is_v2(transform) and skips_labels and {*map(type, labels)} <= {int, np.int64}:
+        return trace.own((apply(trace, transform, given[:1], call), *given[1:]))
     if len(given) != 1:
         raise NotNative(f"it gives {name} several values", "Transform the image alone.")
     value = given[0]
@@ -317,7 +322,12 @@ def is_known(cls: type) -> bool:
 def transform_for(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
     """The transform that does what one of torchvision's functions does, or None."""
     functional = sys.modules.get("torchvision.transforms.functional")
-    classes = {"to_tensor": "ToTensor", "normalize": "Normalize", "to_pil_image": "ToPILImage"}
+    classes = {
+        "to_tensor": "ToTensor",
+        "normalize": "Normalize",
+        "to_pil_image": "ToPILImage",
+        "pil_to_tensor": "PILToTensor",
+    }
     name = next((n for n in classes if getattr(functional, n, None) is function), None)
     if name is None:
         return None

@@ -217,6 +217,12 @@ def through_a_view(d, i):
     return x  # blamed
 
 
+def into_an_expanded_row(d, i):
+    x = d.t[i].clone().expand(2, -1)
+    x[0, 0] = 1  # blamed
+    return x
+
+
 def noisy(d, i):
     return d.x[i] + random.random()  # blamed
 
@@ -250,6 +256,7 @@ REFUSED = {
     logger: "`append` changes something",
     writer: "writes to the dataset's own memory. Write `x = x + y`",
     through_a_view: "after writing to another view",
+    into_an_expanded_row: "a view that repeats numbers",
     noisy: "draws random numbers for each row. Draw for a whole batch",
     past_the_end: "a window reaches past the end of the data for some rows. Make __len__",
     logarithm: "it calls log on a value of the row. Do that once",
@@ -344,6 +351,7 @@ ODD_ROWS = {
         "y",
         2**60 + 2**36 + 1,
     ),
+    "NaN in 16 bits": (lambda d, i: d.t[i].bfloat16(), "t", float("nan")),
     "too large in a list": (lambda d, i: np.array([d.y[i]], np.int8), "y", 300),
     "NaN in a column that is left out": (
         lambda d, i: d.frame[["a", "b"]].iloc[i].astype(int)["b"],

@@ -40,7 +40,7 @@ class Gathering:
 
     def plan(self, index_type: object = None) -> Plan:
         """Up to date for a new pass."""
-        index_type = index_type or self._index_type
+        index_type = self._index_type = index_type or self._index_type
         self._served, self._resting, plan = _SHORT_LIFE, 0, self._plans.get(index_type)
         return plan if plan and plan.guards.hold_for_a_new_pass() else self._new_plan(index_type)
 
@@ -87,7 +87,6 @@ class FrozenGathering:
 
     def _add(self, index_type: object) -> None:
         self._readers[index_type], self._plan = None, (plan := self._live.plan(index_type))
-        self._live._index_type = index_type
         if plan.reader is None:
             raise NoSnapshot("the dataset is not native")
         layout, snapshot = plan.reader.layout, Snapshot()

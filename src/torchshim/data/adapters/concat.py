@@ -118,8 +118,9 @@ def _merged(parts: Sequence[Any], places: Sequence[Array], rows: int) -> Any:
     first = parts[0]
     if isinstance(first, torch.Tensor):
         batch = first.new_empty((rows, *first.shape[1:]))
+        lines = batch.view(rows, -1).view(torch.uint8).numpy()  # as bytes, for any dtype
         for part, own in zip(parts, places, strict=True):
-            batch.index_copy_(0, torch.from_numpy(own), part)
+            lines[own] = part.view(len(own), -1).view(torch.uint8).numpy()
         return batch
     items = [item for part in parts for item in part]
     return type(first)(map(items.__getitem__, np.concatenate(places).argsort().tolist()))

@@ -5,12 +5,16 @@ from __future__ import annotations
 import multiprocessing
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch.utils import data
 
 from torchshim.data.adapters.registry import Plan
 from torchshim.data.dropin.known_samplers import is_stock_batching
+from torchshim.data.dropin.sampler_chain import samplers_in
 from torchshim.data.dropin.torch_iterators import has_own_iterator, index_sampler_of, keeps_workers
 from torchshim.data.gathering import Gathering
+from torchshim.data.indices import is_row_number, type_of_index
 from torchshim.data.refusal import NotNative, line_of, name_of
 from torchshim.data.snapshot import NoSnapshot, Snapshot
 from torchshim.data.variables import epoch_of, has_state
@@ -91,6 +95,14 @@ def _with_workers(loader: Any, plan: Plan) -> Mode:
     )
 
 
+def _index_type(loader: Any) -> Any:
+    """None if only drawing from the sampler would show it."""
+    sampler = samplers_in(index_sampler_of(loader))[-1]
+    indices = sampler.indices if type(sampler) is data.SubsetRandomSampler else sampler
+    is_listed = isinstance(indices, (list, tuple, np.ndarray, torch.Tensor)) and len(indices)
+    return type_of_index(indices[0]) if is_listed and is_row_number(indices[0]) else None
+
+
 def would_be_native(loader: Any) -> bool:
     """For a loader of torch's. It needs no shim, and runs none of the dataset's code."""
     if _refusal_of_settings(loader) is not None:
@@ -101,7 +113,7 @@ def would_be_native(loader: Any) -> bool:
 def mode_of(loader: Any, gathering: Gathering) -> Mode:
     if (refusal := _refusal_of_settings(loader)) is not None:
         return Mode(refusal)
-    if (plan := gathering.plan()).reader is None:
+    if (plan := gathering.plan(_index_type(loader))).reader is None:
         mode = Mode(plan.refusal)
     else:
         mode = (

@@ -16,7 +16,14 @@ import torch
 
 from torchshim.data.refusal import NotNative
 from torchshim.data.translation import pictures
-from torchshim.data.translation.casts import cast, cast_numbers, is_whole, keeps_values
+from torchshim.data.translation.casts import (
+    cast,
+    cast_numbers,
+    is_short_float,
+    is_whole,
+    keeps_values,
+    without_nan,
+)
 from torchshim.data.translation.nodes import (
     Call,
     Node,
@@ -122,7 +129,7 @@ def _in_torch(apply: Operator, operands: list[Any], result: Any) -> Call:
     examples = [each.item() if isinstance(each, np.generic) else each for each in examples]
     common = torch.result_type(*examples) if apply in COMPARISONS else result.dtype
     is_scaling = apply in (operator.mul, operator.truediv) and type(examples[1]) in (int, float)
-    if common.is_complex or (common.is_floating_point and common.itemsize < 4 and not is_scaling):
+    if common.is_complex or (is_short_float(common) and not is_scaling):
         raise NotNative(f"it computes in {common}", "Compute in float32, and convert last.")
     arguments: list[Any] = []
     for value, example in zip(operands, examples, strict=True):
@@ -131,6 +138,7 @@ def _in_torch(apply: Operator, operands: list[Any], result: Any) -> Call:
                 raise NotNative(f"it mixes {example.dtype} with {common}", "Convert one first.")
             if isinstance(value, Varying):
                 node = as_tensor(cast(value.node, example.dtype, common))
+                node = without_nan(node) if is_short_float(example.dtype) else node
                 arguments.append(_aligned(node, value, result))
             else:
                 arguments.append(example.to(common))
@@ -253,6 +261,8 @@ def binary(trace: Trace, apply: Operator, left: Any, right: Any) -> Any:
 def in_place(trace: Trace, apply: Operator, target: Varying, other: Any) -> Varying:
     """As `+=` and its like, for an array or a tensor."""
     target.require_own()
+    if isinstance(_example(other), np.ndarray if torch.is_tensor(target.example) else torch.Tensor):
+        raise NotNative("it mixes a tensor with an array in place", "Write `x = x + y`.")
     result = binary(trace, apply, target, other)
     other = copy.copy(other.example) if isinstance(other, Varying) else trace.constant(other)
     getattr(operator, f"i{apply.__name__.rstrip('_')}")(target.example, other)

@@ -51,7 +51,7 @@ _OPERATORS = {
     **dict.fromkeys(["div", "divide", "true_divide"], operator.truediv),
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
-_OF_CONSTANTS = "eye linspace sqrt ceil floor prod sum mean std log exp size numel"
+_OF_CONSTANTS = "eye tril triu linspace sqrt ceil floor prod sum mean std log exp size numel"
 _OF_CONSTANTS += " nelement dim dtype device"
 _SIZES = "size", "dim", "numel", "nelement", "ndimension"
 

@@ -18,6 +18,7 @@ from torchshim.data.translation.nodes import (
     as_tensor,
     by_numpy,
     by_torch,
+    checked,
     in_range,
     reshaped,
 )
@@ -43,6 +44,21 @@ _GATHERED = {  # as in conversion.cpp
 
 def is_whole(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def is_short_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
+def _without_nan(batch: torch.Tensor) -> torch.Tensor:
+    if batch.isnan().any():
+        raise ValueError("a 16-bit float is NaN")
+    return batch
+
+
+def without_nan(node: Node) -> Node:
+    """In 16 bits, torch's vector code gives NaN other bits than its code for single numbers."""
+    return checked(by_torch(_without_nan, as_tensor(node), is_view=True))
 
 
 def keeps_values(source: torch.dtype, target: torch.dtype) -> bool:
@@ -75,6 +91,8 @@ def cast(node: Node, source: torch.dtype, target: torch.dtype, is_numpys: bool =
         return dataclasses.replace(node, table=node.table.to(target))
     if is_numpys:
         return by_numpy(np.ndarray.astype, as_numpy(node), numpy_dtype(target))
+    if source.is_floating_point and (is_short_float(source) or is_short_float(target)):
+        node = without_nan(node)
     return by_torch(torch.Tensor.to, as_tensor(node), target)
 
 
@@ -82,7 +100,7 @@ def cast_numbers(node: Node, source: torch.dtype, target: torch.dtype, is_numpys
     """As a library converts numbers one by one: through a double, and only if they fit."""
     if source == target or keeps_values(source, target):
         return cast(node, source, target, is_numpys)
-    if target.is_floating_point and target.itemsize < 4:
+    if is_short_float(target):
         raise NotNative("it converts single numbers to 16-bit floats", "Convert each batch.")
     if is_whole(source) and is_whole(target):
         node = in_range(node, torch.iinfo(target).min, torch.iinfo(target).max)

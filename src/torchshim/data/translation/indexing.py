@@ -245,7 +245,7 @@ def of_array(trace: Trace, source: Any, key: Any) -> Any:
     trace.watch(source)
     if isinstance(key, str):
         return trace.own(source[key])  # a field of a structured array
-    if type(key) is list and len(key) == 1 and varies(key[0]) and is_integer(key[0].example):
+    if type(key) is list and len(key) == 1 and varies(key[0]) and type(key[0].example) is int:
         picked = of_array(trace, source, key[0])  # as `source[[i]]`, which copies the row
         return derived(source[[key[0].example]], reshaped(picked.node, (1, *source.shape[1:])))
     parts = key if type(key) is tuple else (key,)

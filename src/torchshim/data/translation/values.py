@@ -11,7 +11,7 @@ import torch
 from torchshim._arrays import torch_dtype_name
 from torchshim.data.refusal import NotNative, name_of
 from torchshim.data.translation.nodes import Node, checked
-from torchshim.data.views import overlap
+from torchshim.data.views import overlap, strides_of
 
 PYTHON_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 ARRAYS = np.ndarray, torch.Tensor
@@ -93,6 +93,11 @@ class Varying:
                 "it writes to the dataset's own memory",
                 "Write `x = x + y` in the place of `x += y`, or copy the row first.",
             )
+        reach, axes = 1, zip(map(abs, strides_of(self.example)), self.example.shape, strict=True)
+        for stride, size in sorted(axis for axis in axes if axis[1] > 1):
+            if stride < reach:
+                raise NotNative("it writes to a view that repeats numbers", "Clone it first.")
+            reach += stride * (size - 1)
 
     def overwrite(self, node: Node) -> None:
         self.memory.writes += 1

@@ -34,6 +34,7 @@ template <typename Item, typename Value> void map_pixels(const Rectangle area, V
       continue;
     }
     const char *from = area.source + area.lines[y] * area.line_stride;
+    __builtin_prefetch(from + area.ahead, 0, 2);
     Item *to = reinterpret_cast<Item *>(area.out) + y * area.out_width;
 #pragma GCC unroll 4
     for (size_t x = 0; x < area.width; ++x, from += area.pixel_stride) {
@@ -72,6 +73,7 @@ template <int64_t Stride, bool IsNormalized>
     for (int64_t block = 0; block < last + kPixels; block += kPixels) {
       const int64_t x = std::min(block, last); // the last block overlaps the one before it
       const char *from = line + x * area.pixel_stride;
+      __builtin_prefetch(from + area.ahead, 0, 2);
       __m256i bytes;
       if constexpr (Stride == 1) {
         bytes = _mm256_set1_epi64x(load<int64_t>(from));
@@ -115,7 +117,7 @@ bool gives_table(const Formula &formula, const float *table) {
   std::iota(bytes, bytes + 256, 0);
   const int32_t line = 0;
   const Rectangle all{reinterpret_cast<char *>(bytes),  &line, 0, 1, 1, 256,
-                      reinterpret_cast<char *>(values), 256};
+                      reinterpret_cast<char *>(values), 256,   0};
   return compute_pixels(all, formula) && std::memcmp(values, table, sizeof(values)) == 0;
 }
 

@@ -15,6 +15,7 @@ struct Rectangle {
   size_t height, width;
   char *out;
   size_t out_width; // in pixels
+  int64_t ahead;    // from this image to one that is read soon, in bytes
 };
 
 // What ToTensor and Normalize compute for a byte: (byte * (high + low) - mean) / deviation.

@@ -5,7 +5,6 @@
 #include "cells.h"
 #include "image_kernels.h"
 #include "pieces.h"
-#include "vectorized.h"
 #include "workarounds/torch_threads.h"
 
 using namespace torchshim;
@@ -13,7 +12,6 @@ using namespace torchshim;
 namespace torchshim::images {
 
 constexpr size_t kMinImageBytesPerThread = 64 << 10;
-constexpr size_t kMaxPrefetchBytes = 16 << 10;
 constexpr size_t kMaxListedPlaces = 8192;
 constexpr size_t kSpareBatches = 4;
 constexpr int32_t kPadding = -1;
@@ -170,9 +168,9 @@ using namespace torchshim::images;
 struct ts_images : Handle {
   explicit ts_images(const std::vector<Cell> &fields)
       : Handle(Kind::ImagePass, this), dtype(fields[0].dtype()),
-        item_bytes(c10::elementSize(dtype)), source_bytes(fields[1].integer()), down(fields[2]),
-        across(fields[3]), height(down.length), width(across.length) {
-    for (Cell cell : fields[4]) {
+        item_bytes(c10::elementSize(dtype)), down(fields[1]), across(fields[2]),
+        height(down.length), width(across.length) {
+    for (Cell cell : fields[3]) {
       channels.emplace_back(cell, item_bytes);
     }
     image_bytes = channels.size() * height * width * item_bytes;
@@ -180,10 +178,11 @@ struct ts_images : Handle {
       down.length = 1, across.length = height * width; // one long line is quicker
     }
     down.list_placements(), across.list_placements();
-    pool = std::make_shared<BufferPool>(fields[5].integer() * image_bytes, kSpareBatches);
+    pool = std::make_shared<BufferPool>(fields[4].integer() * image_bytes, kSpareBatches);
   }
 
-  void write(const Placement &lines, const Placement &columns, const char *image, char *out) const {
+  void write(const Placement &lines, const Placement &columns, const char *image, int64_t ahead,
+             char *out) const {
     const size_t line_bytes = across.length * item_bytes;
     for (const Channel &channel : channels) {
       // The padding comes first, so that it may spill into what is written after it.
@@ -203,7 +202,8 @@ struct ts_images : Handle {
                              .height = size_t(down.length),
                              .width = run.count,
                              .out = out + run.first * item_bytes,
-                             .out_width = size_t(across.length)};
+                             .out_width = size_t(across.length),
+                             .ahead = ahead};
         if (channel.table.empty()) {
           copy_pixels(area, item_bytes);
         } else if (!channel.formula || !compute_pixels(area, *channel.formula)) {
@@ -214,15 +214,8 @@ struct ts_images : Handle {
     }
   }
 
-  void prefetch(const char *image) const {
-    for (size_t offset = 0; offset < std::min(source_bytes, kMaxPrefetchBytes);
-         offset += kCacheLine) {
-      __builtin_prefetch(image + offset, 0, 2);
-    }
-  }
-
   const c10::ScalarType dtype;
-  const size_t item_bytes, source_bytes;
+  const size_t item_bytes;
   Axis down, across;
   const int64_t height, width;
   std::vector<Channel> channels;
@@ -230,7 +223,7 @@ struct ts_images : Handle {
   std::shared_ptr<BufferPool> pool;
 };
 
-// The request is (dtype, bytes of a source image, both axes, the channels, the largest batch).
+// The request is (dtype, both axes, the channels, the largest batch).
 ts_new ts_images_new(ts_request request) {
   return guarded([&] { return std::make_unique<ts_images>(Cell(request).items()); });
 }
@@ -258,10 +251,9 @@ ts_reply ts_images_read(ts_images *handle, uintptr_t source, int64_t stride, siz
       Placement lines, columns;
       pieces.take(thread, threads, [&](size_t first, size_t length) {
         for (size_t i = first; i < first + length; ++i) {
-          pass.prefetch(image(i + 2));
           const uint32_t *own = static_cast<const uint32_t *>(draws) + i * draws_per_row;
           pass.write(pass.down.placement(own, lines), pass.across.placement(own, columns), image(i),
-                     out + i * pass.image_bytes);
+                     image(i + 2) - image(i), out + i * pass.image_bytes);
         }
       });
     });

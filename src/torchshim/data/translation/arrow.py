@@ -23,7 +23,7 @@ from torchshim.data.translation.values import Varying, dtype_of, is_integer, sha
 
 _METHODS = "__getitem__", "__getitems__", "_getitem", "__len__"
 _PLAIN_FEATURES = {"Value", "ClassLabel", "Array2D", "Array3D", "Array4D", "Array5D"}
-_FEW_CHUNKS = 8
+_FIRST_ROWS = 24
 _LEAVE_OUT = "Leave it out with `with_format(columns=...)` or `remove_columns`."
 
 
@@ -32,8 +32,8 @@ class _Numbers:
 
     def __init__(self, column: Any, shape: tuple[int, ...], name: str) -> None:
         self._column, self._shape, self._name = column, shape, name
-        # Indexing all chunks would slow the decision, so its few rows are read one by one.
-        self._rows_to_slice = 64 * (column.num_chunks > _FEW_CHUNKS)
+        # Opening the whole column would slow the decision, so its few rows are read one by one.
+        self._rows_to_slice = _FIRST_ROWS
 
     def _reader_of(self, chunks: list[Any]) -> ColumnReader:
         try:

@@ -20,7 +20,7 @@ from torchshim.data.refusal import NotNative
 from torchshim.data.snapshot import Snapshot
 from torchshim.data.translation.nodes import DRAWS, Node, Take, as_tensor
 from torchshim.data.translation.values import Varying, dtype_of, shape_of
-from torchshim.data.views import address_of, span_of, strides_of, view_of
+from torchshim.data.views import address_of, strides_of, view_of
 from torchshim.tensor import Values
 
 DOWN, ACROSS = 0, 1
@@ -163,8 +163,7 @@ class ImagePass(Handle, struct="ts_images"):
             for number, (entries, formula) in enumerate(zip(table, formulas, strict=True))
         ]
         axes = zip(picture.shape[1:], strides[2:], picture.steps, strict=True)
-        low, high = span_of(images[0])
-        self._own(lib.ts_images_new(Values((table.dtype, high - low, *axes, channels, capacity))))
+        self._own(lib.ts_images_new(Values((table.dtype, *axes, channels, capacity))))
         self.capacity = capacity
 
 

@@ -81,7 +81,7 @@ $(BIN)/python:
 
 # Each of these marks an extra from pyproject.toml as installed.
 $(addprefix $(VENV)/,test lint bench demo wheel): $(EXTENSION_SOURCES) | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) $(if $(filter %/test,$@),$(VISION)) --editable '.[$(notdir $@)]'
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) $(if $(filter %/test %/bench,$@),$(VISION)) --editable '.[$(notdir $@)]'
 	touch $@
 
 $(CONDA_ENV)/bin/python:

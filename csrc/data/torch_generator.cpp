@@ -21,7 +21,7 @@ TS_VECTORIZED void twist(uint32_t *state) {
   uint32_t words[2 * kWords];
   std::memcpy(words, state, 4 * kWords);
   for (uint32_t i = 0; i < kWords; i += kLanes) {
-    const auto word = [&](uint32_t offset) {
+    const auto word = [&](uint32_t offset) -> Lanes * {
       return reinterpret_cast<Lanes *>(words + i + offset);
     };
     const Lanes mixed = (*word(0) & at::UMASK) | (*word(1) & at::LMASK);

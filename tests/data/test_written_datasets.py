@@ -3,12 +3,14 @@
 import collections
 import enum
 import functools
+import gc
 import io
 import multiprocessing
 import random
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -571,3 +573,17 @@ def test_a_memmap_larger_than_the_memory_cap(tmp_path):
     code = "import runpy, sys; runpy.run_path(sys.argv.pop(1))"
     output = run_python(code, script, tmp_path / "tokens.bin").stdout
     assert output.splitlines() == ["s each is asked for. 1280", " process is started. 1280"]
+
+
+@pytest.mark.parametrize("options", [{}, FORKED], ids=["in the loop", "with workers"])
+@pytest.mark.isolated
+def test_a_dataset_is_freed_with_its_loader_and_needs_no_collector(options):
+    gc.disable()
+    for name, read in [*NATIVE.items(), *((read.__name__, read) for read in REFUSED)]:
+        dataset = Reading(read)
+        watched = [weakref.ref(each) for each in (dataset, dataset.x, dataset.t, dataset.bytes)]
+        loader = ts.DataLoader(dataset, 8, **options)
+        if "No worker" in loader.explain() or not options:
+            next(iter(loader))
+        del dataset, loader
+        assert [each() is None for each in watched] == [True] * 4, name

@@ -45,7 +45,7 @@ _CONVERSIONS += " uint8 uint16 uint32 bool_"
 _LEGACY_TYPES = "Tensor FloatTensor DoubleTensor LongTensor IntTensor ShortTensor ByteTensor"
 _LEGACY_TYPES += " CharTensor BoolTensor"
 _OPERATORS = {
-    **dict.fromkeys(["add"], operator.add),
+    "add": operator.add,
     **dict.fromkeys(["sub", "subtract"], operator.sub),
     **dict.fromkeys(["mul", "multiply"], operator.mul),
     **dict.fromkeys(["div", "divide", "true_divide"], operator.truediv),
@@ -61,8 +61,14 @@ def _with_constants(trace: Trace, function: Any, given: list[Any], named: dict[s
     if named.keys() & {"out", "pin_memory", "casting"} or named.get("order", "C") != "C":
         raise NotNative(f"it gives {name_of(function)} an option that has no translation")
     given, named = trace.constant(trace.own(given[1:])), trace.constant(trace.own(named))
-    devices = [named.get("device"), *(each for each in given if type(each) in (str, torch.device))]
-    if any(str(each).startswith(("cuda", "mps", "xpu", "meta", "A", "K")) for each in devices):
+    words = [
+        str(each) for each in (named.get("device"), *given) if type(each) in (str, torch.device)
+    ]
+    if {"A", "K", "F"}.intersection(
+        words
+    ):  # an order that may depend on how the row lies in memory
+        raise NotNative(f"it gives {name_of(function)} an order of axes")
+    if any(word.startswith(("cuda", "mps", "xpu", "meta")) for word in words):
         raise NotNative("it moves each row to a device", "Move each batch there instead.")
     return lambda first: function(first, *given, **named)
 
@@ -138,14 +144,8 @@ def _legacy(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]
 def _compute(name: str) -> Handler:
     def handler(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
         first = given[0].example if isinstance(given[0], Varying) else given[0]
-        is_torchs = getattr(function, "__module__", None) != "numpy" and not isinstance(
-            function, np.ufunc
-        )
-        if (
-            named
-            or len(given) != 2
-            or not isinstance(first, torch.Tensor if is_torchs else np.ndarray)
-        ):
+        kind = np.ndarray if isinstance(function, np.ufunc) else torch.Tensor
+        if named or len(given) != 2 or not isinstance(first, kind):
             raise NotNative(f"it calls {name} with options", "Write it with an operator.")
         if not name.endswith("_"):
             return arithmetic.binary(trace, _OPERATORS[name], *given)

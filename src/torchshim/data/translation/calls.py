@@ -134,12 +134,10 @@ class Calls:
 
     def attribute(self, owner: Any, name: str) -> Any:
         trace = self._trace
-        if name == "data" and containers.unwrapped(trace, owner) is not owner:
-            name = name if frames.is_pandas(owner) else ""
-        owner = containers.unwrapped(trace, owner)
-        example = owner.example if isinstance(owner, Varying) else owner
-        if not name:
+        wrapper, owner = owner, containers.unwrapped(trace, owner)
+        if name == "data" and owner is not wrapper and not frames.is_pandas(wrapper):
             return owner
+        example = owner.example if isinstance(owner, Varying) else owner
         if isinstance(owner, series.ComputedRow):
             found = owner.values if name == "values" else None
         elif isinstance(owner, _Method):

@@ -68,21 +68,21 @@ def _bounds_of(node: Node) -> object:
     return (node.index, len(node.column)) if isinstance(node, Take) else None
 
 
+def _is_free(node: Node, uses: collections.Counter[Node]) -> bool:
+    if isinstance(node, Call) and node.is_view:
+        keeps_items = node.function in (torch.Tensor.numpy, torch.from_numpy)
+        return keeps_items and uses[node] == 1 and _is_free(node.arguments[0], uses)
+    is_new = isinstance(node, (Take, Picture)) or (isinstance(node, Call) and node.in_place)
+    return bool(is_new) and uses[node] == 1
+
+
 def _in_place_where_free(steps: list[_Step], fields: list[Node]) -> list[_Step]:
     """Allocating a large batch takes longer than computing it, so a last use overwrites."""
     used = (each for *_, arguments in steps for each in arguments if isinstance(each, Node))
     uses = collections.Counter([*fields, *used])
-
-    def is_free(node: Node) -> bool:
-        if isinstance(node, Call) and node.is_view:
-            keeps_items = node.function in (torch.Tensor.numpy, torch.from_numpy)
-            return keeps_items and uses[node] == 1 and is_free(node.arguments[0])
-        is_new = isinstance(node, (Take, Picture)) or (isinstance(node, Call) and node.in_place)
-        return bool(is_new) and uses[node] == 1
-
     return [
         (node, node.in_place, arguments)
-        if isinstance(node, Call) and node.in_place and is_free(arguments[0])
+        if isinstance(node, Call) and node.in_place and _is_free(arguments[0], uses)
         else (node, function, arguments)
         for node, function, arguments in steps
     ]
@@ -122,28 +122,29 @@ def compile_proof() -> Compiled:
     return _compile([], others + indices, 0)
 
 
+def _visit(node: Node, seen: set[Node], takes: list[Take], steps: list[_Step]) -> None:
+    """Lists the node after all that it needs."""
+    if node in seen:
+        return
+    seen.add(node)
+    if isinstance(node, Take) and node.index is ROWS:
+        takes.append(node)
+        return
+    function, arguments = node.step()
+    for argument in arguments:
+        if isinstance(argument, Node):
+            _visit(argument, seen, takes, steps)
+    steps.append((node, function, arguments))
+
+
 def _compile(fields: list[Node], checks: list[Node], draws: int) -> Compiled:
     takes, steps = list[Take](), list[_Step]()
     seen: set[Node] = {ROWS, DRAWS}
-
-    def visit(node: Node) -> None:
-        if node in seen:
-            return
-        seen.add(node)
-        if isinstance(node, Take) and node.index is ROWS:
-            takes.append(node)
-            return
-        function, arguments = node.step()
-        for argument in arguments:
-            if isinstance(argument, Node):
-                visit(argument)
-        steps.append((node, function, arguments))
-
     for node in fields:
-        visit(node)
+        _visit(node, seen, takes, steps)
     for node in checks:
         if not (isinstance(node, Take) and _bounds_of(node) in map(_bounds_of, seen)):
-            visit(node)
+            _visit(node, seen, takes, steps)
     columns = [Column((take.column,), None, take.dtype) for take in takes]
     steps = _in_place_where_free(steps, fields)
     if takes == fields and not (steps or draws):

@@ -14,7 +14,7 @@ from torchshim._checks import is_from
 from torchshim._torch import mode_counters
 from torchshim.data.guards import Guards
 from torchshim.data.layout import Layout, kind_of
-from torchshim.data.refusal import NotNative, line_of, name_of
+from torchshim.data.refusal import Line, NotNative, line_of, name_of
 from torchshim.data.translation import casts, collators
 from torchshim.data.translation.compiler import compile_fields, compile_proof
 from torchshim.data.translation.interpreter import Interpreter
@@ -59,6 +59,21 @@ def _translate(dataset: Any, guards: Guards, index: Any, collate_fn: Any, is_tri
         raise NotNative(cause, "Leave the mode before you load data.")
     fallible.set([])
     interpreter = Interpreter(trace := Trace(guards))
+    try:
+        layout, lines = _layout_of(dataset, interpreter, index, collate_fn)
+    finally:
+        # These refer to each other, and would keep the dataset's memory until a full collection.
+        for each in (interpreter.calls, interpreter, trace):
+            vars(each).clear()
+    if is_tried:
+        try_out(layout, lines, dataset, index, collate_fn)
+    return layout
+
+
+def _layout_of(
+    dataset: Any, interpreter: Interpreter, index: Any, collate_fn: Any
+) -> tuple[Layout, list[Line | None]]:
+    trace = interpreter.trace
     trace.rows = interpreter.calls.length(dataset)
     if trace.rows < 1:
         raise NotNative(f"{name_of(dataset)} has no rows", "Leave it out.")
@@ -73,9 +88,7 @@ def _translate(dataset: Any, guards: Guards, index: Any, collate_fn: Any, is_tri
     if (proof := compile_proof()).program is not None:
         proved = layout._replace(structure=[], columns=proof.columns, program=proof.program)
         layout = layout._replace(proofs=(proved,))
-    if is_tried:
-        try_out(layout, lines, dataset, index, collate_fn)
-    return layout
+    return layout, lines
 
 
 def _explaining(*arguments: Any) -> Layout:

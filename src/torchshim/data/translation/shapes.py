@@ -174,19 +174,19 @@ def joined(trace: Trace, join: Callable[[list[Any]], Any], parts: Sequence[Any])
     return derived(result, _moved(join_flat(nodes, (firsts[-1],)), np.arange(firsts[-1]), moved))
 
 
+def _nested_example(trace: Trace, item: Any, leaves: list[Any]) -> Any:
+    if type(item) in (list, tuple) and trace.is_own(item):
+        return type(item)(_nested_example(trace, each, leaves) for each in item)
+    leaves.append(item if isinstance(item, Varying) else trace.constant(item))
+    return item.example if isinstance(item, Varying) else leaves[-1]
+
+
 def lifted_list(
     trace: Trace, convert: Callable[[Any], Any], items: Any, has_dtype: bool = False
 ) -> Any:
     """`convert` makes an array or a tensor of nested lists, which may hold values of the row."""
     leaves: list[Any] = []
-
-    def example_of(item: Any) -> Any:
-        if type(item) in (list, tuple) and trace.is_own(item):
-            return type(item)(map(example_of, item))
-        leaves.append(item if isinstance(item, Varying) else trace.constant(item))
-        return item.example if isinstance(item, Varying) else leaves[-1]
-
-    result = convert(example_of(items))
+    result = convert(_nested_example(trace, items, leaves))
     if not any(isinstance(leaf, Varying) for leaf in leaves):
         return trace.fixed(result)
     dtype, is_numpys = dtype_of(result), not torch.is_tensor(result)

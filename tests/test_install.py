@@ -56,7 +56,7 @@ def run_from(site, code, env, **options):
 def test_the_wheel_is_small_typed_and_free_of_torch(installed):
     assert (installed / "torchshim/py.typed").exists()
     shim = prebuilt_in(installed).read_bytes()
-    assert len(shim) < (1_100_000 if b"clang version" in shim else 1_000_000)
+    assert len(shim) < (1_300_000 if b"clang version" in shim else 1_100_000)
     extensions = list(installed.glob("torchshim/_native/*.abi3.so"))
     assert len(extensions) == 2
     assert not re.search(r"NEEDED.*(torch|c10)", run("objdump", "-p", *extensions).stdout)

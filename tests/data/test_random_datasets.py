@@ -3,6 +3,7 @@
 TORCHSHIM_DATASET_SEEDS, such as 1000:5000, runs other seeds than the usual ones.
 """
 
+import importlib.util
 import os
 import random
 
@@ -111,9 +112,9 @@ def images_with_a_chain(seed):
     return Pairs(images, torch.arange(ROWS), chain), is_unsafe
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="needs torchvision")
 @pytest.mark.isolated
 def test_random_transform_chains():
-    pytest.importorskip("torchvision")
     natives = []
     for seed in seeds(120):
         rng, (dataset, is_unsafe) = random.Random(-seed), images_with_a_chain(seed)

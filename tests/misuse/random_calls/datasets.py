@@ -20,6 +20,17 @@ class Rows(data.Dataset):
         return row, np.ones(2)
 
 
+class Images(data.Dataset):
+    def __init__(self, size):
+        self.images = torch.ones(size, 3, 10, 10, dtype=torch.uint8)
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, row):
+        return self.images[row] / 255
+
+
 def column(c, size):
     return c.pick(
         lambda: torch.arange(size),
@@ -44,6 +55,7 @@ def flat(c, size):
         lambda: data.TensorDataset(torch.arange(size), torch.ones(size, 2)),
         lambda: torch.arange(size),
         lambda: range(size),
+        lambda: Images(size),
         lambda: Rows(size, c.choose(None, None, 3)),
     )
 
@@ -89,6 +101,8 @@ def change(c, dataset):
             lambda: grow(second),
             lambda: second.set_(torch.ones(1)),
         )
+    elif isinstance(dataset, Images):
+        c.pick(lambda: dataset.images.set_(dataset.images[1:].clone()), dataset.images.zero_)
     elif isinstance(dataset, Rows):
         dataset.size = c.random.randrange(12)
     elif isinstance(dataset, ts.TensorDataset) and c.chance(0.2):

@@ -12,6 +12,8 @@ DECLARED = re.findall(r"^ts_\w+ (ts_\w+)\(", (ROOT / "csrc" / "torchshim.h").rea
 OUT_OF_REACH = {
     "ts_attach",  # runs once, as the shim is opened
     "ts_loaders_stop",  # runs at exit, and no worker loads anything after it
+    "ts_torch_draw",  # needs torchvision's random transforms, which have their own random test
+    "ts_gather_on_one_thread",  # runs as a loader's background thread starts
 }
 
 

@@ -135,7 +135,7 @@ def collates_tensors_as_usual() -> bool:
     import torch
     from torch.utils.data._utils import collate
 
-    return collate.default_collate_fn_map.get(torch.Tensor) is collate.collate_tensor_fn
+    return collate_functions().get(torch.Tensor) is collate.collate_tensor_fn
 
 
 def collate_functions() -> dict[Any, Any]:

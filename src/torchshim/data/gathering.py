@@ -23,7 +23,7 @@ _SHORT_LIFE, _REST = 16, 128
 class Gathering:
     """It reads the dataset as it is at each batch, as torch does without workers.
 
-    Rows are what `indices.packed` gives. A batch of None is left, with any error, to torch.
+    Rows are what `packed_rows` gives. A batch of None is left, with any error, to torch.
     """
 
     def __init__(self, dataset: Any, collate_fn: Any) -> None:

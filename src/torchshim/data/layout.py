@@ -54,15 +54,13 @@ class Layout(NamedTuple):
         parts = (column.parts[0] for column in self.columns)
         return self.row_bytes or sum(math.prod(part.shape[1:]) * part.itemsize for part in parts)
 
-    def _prove(self, is_only_measured: bool) -> None:
-        if self.rows > _MAX_PROVED_ROWS:
-            raise NoSnapshot("it has too many rows to check them all beforehand")
+    def _prove(self) -> None:
+        assert self.program is not None
         reader = ColumnReader(self.columns, self.rows)
         step = max(_PROOF_BYTES // max(self.row_bytes, 64), 1)
         try:
-            for first in range(0, 0 if is_only_measured else self.rows, step):
+            for first in range(0, self.rows, step):
                 rows = np.arange(first, min(first + step, self.rows)).tobytes()
-                assert self.program is not None
                 self.program(reader.read(rows), rows)
         except Exception:
             raise NoSnapshot("some rows must be read in Python") from None
@@ -73,8 +71,11 @@ class Layout(NamedTuple):
         A batch that fails is read in Python, which cannot use the copy or a worker's generators.
         """
         for proof in self.proofs:
-            snapshot.has_proofs = True
-            proof.copied(snapshot)._prove(is_only_measured=snapshot.is_measuring)
+            snapshot.has_proofs, copy = True, proof.copied(snapshot)
+            if proof.rows > _MAX_PROVED_ROWS:
+                raise NoSnapshot("it has too many rows to check them all beforehand")
+            if not snapshot.is_measuring:
+                copy._prove()
         return self._replace(
             columns=[column.copied(snapshot) for column in self.columns],
             picks=() if snapshot.is_measuring else tuple(map(copied_indices, self.picks)),

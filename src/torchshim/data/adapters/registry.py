@@ -96,8 +96,9 @@ class Plan:
 
     def for_threads(self) -> Layout | None:
         """Its columns without Python objects, for threads that do not hold the GIL."""
+        if self.reader is None or not self.is_stock:
+            return None
         try:
-            is_usable = self.reader is not None and self.is_stock
-            return with_routes(self.reader.layout, self.guards) if is_usable else None  # type: ignore[union-attr]
+            return with_routes(self.reader.layout, self.guards)
         except NotNative:
             return None

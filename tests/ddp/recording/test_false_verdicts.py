@@ -181,10 +181,11 @@ def test_a_preemption_is_not_a_finish(script, tmp_path, stops, status):
 def test_a_copy_or_another_hosts_clock_does_not_end_a_job(script, tmp_path):
     run = tmp_path / "run"
     with running(2, run, script(MODEL, loop("time.sleep(0.02)", 10_000))):
-        wait_until(lambda: has_stepped(run, 5))
+        # These are enough steps for a finding about the sleep, which must not hide the end.
+        wait_until(lambda: has_stepped(run, 40))
         copy = shutil.copytree(run, tmp_path / "copy")
-    assert "ended from outside" in summary_of(run).verdict
-    assert summary_of(copy).status == "unknown" and "outside," not in summary_of(copy).verdict
+    assert summary_of(run).verdict.startswith("The job was ended from outside, and up to then ")
+    assert summary_of(copy).status == "unknown" and "from outside" not in summary_of(copy).verdict
 
     for path in run.glob("*.jsonl"):
         lines = list(map(json.loads, path.read_text().splitlines()))

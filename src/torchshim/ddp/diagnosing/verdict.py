@@ -89,7 +89,7 @@ def _long_work(case: Case) -> str | None:
 
 
 def _ending(case: Case, status: str) -> str:
-    """What a verdict without a fault says first about a job that has not finished."""
+    """What a verdict without an error says first about a job that has not finished."""
     if status == "stopped":
         signals = {history.preempted_by for history in case.job.histories} - {None}
         by = f" by {signals.pop()}" if len(signals) == 1 else ""
@@ -107,10 +107,11 @@ def verdict(case: Case, causes: Sequence[Cause], shares: dict[str, float] | None
     has_error = cause is not None and cause.finding.severity == "error"
     if status == "running" and not has_error and (work := _long_work(case)):
         return f"{work}."
+    sentence = "" if has_error else _ending(case, status)
     if cause is not None:
-        return f"{_of_a_cause(case, cause)}."
-    sentence = _ending(case, status)
-    if shares is None:
+        found = _of_a_cause(case, cause)
+        sentence += f"{found[0].lower()}{found[1:]}"
+    elif shares is None:
         sentence += why_untimed(case.job, case.timings)
     else:
         sentence += _without_a_fault(case, shares)

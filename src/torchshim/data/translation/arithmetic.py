@@ -43,6 +43,7 @@ from torchshim.data.translation.values import (
     Varying,
     derived,
     dtype_of,
+    example_of,
     is_integer,
     shape_of,
 )
@@ -61,10 +62,6 @@ _IN_PLACE: dict[object, Operator] = {
 }
 _EXACT_IN_A_DOUBLE = 2**53
 _HAS_WEAK_SCALARS = np.lib.NumpyVersion(np.__version__) >= "2.0.0"
-
-
-def _example(value: Any) -> Any:
-    return value.example if isinstance(value, Varying) else value
 
 
 def bounds_of(value: Any) -> Bounds | None:
@@ -105,7 +102,7 @@ def _affine(apply: Operator, left: Any, right: Any) -> Affine | None:
 
 
 def _note_range(trace: Trace, result: Varying, apply: Operator, left: Any, right: Any) -> None:
-    if not (is_integer(_example(left)) and is_integer(_example(right))):
+    if not (is_integer(example_of(left)) and is_integer(example_of(right))):
         return
     affine = _affine(apply, left, right)
     bounds = affine.bounds(trace.rows) if affine else _bounds(apply, *map(bounds_of, (left, right)))
@@ -113,7 +110,7 @@ def _note_range(trace: Trace, result: Varying, apply: Operator, left: Any, right
         limits = torch.iinfo(dtype_of(result.example))
         if limits.min <= bounds[0] and bounds[1] <= limits.max:  # or else it may wrap around
             result.affine, result.bounds = affine, bounds
-    elif apply in COMPARISONS and dtype_of(_example(left)) == dtype_of(_example(right)):
+    elif apply in COMPARISONS and dtype_of(example_of(left)) == dtype_of(example_of(right)):
         result.bounds = bounds
 
 
@@ -125,7 +122,7 @@ def _aligned(node: Node, value: Varying, result: Any) -> Node:
 
 
 def _in_torch(apply: Operator, operands: list[Any], result: Any) -> Call:
-    examples = list(map(_example, operands))
+    examples = list(map(example_of, operands))
     examples = [each.item() if isinstance(each, np.generic) else each for each in examples]
     common = torch.result_type(*examples) if apply in COMPARISONS else result.dtype
     is_scaling = apply in (operator.mul, operator.truediv) and type(examples[1]) in (int, float)
@@ -152,7 +149,7 @@ def _in_torch(apply: Operator, operands: list[Any], result: Any) -> Call:
 
 
 def _in_numpy(apply: Operator, operands: list[Any], result: Any) -> Call:
-    examples = list(map(_example, operands))
+    examples = list(map(example_of, operands))
     if any(isinstance(each, torch.Tensor) for each in examples) or result.dtype.kind == "c":
         raise NotNative("it mixes arrays with tensors or complex numbers", "Use tensors only.")
     arguments: list[Any] = []
@@ -235,18 +232,18 @@ def binary(trace: Trace, apply: Operator, left: Any, right: Any) -> Any:
     operands = [
         each if isinstance(each, Varying) else trace.constant(each) for each in (left, right)
     ]
-    result = apply(*map(_example, operands))
+    result = apply(*map(example_of, operands))
     is_square = apply is operator.pow and type(operands[1]) is int and operands[1] == 2
     if is_square and isinstance(left, Varying) and isinstance(left.example, ARRAYS):
         apply, operands = operator.mul, [left, left]  # as both libraries compute it
     if not any(isinstance(each, Varying) for each in operands):
         return trace.fixed(result)
     for value in operands:
-        dtype_of(_example(value))
-        if type(_example(value)) in (list, tuple):
+        dtype_of(example_of(value))
+        if type(example_of(value)) in (list, tuple):
             raise NotNative("it computes with a list", "Make an array or a tensor of it first.")
     _require_exact(apply, operands[1], result)
-    first, second = map(_example, operands)
+    first, second = map(example_of, operands)
     if torch.is_tensor(first) and type(second) is np.ndarray and second.ndim:
         return _through_numpy(trace, apply, operands, result)
     in_library = _in_torch if isinstance(result, torch.Tensor) else _in_numpy
@@ -261,7 +258,9 @@ def binary(trace: Trace, apply: Operator, left: Any, right: Any) -> Any:
 def in_place(trace: Trace, apply: Operator, target: Varying, other: Any) -> Varying:
     """As `+=` and its like, for an array or a tensor."""
     target.require_own()
-    if isinstance(_example(other), np.ndarray if torch.is_tensor(target.example) else torch.Tensor):
+    if isinstance(
+        example_of(other), np.ndarray if torch.is_tensor(target.example) else torch.Tensor
+    ):
         raise NotNative("it mixes a tensor with an array in place", "Write `x = x + y`.")
     result = binary(trace, apply, target, other)
     other = copy.copy(other.example) if isinstance(other, Varying) else trace.constant(other)
@@ -289,11 +288,11 @@ def unary(trace: Trace, apply: Operator, value: Any) -> Any:
 
 def extreme(trace: Trace, choose: Operator, left: Any, right: Any) -> Any:
     """`min` or `max` of two of Python's integers."""
-    if not type(_example(left)) is type(_example(right)) is int:
+    if not type(example_of(left)) is type(example_of(right)) is int:
         raise NotNative(f"`{choose.__name__}` branches on the row")
     a, b = bounds_of(left), bounds_of(right)
     if a and b and (a[1] <= b[0] or b[1] <= a[0]):
         return left if (a[1] <= b[0]) == (choose is min) else right
     arguments = (as_numpy(x.node) if isinstance(x, Varying) else x for x in (left, right))
     node = by_numpy(np.minimum if choose is min else np.maximum, *arguments)
-    return Varying(choose(_example(left), _example(right)), node)
+    return Varying(choose(example_of(left), example_of(right)), node)

@@ -28,7 +28,7 @@ from torchshim.data.translation.items import Item, TensorOfList
 from torchshim.data.translation.library_code import belongs_to, require_own
 from torchshim.data.translation.nodes import repeated
 from torchshim.data.translation.trace import Trace
-from torchshim.data.translation.values import ARRAYS, Varying, derived, shape_of
+from torchshim.data.translation.values import ARRAYS, Varying, derived, example_of, shape_of
 
 Handler = Callable[[Trace, Any, list[Any], dict[str, Any]], Any]
 
@@ -130,7 +130,7 @@ def _convert(trace: Trace, function: Any, given: list[Any], named: dict[str, Any
 
 
 def _legacy(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
-    example = given[0].example if isinstance(given[0], Varying) else given[0]
+    example = example_of(given[0])
     if (
         len(given) != 1
         or type(example) is torch.Size
@@ -143,7 +143,7 @@ def _legacy(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]
 
 def _compute(name: str) -> Handler:
     def handler(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
-        first = given[0].example if isinstance(given[0], Varying) else given[0]
+        first = example_of(given[0])
         kind = np.ndarray if isinstance(function, np.ufunc) else torch.Tensor
         if named or len(given) != 2 or not isinstance(first, kind):
             raise NotNative(f"it calls {name} with options", "Write it with an operator.")
@@ -286,7 +286,7 @@ def call_method(
     trace: Trace, owner: Any, name: str, given: list[Any], named: dict[str, Any]
 ) -> Any:
     """Of a number, an array, a tensor or an image."""
-    example = owner.example if isinstance(owner, Varying) else owner
+    example = example_of(owner)
     if vision.is_pil(owner) and name in ("convert", "copy"):
         return vision.in_mode(owner, *map(trace.constant, given or [example.mode]), **named)
     if torch.is_tensor(example) and name in _SIZES:
@@ -311,5 +311,5 @@ def attribute(trace: Trace, owner: Any, name: str) -> Any:
         if isinstance(owner, Varying):
             return shapes.rearranged(operator.attrgetter(name), owner)
         return trace.own(getattr(trace.watch(owner), name))
-    example = owner.example if isinstance(owner, Varying) else owner
+    example = example_of(owner)
     return owner if name == "data" and torch.is_tensor(example) else None

@@ -29,7 +29,7 @@ from torchshim.data.translation import (
 from torchshim.data.translation.items import Item
 from torchshim.data.translation.library_code import require_no_hooks, require_stock
 from torchshim.data.translation.trace import DICTS, Trace, is_immutable
-from torchshim.data.translation.values import ARRAYS, Varying
+from torchshim.data.translation.values import ARRAYS, Varying, example_of
 
 Run = Callable[[types.FunctionType, list[Any], dict[str, Any]], Any]
 
@@ -89,7 +89,7 @@ class Calls:
 
     def pairs(self, mapping: Any) -> list[tuple[Any, Any]]:
         mapping = containers.unwrapped(self._trace, mapping)
-        if type(mapping.example if isinstance(mapping, Varying) else mapping) not in DICTS:
+        if type(example_of(mapping)) not in DICTS:
             raise NotNative(f"it unpacks a {name_of(mapping)}", "Use a dict.")
         return self._own((key, self.subscript(mapping, key)) for key in self.elements(mapping))
 
@@ -137,7 +137,7 @@ class Calls:
         wrapper, owner = owner, containers.unwrapped(trace, owner)
         if name == "data" and owner is not wrapper and not frames.is_pandas(wrapper):
             return owner
-        example = owner.example if isinstance(owner, Varying) else owner
+        example = example_of(owner)
         if isinstance(owner, series.ComputedRow):
             found = owner.values if name == "values" else None
         elif isinstance(owner, _Method):
@@ -164,7 +164,7 @@ class Calls:
 
     def _call_container(self, owner: Any, name: str, given: list[Any]) -> Any:
         trace = self._trace
-        if type(owner.example if isinstance(owner, Varying) else owner) in DICTS:
+        if type(example_of(owner)) in DICTS:
             if name in ("items", "keys", "values"):
                 pairs = self.pairs(owner)
                 return pairs if name == "items" else trace.own([p[name == "values"] for p in pairs])
@@ -186,7 +186,7 @@ class Calls:
         return getattr(owner, name)(*given)
 
     def _call_method(self, owner: Any, name: str, given: list[Any], named: dict[str, Any]) -> Any:
-        trace, example = self._trace, owner.example if isinstance(owner, Varying) else owner
+        trace, example = self._trace, example_of(owner)
         if isinstance(owner, series.ComputedRow):
             if name != "to_numpy":
                 raise NotNative(f"it calls pandas' {name}", "Take `.values` first.")

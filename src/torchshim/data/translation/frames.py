@@ -24,7 +24,7 @@ from torchshim.data.refusal import NotNative
 from torchshim.data.snapshot import NoSnapshot, Snapshot
 from torchshim.data.translation import arithmetic
 from torchshim.data.translation.casts import cast, cast_exactly
-from torchshim.data.translation.indexing import Span, rows_of, span_of_key
+from torchshim.data.translation.indexing import Span, rows_of, span_of_key, spelled_out
 from torchshim.data.translation.items import Item
 from torchshim.data.translation.nodes import (
     ColumnSource,
@@ -134,10 +134,6 @@ class ObjectColumn(Source):
         return self if snapshot.is_measuring else ObjectColumn(self._values.copy())
 
 
-def _across(rows: Array, starts: Array) -> Array:
-    return np.ravel(rows[:, None] + starts)
-
-
 def _of_columns(selection: Selection, span: Span, columns: list[int]) -> Node:
     """Columns of one dtype, side by side."""
     frame, size = selection.frame, len(selection.frame.index)
@@ -151,7 +147,9 @@ def _of_columns(selection: Selection, span: Span, columns: list[int]) -> Node:
         if isinstance(selection.columns, tuple):
             shape, strides = [*shape, len(columns)], [*strides, steps.pop() * arrays[0].strides[0]]
         return rows_of(frame.trace, view_of(first, shape, strides), span)
-    index = by_numpy(_across, in_range(span.places(), 0, size - 1), np.arange(len(columns)) * size)
+    index = by_numpy(
+        spelled_out, in_range(span.places(), 0, size - 1), np.arange(len(columns)) * size
+    )
     flat = by_torch(ColumnSource(Column(tuple(map(frame.values, columns)))), index)
     return regrouped(flat, (*(span.length,) * bool(span.length), len(columns)))  # type: ignore[arg-type]
 

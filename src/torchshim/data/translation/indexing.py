@@ -97,14 +97,14 @@ class Span(NamedTuple):
         """All of them, row after row."""
         if self.length is None:
             return self.start
-        return by_numpy(_spelled_out, self.start, np.arange(self.length) * self.step)
+        return by_numpy(spelled_out, self.start, np.arange(self.length) * self.step)
 
 
 def _wrapped(places: Array, size: int) -> Array:
     return np.where(places < 0, places + size, places)
 
 
-def _spelled_out(starts: Array, offsets: Array) -> Array:
+def spelled_out(starts: Array, offsets: Array) -> Array:
     return np.ravel(starts[:, None] + offsets)
 
 

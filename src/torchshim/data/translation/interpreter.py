@@ -24,7 +24,7 @@ from torchshim.data.translation.nodes import current_line
 from torchshim.data.translation.source import syntax_of
 from torchshim.data.translation.text import TextWindow
 from torchshim.data.translation.trace import DICTS, Trace, is_immutable
-from torchshim.data.translation.values import ARRAYS, Varying
+from torchshim.data.translation.values import ARRAYS, Varying, example_of
 
 _MAX_EXPRESSIONS = 5000
 _MAX_DEPTH = 16
@@ -207,7 +207,7 @@ class _Frame:
             old = self._Name(target)
         else:
             raise NotNative("it changes an attribute, which is a side effect", _SIDE_EFFECT)
-        other, example = self._value(node.value), old.example if isinstance(old, Varying) else old
+        other, example = self._value(node.value), example_of(old)
         if isinstance(old, Varying) and isinstance(example, ARRAYS):
             if isinstance(target, ast.Subscript) and isinstance(owner, Varying):
                 new = arithmetic.binary(self._trace, apply, old, other)  # which is stored below
@@ -359,9 +359,7 @@ class _Frame:
     def _binary(self, apply: Any, left: Any, right: Any) -> Any:
         if apply is operator.add and type(left) is type(right) and type(left) in (list, tuple):
             return self._trace.own(self._trace.members(left) + self._trace.members(right))
-        kinds = [
-            type(each.example if isinstance(each, Varying) else each) for each in (left, right)
-        ]
+        kinds = [type(example_of(each)) for each in (left, right)]
         if apply is operator.add and kinds == [list, list]:
             return joined_lists(self._trace, (left, right))
         if any(isinstance(each, (frames.Selection, series.ComputedRow)) for each in (left, right)):
@@ -379,7 +377,7 @@ class _Frame:
         has_none = left is None or right is None
         if isinstance(comparison, (ast.Is, ast.IsNot)):
             if any(isinstance(each, (Varying, frames.Selection)) for each in (left, right)):
-                left, right = (x.example if isinstance(x, Varying) else x for x in (left, right))
+                left, right = (example_of(x) for x in (left, right))
                 if not has_none:
                     raise NotNative("it branches on the row")
             return (left is right) == isinstance(comparison, ast.Is)

@@ -35,6 +35,8 @@ from torchshim.data.translation.values import (
     Memory,
     Varying,
     dtype_of,
+    example_of,
+    innermost,
     is_integer,
     numpy_dtype,
     shape_of,
@@ -111,12 +113,6 @@ def _alike(objects: list[Any], facts: Callable[[Any], Any], expected: Any) -> li
     if operator.countOf(map(facts, objects), expected) != len(objects):
         raise ValueError("the rows differ in their dtypes, shapes or keys")
     return objects
-
-
-def _innermost(example: Any) -> Any:
-    while type(example) in (list, tuple) and example:
-        example = example[0]
-    return example
 
 
 def _types_in(example: Any) -> set[type]:
@@ -226,7 +222,7 @@ class Item(Varying):
             is_tensor = torch.is_tensor(one)
             stacked = by_torch(torch.stack, objects) if is_tensor else by_numpy(np.array, objects)
             return self._grouped(stacked)
-        kind = type(_innermost(one))
+        kind = type(innermost(one))
         if len(_types_in(one)) > 1 or issubclass(kind, (*ARRAYS, np.complexfloating)):
             raise NotNative(
                 "it reads a list that mixes types, or holds arrays",
@@ -283,7 +279,7 @@ class TensorOfList(Varying):
 
 
 def _integers(items: list[Any]) -> Array:
-    numbers: Array = _read(items, np.arange(len(items)), (), ((), int, int, False))
+    numbers: Array = _read_all(items, (), ((), int, int, False))
     return numbers
 
 
@@ -306,7 +302,7 @@ def part_of_numbers(value: Varying, key: Any) -> Varying:
 def joined_lists(trace: Trace, parts: tuple[Any, Any]) -> Varying:
     """As in `[begin] + tokens`, where a list of the row has numbers of one type."""
     lists = [p if isinstance(p, Varying) else trace.constant(p) for p in parts]
-    first, second = (p.example if isinstance(p, Varying) else p for p in lists)
+    first, second = (example_of(p) for p in lists)
     if len(_types_in(example := first + second)) > 1 or len(shape_of(example)) > 1:
         raise NotNative("it joins lists of different types", "Use torch.cat or np.concatenate.")
     nodes = [p.node if isinstance(p, Varying) else repeated(p) for p in lists if p != []]

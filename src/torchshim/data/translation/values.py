@@ -111,16 +111,26 @@ def derived(example: Any, node: Node, *inputs: Varying) -> Varying:
     return Varying(example, node, next((each.memory for each in shared), Memory(is_own=True)))
 
 
+def example_of(value: Any) -> Any:
+    return value.example if isinstance(value, Varying) else value
+
+
 def varies(value: Any) -> bool:
     if isinstance(value, slice):
         value = value.start, value.stop, value.step
     return isinstance(value, Varying) or (isinstance(value, tuple) and any(map(varies, value)))
 
 
-def dtype_of(example: Any) -> torch.dtype:
-    """Of the batch that holds such rows."""
+def innermost(example: Any) -> Any:
+    """The first item of nested lists and tuples."""
     while type(example) in (list, tuple) and example:
         example = example[0]
+    return example
+
+
+def dtype_of(example: Any) -> torch.dtype:
+    """Of the batch that holds such rows."""
+    example = innermost(example)
     if isinstance(example, torch.Tensor):
         return example.dtype
     if isinstance(example, (np.ndarray, np.generic)) and example.dtype.kind in "biufc":

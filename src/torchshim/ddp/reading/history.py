@@ -21,9 +21,7 @@ class Site(NamedTuple):
     role: str | None = None
     is_in_framework: bool = False  # whose loop runs inside the one line of the user's
     is_after_loop: bool = False
-    could_be_native: bool = (
-        False  # it waits for a loader of torch's, whose dataset ours would gather
-    )
+    could_be_native: bool = False  # it waits for a loader of torch's whose dataset we would gather
 
 
 class Channel(NamedTuple):

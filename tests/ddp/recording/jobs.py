@@ -93,10 +93,19 @@ def injected(findings):
 
 
 def wait_for_error(folder, line):
-    """Gives the errors once one names that line. On a busy machine, a start can seem to hang."""
+    """Gives the errors once one names that line. On a busy machine, a start can seem to hang.
+
+    They come from the very reading that named it, since the next reading of a live job may differ.
+    """
+    errors = []
+
+    def names_the_line():
+        errors[:] = errors_in(folder)
+        return any(finding.line == line for finding in errors)
+
     with contextlib.suppress(AssertionError):
-        wait_until(lambda: any(finding.line == line for finding in errors_in(folder)))
-    return errors_in(folder)
+        wait_until(names_the_line)
+    return errors
 
 
 def marked_line(script, word):

@@ -89,10 +89,11 @@ def test_a_hang_before_the_model_is_named(script, tmp_path, before):
     lines = textwrap.dedent(MODEL).splitlines(keepends=True)
     at = next(number for number, line in enumerate(lines) if before in line)
     job = script(*lines[:at], "time.sleep(1000 * int(os.environ['RANK']))  # hang\n", *lines[at:])
-    with running(2, tmp_path / "run", job, hang_after=1):
-        (finding,) = wait_for_error(tmp_path / "run", marked_line(job, "hang"))
-        assert ddp.diagnose(ddp.read(tmp_path / "run")) == [finding]
-    assert (finding.kind, finding.ranks, finding.line) == ("stopped", [1], marked_line(job, "hang"))
+    run, line = tmp_path / "run", marked_line(job, "hang")
+    with running(2, run, job, hang_after=1):
+        wait_for_error(run, line)
+        (finding,) = ddp.diagnose(ddp.read(run))
+    assert (finding.kind, finding.ranks, finding.line) == ("stopped", [1], line)
 
 
 WORK = """

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 import torch.distributed as dist
-from ddp.recording.jobs import run_to_the_end
+from ddp.recording.jobs import injected, run_to_the_end
 
 from torchshim import ddp
 from torchshim.ddp.recording import identity
@@ -34,12 +34,12 @@ def test_ranks_without_a_store_are_matched_up(tmp_path):
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         for _ in range(12):
-            time.sleep(0.04 * dist.get_rank())
+            time.sleep(0.2 * dist.get_rank())
             model(torch.ones(2)).sum().backward()
         time.sleep(0.3)
     """
     for _ in range(2):
         assert run_to_the_end(2, tmp_path, "-c", textwrap.dedent(script)) == [0, 0]
-    findings = ddp.diagnose(ddp.read(tmp_path))
+    findings = injected(ddp.diagnose(ddp.read(tmp_path)))
     assert [(f.kind, f.ranks) for f in findings] == 2 * [("straggler", [1])]
     assert findings[0].run != findings[1].run

@@ -27,7 +27,7 @@ TOOL_LAYERS = [
     {"ddp.recording", "tracing"},
     {"ddp.reading", "migrate"},
     {"ddp.diagnosing", "compat"},
-    {"ddp", "ddp.reporting", "_moved"},
+    {"ddp", "ddp.reporting", "_moved", "deploy"},
     {"__init__"},
     {"cli"},
     {"__main__"},

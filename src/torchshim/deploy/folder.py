@@ -1,0 +1,156 @@
+"""Opens a folder that `decompile` wrote, as its files are now."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import itertools
+import os
+import pathlib
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+
+from torchshim._files import Path
+from torchshim._memory import is_out_of_memory
+from torchshim._text import one_line
+from torchshim.migrate.decompile.recursion import room_to_recurse
+from torchshim.migrate.export.refusal import NotExportable
+
+_numbers = itertools.count()
+
+
+class _UncachedLoader(SourceFileLoader):
+    """Python's bytecode cache misses an edit that keeps a file's size within one second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+class _Importer:
+    """Finds the Python files of one folder, by their own names or inside `package`."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self.package, self._path = f"torchshim_folder_{next(_numbers)}", path
+        files = [*path.glob("*.py"), *(each.parent for each in path.glob("*/__init__.py"))]
+        # A folder without `__init__.py` is a package only if nothing else has its name.
+        files += [each.parent for each in path.glob("*/*.py") if not _is_installed(each.parent)]
+        self._names = {each.stem for each in files} - sys.stdlib_module_names | {self.package}
+        self._modules: dict[str, ModuleType] = {}
+
+    def _owns(self, name: str) -> bool:
+        return name.partition(".")[0] in self._names
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name == self.package:
+            package = ModuleSpec(name, None, is_package=True)
+            package.submodule_search_locations = [str(self._path)]
+            return package
+        spec = PathFinder.find_spec(name, path or [str(self._path)]) if self._owns(name) else None
+        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _UncachedLoader(name, spec.origin)
+        return spec
+
+    def _take_modules(self) -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if self._owns(name)}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        if self in sys.meta_path:
+            yield
+            return
+        others = self._take_modules()
+        sys.modules.update(self._modules)
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+            self._modules = self._take_modules()
+            sys.modules.update(others)
+
+
+def _is_installed(folder: pathlib.Path) -> bool:
+    spec = PathFinder.find_spec(folder.name)
+    return bool(spec and spec.origin)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """`model` is what `load()` in `model.py` gave, and `extra_files` the contents of `extra/`."""
+
+    path: pathlib.Path
+    model: torch.nn.Module
+    extra_files: dict[str, bytes]
+    _importer: _Importer
+
+    @property
+    def methods(self) -> list[str]:
+        """The names of the root's public methods."""
+        bases = (each for each in type(self.model).__mro__ if not _is_torchs(each))
+        members = (item for base in bases for item in vars(base).items())
+        own = [name for name, member in members if inspect.isfunction(member)]
+        has_forward = type(self.model).forward is not torch.nn.Module.forward
+        public = [name for name in own if name[0] != "_" and not hasattr(torch.nn.Module, name)]
+        return list(dict.fromkeys(["forward"] * has_forward + public))
+
+    def imports(self) -> contextlib.AbstractContextManager[None]:
+        """Inside the block, the folder's modules can be imported and inspected."""
+        return self._importer.active()
+
+
+def _is_torchs(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("torch", "builtins")
+
+
+def _failure(path: pathlib.Path, error: BaseException) -> NotExportable:
+    """Names the innermost line of the folder's own files."""
+    lines: list[tuple[str | None, int | None]] = [
+        (frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)
+    ]
+    text = str(error)
+    if isinstance(error, SyntaxError):
+        lines, text = [*lines, (error.filename, error.lineno)], error.msg
+    own = [f"{file}:{line}" for file, line in lines if str(file).startswith(f"{path}{os.sep}")]
+    where = own[-1] if own else path / "model.py"
+    return NotExportable(one_line(f"cannot load {where}: {type(error).__name__}: {text}"))
+
+
+def _extra_files(path: pathlib.Path) -> dict[str, bytes]:
+    extra = path / "extra"
+    walk = os.walk(extra, followlinks=True)
+    files = sorted(pathlib.Path(folder, name) for folder, _, names in walk for name in names)
+    return {file.relative_to(extra).as_posix(): file.read_bytes() for file in files}
+
+
+@room_to_recurse()
+def open_folder(path: Path, device: str | None = None) -> Folder:
+    """Runs the folder's `model.py`. Raises NotExportable if there is none, or if its code fails."""
+    folder = pathlib.Path(path).absolute()
+    if not {"model.py"} <= set(os.listdir(folder)):
+        problem = f"{path} has no model.py, so it is not a folder that `torchshim decompile` wrote"
+        raise NotExportable(one_line(problem))
+    importlib.invalidate_caches()
+    importer, model = _Importer(folder), None
+    try:
+        with importer.active():
+            load: Any = getattr(importlib.import_module(f"{importer.package}.model"), "load", None)
+            if callable(load):
+                model = load() if device is None else load(device)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, Exception) and is_out_of_memory(error):
+            raise
+        raise _failure(folder, error) from error
+    if not isinstance(model, torch.nn.Module):
+        problem = f"{folder / 'model.py'} needs a function load() that gives an nn.Module"
+        raise NotExportable(one_line(problem))
+    return Folder(folder, model, _extra_files(folder), importer)

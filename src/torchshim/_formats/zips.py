@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import io
 import os
 import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Mapping
 from typing import IO
 
 from torchshim._formats.kinds import Kind
@@ -49,6 +52,27 @@ def records_of(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
         return files
     folder = next(iter(archive.namelist()), "").partition("/")[0] + "/"
     return {name.removeprefix(folder): e for name, e in files.items() if name.startswith(folder)}
+
+
+def open_record(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
+    """Reading it verifies the checksum, unless torch was told to write none."""
+    if entry.CRC == 0:
+        entry = copy.copy(entry)
+        del entry.CRC
+    return archive.open(entry)
+
+
+def read_record(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
+    with open_record(archive, entry) as file:
+        return file.read()
+
+
+def zip_of(records: Mapping[str, bytes]) -> bytes:
+    """A zip file in which libtorch finds these records."""
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, data in records.items():
+            archive.writestr(f"archive/{name}", data)
+    return file.getvalue()
 
 
 def is_tensor_data(record: str) -> bool:

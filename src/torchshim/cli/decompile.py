@@ -11,9 +11,9 @@ from typing import Any
 from torchshim._text import printable
 from torchshim.cli import examples
 from torchshim.errors import TorchError
-from torchshim.jit.module import load
 from torchshim.migrate.decompile.entry import imported_packages
 from torchshim.migrate.decompile.folders import require_free
+from torchshim.migrate.revival.loader import revive_file
 
 
 def _decompile(options: argparse.Namespace) -> None:
@@ -23,21 +23,25 @@ def _decompile(options: argparse.Namespace) -> None:
 
     examples.import_packages(options)
     packages = imported_packages(options.imports)
-    module = load(options.model, options.device)
+    revival = revive_file(options.model, options.device)
+    module = revival.module
     example = examples.example_of(options, module)
     try:
-        notes = publish(module, out, example, packages, overwrite=options.force, is_disposable=True)
+        notes, matches_original = publish(
+            revival, out, example, packages, overwrite=options.force, is_disposable=True
+        )
     except (TorchError, TypeError) as error:
         # The module is closed once it has accepted the example.
         called = None if example is None or module.closed else "forward"
         raise examples.failure(options, error, module, called) from None
     written = os.path.join(options.out, "model.py")
+    reference = "the rewritten archive" if revival.replaced else "the original"
     if example is None:
-        print(
-            printable(f"wrote {written}, which was not run: --input compares it with the original")
-        )
+        outcome = f"was not run: --input compares it with {reference}"
     else:
-        print(printable(f"wrote {written}, which matches the original for {example.describe()}"))
+        reference = "the original" if matches_original else reference
+        outcome = f"matches {reference} for {example.describe()}"
+    print(printable(f"wrote {written}, which {outcome}"))
     for note in notes:
         print(printable(f"note: {note}"))
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import io
 import json
-import os
+import sys
 from typing import Any
 
 from torchshim._text import printable
 from torchshim.cli.examples import add_model_options, import_packages
-from torchshim.jit.module import Module, load
+from torchshim.jit.archive import OpenArchive, open_archive
+from torchshim.jit.bad_archives import BadArchive
+from torchshim.jit.module import Module
+from torchshim.jit.old_archives import DECOMPILE
 from torchshim.migrate.audit.torch_zips import baked_devices
 from torchshim.migrate.inventory import Inventory
+from torchshim.migrate.revival.loader import member_note, revive
 
 
 def _main_method(module: Module) -> str:
@@ -22,14 +25,18 @@ def _main_method(module: Module) -> str:
     return ranked[0] if ranked else "forward"
 
 
-def _rereadable(path: str) -> str | io.BytesIO:
-    """A pipe gives its bytes only once."""
-    if os.path.isfile(path):
-        return path
-    with open(path, "rb") as stream:
-        copy = io.BytesIO(stream.read())
-    copy.name = path
-    return copy
+def _load(archive: OpenArchive, device: str | None) -> tuple[Module, list[str]]:
+    """The archive as it stands if this torch loads that, and what to know about it."""
+    try:
+        revival = revive(archive, device)
+    except BadArchive as refusal:
+        return archive.load(device), [str(refusal)]
+    notes = [member_note(archive)] if archive.member else []
+    if replaced := ", ".join(revival.replaced):
+        notes.append(f"it needs an older torch for {replaced}: {DECOMPILE}")
+    if revival.original is None:
+        notes.append("this torch cannot load it, so it is shown as decompile rewrites it")
+    return revival.module if revival.original is None else revival.original, notes
 
 
 def _show_method(module: Module, options: argparse.Namespace) -> str:
@@ -59,11 +66,17 @@ def _inspect(options: argparse.Namespace) -> None:
     if options.source and (options.graph or options.code or options.dot):
         raise ValueError("--source takes none of --graph, --code and --dot")
     import_packages(options)
-    module = load(source := _rereadable(options.model), options.device)
-    if options.graph or options.code or options.source or options.method:
+    shows_method = options.graph or options.code or options.source or options.method
+    with open_archive(options.model) as archive:
+        module, notes = _load(archive, options.device)
+        devices = [] if shows_method else baked_devices(archive.file)
+    if shows_method or options.dot:  # another program may read what these print
+        for note in notes:
+            print(printable(f"note: {note}"), file=sys.stderr)
+    if shows_method:
         print(_show_method(module, options))
         return
-    inventory = Inventory(module, baked_devices(source))
+    inventory = Inventory(module, devices)
     if options.json:
         extra_files = {name: len(data) for name, data in module.extra_files.items()}
         summary = {
@@ -71,12 +84,13 @@ def _inspect(options: argparse.Namespace) -> None:
             "devices": inventory.devices,
             "operators": dict(inventory.operators.most_common()),
             "extra_files": extra_files,
+            "notes": notes,
         }
         print(json.dumps({**dataclasses.asdict(inventory.root), **summary}, indent=2))
     else:
         from torchshim.cli.inventory_views import as_dot, as_text
 
-        print(as_dot(inventory) if options.dot else as_text(inventory, module))
+        print(as_dot(inventory) if options.dot else as_text(inventory, module, notes))
 
 
 def add_commands(commands: Any) -> None:

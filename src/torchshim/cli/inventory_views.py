@@ -73,12 +73,13 @@ def _state_lines(inventory: Inventory) -> list[str]:
     return [f"training: {inventory.training}", f"devices baked into the code: {devices}"]
 
 
-def as_text(inventory: Inventory, module: Module) -> str:
+def as_text(inventory: Inventory, module: Module, notes: list[str]) -> str:
     sections = {
         "State": _state_lines(inventory),
         "Methods": inventory.root.methods,
         "Operators": _operator_lines(inventory, 96),
         "Extra files": [f"{n}  {byte_size(len(data))}" for n, data in module.extra_files.items()],
+        "Notes": notes,
     }
     lines = _drawn(_tree(inventory.root))
     for heading, items in sections.items():

@@ -6,18 +6,26 @@ import collections
 import contextlib
 import io
 import os
+import pathlib
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from torchshim._checks import instance, wrong_type
 from torchshim._files import Path, replacing
+from torchshim._formats.kinds import Kind
+from torchshim._formats.recognising import recognise
 from torchshim._memory import is_out_of_memory, reporting_out_of_memory
 from torchshim._native.library import check, lib, take
 from torchshim._native.request import Opaque, Request
 from torchshim.errors import TorchError
-from torchshim.jit.bad_archives import BadArchive, check_archive, explain_load_failure
+from torchshim.jit.bad_archives import (
+    BadArchive,
+    check_archive,
+    explain_load_failure,
+    module_in_package,
+)
 from torchshim.jit.conversion import device_name
 from torchshim.jit.objects import Object
 
@@ -50,26 +58,72 @@ def _extra_files(archive: zipfile.ZipFile) -> dict[str, bytes]:
     return {path[2]: archive.read("/".join(path)) for path in paths if path[1:-1] == ["extra"]}
 
 
+def _split_at_package(path: str) -> tuple[str, str | None]:
+    """A path may go on inside a `torch.package` file, to choose one of its modules."""
+    if not os.path.lexists(path):
+        for parent in pathlib.PurePath(path).parents:
+            if os.path.isfile(parent):
+                with open(parent, "rb") as file:
+                    if recognise(file)[0] is Kind.PACKAGE:
+                        return str(parent), str(pathlib.PurePath(path).relative_to(parent))
+    return path, None
+
+
+class OpenArchive(NamedTuple):
+    """A TorchScript archive that is not loaded yet. `member` is its path inside a package."""
+
+    name: str
+    file: IO[bytes]
+    zip: zipfile.ZipFile
+    source: int | bytes
+    member: str | None = None
+
+    def load(self, device: object = None) -> Any:
+        """Gives a `Module`."""
+        target = Request(device_name(device))
+        with reporting_out_of_memory(f"loading {self.name}"):
+            try:
+                module = take(lib.ts_archive_load(Request(self.source), target))
+            except TorchError as error:
+                if is_out_of_memory(error):
+                    raise
+                explained = BadArchive(self.name, explain_load_failure(str(error), device))
+                explained.backtrace = error.backtrace
+                raise explained from None
+            module.extra_files.update(_extra_files(self.zip))
+        return module
+
+
+def archive_in_memory(name: str, data: bytes, member: str | None = None) -> OpenArchive:
+    file = io.BytesIO(data)
+    return OpenArchive(name, file, check_archive(*recognise(file), name), data, member)
+
+
+@contextlib.contextmanager
+def open_archive(path_or_file: Path | IO[bytes]) -> Iterator[OpenArchive]:
+    """Opens an archive, or the one inside a `torch.package` file. Raises BadArchive."""
+    is_path, member = _is_path(path_or_file, "read"), None
+    if isinstance(path_or_file, (str, os.PathLike)):
+        path_or_file, member = _split_at_package(os.fsdecode(path_or_file))
+    name = str(path_or_file if is_path else getattr(path_or_file, "name", "the file object"))
+    with contextlib.ExitStack() as stack:
+        with reporting_out_of_memory(f"loading {name}"):
+            file, source = stack.enter_context(_opened(path_or_file))
+            kind, index = recognise(file)
+            if kind is Kind.PACKAGE and index is not None:
+                member, data = module_in_package(index, name, member)
+                archive = archive_in_memory(f"{name}/{member}", data, member)
+            else:
+                archive = OpenArchive(name, file, check_archive(kind, index, name), source)
+        with archive.zip:
+            yield archive
+
+
 def load(path_or_file: Path | IO[bytes], device: object = None) -> Any:
     """Gives a `Module`. Stored pickles name this function."""
-    target = Request(device_name(device))
-    is_path = _is_path(path_or_file, "read")
-    name = str(path_or_file if is_path else getattr(path_or_file, "name", "the file object"))
-    with (
-        reporting_out_of_memory(f"loading {name}"),
-        _opened(path_or_file) as (file, source),
-        check_archive(file, name) as archive,
-    ):
-        try:
-            module = take(lib.ts_archive_load(Request(source), target))
-        except TorchError as error:
-            if is_out_of_memory(error):
-                raise
-            explained = BadArchive(name, explain_load_failure(str(error), device))
-            explained.backtrace = error.backtrace
-            raise explained from None
-        module.extra_files.update(_extra_files(archive))
-    return module
+    device_name(device)  # a wrong device is reported before the file is read
+    with open_archive(path_or_file) as archive:
+        return archive.load(device)
 
 
 def _write(module: Object, sink: int | Opaque, extras: Request) -> None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import zipfile
-from typing import IO
+from collections.abc import Iterator
 
 from torchshim._formats import kinds
 from torchshim._formats.kinds import FETCH_AGAIN, Kind
-from torchshim._formats.recognising import recognise
+from torchshim._formats.packages import Package
 from torchshim._formats.zips import ZIP_ERRORS, is_tensor_data, records_of
 from torchshim._text import one_line, printable
 from torchshim.errors import TorchError
+from torchshim.jit.old_archives import explain_old_archive, place_in
 
 _REMEDIES = {
     Kind.OLD_TORCHSCRIPT: kinds.SAVE_WITH_OLD_TORCH,
@@ -38,18 +40,47 @@ class BadArchive(TorchError, ValueError):
         super().__init__(f"{printable(name)} {problem}".rstrip())
 
 
-def check_archive(file: IO[bytes], name: str) -> zipfile.ZipFile:
-    """Opens a TorchScript archive's zip index, or raises BadArchive."""
-    kind, archive = recognise(file)
+@contextlib.contextmanager
+def reporting_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BadArchive:
+        raise
+    except ZIP_ERRORS as error:
+        raise BadArchive(name, f"is damaged ({one_line(str(error))}): {FETCH_AGAIN}") from None
+
+
+def module_in_package(index: zipfile.ZipFile, name: str, member: str | None) -> tuple[str, bytes]:
+    """The path and the archive of the chosen module, or else of the only one."""
+    package = Package(index)
+    with reporting_damage(name):
+        modules = package.modules()
+        if member is None and len(modules) == 1:
+            [member] = modules
+        if member in modules:
+            return member, package.archive_of(member)
+        calls = [f"load_pickle{arguments!r}" for arguments in package.pickles()]
+    if not modules:
+        how = f"`torch.package.PackageImporter(FILE).{'` or `.'.join(calls)}`"
+        remedy = f"read it with {how if calls else kinds.OPEN_PACKAGE}, which runs its Python"
+        raise BadArchive(name, printable(f"is a torch.package file without TorchScript: {remedy}"))
+    choices = ", ".join(f"{name}/{path} ({cls})" for path, cls in modules.items())
+    problem = f"{len(modules)} TorchScript modules" if member is None else f"no module {member}"
+    pickled = f"; torch.package's own {' or '.join(calls)} runs its Python" if calls else ""
+    raise BadArchive(
+        name, printable(f"is a torch.package file with {problem}: pass one of {choices}{pickled}")
+    )
+
+
+def check_archive(kind: Kind, archive: zipfile.ZipFile | None, name: str) -> zipfile.ZipFile:
+    """Takes what `recognise` found. Gives a TorchScript archive's index, or raises BadArchive."""
     if kind is not Kind.TORCHSCRIPT or archive is None:
         raise BadArchive(name, f"{kind.value}: {_REMEDIES[kind]}")
     # libtorch skips the checksums, and damaged code or pickles can crash it.
-    try:
+    with reporting_damage(name):
         for record, entry in records_of(archive).items():
             if not is_tensor_data(record) and entry.CRC != 0:
                 archive.read(entry)
-    except ZIP_ERRORS as error:
-        raise BadArchive(name, f"is damaged ({one_line(str(error))}): {FETCH_AGAIN}") from None
     return archive
 
 
@@ -59,8 +90,13 @@ def explain_load_failure(message: str, device: object) -> str:
         r"Unknown builtin op: ([\w:]+)|Unknown type name '__torch__\.torch\.classes\.([\w.]+)'",
         message,
     )
+    if explanation := explain_old_archive(missing[1] or missing[2] if missing else "", message):
+        return explanation
     if missing and (missing[1] or "").startswith(("aten::", "prim::")):
-        return f"needs the operator {missing[1]}, which this torch lacks: upgrade torch"
+        return (
+            f"needs the operator {missing[1]}{place_in(message)}, which this torch lacks: upgrade "
+            "torch or, if an older one wrote it, save the model there again without that call"
+        )
     if missing:
         what = f"operator {missing[1]}" if missing[1] else f"class {missing[2]}"
         # A package nearly always registers under its own name.

@@ -12,8 +12,10 @@ from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take, take_typed
 from torchshim._torch import torch_wrapper
+from torchshim.errors import TorchError
 from torchshim.jit.declarations import Function, TypeInfo, function_from, type_from
 from torchshim.jit.ir import Graph
+from torchshim.jit.old_archives import point_to_decompile
 from torchshim.tensor import Tensor, Values, Wrapper, as_tensor
 
 _NO_KEYWORDS = list(Values({}))
@@ -117,7 +119,12 @@ class Method(Handle, struct="ts_method"):
         if kwargs:
             keywords = Values(kwargs, positional.wrap)
             wrap = wrap or keywords.wrap
-        return take(lib.ts_method_call(self._ptr, positional, keywords), wrap or positional.wrap)
+        try:
+            reply = lib.ts_method_call(self._ptr, positional, keywords)
+            return take(reply, wrap or positional.wrap)
+        except TorchError as error:
+            point_to_decompile(error)
+            raise
 
     @property
     def graph(self) -> Graph:

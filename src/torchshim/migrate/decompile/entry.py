@@ -11,22 +11,22 @@ from typing import Any
 from torchshim._checks import flag, instance, is_from, wrong_type
 from torchshim._files import Path
 from torchshim._memory import reporting_out_of_memory
-from torchshim.jit.module import Module, load
 from torchshim.jit.sharing import native_module
 from torchshim.migrate.decompile.folders import require_free
+from torchshim.migrate.revival.loader import Revival, revive_file, revive_module
 from torchshim.tracing.example import Arguments
 
 
-def _module_of(model: Any) -> Module:
+def _revival_of(model: Any) -> Revival:
     if is_from("torch.jit", "ScriptModule", model) or is_from("torch.jit", "ScriptFunction", model):
         saved = io.BytesIO(model.save_to_buffer())
         saved.name = "the archive that torch writes for this module"
-        return load(saved)
+        return revive_file(saved)
     if (module := native_module(model)) is not None:
-        return module
+        return revive_module(module)
     if is_from("torch.nn", "Module", model):
         raise wrong_type("the model", "a TorchScript module or an archive's path", model)
-    return load(model)
+    return revive_file(model)
 
 
 def imported_packages(imports: Sequence[str]) -> list[str]:
@@ -56,6 +56,9 @@ def decompile(
     names the packages that register custom operators, which `model.py` then imports too. Returns
     notes on what the archive did not keep. If the model cannot be decompiled, the error is both
     a TorchError and a ValueError, and names the operator and its line.
+
+    An archive that only an older torch runs is rewritten first. If the original cannot run the
+    example, the result is compared with the rewritten archive, and a note says so.
     """
     from torchshim.migrate.decompile.publishing import publish
 
@@ -64,6 +67,8 @@ def decompile(
     has_example = example_inputs is not None or example_kwargs is not None
     example = Arguments.of(example_inputs, example_kwargs) if has_example else None
     packages = imported_packages(imports)
-    module = _module_of(module_or_path)
-    is_ours = module != native_module(module_or_path)
-    return publish(module, folder, example, packages, overwrite=overwrite, is_disposable=is_ours)
+    revival = _revival_of(module_or_path)
+    is_ours = revival.module != native_module(module_or_path)
+    return publish(
+        revival, folder, example, packages, overwrite=overwrite, is_disposable=is_ours
+    ).notes

@@ -21,6 +21,7 @@ from torchshim.migrate.decompile.formatting import formatted
 from torchshim.migrate.decompile.ir import NotDecompilable
 from torchshim.migrate.decompile.pipeline import translate
 from torchshim.migrate.decompile.recursion import room_to_recurse
+from torchshim.migrate.revival.loader import revive_module
 
 
 @room_to_recurse()
@@ -62,5 +63,5 @@ def with_record(source: str, weights: dict[str, Any]) -> dict[str, Any]:
 
 @reporting_out_of_memory("decompiling the model")
 def to_python(module: Module) -> torch.nn.Module:
-    translation = translate(module)
+    translation = translate(revive_module(module).module)
     return built(formatted(translation.code), deep_copy(translation.weights))

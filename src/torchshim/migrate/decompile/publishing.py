@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from torchshim.errors import TorchError
 from torchshim.jit.module import Module
 from torchshim.migrate.copies import return_freed_memory, scratch_copy
 from torchshim.migrate.decompile.checking import require_forward, require_match, run_original
@@ -17,10 +19,16 @@ from torchshim.migrate.decompile.folders import replacing_model
 from torchshim.migrate.decompile.formatting import formatted
 from torchshim.migrate.decompile.in_memory import built, with_record
 from torchshim.migrate.decompile.pipeline import translate
+from torchshim.migrate.revival.loader import Revival
 from torchshim.migrate.sink import Sink
+from torchshim.tracing.comparison import Comparison
 from torchshim.tracing.example import Arguments
 
 _LONGEST_NAME = 255
+_NOT_COMPARED = (
+    "this torch cannot run the original, so model.py was compared only with the rewritten "
+    "archive: to check the rewriting too, compare it with results from an older torch"
+)
 
 
 def _is_plain_path(name: str) -> bool:
@@ -68,30 +76,48 @@ def _write_translation(
     return source, notes
 
 
+class Published(NamedTuple):
+    notes: list[str]
+    matches_original: bool
+
+
+def _run_unrevived(revival: Revival, example: Arguments) -> Comparison | None:
+    """An archive with an old call may still run, for inputs that avoid that call."""
+    if revival.replaced and revival.original is not None:
+        with revival.original as original, contextlib.suppress(TorchError):
+            return run_original(original, example)
+    return None
+
+
 def publish(
-    module: Module,
+    revival: Revival,
     out: Path,
     example: Arguments | None,
     imports: Sequence[str],
     *,
     overwrite: bool,
     is_disposable: bool,
-) -> list[str]:
+) -> Published:
     """A disposable module is run and closed, so that only one set of weights is ever in memory."""
+    module = revival.module
     if example is not None:
         require_forward(module)
     with replacing_model(out, overwrite) as folder:
         # Building packs quantized weights anew, so with an example it waits until there is room.
         source, notes = _write_translation(module, folder, imports, try_building=example is None)
-        if example is not None:
-            gc.collect()  # the translation's objects refer to each other, and to the tensors
-            if is_disposable:
-                comparison = run_original(module, example)
-                module.close()
-            else:
-                with scratch_copy(module) as twin:
-                    comparison = run_original(twin, example)
-            return_freed_memory()
-            weights = torch.load(folder / "weights.pt", weights_only=True)
-            require_match(comparison, built(source, weights))
-    return notes
+        notes[:0] = revival.notes
+        if example is None:
+            return Published(notes, matches_original=False)
+        gc.collect()  # the translation's objects refer to each other, and to the tensors
+        comparison = _run_unrevived(revival, example)
+        is_original = comparison is not None or not revival.replaced
+        if is_disposable:
+            comparison = comparison or run_original(module, example)
+            module.close()
+        else:
+            with scratch_copy(module) as twin:
+                comparison = run_original(twin, example)
+        return_freed_memory()
+        weights = torch.load(folder / "weights.pt", weights_only=True)
+        require_match(comparison, built(source, weights))
+    return Published(notes if is_original else [*notes, _NOT_COMPARED], is_original)

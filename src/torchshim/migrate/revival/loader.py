@@ -1,0 +1,133 @@
+"""Loads an archive, after rewriting what only an older torch runs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from torchshim._files import Path
+from torchshim._formats.zips import read_record, records_of, zip_of
+from torchshim._text import one_line
+from torchshim.jit.archive import OpenArchive, archive_in_memory, open_archive
+from torchshim.jit.bad_archives import BadArchive, reporting_damage
+from torchshim.jit.module import Module
+from torchshim.jit.old_archives import REMOVED_OPERATORS
+from torchshim.migrate.revival.archive_code import Records, is_code, text_of, without_strings
+from torchshim.migrate.revival.old_arguments import STRICTER_OPERATORS, old_arguments
+from torchshim.migrate.revival.old_calls import calls_of, replace_old_calls
+from torchshim.migrate.revival.packed_layers import (
+    CONTEXTS_RECORD,
+    PACKED,
+    Unreadable,
+    unpack_layers,
+)
+
+
+class Revival(NamedTuple):
+    """`replaced` names what had to go, and is empty if `module` is the archive as it stands.
+
+    `original` is the archive as it stands, if this torch can load that.
+    """
+
+    module: Module
+    original: Module | None
+    replaced: list[str]
+    notes: list[str]
+
+
+def _read(archive: OpenArchive, *, only_code: bool = False) -> Records:
+    entries = records_of(archive.zip)
+    names = filter(is_code, entries) if only_code else entries
+    with reporting_damage(archive.name):
+        return {name: read_record(archive.zip, entries[name]) for name in names}
+
+
+@contextlib.contextmanager
+def _refusing(archive: OpenArchive) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        cause = "uses a packed weight in an unknown way, at " * isinstance(error, Unreadable)
+        problem = one_line(f"needs an older torch, and cannot be brought back: {cause}{error}")
+        raise BadArchive(archive.name, problem) from None
+
+
+def member_note(archive: OpenArchive) -> str:
+    return (
+        f"this is only the TorchScript module {archive.member} of a torch.package file, "
+        "without any Python code that the package puts around it"
+    )
+
+
+def _mobile_note(layers: int) -> str:
+    return (
+        f"{layers} of XNNPACK's packed layers became ordinary ones with new names; "
+        "optimize_for_mobile had folded any batch norm into them, removed any dropout, and made "
+        "the other weights constants"
+    )
+
+
+def revive(archive: OpenArchive, device: object = None) -> Revival:
+    code = without_strings(text_of(_read(archive, only_code=True)))
+    removed = sorted(set(calls_of(REMOVED_OPERATORS).findall(code)))
+    # A module of a package also has the constants of those that were saved before it.
+    is_packed = PACKED.search(code) is not None or CONTEXTS_RECORD in records_of(archive.zip)
+    replaced, records = ["XNNPACK's packed layers"] * is_packed + removed, None
+    notes = [member_note(archive)] if archive.member else []
+
+    def rewritten(records: Records) -> Module:
+        module: Module = archive_in_memory(archive.name, zip_of(records)).load(device)
+        return module
+
+    original: Module | None = None
+    if replaced:
+        records = _read(archive)
+        with _refusing(archive):
+            if is_packed and (layers := unpack_layers(records)):
+                notes.append(_mobile_note(layers))
+            if removed:
+                replace_old_calls(records, removed)
+        module = rewritten(records)
+        with contextlib.suppress(BadArchive):
+            original = archive.load(device)
+    else:
+        module = original = archive.load(device)
+    # Whether these calls are old depends on their arguments, which only the loaded graphs show.
+    if calls_of(STRICTER_OPERATORS).search(code) and (stricter := sorted(old_arguments(module))):
+        records = records or _read(archive)
+        with _refusing(archive):
+            replace_old_calls(records, stricter)
+        module = rewritten(records)
+        replaced += [STRICTER_OPERATORS[name] for name in stricter]
+    if calls := replaced[is_packed:]:
+        notes.append(
+            f"these calls of torch 1.x were rewritten to mean the same: {', '.join(calls)}"
+        )
+    return Revival(module, original, replaced, notes)
+
+
+def revive_file(path: Path | IO[bytes], device: object = None) -> Revival:
+    with open_archive(path) as archive:
+        return revive(archive, device)
+
+
+def revive_module(module: Module) -> Revival:
+    """For a module that has loaded. It stays as it is, and a revived one has its own tensors."""
+    operators = {f"aten::{name}" for name in REMOVED_OPERATORS}
+    graphs = (module.method(name).inlined_graph for name in module.methods)
+    kinds = {node.kind for graph in graphs for node in graph.all_nodes}
+    is_old = kinds & operators or any(kind.startswith("prepacked::") for kind in kinds)
+    may_be_old = any(f"aten::{name}" in kinds for name in STRICTER_OPERATORS)
+    if not is_old and not (may_be_old and old_arguments(module)):
+        return Revival(module, module, [], [])
+    return revive(archive_in_memory("the module", module.save_to_buffer()))
+
+
+def load_revived(path: Path | IO[bytes], device: object = None) -> tuple[Module, list[str]]:
+    """As `load`, but also for an archive that only an older torch runs.
+
+    The notes say what was changed, and are empty for an ordinary archive.
+    """
+    revival = revive_file(path, device)
+    return revival.module, revival.notes

@@ -21,6 +21,7 @@ KEYS = [
     "devices",
     "quantized",
     "advice",
+    "uses",
 ]
 
 
@@ -84,6 +85,32 @@ def test_what_cannot_be_read_fails_the_check(estate, monkeypatch, function, name
     assert len(found) == 2 and found[name].fails_check and "Permission denied" in found[name].advice
 
 
+@pytest.mark.parametrize(
+    "marker", ["env/pyvenv.cfg", "env/conda-meta/history", ".ipynb_checkpoints/a"]
+)
+def test_environments_and_backups_are_skipped_unless_they_are_named(tmp_path, marker):
+    folder = tmp_path / marker.partition("/")[0]
+    for path in (tmp_path / marker, folder / "lib" / "old.py"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("from torch.jit import load")
+    [entry] = torchshim.audit(tmp_path)
+    assert entry.path == str(folder) and "skipped" in entry.advice and not entry.fails_check
+    for paths in ([folder], [folder / "lib"], [tmp_path, folder]):
+        entries = torchshim.audit(*paths)
+        assert [Path(entry.path).name for entry in entries if entry.advice] == ["old.py"]
+
+
+def test_the_report_names_each_use(tmp_path):
+    (tmp_path / "a.py").write_text("import torch\ntorch.jit.load('\\d')")
+    cell = {"cell_type": "code", "source": "from torch.jit import trace"}
+    (tmp_path / "b.ipynb").write_text(json.dumps({"cells": [cell]}))
+    (tmp_path / "c.py").write_text("#" * 5_000_000)
+    result = run_cli("audit", tmp_path, "--check", status=1)
+    assert f"  {tmp_path}/a.py:2: torch.jit.load\n" in result.stdout and not result.stderr
+    assert f"  {tmp_path}/b.ipynb:cell 1:1: torch.jit.trace\n" in result.stdout
+    assert "not checked for syntax errors" in result.stdout
+
+
 def test_json_and_exit_status(estate):
     files = json.loads(run_cli("audit", estate, "--json").stdout)["files"]
     assert files == [{key: getattr(e, key) for key in KEYS} for e in torchshim.audit(estate)]
@@ -119,5 +146,6 @@ def test_it_needs_neither_torch_nor_the_shim(estate):
         assert "torch" not in sys.modules and "libtorch" not in open("/proc/self/maps").read()
     """
     cache = estate / "cache"
+    (estate / "serve.py").write_text("import torch\ntorch.jit.load")
     assert "torchscript" in run_python(code, estate, env={"TORCHSHIM_CACHE_DIR": cache}).stdout
     assert not cache.exists()

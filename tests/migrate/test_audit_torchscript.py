@@ -161,3 +161,39 @@ def test_the_advice_for_a_device_in_the_code_works(tmp_path):
         assert main([paths.get(word, word) for word in command]) == 0
     model = runpy.run_path(str(tmp_path / "out" / "model.py"))["load"]()
     assert torch.allclose(model(torch.ones(2, 4)), trace(torch.ones(2, 4)))
+
+
+SPECTRA = [
+    "torch.stft(x, 8)",
+    "torch.stft(x, 8, onesided=True)",
+    "torch.stft(x, 8, return_complex=True)",
+    "torch.stft(x, 8, return_complex=False)",
+    "torch.ops.aten.stft(x, 8, 2, 8, None, False)",
+    "torch.ops.aten.stft(x, 8, 2, 8, None, False, None, True)",
+    "torch.ops.aten.stft(x, 8, 2, 8, None, True, 'reflect', True, True)",
+    "torch.ops.aten.stft(x, 8, 2, 8, None, True, 'reflect', False, None, True)",
+]
+
+
+@pytest.mark.filterwarnings("ignore:stft with return_complex", "ignore:A window was not provided")
+@pytest.mark.parametrize("call", SPECTRA)
+def test_a_call_of_stft_that_torch_refuses_leads_to_decompile(tmp_path, call):
+    source = tmp_path / "spectrum.py"
+    source.write_text(f"import torch\ndef forward(x):\n    return {call}\n")
+    function = stock("script")(runpy.run_path(str(source))["forward"])
+    entry = audited(tmp_path, function.save_to_buffer())
+    try:
+        stock("load")(entry.path)(torch.ones(32))
+    except RuntimeError as error:
+        assert "return_complex" in str(error)
+        assert "`stft`" in entry.advice and "install" not in entry.advice
+    else:
+        assert "stft" not in entry.advice
+    assert "`torchshim decompile FILE OUT`" in entry.advice
+
+
+def test_xnnpack_layers_lead_to_decompile_and_need_no_package(tmp_path):
+    packed = b"ops.prepacked.linear_clamp_run("
+    data = rezipped(torchscript(nn.ReLU()), lambda _, old: old.replace(b"torch.relu(", packed))
+    advice = audited(tmp_path, data).advice
+    assert "cannot load" in advice and "`torchshim decompile FILE OUT`" in advice

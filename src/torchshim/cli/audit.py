@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
-import dataclasses
 import json
 import os
 from typing import Any
@@ -14,11 +13,18 @@ from torchshim._text import printable
 from torchshim.migrate.audit.entry import AuditEntry, audit, is_named_like_a_model
 
 _MOST_OTHERS = 20
+_NOT_IN_JSON = "fails_check", "only_searched"
 _TRAINING = {True: "True", False: "False", None: "unknown"}
 
 
 def _as_json(entry: AuditEntry) -> dict[str, Any]:
-    return {key: value for key, value in dataclasses.asdict(entry).items() if key != "fails_check"}
+    return {key: value for key, value in vars(entry).items() if key not in _NOT_IN_JSON}
+
+
+def _use_line(path: str, use: dict[str, int | str]) -> str:
+    """An editor or a terminal can follow `path:line`."""
+    cell = f":cell {use['cell']}" if "cell" in use else ""
+    return f"  {path}{cell}:{use['line']}: {use['name']}"
 
 
 def _lines(entry: AuditEntry) -> list[str]:
@@ -30,7 +36,8 @@ def _lines(entry: AuditEntry) -> list[str]:
         "advice": entry.advice,
     }
     heading = f"{entry.path}: {entry.format}{', quantized' if entry.quantized else ''}"
-    return [heading, *(f"  {name}: {value}" for name, value in facts.items() if value)]
+    uses = [_use_line(entry.path, use) for use in entry.uses]
+    return [heading, *uses, *(f"  {name}: {value}" for name, value in facts.items() if value)]
 
 
 def _summary(entries: list[AuditEntry]) -> str:
@@ -55,6 +62,11 @@ def _as_text(entries: list[AuditEntry]) -> str:
     lines += [f"{path}: other" for path in rest[:_MOST_OTHERS]]
     if len(rest) > _MOST_OTHERS:
         lines.append(f"and {len(rest) - _MOST_OTHERS:,} more that are no models; --json lists them")
+    if searched := sum(entry.only_searched for entry in entries):
+        lines.append(
+            f"Of the Python files, the {searched:,} largest in which a search found no removed "
+            "function were not checked for syntax errors"
+        )
     return "\n".join(map(printable, [*lines, *([""] if lines else []), _summary(entries)]))
 
 
@@ -71,12 +83,13 @@ def _audit(options: argparse.Namespace) -> int:
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("audit", help="say which model files need what, running none")
+    parser = commands.add_parser("audit", help="say which models and source files need what")
     parser.add_argument("paths", metavar="PATH", nargs="+", help="a file, or a folder to walk")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
         "--check",
         action="store_true",
-        help="exit with status 1 if a file is TorchScript, is damaged or could not be checked",
+        help="exit with status 1 if a file is TorchScript, uses a removed function, is damaged "
+        "or could not be checked",
     )
     parser.set_defaults(run=_audit)

@@ -8,8 +8,10 @@ from torchshim._formats import kinds
 from torchshim._formats.kinds import Kind
 from torchshim._text import printable
 from torchshim.migrate.audit.contents import Contents
+from torchshim.migrate.audit.source.files import Source
 
-_MOBILE_NAMESPACES = {"metal", "metal_prepack", "prepacked", "vulkan", "vulkan_prepack", "xnnpack"}
+_PHONE_GPU_NAMESPACES = {"metal", "metal_prepack", "vulkan", "vulkan_prepack"}
+_XNNPACK_NAMESPACES = {"prepacked", "xnnpack"}
 # Other packages register under their own name.
 _PACKAGES = {"image": "torchvision", "video_reader": "torchvision"}
 _MOST_LISTED = 3
@@ -21,28 +23,50 @@ def _listed(names: Iterable[str]) -> str:
     return printable(", ".join(names[:_MOST_LISTED])) + more
 
 
+def _namespace(operator: str) -> str:
+    return operator.partition("::")[0]
+
+
 def _accelerators(devices: set[str]) -> set[str]:
     return {device for device in devices if device.partition(":")[0] not in ("cpu", "meta")}
 
 
+def _first_step(contents: Contents, namespaces: set[str], command: str) -> str:
+    if namespaces & _XNNPACK_NAMESPACES:
+        return (
+            "It was optimized for phones, with XNNPACK layers that today's torch cannot load: "
+            f"bring it back as plain PyTorch with {command}"
+        )
+    if contents.has_old_stft:
+        return (
+            "It calls `stft` without `return_complex`, which today's torch refuses for a real "
+            f"signal: bring it back as plain PyTorch with {command}"
+        )
+    return (
+        "Call `torchshim.compat.install()` before `torch.jit.load`, "
+        f"or convert it for good with {command}"
+    )
+
+
 def _for_torchscript(contents: Contents) -> str:
-    namespaces = {name.partition("::")[0] for name in contents.custom_operators}
-    if namespaces & _MOBILE_NAMESPACES:
+    namespaces = {_namespace(name) for name in contents.custom_operators}
+    if namespaces & _PHONE_GPU_NAMESPACES:
         return (
             "It was optimized for phones, with operators that desktop builds of torch may lack: "
             "save the original model again without `optimize_for_mobile`."
         )
-    packages = sorted({_PACKAGES.get(name, name) for name in namespaces})
+    custom = {
+        name for name in contents.custom_operators if _namespace(name) not in _XNNPACK_NAMESPACES
+    }
+    packages = sorted({_PACKAGES.get(name, name) for name in map(_namespace, custom)})
     imports = printable("".join(f" --import {name}" for name in packages[:_MOST_LISTED]))
     on_gpu = _accelerators(contents.tensor_devices)
-    clauses = [
-        "Call `torchshim.compat.install()` before `torch.jit.load`, or convert it for good with "
-        f"`torchshim decompile FILE OUT{imports}{' --device cpu' if on_gpu else ''}`"
-    ]
-    if namespaces:
+    command = f"`torchshim decompile FILE OUT{imports}{' --device cpu' if on_gpu else ''}`"
+    clauses = [_first_step(contents, namespaces, command)]
+    if custom:
         clauses.append(
             f"before loading, import the package that registers "
-            f"{_listed(contents.custom_operators)}, probably {_listed(packages)}"
+            f"{_listed(custom)}, probably {_listed(packages)}"
         )
     if on_gpu:
         clauses.append(
@@ -101,3 +125,22 @@ def advice_for(contents: Contents) -> str:
         Kind.LFS_POINTER: kinds.FETCH_FROM_LFS,
     }.get(contents.kind)
     return f"It {contents.kind.value}: {step}, then audit the result." if step else ""
+
+
+def advice_for_source(source: Source) -> str:
+    clauses = []
+    if source.uses:
+        clauses.append(
+            f"it uses {_listed({str(use['name']) for use in source.uses})}, which torch 2.16 "
+            "removed: call `torchshim.compat.install()` before this code is imported or run, "
+            "or take the same names from `torchshim.compat`"
+        )
+    if source.may_hide_uses:
+        clauses.append(
+            f"{source.problem}, so uses of removed functions may be missed: "
+            "mend it, or audit it with the Python that runs it"
+        )
+    elif source.problem:
+        clauses.append(f"{source.problem}, but a search of its text finds no removed function")
+    sentence = "; ".join(clauses)
+    return sentence and f"{sentence[0].upper()}{sentence[1:]}."

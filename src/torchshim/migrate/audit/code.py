@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Iterable
 
@@ -23,6 +24,8 @@ _CLASS = re.compile(r"__torch__\.torch\.classes\.(\w+)\.(\w+)")
 _QUANTIZING = re.compile(r"torch\.quantized?_\w{1,40}\(")
 _DROPPING = re.compile(r"dropout_?\((?:(?!dropout).){0,300}?, 0\.\d+, True\)")
 _UPDATING_STATISTICS = re.compile(r"batch_norm\((?:(?!batch_norm).){0,300}?, True, \d")
+_STFT_WRAPPER = r"__torch__\.torch\.functional\.(?:___torch_mangle_\d+\.)?stft"
+_LONGEST_CALL = 2000
 _QUANTIZED_STORAGE = re.compile(r"torch\.QU?Int")
 
 
@@ -42,6 +45,36 @@ def _note_names(contents: Contents, names: Iterable[tuple[str, str]]) -> None:
             contents.custom_operators.add(f"{namespace}::{name}")
 
 
+def _lacks_return_complex(line: str, callees: set[str]) -> bool:
+    try:
+        nodes = list(ast.walk(ast.parse(line.strip())))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    for call in nodes:
+        if isinstance(call, ast.Call) and (callee := ast.unparse(call.func)) in callees:
+            given = [ast.unparse(argument) for argument in call.args]
+            # The wrapper and one overload also take `center` and `pad_mode`, which is a string.
+            at = 9 if callee != "torch.stft" or given[6:7] == ["''"] or len(given) > 9 else 7
+            named = any(word.arg == "return_complex" for word in call.keywords)
+            if given[at : at + 1] in ([], ["None"]) and not named:
+                return True
+    return False
+
+
+def _calls_old_stft(code: str) -> bool:
+    """Scripted code calls the operator through a copy of torch's wrapper, often by an alias."""
+    for function in re.split(r"\n *def ", code):
+        if "stft" in function:
+            callees = {"torch.stft", *re.findall(_STFT_WRAPPER, function)}
+            callees.update(re.findall(rf"(\w+) = {_STFT_WRAPPER}$", function, re.MULTILINE))
+            names = {f"{callee}(" for callee in callees}
+            for line in function.split("\n"):
+                is_call = len(line) < _LONGEST_CALL and any(name in line for name in names)
+                if is_call and _lacks_return_complex(line, callees):
+                    return True
+    return False
+
+
 def note_code(contents: Contents, sources: list[bytes]) -> None:
     text = b"\n".join(sources).decode("latin-1")
     contents.has_code = True
@@ -49,6 +82,7 @@ def note_code(contents: Contents, sources: list[bytes]) -> None:
     code = _without_strings(text)
     _note_names(contents, {*_OPERATOR.findall(code), *_CLASS.findall(code)})
     contents.quantized |= _QUANTIZING.search(code) is not None
+    contents.has_old_stft |= "torch.stft(" in code and _calls_old_stft(code)
     if "torch.cuda(" in code:
         contents.other_devices.add("cuda")
     if ".training" not in code:

@@ -9,14 +9,28 @@ from dataclasses import dataclass, field
 from torchshim._checks import wrong_type
 from torchshim._files import Path
 from torchshim._formats.kinds import Kind
-from torchshim.migrate.audit.advice import advice_for
+from torchshim._formats.recognising import HEAD_SIZE, kind_of_head
+from torchshim.migrate.audit.advice import advice_for, advice_for_source
 from torchshim.migrate.audit.contents import Contents
 from torchshim.migrate.audit.examining import examine
 from torchshim.migrate.audit.limits import Budget
+from torchshim.migrate.audit.shards import Shards, is_shard
+from torchshim.migrate.audit.source.files import (
+    Source,
+    is_notebook,
+    is_python_file,
+    is_script,
+    largest_to_parse,
+    read_source,
+)
 from torchshim.migrate.audit.walking import File, Skipped, unreadable, walk
 
-_MODEL_SUFFIXES = (".bin", ".ckpt", ".jit", ".onnx", ".pt", ".pt2", ".pth", ".ptl", ".safetensors")
-"""They never decide the format, only whether a file that is no model is worth a look."""
+_MODEL_SUFFIX = re.compile(
+    r"\.(bin|ckpt|distcp|jit|mar|model|onnx|pt|pt2|pth|ptl|safetensors|torchscript|ts)"
+    r"(\.(tar|gz|bz2|xz|zip))*$",
+    re.IGNORECASE,
+)
+"""It never decides the format, only whether a file that is no model is worth a look."""
 
 _FORMATS = {
     Kind.TORCHSCRIPT: "torchscript",
@@ -27,11 +41,10 @@ _FORMATS = {
     Kind.PT2: "pt2",
     Kind.ONNX: "onnx",
     Kind.SAFETENSORS: "safetensors",
-    Kind.LFS_POINTER: "lfs_pointer",
 }
 # An empty file has no content to go by, and these are no failed downloads.
 _EMPTY_ON_PURPOSE = re.compile(
-    r"\.(pyi?|lock|log|md|rst|txt|keep|gitkeep|gitignore)$|(^|/)(py\.typed$|_SUCCESS$|REQUESTED$|\.no_exist/)"
+    r"\.(py[iw]?|lock|log|md|rst|txt|keep|gitkeep|gitignore)$|(^|/)(py\.typed$|_SUCCESS$|REQUESTED$|\.no_exist/)"
 )
 
 
@@ -48,6 +61,8 @@ class AuditEntry:
     quantized: bool = False
     advice: str = ""
     fails_check: bool = False
+    uses: list[dict[str, int | str]] = field(default_factory=list)
+    only_searched: bool = False
 
 
 def _skipped_entry(skipped: Skipped) -> AuditEntry:
@@ -60,6 +75,9 @@ def _entry(path: str, contents: Contents) -> AuditEntry:
         return AuditEntry(path, "other")
     if contents.kind is Kind.WEB_PAGE and is_named_like_a_model(path):
         return AuditEntry(path, "other", advice=f"It {Kind.WEB_PAGE.value}: download the raw file.")
+    if contents.kind is Kind.LFS_POINTER:
+        fails = is_named_like_a_model(path) or _is_named_like_source(path)
+        return AuditEntry(path, "lfs_pointer", advice=advice_for(contents), fails_check=fails)
     is_refused = contents.limit and (contents.is_torchscript or contents.kind is Kind.UNKNOWN)
     if contents.damage or is_refused:
         return AuditEntry(path, "damaged", advice=advice_for(contents), fails_check=True)
@@ -78,13 +96,53 @@ def _entry(path: str, contents: Contents) -> AuditEntry:
 
 
 def is_named_like_a_model(path: str) -> bool:
-    return path.lower().endswith(_MODEL_SUFFIXES)
+    return _MODEL_SUFFIX.search(path) is not None
 
 
-def _contents(file: File) -> Contents:
-    # Opening must not block, even if a pipe has just taken the file's place.
-    with open(file.path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as stream:
-        return examine(stream, Budget())
+def _source_entry(path: str, source: Source) -> AuditEntry:
+    return AuditEntry(
+        path,
+        "source" if source.uses or source.problem else "other",
+        advice=advice_for_source(source),
+        fails_check=bool(source.uses) or source.may_hide_uses,
+        uses=[dict(use) for use in source.uses],
+        only_searched=source.only_searched,
+    )
+
+
+def _is_named_like_source(path: str) -> bool:
+    return is_python_file(path) or is_notebook(path)
+
+
+class _Auditor:
+    def __init__(self, files: list[File]) -> None:
+        self._largest_parsed = largest_to_parse(f.size for f in files if is_python_file(f.path))
+        self._shards = Shards()
+        self._examined: dict[tuple[tuple[int, int], str], Contents | Source] = {}
+
+    def _read(self, path: str) -> Contents | Source:
+        # Opening must not block, even if a pipe has just taken the file's place.
+        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as stream:
+            if is_shard(path):
+                return self._shards.examine(stream, path)
+            head = stream.read(HEAD_SIZE)
+            may_be_text = kind_of_head(head) in (Kind.UNKNOWN, Kind.WEB_PAGE)
+            if may_be_text and (_is_named_like_source(path) or is_script(head)):
+                return read_source(stream, path, self._largest_parsed)
+            return examine(stream, Budget())
+
+    def entry(self, file: File) -> AuditEntry:
+        # Links to one file are read once, unless their names call for different readers.
+        name = file.path if is_shard(file.path) else os.path.splitext(file.path)[1]
+        if (key := (file.identity, name)) not in self._examined:
+            try:
+                self._examined[key] = self._read(file.path)
+            except OSError as error:
+                return _skipped_entry(unreadable(file.path, error))
+        read = self._examined[key]
+        return (
+            _source_entry(file.path, read) if isinstance(read, Source) else _entry(file.path, read)
+        )
 
 
 def audit(*paths: Path) -> list[AuditEntry]:
@@ -95,16 +153,6 @@ def audit(*paths: Path) -> list[AuditEntry]:
     for path in paths:
         if not isinstance(path, (str, os.PathLike)):
             raise wrong_type("each path", "a str or a path", path)
-    entries = []
-    examined: dict[tuple[int, int], Contents] = {}
-    for found in walk(map(os.fsdecode, paths)):
-        if isinstance(found, Skipped):
-            entries.append(_skipped_entry(found))
-            continue
-        try:
-            if found.identity not in examined:
-                examined[found.identity] = _contents(found)
-            entries.append(_entry(found.path, examined[found.identity]))
-        except OSError as error:
-            entries.append(_skipped_entry(unreadable(found.path, error)))
-    return entries
+    found = list(walk(map(os.fsdecode, paths)))
+    auditor = _Auditor([one for one in found if isinstance(one, File)])
+    return [auditor.entry(one) if isinstance(one, File) else _skipped_entry(one) for one in found]

@@ -12,10 +12,14 @@ from typing import NamedTuple
 
 from torchshim._text import printable
 
+_ENVIRONMENT_MARKERS = "pyvenv.cfg", "conda-meta"
+_TOOLS_FOLDERS = {".git": "Git's own folder", ".ipynb_checkpoints": "Jupyter's folder of backups"}
+
 
 class File(NamedTuple):
     path: str
     identity: tuple[int, int]
+    size: int
 
 
 class Skipped(NamedTuple):
@@ -36,8 +40,17 @@ def unreadable(path: str, error: OSError) -> Skipped:
     return Skipped(path, advice, may_hide_models=True)
 
 
+def _not_the_users_own(folder: str) -> str:
+    """What the folder is, if it is of a kind that is entered only when it is named."""
+    if any(os.path.exists(os.path.join(folder, marker)) for marker in _ENVIRONMENT_MARKERS):
+        return "a virtual environment"
+    return _TOOLS_FOLDERS.get(os.path.basename(folder), "")
+
+
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = paths
+        self._named = set(map(os.path.realpath, paths))
         self._folder_names: dict[tuple[int, int], str] = {}
         self._linked_folders: collections.deque[str] = collections.deque()
 
@@ -45,7 +58,7 @@ class _Walk:
         status = os.stat(path)
         identity = status.st_dev, status.st_ino
         if stat.S_ISREG(status.st_mode):
-            return File(path, identity)
+            return File(path, identity, status.st_size)
         if not stat.S_ISDIR(status.st_mode):
             advice = "It is a pipe, socket or device, and was not read: save its data to a file."
             return Skipped(path, advice, may_hide_models=is_start)
@@ -54,8 +67,10 @@ class _Walk:
                 return None
             advice = f"It leads to the folder {printable(first_name)}: see the entries there."
             return Skipped(path, advice, may_hide_models=False)
-        if not is_start and os.path.basename(path) == ".git":
-            advice = "It is Git's own folder, and was not entered: name it as a path to audit it."
+        if not is_start and (what := _not_the_users_own(path)):
+            if os.path.realpath(path) in self._named:
+                return None
+            advice = f"It is {what}, and was skipped: name it as a path to audit it."
             return Skipped(path, advice, may_hide_models=False)
         if not is_start and os.path.islink(path):
             if pathlib.Path(path).parent.resolve().is_relative_to(os.path.realpath(path)):
@@ -78,8 +93,8 @@ class _Walk:
             if found:
                 yield found
 
-    def run(self, paths: Iterable[str]) -> Iterator[File | Skipped]:
-        for path in paths:
+    def run(self) -> Iterator[File | Skipped]:
+        for path in self._paths:
             yield from self._below(path)
         while self._linked_folders:
             yield from self._below(self._linked_folders.popleft())
@@ -88,7 +103,7 @@ class _Walk:
 def walk(paths: Iterable[str]) -> Iterator[File | Skipped]:
     """Follows links, and enters each folder once. Paths that overlap give no file twice."""
     seen = set()
-    for found in _Walk().run(paths):
+    for found in _Walk(list(paths)).run():
         if (absolute := pathlib.Path(found.path).absolute()) not in seen:
             seen.add(absolute)
             yield found

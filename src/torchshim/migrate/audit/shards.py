@@ -1,0 +1,119 @@
+"""The `.distcp` files of `torch.distributed.checkpoint`.
+
+Such a shard is a run of `torch.save` files, one for each item, and may end in a safetensors file.
+The folder's `.metadata` is a pickle that says where each item lies.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from torchshim._formats.kinds import Kind
+from torchshim._formats.recognising import HEAD_SIZE, kind_of_head
+from torchshim._formats.zips import ZIP_ERRORS, open_zip
+from torchshim.migrate.audit.contents import Contents, Damaged
+from torchshim.migrate.audit.examining import examine
+from torchshim.migrate.audit.limits import MAX_INDEX_MIB, Budget, PastLimit, size_of, window
+from torchshim.migrate.audit.pickles import Built, read_pickle
+
+_END_RECORD, _END_RECORD_SIZE = b"PK\x05\x06", 22
+_BEFORE_SAFETENSORS = re.compile(rb"PK\x05\x06.{18}(?=.{4}\0\0\0\0\{\")", re.DOTALL)
+_ZSTANDARD = b"\x28\xb5\x2f\xfd"
+_CUT_OFF = "it is cut off, or the index of an item is garbled"
+
+
+def is_shard(path: str) -> bool:
+    """By its name, as under any other name `torch.load` would be given the file, and fail."""
+    return path.endswith(".distcp")
+
+
+def _entries(mapping: Any) -> list[tuple[Any, Any]]:
+    items = mapping.items if isinstance(mapping, Built) else []
+    return list(zip(items[::2], items[1::2], strict=False))
+
+
+def _fields(instance: Any) -> dict[str, Any]:
+    state = instance.state if isinstance(instance, Built) else None
+    return {name: value for name, value in _entries(state) if isinstance(name, str)}
+
+
+def _stated_sizes(path: str) -> dict[str, int] | None:
+    """The least size of each shard that holds an item, or None if the file does not tell."""
+    if not os.path.isfile(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            fields = _fields(read_pickle(file, Budget().opcodes).root)
+    except (OSError, ValueError, PastLimit):
+        return None
+    sizes: dict[str, int] = {}
+    for _, item in _entries(fields.get("storage_data")):
+        match _fields(item):
+            case {"relative_path": str(name), "offset": int(offset), "length": int(length)}:
+                sizes[name] = max(sizes.get(name, 0), offset + length)
+    return sizes if "storage_data" in fields else None
+
+
+def _items(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    """From the last to the first, because only the end of a zip file tells where it starts."""
+    end = size_of(file)
+    if window(file, max(0, end - _END_RECORD_SIZE), 4).read() != _END_RECORD:
+        found = _BEFORE_SAFETENSORS.search(window(file, 0, MAX_INDEX_MIB * 2**20).read())
+        if found is None:
+            raise Damaged(_CUT_OFF)
+        yield window(file, found.end(), end - found.end())
+        end = found.end()
+    while end:
+        try:
+            start = min(entry.header_offset for entry in open_zip(window(file, 0, end)).infolist())
+        except ZIP_ERRORS:
+            raise Damaged(_CUT_OFF) from None
+        ending = window(file, max(0, end - _END_RECORD_SIZE), 4).read()
+        if ending != _END_RECORD or not 0 <= start < end:
+            raise Damaged(_CUT_OFF)
+        yield window(file, start, end - start)
+        end = start
+
+
+class Shards:
+    """Reads each folder's metadata once."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[str, dict[str, int] | None] = {}
+
+    def _least_size(self, path: str) -> int | None:
+        folder, name = os.path.split(path)
+        # Without collectives, each rank writes metadata of its own.
+        for metadata in (".metadata", f"{name.rpartition('_')[0]}.metadata"):
+            metadata = os.path.join(folder, metadata)
+            if metadata not in self._sizes:
+                self._sizes[metadata] = _stated_sizes(metadata)
+            if (sizes := self._sizes[metadata]) is not None:
+                return sizes.get(name, 0)
+        return None
+
+    def examine(self, file: IO[bytes], path: str) -> Contents:
+        head, size, needed = file.read(HEAD_SIZE), size_of(file), self._least_size(path)
+        kind, contents = kind_of_head(head), Contents(Kind.CHECKPOINT)
+        if kind in (Kind.LFS_POINTER, Kind.WEB_PAGE):
+            return Contents(kind)
+        if needed and size < needed:
+            return Contents(damage=f"it is cut off at {size:,} of at least {needed:,} bytes")
+        # A rank or a thread that had no item to write leaves an empty shard.
+        if (size == 0 and needed == 0) or head.startswith(_ZSTANDARD):
+            return contents
+        try:
+            for item in _items(file) if kind is Kind.ZIP else [file]:
+                # There may be more items than one file's limits allow for.
+                inner = examine(item, Budget())
+                if inner.damage or inner.kind not in (Kind.CHECKPOINT, Kind.SAFETENSORS):
+                    raise Damaged(inner.damage or "an item in it is garbled")
+                contents.add_member("", inner)
+        except PastLimit as limit:
+            contents.limit = str(limit)
+        except Damaged as damage:
+            contents.damage = str(damage)
+        return contents

@@ -1,0 +1,131 @@
+"""From a Python file or a notebook to its uses, or to the reason why they are not known."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import itertools
+import re
+import symtable
+import sys
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import IO
+
+from torchshim._text import one_line
+from torchshim.migrate.audit.limits import size_of
+from torchshim.migrate.audit.source.notebooks import python_cells
+from torchshim.migrate.audit.source.uses import Unit, find_uses, may_have_uses
+
+_MIB = 2**20
+_MOST_READ_MIB = 256
+_MOST_PARSED_MIB = 4  # A syntax tree takes up to several hundred times the memory of its text.
+_MOST_CHECKED_FOR_SYNTAX = 24 * _MIB
+_TOO_SHORT_TO_CRASH = 50_000
+_SHEBANG = re.compile(rb"#![^\n]*\bpython")
+_PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass
+class Source:
+    uses: list[dict[str, int | str]] = field(default_factory=list)
+    problem: str = ""
+    """Why some of the code was not read, such as "line 3 does not parse ..."."""
+    may_hide_uses: bool = False
+    only_searched: bool = False
+
+
+class _Unparsed(Exception):
+    pass
+
+
+def is_python_file(path: str) -> bool:
+    return path.lower().endswith((".py", ".pyw"))
+
+
+def is_notebook(path: str) -> bool:
+    return path.lower().endswith(".ipynb")
+
+
+def is_script(head: bytes) -> bool:
+    return _SHEBANG.match(head) is not None
+
+
+def largest_to_parse(sizes: Iterable[int]) -> int:
+    """Up to which size Python files are parsed though a search shows that they have no use.
+
+    That finds only syntax errors, and takes nearly all of the time in a large tree.
+    """
+    sizes = sorted(sizes)
+    for size, total in zip(sizes, itertools.accumulate(sizes), strict=True):
+        if total > _MOST_CHECKED_FOR_SYNTAX:
+            return min(size - 1, _MOST_PARSED_MIB * _MIB)
+    return _MOST_PARSED_MIB * _MIB
+
+
+def _parse(code: str | bytes, cell: int | None = None) -> ast.Module:
+    where = [] if cell is None else [f"cell {cell}"]
+    if len(code) > _MOST_PARSED_MIB * _MIB:
+        raise _Unparsed(f"{', '.join(where) or 'it'} has more than {_MOST_PARSED_MIB} MiB of code")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # such as for an invalid escape sequence
+            if sys.version_info < (3, 11) and len(code) > _TOO_SHORT_TO_CRASH:
+                # There `ast.parse` crashes on a very deep tree, for which this raises an error.
+                with contextlib.suppress(SyntaxError):
+                    symtable.symtable(code, "", "exec")  # type: ignore[arg-type, unused-ignore]
+            return ast.parse(code)
+    except SyntaxError as error:
+        where += [f"line {error.lineno}"] if error.lineno else []
+        cause = error.msg
+    except ValueError as error:
+        cause = str(error)
+    except (RecursionError, MemoryError):
+        cause = "it is nested too deeply"
+    what = ", ".join(where) or "it"
+    raise _Unparsed(f"{what} does not parse as {_PYTHON} ({one_line(cause[:200])})")
+
+
+def _read_python(data: bytes, largest_parsed: int) -> Source:
+    # Without its null bytes, a file in UTF-16 can be searched too.
+    is_suspect = may_have_uses(data.replace(b"\0", b""))
+    if not is_suspect and len(data) > largest_parsed:
+        return Source(only_searched=True)
+    try:
+        tree = _parse(data)
+    except _Unparsed as error:
+        return Source(problem=str(error), may_hide_uses=is_suspect)
+    return Source(find_uses([Unit(tree, data.splitlines())]) if is_suspect else [])
+
+
+def _read_notebook(data: bytes) -> Source:
+    try:
+        cells = python_cells(data)
+    except (ValueError, TypeError) as error:
+        problem = f"it does not parse as a notebook ({one_line(str(error)[:200])})"
+        return Source(problem=problem, may_hide_uses=True)
+    texts = [cell.python.encode(errors="replace") for cell in cells]
+    is_suspect = may_have_uses(b"\n".join(texts))
+    source, shared, programs = Source(), list[Unit](), list[Unit]()
+    for cell, text in zip(cells, texts, strict=True):
+        try:
+            unit = Unit(_parse(cell.python, cell.number), text.splitlines(), cell.number)
+            (programs if cell.is_program else shared).append(unit)
+        except _Unparsed as error:
+            source.problem, source.may_hide_uses = source.problem or str(error), is_suspect
+    if is_suspect:
+        uses = [use for units in [shared, *zip(programs)] for use in find_uses(units)]
+        source.uses = sorted(uses, key=lambda use: use["cell"])
+    return source
+
+
+def read_source(file: IO[bytes], path: str, largest_parsed: int) -> Source:
+    if size_of(file) > _MOST_READ_MIB * _MIB:
+        return Source(problem=f"it is larger than {_MOST_READ_MIB} MiB", may_hide_uses=True)
+    file.seek(0)
+    data = file.read()
+    try:
+        return _read_notebook(data) if is_notebook(path) else _read_python(data, largest_parsed)
+    except RecursionError:
+        return Source(problem="it is nested too deeply", may_hide_uses=True)

@@ -1,0 +1,176 @@
+"""Following imports and assignments from `torch` to the functions that `torch.jit` lost."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torchshim.migrate.audit.source.scopes import (
+    Binding,
+    Namespace,
+    Place,
+    attribute_key,
+    bindings_at,
+    inner_place,
+    parameters,
+)
+
+REMOVED = [
+    "fork",
+    "freeze",
+    "interface",
+    "load",
+    "optimize_for_inference",
+    "save",
+    "script",
+    "script_method",
+    "set_fusion_strategy",
+    "trace",
+    "trace_module",
+    "wait",
+]
+_FUNCTIONS = {f"torch.jit.{name}" for name in REMOVED}
+_FOLLOWED = {"torch", "torch.jit", *_FUNCTIONS}
+_OTHER = "other"
+"""Stands for each value that is known to be none of those that are followed."""
+
+_STAR_IMPORTS = {"torch.jit": [name for name in REMOVED if name != "script_method"]}
+_IMPORTERS = "import_module", "importorskip"
+_COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
+
+_NAMES = "|".join(REMOVED).encode()
+_NAME = re.compile(rb"\b(?:%s)\b" % _NAMES)
+# Each use has the word `jit` somewhere, and not as in `jit(f)` or `jit.export`.
+_JIT = re.compile(rb"jit\b(?<!\wjit)(?<!@jit)(?<!@triton\.jit)(?!\(|\.(?!(?:%s)\b)\w)" % _NAMES)
+
+
+class Unit(NamedTuple):
+    """A file or a cell that has been parsed."""
+
+    tree: ast.Module
+    lines: list[bytes]
+    cell: int | None = None
+
+
+def may_have_uses(code: bytes) -> bool:
+    """False only if there is none. It takes a small fraction of the time that parsing does."""
+    return b"torch" in code and bool(_JIT.search(code) and _NAME.search(code))
+
+
+def _followed(dotted: str) -> str:
+    """A `torch` that is imported from another module is taken for the real one."""
+    dotted = "torch" if dotted.endswith(".torch") else dotted
+    return dotted if dotted in _FOLLOWED else _OTHER
+
+
+class _Values:
+    """What expressions may stand for. An empty set means that nothing is known."""
+
+    def __init__(self) -> None:
+        self._of_bindings: dict[Binding, set[str]] = {}
+
+    def of_binding(self, binding: Binding) -> set[str]:
+        if binding not in self._of_bindings:
+            self._of_bindings[binding] = set()  # which ends a cycle of aliases
+            if isinstance(binding.value, str):
+                self._of_bindings[binding] = {_followed(binding.value)}
+            elif binding.value:
+                self._of_bindings[binding] = self.of(binding.value, binding.place)
+        return self._of_bindings[binding]
+
+    def _of_variable(self, name: str, place: Place) -> set[str]:
+        return {value for one in bindings_at(name, place) for value in self.of_binding(one)}
+
+    def _of_attribute(self, owner: ast.expr, name: str, place: Place) -> set[str]:
+        if name != "jit" and name not in REMOVED:
+            return set()
+        return {_followed(f"{value}.{name}") for value in self.of(owner, place)}
+
+    def of(self, node: ast.AST, place: Place) -> set[str]:
+        match node:
+            case ast.Name(name):
+                # Such a `torch` comes from a star import, a fixture or a lazy importer.
+                return self._of_variable(name, place) or {name} & {"torch"}
+            case ast.Attribute(owner, name):
+                stored = self._of_variable(attribute_key(node), place)
+                return stored | self._of_attribute(owner, name, place)
+            case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *_]):
+                return self._of_attribute(owner, name, place)
+            case ast.Call(ast.Name("__import__"), [ast.Constant(str(name)), *rest], keywords):
+                has_list = len(rest) > 2 or any(word.arg == "fromlist" for word in keywords)
+                return {_followed(name if has_list else name.partition(".")[0])}
+            case ast.Call(
+                ast.Name(called) | ast.Attribute(_, called), [ast.Constant(str(name)), *_]
+            ) if called in _IMPORTERS:
+                return {_followed(name)}
+            case ast.Subscript(ast.Attribute(_, "modules"), ast.Constant(str(name))):
+                return {_followed(name)}
+            case ast.IfExp(_, first, second):
+                return self.of(first, place) | self.of(second, place)
+            case ast.BoolOp(_, operands):
+                return {value for operand in operands for value in self.of(operand, place)}
+        return set()
+
+
+def _references(root: ast.AST, place: Place) -> Iterator[tuple[ast.expr, Place]]:
+    """Each part of an expression that reads a variable or an attribute."""
+    pending = [(root, place)]
+    while pending:
+        node, place = pending.pop()
+        children = list(ast.iter_child_nodes(node))
+        match node:
+            case ast.Name(ctx=ast.Load()) | ast.Attribute(ctx=ast.Load()):
+                yield node, place
+            case ast.Call(ast.Name("getattr")):
+                yield node, place
+            case ast.Lambda(arguments, body):
+                pending.append((arguments, place))
+                children, place = [body], inner_place(place, parameters(arguments))
+            case _ if isinstance(node, _COMPREHENSIONS):
+                targets = (part for loop in node.generators for part in ast.walk(loop.target))
+                names = [part.id for part in targets if isinstance(part, ast.Name)]
+                place = inner_place(place, names)
+        pending += ((child, place) for child in children)
+
+
+def _uses_in(
+    statement: ast.AST, place: Place, values: _Values, is_marked: list[bool]
+) -> Iterator[tuple[int, int, str]]:
+    """The line, the column and the function, without those of the statements inside it."""
+    if isinstance(statement, ast.ImportFrom):
+        if statement.module == "torch.jit" and not statement.level:
+            for alias in statement.names:
+                if alias.name in REMOVED:
+                    yield alias.lineno, alias.col_offset, f"torch.jit.{alias.name}"
+        return
+    for part in ast.iter_child_nodes(statement):
+        if isinstance(part, (ast.stmt, ast.excepthandler, ast.match_case)):
+            continue
+        if isinstance(part, ast.expr) and not any(is_marked[part.lineno - 1 : part.end_lineno]):
+            continue
+        for node, inner in _references(part, place):
+            for name in sorted(values.of(node, inner) & _FUNCTIONS):
+                # Where a chain of attributes spans lines, the function's name is on the last.
+                end = node.args[1] if isinstance(node, ast.Call) else node
+                yield end.end_lineno or end.lineno, end.end_col_offset or 0, name
+
+
+def find_uses(units: Iterable[Unit]) -> list[dict[str, int | str]]:
+    """The units share their variables, as the cells of a notebook do."""
+    namespace, values = Namespace(_STAR_IMPORTS), _Values()
+    placed = [(unit, namespace.add(unit.tree)) for unit in units]
+    aliases = {name for name, one in namespace.bound if values.of_binding(one) & _FUNCTIONS}
+    # Looking into every expression would take longer than parsing, so lines are sifted first.
+    words = {*REMOVED, *(name.rpartition(".")[2] for name in aliases)}
+    marker = re.compile("|".join(words).encode())
+    uses: list[dict[str, int | str]] = []
+    for unit, statements in placed:
+        is_marked = [not line.isascii() or bool(marker.search(line)) for line in unit.lines]
+        found = (
+            use for node, place in statements for use in _uses_in(node, place, values, is_marked)
+        )
+        cell = {} if unit.cell is None else {"cell": unit.cell}
+        uses += ({**cell, "line": line, "name": name} for line, _, name in sorted(found))
+    return uses

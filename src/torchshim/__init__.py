@@ -13,6 +13,7 @@ from torchshim.data.options import DataLoaderOptions
 from torchshim.data.samplers import DistributedRandomSampler, ElasticSampler
 from torchshim.data.tensor_dataset import TensorDataset
 from torchshim.ddp.logging_data import DDPLoggingData
+from torchshim.deploy.export import export
 from torchshim.errors import BuildError, ClosedError, TorchError, TorchShimError, TraceError
 from torchshim.jit.declarations import Function, TypeInfo
 from torchshim.jit.execution_plan import Code, ExecutionPlan, Instruction
@@ -103,6 +104,7 @@ __all__ = [
     "compat",
     "ddp",
     "decompile",
+    "export",
     "live_handles",
     "load",
     "make_data_loader",

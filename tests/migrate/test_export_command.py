@@ -170,5 +170,6 @@ def test_saving_copies_no_weight(tmp_path):
 
 def test_a_full_disk_is_an_error(tmp_path):
     scripted(nn.Linear(64, 64)).save(tmp_path / "m.pt")
-    result = run_cli("export", "m.pt", "/dev/full", "--input", "64", cwd=tmp_path, status=2)
+    (tmp_path / "full.pt2").symlink_to("/dev/full")
+    result = run_cli("export", "m.pt", "full.pt2", "--input", "64", cwd=tmp_path, status=2)
     assert "No space left" in result.stderr

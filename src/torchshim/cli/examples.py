@@ -13,6 +13,7 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from torchshim._trees import map_leaves
 from torchshim.jit.module import Module
 from torchshim.tracing.example import Arguments
 
@@ -20,7 +21,10 @@ if TYPE_CHECKING:
     import torch
 
 _MAX_ELEMENTS = 2**31
-_HELP = "a tensor such as 1x3x224x224:float32, or a plain value such as =16000; once per argument"
+_HELP = (
+    "a tensor such as 1x3x224x224:float32, a plain value such as =16000, or a tuple or list of "
+    "them such as '(2x8, 2x8)'; once per argument"
+)
 
 
 def add_example_options(parser: argparse.ArgumentParser) -> None:
@@ -33,30 +37,40 @@ def add_example_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _described(spec: str, device: str, smallest_batch: int) -> Any:
+def _random_tensor(spec: str, device: str, generator: torch.Generator) -> torch.Tensor:
     import torch
 
-    if spec.startswith("="):
-        try:
-            return ast.literal_eval(spec[1:])
-        except (ValueError, SyntaxError):
-            return spec[1:]
     parts = re.fullmatch(r"(\d+(?:[xX,]\d+)*|)(?::(\w+))?", spec.strip())
     dtype = getattr(torch, parts[2] or "float32", None) if parts else None
     if not parts or not isinstance(dtype, torch.dtype):
         raise ValueError(f"--input {spec}: expected {_HELP}")
     shape = [int(size) for size in re.findall(r"\d+", parts[1])]
-    shape[:1] = [max(size, smallest_batch) for size in shape[:1]]
     if math.prod(shape) > _MAX_ELEMENTS:
         raise ValueError(f"--input {spec}: more than {_MAX_ELEMENTS:,} elements")
-    generator = torch.Generator().manual_seed(0)
     if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(shape, generator=generator).to(device, dtype)
     # 0 and 1 are valid as token ids, labels and masks alike.
     return torch.randint(2, shape, generator=generator).to(device, dtype)
 
 
-def _saved(path: str, device: str | None, smallest_batch: int) -> Arguments:
+def _described(spec: str, device: str, generator: torch.Generator) -> Any:
+    if spec.startswith("="):
+        try:
+            return ast.literal_eval(spec[1:])
+        except (ValueError, SyntaxError):
+            return spec[1:]
+    if not spec.startswith(("(", "[")):
+        return _random_tensor(spec, device, generator)
+    # With each tensor in quotes, the brackets are Python's. `(2x3)` is a tuple too.
+    quoted = re.sub(r"[^\s,()[\]]+", lambda each: repr(each[0]), spec)
+    try:
+        nested = ast.literal_eval(re.sub(r"(?<=[')\]])\s*\)", ",)", quoted))
+    except (ValueError, SyntaxError, TypeError):
+        raise ValueError(f"--input {spec}: expected {_HELP}") from None
+    return map_leaves(lambda each: _described(each, device, generator), nested)
+
+
+def _saved(path: str, device: str | None) -> Arguments:
     import torch
 
     advice = "write it with torch.save((first, second), FILE)"
@@ -77,13 +91,7 @@ def _saved(path: str, device: str | None, smallest_batch: int) -> Arguments:
             f"--inputs {path} holds a {type(args).__name__}, not a tuple of arguments: "
             "write a single one with torch.save((argument,), FILE)"
         )
-
-    def filled(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dim() == 0 or not 0 < len(tensor) < smallest_batch:
-            return tensor
-        return tensor[torch.arange(smallest_batch) % len(tensor)]
-
-    return Arguments(tuple(args), {}).map_arrays(filled)
+    return Arguments(tuple(args), {})
 
 
 def _weights_device(model: Module | torch.nn.Module) -> str:
@@ -99,31 +107,32 @@ def _weights_device(model: Module | torch.nn.Module) -> str:
     return next((str(tensor.device) for tensor in others if not tensor.is_cpu), "cpu")
 
 
-def example_of(
-    options: argparse.Namespace, model: Module | torch.nn.Module, *, smallest_batch: int = 0
-) -> Arguments | None:
-    """None if no example was given. Each tensor's first dimension is at least `smallest_batch`."""
+def example_of(options: argparse.Namespace, model: Module | torch.nn.Module) -> Arguments | None:
+    """None if no example was given."""
+    import torch
+
     if options.inputs is not None:
-        return _saved(options.inputs, options.device, smallest_batch)
+        return _saved(options.inputs, options.device)
     if not options.input:
         return None
-    device = options.device or _weights_device(model)
-    return Arguments(tuple(_described(spec, device, smallest_batch) for spec in options.input), {})
+    device, generator = options.device or _weights_device(model), torch.Generator().manual_seed(0)
+    return Arguments(tuple(_described(spec, device, generator) for spec in options.input), {})
 
 
 def failure(
-    options: argparse.Namespace, error: Exception, module: Module, called: str | None
+    options: argparse.Namespace, error: Exception, model: object, called: str | None
 ) -> ValueError:
     """Blames the example that the method `called` was given, unless the error is a refusal."""
     cause = str(error).strip().splitlines()[-1]
     if called is not None and not isinstance(error, ValueError):
-        cause = f"rejects these inputs: {cause}; it is {module.method(called).signature}"
+        cause = f"rejects these inputs: {cause}"
+        cause += f"; it is {model.method(called).signature}" if isinstance(model, Module) else ""
     return ValueError(f"{options.model}: {cause}")
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser, kinds: str = "an archive") -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="an archive that you trust: loading runs its code"
+        "model", metavar="MODEL", help=f"{kinds} that you trust: loading runs its code"
     )
     parser.add_argument("--device", help="load every tensor onto this device, such as cpu")
     parser.add_argument(

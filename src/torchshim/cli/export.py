@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import argparse
-import base64
-import logging
+import contextlib
 import os
-import warnings
-from typing import TYPE_CHECKING, Any
+import pathlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchshim._files import replacing
 from torchshim._text import printable
 from torchshim._trees import map_leaves
 from torchshim.cli import examples
+from torchshim.deploy.export import require_place
+from torchshim.deploy.formats import Format, format_of
 from torchshim.errors import TorchError
-from torchshim.jit.module import Module, load
 from torchshim.tracing.example import Arguments
 
 if TYPE_CHECKING:
-    from torchshim.migrate.export.entry import Export
+    from torchshim.deploy.pipeline import Written
+    from torchshim.deploy.sources import Source
+
+
+class _Axis(NamedTuple):
+    tensor: int
+    axis: int
+    name: str | None
 
 
 def _count(text: str) -> int:
@@ -27,80 +36,126 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _first_dimension(argument: object) -> Any:
+def _axis(text: str) -> _Axis:
+    parts = re.fullmatch(r"(\d+):(-?\d+)(?:=([^\W\d]\w*))?", text)
+    if not parts:
+        expected = "a tensor's number and an axis, such as 0:2 or 0:2=time"
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+    return _Axis(int(parts[1]), int(parts[2]), parts[3])
+
+
+def _dynamic_shapes(options: argparse.Namespace, example: Arguments) -> Any:
     import torch
 
-    is_batched = isinstance(argument, torch.Tensor) and argument.dim() > 0
-    return {0: torch.export.Dim.DYNAMIC} if is_batched else None
+    tensors, unnamed = example.arrays(), torch.export.Dim.DYNAMIC
+    axes: list[dict[int, Any]] = [
+        {0: unnamed} if options.dynamic_batch and each.dim() else {} for each in tensors
+    ]
+    for number, axis, name in options.dynamic:
+        if number >= len(tensors) or axis not in range(
+            -tensors[number].dim(), tensors[number].dim()
+        ):
+            raise ValueError(
+                f"--dynamic {number}:{axis} names no axis of {example.describe()}; "
+                "tensors and axes are counted from 0"
+            )
+        axes[number][axis % tensors[number].dim()] = name or unnamed
+    remaining = iter(axes)
+    return map_leaves(lambda x: next(remaining) if torch.is_tensor(x) else None, example.args)
 
 
-def _converted(module: Module, options: argparse.Namespace, stated: Arguments) -> Export:
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A terminal shows the stage and the time so far. A log gets a line for each later stage."""
+    if not sys.stderr.isatty():
+        yield lambda stage: print(f"{stage}...", flush=True)
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), "{task.description}", TimeElapsedColumn()
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as progress:
+        task = progress.add_task("exporting the model")
+        yield lambda stage: progress.update(task, description=stage, refresh=True)
+
+
+def _written(
+    options: argparse.Namespace, source: Source, kind: Format, report: Callable[[str], None]
+) -> Written:
     import torch
 
-    from torchshim.migrate.export.entry import checked_export, require_method
+    from torchshim.deploy.pipeline import write_checked
 
-    example, dynamic = stated, None
-    if options.dynamic_batch:
-        # torch.export takes a dimension of 1 to be fixed.
-        example = examples.example_of(options, module, smallest_batch=2) or stated
-        dynamic = map_leaves(_first_dimension, example.args)
+    if options.eval:
+        source.model.eval()
+    example = examples.example_of(options, source.model)
+    stated = example or Arguments((), {})
+    is_called = example is not None or options.warm_up or kind is not Format.TORCHSCRIPT
+    if is_called:
+        source.signature(options.method)  # It raises if there is no such method.
+    dynamic = None if kind is Format.TORCHSCRIPT else _dynamic_shapes(options, stated)
     try:
-        require_method(module, options.method)
         with torch.no_grad():
             for _ in range(options.warm_up):
-                module.call(options.method, example.fresh().args, hooks=True)
-        return checked_export(module, options.method, example, dynamic, also_check=[stated])
+                stated.passed_to(source.bound(options.method))
+        return write_checked(source, options.out, kind, example, options.method, dynamic, report)
     except (TorchError, TypeError) as error:
-        raise examples.failure(options, error, module, options.method) from None
-
-
-def _as_text(extra_files: dict[str, bytes], notes: list[str]) -> dict[str, str]:
-    """`torch.export.load` fails on an extra file that is not UTF-8."""
-    texts = {}
-    for name, content in extra_files.items():
-        try:
-            texts[name] = content.decode()
-        except UnicodeDecodeError:
-            encoded = f"{name}.base64"
-            while encoded in extra_files:
-                encoded += "_"
-            texts[encoded] = base64.b64encode(content).decode()
-            notes.append(f"a .pt2 file holds only text, so the extra file {name} is {encoded}")
-    if texts:
-        notes.append(f"torch.export.load(extra_files=...) reads {', '.join(texts)}")
-    return texts
+        called = options.method if is_called else None
+        raise examples.failure(options, error, source.model, called) from None
 
 
 def _export(options: argparse.Namespace) -> None:
-    if os.path.exists(options.out) and os.path.samefile(options.model, options.out):
-        raise ValueError(f"{options.out} is the model itself: name another file to write")
+    out = options.out
+    kind = format_of(out, options.compile)
+    require_place(out, options.model)
+    if options.inputs and out.exists() and os.path.samefile(options.inputs, out):
+        raise ValueError(f"{out} holds the inputs: name another file to write")
     examples.import_packages(options)
-    module = load(options.model, options.device)
-    if options.eval:
-        module.eval()
-    from torchshim.migrate.export.program_file import save
+    with _progress() as report:
+        from torchshim.deploy.pipeline import quietly
+        from torchshim.deploy.sources import open_source
 
-    stated = examples.example_of(options, module) or Arguments((), {})
-    logging.disable(logging.ERROR)
-    warnings.simplefilter("ignore")
-    program, notes = _converted(module, options, stated)
-    if module.training:
-        notes.append("the archive is in training mode, and so is the program; --eval changes that")
-    if options.imports:
+        with quietly():
+            written = _written(options, open_source(options.model, options.device), kind, report)
+    files, notes = " and ".join(map(str, written.files)), written.notes
+    if written.matched:
+        tried = "; ".join(written.matched)
+        print(printable(f"wrote {files}, which matches the original for {tried} ({kind.value})"))
+    else:
+        print(printable(f"wrote {files}, which libtorch loads; --input also compares its results"))
+    if options.imports and kind is not Format.ONNX:
         notes.append(f"import {', '.join(options.imports)} before loading it")
-    extra_files = _as_text(module.extra_files, notes)
-    with replacing(options.out) as file:
-        save(program, file, extra_files)
-    print(printable(f"wrote {options.out}, which matches the original for {stated.describe()}"))
-    for note in notes:
-        print(printable(f"note: {note}"))
+    for line in [*(f"note: {note}" for note in notes), *(f"    {x}" for x in written.usage)]:
+        print(printable(line))
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("export", help="convert a TorchScript archive to a .pt2 file")
-    examples.add_model_options(parser)
-    parser.add_argument("out", metavar="OUT", help="the .pt2 file to write")
+    parser = commands.add_parser(
+        "export", help="write an archive or a decompiled folder as .pt2, ONNX or TorchScript"
+    )
+    examples.add_model_options(parser, "an archive or a decompiled folder")
+    parser.add_argument(
+        "out",
+        metavar="OUT",
+        type=pathlib.Path,
+        help="the file to write: .pt2 for torch.export, .onnx, or .pt, .ts or .jit for TorchScript",
+    )
     examples.add_example_options(parser)
+    parser.add_argument(
+        "--dynamic",
+        type=_axis,
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="INPUT:AXIS[=NAME]",
+        help="let an axis vary, as 0:2 does axis 2 of the first tensor; axes of one NAME are equal",
+    )
+    parser.add_argument(
+        "--dynamic-batch", action="store_true", help="let each first dimension vary"
+    )
+    parser.add_argument("--compile", action="store_true", help="compile the .pt2 with AOTInductor")
     parser.add_argument(
         "--method", default="forward", metavar="NAME", help="the method to export (forward)"
     )
@@ -109,10 +164,7 @@ def add_commands(commands: Any) -> None:
         type=_count,
         default=0,
         metavar="N",
-        help="call it N times first, to set up its state; the program goes on from that state",
-    )
-    parser.add_argument(
-        "--dynamic-batch", action="store_true", help="let each first dimension vary"
+        help="call it N times first, to set up its state; the file goes on from that state",
     )
     parser.add_argument("--eval", action="store_true", help="switch to evaluation mode first")
     parser.set_defaults(run=_export)

@@ -1,0 +1,123 @@
+"""What the writer of each format is given, and what it gives back."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import pathlib
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchshim._memory import is_out_of_memory
+from torchshim._trees import leaves
+from torchshim.deploy.free_axes import FreeAxes
+from torchshim.deploy.input_rules import InputRules
+from torchshim.deploy.sources import RejectedInputs, Source
+from torchshim.deploy.trials import Trials
+from torchshim.errors import TorchError
+from torchshim.migrate.export.entry import Export
+from torchshim.migrate.export.refusal import NotExportable, refusal
+
+
+def unique_names(paths: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    """Identifiers such as `state_0` for paths such as `state[0]`."""
+    names, used = [], set(taken)
+    for path in paths:
+        name = re.sub(r"\W+", "_", path).rstrip("_") or "input"
+        while name in used:
+            name += "_"
+        used.add(name)
+        names.append(name)
+    return names
+
+
+@dataclass
+class Job:
+    """A writer makes `path`, and any files that belong to it, in a scratch folder.
+
+    They are moved beside `destination` once the writer has checked them.
+    """
+
+    source: Source
+    method: str
+    axes: FreeAxes
+    path: pathlib.Path
+    destination: pathlib.Path
+    report: Callable[[str], None]
+    notes: list[str] = field(default_factory=list)
+    matched: list[str] = field(default_factory=list)
+    """The inputs on which the file gave the original's results."""
+    usage: list[str] = field(default_factory=list)
+    """Lines of Python that call the file, where that is not obvious."""
+
+    def _leaves(self) -> list[tuple[str, Any]]:
+        arguments = self.axes.arguments.items()
+        return [each for name, argument in arguments for each in leaves(argument, name)]
+
+    @property
+    def input_names(self) -> list[str]:
+        return unique_names(path for path, x in self._leaves() if isinstance(x, torch.Tensor))
+
+    def rules(self, program: torch.export.ExportedProgram) -> InputRules:
+        return InputRules(program, self.input_names)
+
+    def trials(self, rules: InputRules) -> Trials:
+        return Trials(self.source, self.method, self.axes, rules)
+
+    def _export(self) -> Export:
+        axes = self.axes
+        if axes.shared_names:
+            # A `Dim` makes axes equal, but torch refuses one if the model rules out any size.
+            with contextlib.suppress(NotExportable):
+                return self.source.export(self.method, axes.example, axes.for_torch(joined=True))
+        return self.source.export(self.method, axes.example, axes.for_torch())
+
+    def program(self) -> torch.export.ExportedProgram:
+        try:
+            program, notes = self._export()
+        except TorchError as error:
+            is_rejection = isinstance(error, RejectedInputs) or not isinstance(error, NotExportable)
+            if self.axes.has_grown and is_rejection and not is_out_of_memory(error):
+                self._blame_growth(error)
+            raise
+        self.notes += notes
+        return program
+
+    def _blame_growth(self, error: Exception) -> None:
+        with self.source.copy_of(self.method) as original:
+            self.axes.stated.passed_to(original)
+        raise refusal(
+            f"it takes {self.axes.stated.describe()}, but not {self.axes.example.describe()} "
+            f"({str(error).strip().splitlines()[-1]}); free all the axes that must be equal, "
+            "or give an example in which no free axis has size 1"
+        ) from error
+
+    def note_fixed_arguments(self) -> None:
+        """For a runtime that takes only tensors, and so cannot reject another value."""
+        plain = [(path, x) for path, x in self._leaves() if not isinstance(x, torch.Tensor)]
+        if plain:
+            fixed = ", ".join(f"{path} is always {value!r}" for path, value in plain)
+            self.notes.append(f"only tensors are inputs, so {fixed}")
+
+    def extra_texts(self, reader: str) -> dict[str, str]:
+        """The source's extra files for a format that holds only text, which `reader` reads."""
+        files, texts = self.source.extra_files, {}
+        for name, content in files.items():
+            try:
+                texts[name] = content.decode()
+            except UnicodeDecodeError:
+                encoded = f"{name}.base64"
+                while encoded in files:
+                    encoded += "_"
+                texts[encoded] = base64.b64encode(content).decode()
+                self.notes.append(
+                    f"a {self.path.suffix} file holds only text, "
+                    f"so the extra file {name} is {encoded}"
+                )
+        if texts:
+            self.notes.append(f"{reader} reads {', '.join(texts)}")
+        return texts

@@ -1,0 +1,121 @@
+"""Runs an exported program's graph again, in operators that keep their meaning in ONNX.
+
+Torch's ONNX exporter drops assertions, and ONNX has none. But reading past the end of a tensor is
+an error, so each assertion becomes such a read, on which an output depends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+
+from torchshim.deploy import torch_internals
+from torchshim.deploy.input_rules import InputRules
+from torchshim.migrate.export.refusal import refusal
+
+MESSAGE = "torchshim.message"
+"""The key under which the node of an assertion has its message."""
+
+_aten, _higher = torch.ops.aten, torch.ops.higher_order
+_CONVOLUTIONS = (_aten.conv1d.default, _aten.conv2d.default, _aten.conv3d.default)
+
+
+class Assertions:
+    """`one` is a tensor that is 1, and that cannot be computed if an assertion has failed."""
+
+    def __init__(self) -> None:
+        self.one: torch.Tensor | None = None
+
+    def include(self, one: torch.Tensor) -> None:
+        self.one = one if self.one is None else self.one * one
+
+    def require(self, flag: torch.Tensor, message: str = "an assertion failed") -> None:
+        ones = torch.ones(1, dtype=torch.int64, device=flag.device)
+        index = flag.reshape(()).logical_not().long()
+        self.include(
+            torch.onnx.ops.symbolic(
+                "Gather",
+                [ones, index],
+                dtype=ones.dtype,
+                shape=(),
+                metadata_props={MESSAGE: message},
+            )
+        )
+
+    def require_rules(self, rules: InputRules, inputs: list[torch.Tensor]) -> None:
+        """It reads sizes with ONNX's own operator, or torch would drop what it takes to be true."""
+        sizes = {
+            symbol: torch.onnx.ops.symbolic(
+                "Shape", [inputs[index]], dtype=torch.int64, shape=(inputs[index].dim(),)
+            )[axis]
+            for symbol, (index, axis) in rules.axes.items()
+        }
+        for expression, message in rules.conditions:
+            self.require(torch_internals.computed(expression, sizes), message)
+
+    def guarding(self, output: torch.Tensor) -> torch.Tensor:
+        if self.one is None:
+            return output
+        one = self.one.to(output.dtype)
+        return output & one if output.dtype == torch.bool else output * one
+
+
+def _asserts(value: object) -> bool:
+    graphs = value.modules() if isinstance(value, GraphModule) else ()
+    nodes = (node for each in graphs if isinstance(each, GraphModule) for node in each.graph.nodes)
+    return any(node.target in torch_internals.ASSERTIONS for node in nodes)
+
+
+def _is_widened(node: Node) -> bool:
+    """Whether a convolution is float64 only between two casts, as a quantized one is."""
+
+    def dtype(each: Any) -> Any:
+        return getattr(each.meta.get("val"), "dtype", None)
+
+    sources = [each.args[0] for each in node.all_input_nodes if each.target == _aten.to.dtype]
+    results = [each for each in node.users if dtype(each) is not None]
+    return (
+        dtype(node) == torch.float64
+        and len(sources) == len(node.all_input_nodes)
+        and all(each.target == _aten.to.dtype for each in results)
+        and all(dtype(each) != torch.float64 for each in [*sources, *results])
+    )
+
+
+class OnnxInterpreter(Interpreter):
+    def __init__(self, module: GraphModule, assertions: Assertions) -> None:
+        super().__init__(module)
+        self.extra_traceback, self._assertions = False, assertions
+
+    def _side(self, module: GraphModule) -> Callable[..., tuple[Any, ...]]:
+        def run(*operands: Any) -> tuple[Any, ...]:
+            inner = Assertions()
+            outputs = OnnxInterpreter(module, inner).run(*operands)
+            one = torch.ones((), dtype=torch.int64) if inner.one is None else inner.one.cpu()
+            return (*outputs, one)
+
+        return run
+
+    def run_node(self, n: Node) -> Any:
+        if n.target in _CONVOLUTIONS and _is_widened(n):
+            # ONNX Runtime has no float64 convolution.
+            (x, weight, *options), kwargs = self.fetch_args_kwargs_from_env(n)
+            return n.target(x.float(), weight.float(), *options, **kwargs).double()
+        return super().run_node(n)
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target in torch_internals.ASSERTIONS:
+            return self._assertions.require(*args)
+        if target is _higher.wrap_with_set_grad_enabled:
+            return OnnxInterpreter(args[1], self._assertions).run(*args[2:])
+        if not any(map(_asserts, args)):
+            return super().call_function(target, args, kwargs)
+        if target is not _higher.cond:
+            raise refusal(f"ONNX would lose an assertion inside {target}")
+        flag, then, otherwise, operands = args
+        *outputs, one = target(flag, self._side(then), self._side(otherwise), operands)
+        self._assertions.include(one)
+        return tuple(outputs)

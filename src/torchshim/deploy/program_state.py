@@ -1,0 +1,109 @@
+"""The tensors that an exported program holds, and which of them a call changes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from torchshim import _torch
+from torchshim._memory import is_out_of_memory
+from torchshim.tracing.example import Arguments
+from torchshim.tracing.randomness import Replay
+
+
+class Held(NamedTuple):
+    """A weight, buffer or constant that the graph uses, and the name of its placeholder."""
+
+    attribute: str
+    placeholder: str
+    tensor: torch.Tensor
+    may_change: bool
+
+
+def _only_reads(node: torch.fx.Node) -> bool:
+    """The schemas of the norms do not say that they update their running statistics."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or "batch_norm" in schema.name or "instance_norm" in schema.name:
+        return False
+    return not any(argument.alias_info for argument in schema.arguments)
+
+
+def held_tensors(program: torch.export.ExportedProgram) -> list[Held]:
+    values = {**program.constants, **program.state_dict}
+    users = {node.name: node.users for node in program.graph.nodes if node.op == "placeholder"}
+    found = []
+    for spec in program.graph_signature.input_specs:
+        name, attribute = spec.arg.name, str(spec.target)
+        if spec.kind.name != "USER_INPUT" and users[name]:
+            may_change = not all(map(_only_reads, users[name]))
+            found.append(Held(attribute, name, values[attribute], may_change))
+    return found
+
+
+def _is_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+class _Watch:
+    """A version counts a write that changed no value. Batch norm changes values and counts none."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._version = tensor, _torch.version_of(tensor)
+        self._before = tensor.detach().clone()
+
+    @property
+    def is_changed(self) -> bool:
+        is_counted = _torch.version_of(self._tensor) != self._version
+        return is_counted or not _is_equal(self._before.to_dense(), self._tensor.to_dense())
+
+    def restore(self) -> None:
+        if self.is_changed:
+            self._tensor.detach().copy_(self._before)
+
+
+@contextlib.contextmanager
+def _keeping_state(program: torch.export.ExportedProgram) -> Iterator[list[tuple[Held, _Watch]]]:
+    watches = [(each, _Watch(each.tensor)) for each in held_tensors(program) if each.may_change]
+    try:
+        with torch.no_grad():
+            yield watches
+    finally:
+        for _, watch in watches:
+            watch.restore()
+
+
+def _call(program: torch.export.ExportedProgram, arguments: Arguments) -> Any:
+    module = program.module()
+    return Replay(0).call(lambda: module(*arguments.args, **arguments.kwargs))
+
+
+class Writes(NamedTuple):
+    """What each call changes: held tensors, and the numbers of its own tensor arguments."""
+
+    state: list[Held]
+    arguments: list[int]
+
+
+def observed_writes(program: torch.export.ExportedProgram, example: Arguments) -> Writes:
+    """One call shows them all, as no branch of a graph may write to what is outside it."""
+    arguments = example.fresh()
+    given = list(map(_Watch, arguments.arrays()))
+    with _keeping_state(program) as watches:
+        _call(program, arguments)
+        state = [each for each, watch in watches if watch.is_changed]
+    return Writes(state, [index for index, watch in enumerate(given) if watch.is_changed])
+
+
+def accepts(program: torch.export.ExportedProgram, arguments: Arguments) -> bool:
+    """Whether a call gives a result. The program keeps its state."""
+    try:
+        with _keeping_state(program):
+            _call(program, arguments.fresh())
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return True

@@ -1,0 +1,119 @@
+"""The models that can be exported: a TorchScript module, and a decompiled folder."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchshim._checks import instance, wrong_type
+from torchshim._memory import is_out_of_memory
+from torchshim._text import one_line
+from torchshim.deploy.eager_export import export_eager
+from torchshim.deploy.folder import Folder, open_folder
+from torchshim.deploy.torchscript import NotScriptable, scripted
+from torchshim.jit.module import Module
+from torchshim.jit.sharing import compiled_module
+from torchshim.migrate.copies import deep_copy, return_freed_memory, scratch_copy
+from torchshim.migrate.export.entry import Export, checked_export
+from torchshim.migrate.export.refusal import NotExportable, refusal
+from torchshim.migrate.revival import load_revived
+from torchshim.tracing.comparison import Model
+from torchshim.tracing.example import Arguments
+
+
+def _require_method(method: str, methods: list[str]) -> None:
+    if instance("method", method, str) not in methods:
+        names = ", ".join(methods) or "none"
+        raise refusal(f"it has no method {method!r}; choose one of its methods: {names}")
+
+
+class ModuleSource:
+    def __init__(self, module: Module, notes: list[str]) -> None:
+        self.opened = self.model = module
+        self.notes, self.extra_files = notes, module.extra_files
+
+    def signature(self, method: str) -> inspect.Signature:
+        _require_method(method, list(self.model.methods))
+        return self.model.method(method).python_signature(as_torch=True)
+
+    def _bound(self, module: Module, method: str) -> Model:
+        return lambda *args, **kwargs: module.call(
+            method, args, kwargs or None, hooks=True, as_torch=True
+        )
+
+    def bound(self, method: str) -> Model:
+        """The method itself, whose calls change the source's state."""
+        return self._bound(self.model, method)
+
+    @contextlib.contextmanager
+    def copy_of(self, method: str) -> Iterator[Model]:
+        with scratch_copy(self.model) as twin:
+            yield self._bound(twin, method)
+        return_freed_memory()
+
+    def export(self, method: str, example: Arguments, dynamic_shapes: Any) -> Export:
+        return checked_export(self.model, method, example, dynamic_shapes)
+
+
+class FolderSource:
+    """The folder's own Python is the original, which the result must match."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.opened, self.model = folder, folder.model
+        self.notes, self.extra_files = list[str](), folder.extra_files
+
+    def signature(self, method: str) -> inspect.Signature:
+        _require_method(method, self.opened.methods)
+        return inspect.signature(getattr(self.model, method))
+
+    def _call(self, model: torch.nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with self.opened.imports():
+                return (model if method == "forward" else getattr(model, method))(*args, **kwargs)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            problem = f"the model rejects these inputs: {type(error).__name__}: {error}"
+            raise RejectedInputs(one_line(problem)) from error
+
+    def bound(self, method: str) -> Model:
+        return functools.partial(self._call, self.model, method)
+
+    @contextlib.contextmanager
+    def copy_of(self, method: str) -> Iterator[Model]:
+        yield functools.partial(self._call, deep_copy(self.model), method)
+
+    def export(self, method: str, example: Arguments, dynamic_shapes: Any) -> Export:
+        """As TorchScript where it compiles, since only then are branches and state followed."""
+        with self.copy_of(method) as model:
+            example.passed_to(model)
+        try:
+            module = scripted(self.opened)
+        except NotScriptable as obstacle:
+            with self.opened.imports():
+                return export_eager(self.model, method, example, dynamic_shapes, str(obstacle))
+        return checked_export(module, method, example, dynamic_shapes)
+
+
+class RejectedInputs(NotExportable):
+    """A folder's model raised an error."""
+
+
+Source = ModuleSource | FolderSource
+
+
+def open_source(source: object, device: str | None = None) -> Source:
+    if (module := compiled_module(source)) is not None:
+        return ModuleSource(module, [])
+    if not isinstance(source, (str, os.PathLike)):
+        expected = "a Module, or the path of an archive or a decompiled folder"
+        raise wrong_type("the source", expected, source)
+    if os.path.isdir(source):
+        return FolderSource(open_folder(source, device))
+    return ModuleSource(*load_revived(source, device))

@@ -1,0 +1,110 @@
+"""The private parts of torch that writing ONNX models and compiled packages relies on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import sympy
+import torch
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.reference import TensorReferenceAnalysis
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from torchshim import _torch
+
+ASSERTIONS = (torch.ops.aten._assert_async.msg, torch.ops.aten._assert_async.default)
+
+
+def expression_of(size: int | torch.SymInt) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def example_and_guards(sizes: Sequence[Any]) -> tuple[dict[Any, int], list[Any]]:
+    """The example's value of each symbol behind these sizes, and all that torch assumed of them."""
+    shapes = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+    if shapes is None:
+        return {}, []
+    return _torch.example_values(shapes), [shapes.replace(guard.expr) for guard in shapes.guards]
+
+
+def floor_divided(dividend: Any, divisor: Any) -> Any:
+    return FloorDiv(dividend, divisor)
+
+
+def can_fail(guard: Any) -> bool:
+    """False only if the guard surely holds while each of its symbols is at least 2."""
+    ranges = dict.fromkeys(guard.free_symbols, ValueRanges(2, int_oo))
+    return bool(bound_sympy(guard, ranges).lower != sympy.true)
+
+
+class _TensorArithmetic(TensorReferenceAnalysis):
+    """Torch's table lacks the operators whose results differ from C's for negative numbers."""
+
+    mod = python_mod = staticmethod(torch.remainder)  # type: ignore[assignment]
+
+    @staticmethod
+    def int_truediv(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return a.double() / b.double()
+
+    @staticmethod
+    def sym_sum(terms: Sequence[torch.Tensor]) -> torch.Tensor:
+        return functools.reduce(torch.add, terms)
+
+
+def computed(expression: Any, sizes: Mapping[Any, torch.Tensor]) -> torch.Tensor:
+    """A sympy expression, worked out with tensor operators."""
+    result: torch.Tensor = sympy_interp(_TensorArithmetic, dict(sizes), expression)
+    return result
+
+
+def as_cpp(expression: Any) -> str:
+    from torch.utils._sympy.printers import CppPrinter
+
+    return str(CppPrinter().doprint(expression))
+
+
+def unflattened(program: torch.export.ExportedProgram, outputs: Sequence[Any]) -> Any:
+    """The program's result, from the flat list that its graph gives."""
+    return program.call_spec.out_spec.unflatten(outputs)
+
+
+@contextlib.contextmanager
+def checking_inputs_with(source: Callable[[], str]) -> Iterator[None]:
+    """Makes each call of a package compiled meanwhile run `check_inputs` from this C++ source.
+
+    AOTInductor's own checks run only under an environment variable, reject the size 1, and miss
+    most rules. This holds for the whole process meanwhile.
+    """
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    generate_torchs = CppWrapperCpu.generate_input_output_runtime_checks
+
+    def generate(wrapper: Any) -> None:
+        generate_torchs(wrapper)
+        splice = getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)
+        splice(f"{source()}\n#define __check_inputs_outputs(in, out) check_inputs(in)\n")
+
+    with patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", generate):
+        yield
+
+
+def compile_package(
+    program: torch.export.ExportedProgram, path: str, metadata: dict[str, str]
+) -> None:
+    from torch._inductor import aoti_compile_and_package
+
+    # Inductor's own random operators would draw other numbers than the original's.
+    settings = {"aot_inductor.metadata": metadata, "fallback_random": True}
+    aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+
+
+def load_package(path: str) -> Any:
+    from torch._inductor import aoti_load_package
+
+    return aoti_load_package(path)

@@ -1,0 +1,99 @@
+"""Runs a written file in its own runtime, beside the original."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from torchshim._memory import is_out_of_memory
+from torchshim._text import one_line
+from torchshim.deploy.free_axes import FreeAxes, with_shapes
+from torchshim.deploy.input_rules import InputRules
+from torchshim.deploy.sources import Source
+from torchshim.errors import TorchError
+from torchshim.migrate.export.refusal import NotExportable
+from torchshim.tracing.compare import difference
+from torchshim.tracing.comparison import Comparison, Model
+from torchshim.tracing.example import Arguments
+from torchshim.tracing.randomness import Replay
+
+# State that is carried over wrongly may take a few calls to show.
+_CALLS = 4
+
+
+class _Trial(NamedTuple):
+    """Calls in a row from the first state. A probe's sizes are our choice, and not the user's."""
+
+    arguments: Arguments
+    comparison: Comparison
+    is_probe: bool
+
+
+class Trials:
+    """Records the original's results at once, so that its copy is gone when a runtime is loaded."""
+
+    def __init__(self, source: Source, method: str, axes: FreeAxes, rules: InputRules) -> None:
+        self._source, self._method = source, method
+        self._trials = [_Trial(axes.stated, self._expected(axes.stated), False)]
+        if axes.has_grown:
+            self._trials.append(_Trial(axes.example, self._expected(axes.example), False))
+        for options in rules.probes():
+            resized = [with_shapes(axes.example, shapes) for shapes in options]
+            tried = {each.arguments.describe() for each in self._trials}
+            if not resized or resized[0].describe() not in tried:
+                self._trials += list(self._first_accepted(resized))
+
+    def _expected(self, arguments: Arguments, seed: int = 0) -> Comparison:
+        def record(grad: bool) -> Comparison:
+            with self._source.copy_of(self._method) as original, torch.set_grad_enabled(grad):
+                return Comparison(original, [arguments] * _CALLS, Replay(seed))
+
+        try:
+            return record(grad=False)
+        except TorchError:
+            return record(grad=True)  # The model may call autograd itself.
+
+    def _first_accepted(self, options: Sequence[Arguments]) -> Iterator[_Trial]:
+        for arguments in options:
+            try:
+                yield _Trial(arguments, self._expected(arguments), True)
+                return
+            except TorchError as error:  # A size that the original rejects proves nothing.
+                if is_out_of_memory(error):
+                    raise
+
+    def _hint(self, trial: _Trial) -> str:
+        if difference(trial.comparison.expected, self._expected(trial.arguments, 1).expected):
+            if self._source.model.training:
+                return ". It draws random numbers in training mode: --eval or eval() changes that"
+            return (
+                ". The model draws random numbers, and this runtime draws others, so it cannot be "
+                "checked: decompile it, and make those numbers an argument"
+            )
+        return ""
+
+    def run(
+        self, what: str, start: Callable[[], Model], may_reject: Callable[[Arguments], bool]
+    ) -> list[str]:
+        """Raises unless each trial matches. Returns a description of the inputs that did.
+
+        `start` gives the runtime's model in its first state. `may_reject` says whether the
+        exported program raises for some inputs, which a note has then told the user.
+        """
+        matched = []
+        for trial in self._trials:
+            with torch.no_grad():
+                mismatch = trial.comparison.mismatch(start())
+            if mismatch is None:
+                matched.append(trial.arguments.describe())
+                continue
+            error = mismatch.error
+            is_rejected = error is not None and mismatch.call == 0 and not is_out_of_memory(error)
+            if not (is_rejected and trial.is_probe and may_reject(trial.arguments)):
+                call = f"in call {mismatch.call + 1} " if mismatch.call else ""
+                hint = "" if error else self._hint(trial)
+                problem = f"cannot export the model: {what} is wrong {call}{mismatch}{hint}"
+                raise NotExportable(one_line(problem)) from error
+        return matched

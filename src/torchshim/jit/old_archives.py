@@ -43,6 +43,8 @@ def explain_old_archive(missing: str, message: str) -> str | None:
         )
     if namespace == "aten" and missing.removeprefix("aten::") in REMOVED_OPERATORS:
         return f"calls {missing}{place_in(message)}, which torch has removed: {DECOMPILE}"
+    if re.search(r"Expected a value of type '[\w.]+PackedParamsBase.* found type 'Tensor", message):
+        return f"has quantized layers from before torch 1.6, which this torch rejects: {DECOMPILE}"
     return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
@@ -22,6 +23,7 @@ from torchshim.migrate.revival.packed_layers import (
     Unreadable,
     unpack_layers,
 )
+from torchshim.migrate.revival.quantized_layers import DECLARATION, retype_packed_weights
 
 
 class Revival(NamedTuple):
@@ -47,6 +49,8 @@ def _read(archive: OpenArchive, *, only_code: bool = False) -> Records:
 def _refusing(archive: OpenArchive) -> Iterator[None]:
     try:
         yield
+    except BadArchive:
+        raise
     except (ValueError, RecursionError) as error:
         cause = "uses a packed weight in an unknown way, at " * isinstance(error, Unreadable)
         problem = one_line(f"needs an older torch, and cannot be brought back: {cause}{error}")
@@ -60,51 +64,74 @@ def member_note(archive: OpenArchive) -> str:
     )
 
 
-def _mobile_note(layers: int) -> str:
-    return (
-        f"{layers} of XNNPACK's packed layers became ordinary ones with new names; "
-        "optimize_for_mobile had folded any batch norm into them, removed any dropout, and made "
-        "the other weights constants"
-    )
+def _try_loading(archive: OpenArchive, device: object) -> Module | None:
+    with contextlib.suppress(BadArchive):
+        module: Module = archive.load(device)
+        return module
+    return None
+
+
+class _Rewriter:
+    """Reads the tensors of an archive only once there is something to rewrite."""
+
+    def __init__(self, archive: OpenArchive) -> None:
+        self.archive = archive
+        self.replaced: list[str] = []
+        self.notes = [member_note(archive)] if archive.member else []
+
+    @functools.cached_property
+    def records(self) -> Records:
+        return _read(self.archive)
+
+    def unpack_layers(self) -> None:
+        self.replaced.append("XNNPACK's packed layers")
+        with _refusing(self.archive):
+            if layers := unpack_layers(self.records):
+                self.notes.append(
+                    f"{layers} of XNNPACK's packed layers became ordinary ones with new names; "
+                    "optimize_for_mobile had folded any batch norm into them"
+                )
+
+    def retype_quantized_layers(self) -> None:
+        self.replaced.append("quantized layers from before torch 1.6")
+        with _refusing(self.archive):
+            retype_packed_weights(self.records)
+        self.notes.append("its quantized layers are older than torch 1.6, and may round otherwise")
+
+    def replace_calls(self, operators: list[str]) -> None:
+        calls = [STRICTER_OPERATORS.get(name, name) for name in operators]
+        self.replaced += calls
+        with _refusing(self.archive):
+            replace_old_calls(self.records, operators)
+        self.notes.append(f"rewritten to mean what it did in an older torch: {', '.join(calls)}")
+        if {"eig", "symeig"} & set(operators):
+            self.notes.append("an eigenvector may have the other sign than it had in that torch")
+
+    def load(self, device: object) -> Module:
+        archive = self.archive
+        if self.replaced:
+            archive = archive_in_memory(archive.name, zip_of(self.records))
+        module: Module = archive.load(device)
+        return module
 
 
 def revive(archive: OpenArchive, device: object = None) -> Revival:
+    """Raises BadArchive if the archive does not load even after rewriting."""
     code = without_strings(text_of(_read(archive, only_code=True)))
-    removed = sorted(set(calls_of(REMOVED_OPERATORS).findall(code)))
+    rewriter, original = _Rewriter(archive), _try_loading(archive, device)
     # A module of a package also has the constants of those that were saved before it.
-    is_packed = PACKED.search(code) is not None or CONTEXTS_RECORD in records_of(archive.zip)
-    replaced, records = ["XNNPACK's packed layers"] * is_packed + removed, None
-    notes = [member_note(archive)] if archive.member else []
-
-    def rewritten(records: Records) -> Module:
-        module: Module = archive_in_memory(archive.name, zip_of(records)).load(device)
-        return module
-
-    original: Module | None = None
-    if replaced:
-        records = _read(archive)
-        with _refusing(archive):
-            if is_packed and (layers := unpack_layers(records)):
-                notes.append(_mobile_note(layers))
-            if removed:
-                replace_old_calls(records, removed)
-        module = rewritten(records)
-        with contextlib.suppress(BadArchive):
-            original = archive.load(device)
-    else:
-        module = original = archive.load(device)
+    if PACKED.search(code) or CONTEXTS_RECORD in records_of(archive.zip):
+        rewriter.unpack_layers()
+    if original is None and DECLARATION in code:
+        rewriter.retype_quantized_layers()
+    if removed := set(calls_of(REMOVED_OPERATORS).findall(code)):
+        rewriter.replace_calls(sorted(removed))
+    module = rewriter.load(device) if rewriter.replaced or original is None else original
     # Whether these calls are old depends on their arguments, which only the loaded graphs show.
-    if calls_of(STRICTER_OPERATORS).search(code) and (stricter := sorted(old_arguments(module))):
-        records = records or _read(archive)
-        with _refusing(archive):
-            replace_old_calls(records, stricter)
-        module = rewritten(records)
-        replaced += [STRICTER_OPERATORS[name] for name in stricter]
-    if calls := replaced[is_packed:]:
-        notes.append(
-            f"these calls of torch 1.x were rewritten to mean the same: {', '.join(calls)}"
-        )
-    return Revival(module, original, replaced, notes)
+    if calls_of(STRICTER_OPERATORS).search(code) and (stricter := old_arguments(module)):
+        rewriter.replace_calls(sorted(stricter))
+        module = rewriter.load(device)
+    return Revival(module, original, rewriter.replaced, rewriter.notes)
 
 
 def revive_file(path: Path | IO[bytes], device: object = None) -> Revival:

@@ -12,7 +12,7 @@ from torchshim.tensor import Tensor
 _MASKED = ("masked_fill", "masked_fill_", "masked_scatter", "masked_scatter_", "masked_select")
 STRICTER_OPERATORS = {
     "stft": "stft without return_complex",
-    "istft": "istft of a tensor that may be real",
+    "istft": "istft (if its input is real)",
     **{name: f"{name} with a uint8 mask" for name in _MASKED},
 }
 
@@ -23,6 +23,7 @@ _KEEP_DTYPE = {
     *("bitwise_not", "chunk", "clone", "contiguous", "detach", "expand", "expand_as", "flatten"),
     *("flip", "narrow", "permute", "repeat", "reshape", "select", "slice", "squeeze", "t"),
     *("transpose", "tril", "tril_", "triu", "triu_", "unsqueeze", "unsqueeze_", "view"),
+    *("conj", "index", "index_select", "masked_fill", "pad", "roll", "view_as"),
 }
 _ARITHMETIC = {"add", "div", "mul", "sub"}
 _MAX_STEPS = 50
@@ -83,13 +84,21 @@ def _is_old(node: Node, owner: Module) -> bool:
     return _dtype(node.inputs[1], owner) == "uint8"
 
 
-def old_arguments(module: Module) -> set[str]:
-    """The operators among `STRICTER_OPERATORS` that have such a call, in any method."""
-    found = set()
-    for _, owner in module.named_modules():
-        for method in owner.methods:
+def _all_nodes(owner: Module, *, with_forward: bool = True) -> Iterator[tuple[Node, Module]]:
+    """A submodule's `forward` is read inside its caller, where more is known of its arguments."""
+    is_inlined = "forward" in owner.methods
+    for method in owner.methods:
+        if with_forward or method != "forward":
             for node in _nodes(owner.method(method).inlined_graph):
-                name = node.kind.removeprefix("aten::")
-                if name in STRICTER_OPERATORS and name not in found and _is_old(node, owner):
-                    found.add(name)
-    return found
+                is_inlined &= node.kind != "prim::CallMethod"
+                yield node, owner
+    for _, child in owner.named_children():
+        yield from _all_nodes(child, with_forward=with_forward and not is_inlined)
+
+
+def old_arguments(module: Module) -> set[str]:
+    """The operators among `STRICTER_OPERATORS` that have such a call."""
+    calls = ((node.kind.removeprefix("aten::"), node, owner) for node, owner in _all_nodes(module))
+    return {
+        name for name, node, owner in calls if name in STRICTER_OPERATORS and _is_old(node, owner)
+    }

@@ -157,9 +157,11 @@ def _listed(places: list[str]) -> str:
 
 def follow_the_mode(program: Program) -> None:
     if program.is_frozen:
+        has_layers = any(child.layer for child in program.root.children.values())
+        weights = "any weights outside the layers" if has_layers else "the weights"
         program.notes.append(
             ".train() changes nothing: freezing removed dropout and the layers' structure, and "
-            "made constants of the weights, which are now buffers"
+            f"made constants of {weights}, which are now buffers"
         )
         return
     traced = [f for f in program.functions if f.is_traced and f.owner and f.owner.is_module]

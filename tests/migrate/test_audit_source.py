@@ -186,6 +186,8 @@ def test_the_list_is_what_compat_replaces_and_torch_lacks():
         ("torch, nn = try_import_torch()\ntorch.jit.load(path)", 1),
         ("from .backend import torch as th\nth.jit.load(path)", 1),
         ("th = pytest.importorskip('torch')\nth.jit.load(path)", 1),
+        ("from torch import jit\n@jit.script\ndef f(): pass", 1),
+        ("import torch as th\ndef f():\n  global J\n  J = th.jit\ndef g():\n  J.load.__doc__", 1),
         ("import paddle as torch\ntorch.jit.load(path)", 0),
         ("import torch\nfrom paddle import jit\njit.load(path)", 0),
         ("import torch\nfrom numba import jit\n@jit\ndef load(): jax.jit(load)", 0),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import importlib.util
 import itertools
 import re
 import symtable
@@ -21,7 +22,7 @@ from torchshim.migrate.audit.source.uses import Unit, find_uses, may_have_uses
 _MIB = 2**20
 _MOST_READ_MIB = 256
 _MOST_PARSED_MIB = 4  # A syntax tree takes up to several hundred times the memory of its text.
-_MOST_CHECKED_FOR_SYNTAX = 24 * _MIB
+_MOST_CHECKED_FOR_SYNTAX = 16 * _MIB
 _TOO_SHORT_TO_CRASH = 50_000
 _SHEBANG = re.compile(rb"#![^\n]*\bpython")
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
@@ -64,22 +65,23 @@ def largest_to_parse(sizes: Iterable[int]) -> int:
     return _MOST_PARSED_MIB * _MIB
 
 
-def _parse(code: str | bytes, cell: int | None = None) -> ast.Module:
+def _parse(code: str | bytes, cell: int | None = None) -> Unit:
     where = [] if cell is None else [f"cell {cell}"]
     if len(code) > _MOST_PARSED_MIB * _MIB:
         raise _Unparsed(f"{', '.join(where) or 'it'} has more than {_MOST_PARSED_MIB} MiB of code")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # such as for an invalid escape sequence
+            text = code if isinstance(code, str) else importlib.util.decode_source(code)
             if sys.version_info < (3, 11) and len(code) > _TOO_SHORT_TO_CRASH:
                 # There `ast.parse` crashes on a very deep tree, for which this raises an error.
                 with contextlib.suppress(SyntaxError):
-                    symtable.symtable(code, "", "exec")  # type: ignore[arg-type, unused-ignore]
-            return ast.parse(code)
+                    symtable.symtable(text, "", "exec")
+            return Unit(ast.parse(text), text, cell)
     except SyntaxError as error:
         where += [f"line {error.lineno}"] if error.lineno else []
         cause = error.msg
-    except ValueError as error:
+    except (ValueError, LookupError) as error:
         cause = str(error)
     except (RecursionError, MemoryError):
         cause = "it is nested too deeply"
@@ -93,10 +95,10 @@ def _read_python(data: bytes, largest_parsed: int) -> Source:
     if not is_suspect and len(data) > largest_parsed:
         return Source(only_searched=True)
     try:
-        tree = _parse(data)
+        unit = _parse(data)
     except _Unparsed as error:
         return Source(problem=str(error), may_hide_uses=is_suspect)
-    return Source(find_uses([Unit(tree, data.splitlines())]) if is_suspect else [])
+    return Source(find_uses([unit]) if is_suspect else [])
 
 
 def _read_notebook(data: bytes) -> Source:
@@ -105,17 +107,17 @@ def _read_notebook(data: bytes) -> Source:
     except (ValueError, TypeError) as error:
         problem = f"it does not parse as a notebook ({one_line(str(error)[:200])})"
         return Source(problem=problem, may_hide_uses=True)
-    texts = [cell.python.encode(errors="replace") for cell in cells]
-    is_suspect = may_have_uses(b"\n".join(texts))
+    is_suspect = may_have_uses("\n".join(cell.python for cell in cells).encode(errors="replace"))
     source, shared, programs = Source(), list[Unit](), list[Unit]()
-    for cell, text in zip(cells, texts, strict=True):
+    for cell in cells:
         try:
-            unit = Unit(_parse(cell.python, cell.number), text.splitlines(), cell.number)
-            (programs if cell.is_program else shared).append(unit)
+            (programs if cell.is_program else shared).append(_parse(cell.python, cell.number))
         except _Unparsed as error:
             source.problem, source.may_hide_uses = source.problem or str(error), is_suspect
     if is_suspect:
-        uses = [use for units in [shared, *zip(programs)] for use in find_uses(units)]
+        uses = [
+            use for units in [shared, *([unit] for unit in programs)] for use in find_uses(units)
+        ]
         source.uses = sorted(uses, key=lambda use: use["cell"])
     return source
 

@@ -74,6 +74,15 @@ def bindings_at(name: str, place: Place) -> Iterator[Binding]:
         place = scope.outer
 
 
+def _spans(node: ast.stmt | ast.excepthandler | ast.match_case, lines: list[int]) -> bool:
+    """The lines are sorted."""
+    if isinstance(node, ast.match_case):
+        return True
+    first = (getattr(node, "decorator_list", None) or [node])[0].lineno
+    index = bisect.bisect_left(lines, first)
+    return index < len(lines) and lines[index] <= (node.end_lineno or first)
+
+
 class Namespace:
     """The variables of one file, or of all the cells of a notebook."""
 
@@ -83,12 +92,12 @@ class Namespace:
         self._module = Scope()
         self._numbers = itertools.count()
 
-    def add(self, tree: ast.Module) -> list[tuple[ast.AST, Place]]:
-        """Notes what the code binds, and gives each statement and clause with its place."""
+    def add(self, tree: ast.Module, lines: list[int]) -> list[tuple[ast.AST, Place]]:
+        """Gives each statement and clause that spans one of the lines, and notes what it binds."""
         placed = []
         # A chain of `elif` nests deeper than Python may recurse.
         pending: list[tuple[ast.AST, Scope, tuple[int, ...]]]
-        pending = [(node, self._module, ()) for node in reversed(tree.body)]
+        pending = [(node, self._module, ()) for node in reversed(tree.body) if _spans(node, lines)]
         while pending:
             node, scope, branches = pending.pop()
             place = Place(scope, branches, next(self._numbers))
@@ -105,7 +114,7 @@ class Namespace:
                 if suite := getattr(node, name, None):
                     inner = branches if always_runs else (*branches, next(self._numbers))
                     self._note_clause(node, name, Place(scope, inner, place.order))
-                    for child in reversed(suite):
+                    for child in (child for child in reversed(suite) if _spans(child, lines)):
                         is_choice = name in ("handlers", "cases")
                         own = (*branches, next(self._numbers)) if is_choice else inner
                         pending.append((child, scope, own))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchshim.migrate.audit.source.scopes import (
@@ -40,17 +40,19 @@ _STAR_IMPORTS = {"torch.jit": [name for name in REMOVED if name != "script_metho
 _IMPORTERS = "import_module", "importorskip"
 _COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 
-_NAMES = "|".join(REMOVED).encode()
-_NAME = re.compile(rb"\b(?:%s)\b" % _NAMES)
-# Each use has the word `jit` somewhere, and not as in `jit(f)` or `jit.export`.
-_JIT = re.compile(rb"jit\b(?<!\wjit)(?<!@jit)(?<!@triton\.jit)(?!\(|\.(?!(?:%s)\b)\w)" % _NAMES)
+_NAMES = "|".join(REMOVED)
+_NAME = re.compile(rf"\b(?:{_NAMES})\b".encode())
+# Each use has the word `jit` somewhere, and not as in `@jit`, `jit(f)` or `jit.export`.
+_JIT = re.compile(
+    rf"jit\b(?<!\wjit)(?<!@triton\.jit)(?:\.(?:{_NAMES})\b|(?<!@jit)(?!\(|\.\w))".encode()
+)
 
 
 class Unit(NamedTuple):
     """A file or a cell that has been parsed."""
 
     tree: ast.Module
-    lines: list[bytes]
+    text: str
     cell: int | None = None
 
 
@@ -135,9 +137,7 @@ def _references(root: ast.AST, place: Place) -> Iterator[tuple[ast.expr, Place]]
         pending += ((child, place) for child in children)
 
 
-def _uses_in(
-    statement: ast.AST, place: Place, values: _Values, is_marked: list[bool]
-) -> Iterator[tuple[int, int, str]]:
+def _uses_in(statement: ast.AST, place: Place, values: _Values) -> Iterator[tuple[int, int, str]]:
     """The line, the column and the function, without those of the statements inside it."""
     if isinstance(statement, ast.ImportFrom):
         if statement.module == "torch.jit" and not statement.level:
@@ -146,31 +146,46 @@ def _uses_in(
                     yield alias.lineno, alias.col_offset, f"torch.jit.{alias.name}"
         return
     for part in ast.iter_child_nodes(statement):
-        if isinstance(part, (ast.stmt, ast.excepthandler, ast.match_case)):
-            continue
-        if isinstance(part, ast.expr) and not any(is_marked[part.lineno - 1 : part.end_lineno]):
-            continue
-        for node, inner in _references(part, place):
-            for name in sorted(values.of(node, inner) & _FUNCTIONS):
-                # Where a chain of attributes spans lines, the function's name is on the last.
-                end = node.args[1] if isinstance(node, ast.Call) else node
-                yield end.end_lineno or end.lineno, end.end_col_offset or 0, name
+        if not isinstance(part, (ast.stmt, ast.excepthandler, ast.match_case)):
+            for node, inner in _references(part, place):
+                for name in sorted(values.of(node, inner) & _FUNCTIONS):
+                    # Where a chain of attributes spans lines, the function's name is on the last.
+                    end = node.args[1] if isinstance(node, ast.Call) else node
+                    yield end.end_lineno or end.lineno, end.end_col_offset or 0, name
 
 
-def find_uses(units: Iterable[Unit]) -> list[dict[str, int | str]]:
-    """The units share their variables, as the cells of a notebook do."""
-    namespace, values = Namespace(_STAR_IMPORTS), _Values()
-    placed = [(unit, namespace.add(unit.tree)) for unit in units]
-    aliases = {name for name, one in namespace.bound if values.of_binding(one) & _FUNCTIONS}
-    # Looking into every expression would take longer than parsing, so lines are sifted first.
-    words = {*REMOVED, *(name.rpartition(".")[2] for name in aliases)}
-    marker = re.compile("|".join(words).encode())
+def _lines_with(pattern: re.Pattern[str], text: str) -> list[int]:
+    lines, line, position = [], 1, 0
+    for found in pattern.finditer(text):
+        if not text[found.start() - 1 : found.start()].isalnum():
+            line += text.count("\n", position, position := found.start())
+            lines.append(line)
+    return lines
+
+
+def _pattern_of(aliases: set[str], functions: set[str]) -> re.Pattern[str]:
+    """It leaves out a mention such as `torch.nn`, which leads to no removed function."""
+    modules = rf"(?:{'|'.join(sorted(aliases))})\b(?!\.(?!(?:jit|{_NAMES})\b)\w)"
+    return re.compile("|".join([modules, *(rf"{name}\b" for name in sorted(functions))]))
+
+
+def find_uses(units: Sequence[Unit]) -> list[dict[str, int | str]]:
+    """The units share their variables, as the cells of a notebook do.
+
+    Visiting every statement would take several times as long as parsing. So only those that mention
+    an alias are visited, again and again until no new alias turns up.
+    """
+    aliases, functions, known = {"torch", "jit"}, set[str](), 0
+    while len(aliases) + len(functions) > known:
+        known, pattern = len(aliases) + len(functions), _pattern_of(aliases, functions)
+        namespace, values = Namespace(_STAR_IMPORTS), _Values()
+        placed = [namespace.add(unit.tree, _lines_with(pattern, unit.text)) for unit in units]
+        for name, binding in namespace.bound:
+            if followed := values.of_binding(binding) & _FOLLOWED:
+                (functions if followed & _FUNCTIONS else aliases).add(name.rpartition(".")[2])
     uses: list[dict[str, int | str]] = []
-    for unit, statements in placed:
-        is_marked = [not line.isascii() or bool(marker.search(line)) for line in unit.lines]
-        found = (
-            use for node, place in statements for use in _uses_in(node, place, values, is_marked)
-        )
+    for unit, statements in zip(units, placed, strict=True):
+        found = sorted(use for node, place in statements for use in _uses_in(node, place, values))
         cell = {} if unit.cell is None else {"cell": unit.cell}
-        uses += ({**cell, "line": line, "name": name} for line, _, name in sorted(found))
+        uses += ({**cell, "line": line, "name": name} for line, _, name in found)
     return uses

@@ -313,7 +313,7 @@ def example_values(shape_env: Any) -> dict[Any, int]:
 
 def as_python(expression: Any, names: dict[Any, str]) -> str:
     """A sympy expression over sizes as text, with names in the place of some of its parts."""
-    import sympy  # type: ignore[import-untyped]
+    import sympy
     from torch.utils._sympy.printers import PythonPrinter
 
     named = {part: sympy.Symbol(name, integer=True) for part, name in names.items()}

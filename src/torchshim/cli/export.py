@@ -106,6 +106,15 @@ def _written(
         raise examples.failure(options, error, source.model, called) from None
 
 
+def _outcome(written: Written, kind: Format) -> str:
+    if written.example is None:
+        return "which libtorch loads; --input also compares its results"
+    outcome = f"which matches the original for {written.example.describe()} in {kind.value}"
+    for axis, sizes in written.matched.items():
+        outcome += f"; {axis} was tried at {', '.join(map(str, sizes))}"
+    return outcome
+
+
 def _export(options: argparse.Namespace) -> None:
     out = options.out
     kind = format_of(out, options.compile)
@@ -119,12 +128,8 @@ def _export(options: argparse.Namespace) -> None:
 
         with quietly():
             written = _written(options, open_source(options.model, options.device), kind, report)
-    files, notes = " and ".join(map(str, written.files)), written.notes
-    if written.matched:
-        tried = "; ".join(written.matched)
-        print(printable(f"wrote {files}, which matches the original for {tried} ({kind.value})"))
-    else:
-        print(printable(f"wrote {files}, which libtorch loads; --input also compares its results"))
+    notes = written.notes
+    print(printable(f"wrote {' and '.join(map(str, written.files))}, {_outcome(written, kind)}"))
     if options.imports and kind is not Format.ONNX:
         notes.append(f"import {', '.join(options.imports)} before loading it")
     for line in [*(f"note: {note}" for note in notes), *(f"    {x}" for x in written.usage)]:

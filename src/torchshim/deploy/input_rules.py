@@ -60,6 +60,17 @@ class InputRules:
         if self._has_free_numbers:
             raise refusal(f"{runtime} takes only tensors, so an int argument cannot be dynamic")
 
+    def _label(self, symbol: Any) -> str:
+        index, axis = self.axes[symbol]
+        return f"{self.names[index]}.size({axis})"
+
+    def distinct_axes(self) -> dict[str, tuple[int, int]]:
+        """The first of each set of equal free axes, by a name such as `x.size(0)`."""
+        firsts: dict[Any, Any] = {}
+        for symbol in self.axes:
+            firsts.setdefault(self._size(symbol), symbol)
+        return {self._label(symbol): self.axes[symbol] for symbol in firsts.values()}
+
     def _size(self, symbol: Any) -> Any:
         index, axis = self.axes[symbol]
         return self.shapes[index][axis]
@@ -75,8 +86,7 @@ class InputRules:
         return roots
 
     def _condition(self, expression: Any, unless: Sequence[Any] = ()) -> Condition:
-        names = {each: f"{self.names[i]}.size({axis})" for each, (i, axis) in self.axes.items()}
-        text = _torch.as_python(expression, names)
+        text = _torch.as_python(expression, {each: self._label(each) for each in self.axes})
         return Condition(sympy.Or(expression, *unless), f"the model takes only inputs where {text}")
 
     def _conditions(

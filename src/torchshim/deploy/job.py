@@ -49,8 +49,8 @@ class Job:
     destination: pathlib.Path
     report: Callable[[str], None]
     notes: list[str] = field(default_factory=list)
-    matched: list[str] = field(default_factory=list)
-    """The inputs on which the file gave the original's results."""
+    matched: dict[str, list[int]] = field(default_factory=dict)
+    """For each free axis, the sizes at which the file gave the original's results."""
     usage: list[str] = field(default_factory=list)
     """Lines of Python that call the file, where that is not obvious."""
 

@@ -54,7 +54,7 @@ class Interface:
         _require_unshared(writes.state, held_tensors(program))
         self._program, self.writes = program, writes
         nodes = zip(
-            program.graph.output_node().args[0],  # type: ignore[arg-type]
+            program.graph.output_node().args[0],
             program.graph_signature.output_specs,
             strict=True,
         )

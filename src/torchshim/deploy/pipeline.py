@@ -24,10 +24,11 @@ from torchshim.tracing.example import Arguments
 
 
 class Written(NamedTuple):
-    """`matched` describes the inputs that were tried, and `usage` is as for a `Job`."""
+    """`example` is None if nothing was called. `matched` and `usage` are those of the `Job`."""
 
     files: list[pathlib.Path]
-    matched: list[str]
+    example: Arguments | None
+    matched: dict[str, list[int]]
     notes: list[str]
     usage: list[str]
 
@@ -82,7 +83,7 @@ def write_checked(
         )
     if kind is Format.TORCHSCRIPT:
         notes += write_torchscript(source.opened, out, example, method)
-        return Written([out], [example.describe()] if example else [], notes, [])
+        return Written([out], example, {}, notes, [])
 
     stated = (example or Arguments((), {})).fresh()
     if kind is Format.COMPILED:
@@ -91,4 +92,8 @@ def write_checked(
     with tempfile.TemporaryDirectory(prefix=".torchshim-", dir=out.parent) as scratch:
         path = pathlib.Path(scratch, out.stem + out.suffix.lower())
         _write(job := Job(source, method, axes, path, out, report), kind)
-        return Written(_publish(job), job.matched, notes + job.notes, job.usage)
+        files = _publish(job)
+    for axis, sizes in job.matched.items():
+        if len(sizes) == 1:
+            notes.append(f"{axis} is free, but no size other than {sizes[0]} could be checked")
+    return Written(files, stated, job.matched, notes + job.notes, job.usage)

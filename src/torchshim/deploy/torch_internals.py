@@ -83,7 +83,7 @@ def checking_inputs_with(source: Callable[[], str]) -> Iterator[None]:
     """
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
-    generate_torchs = CppWrapperCpu.generate_input_output_runtime_checks
+    generate_torchs: Any = CppWrapperCpu.generate_input_output_runtime_checks
 
     def generate(wrapper: Any) -> None:
         generate_torchs(wrapper)

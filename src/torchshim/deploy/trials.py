@@ -35,7 +35,7 @@ class Trials:
     """Records the original's results at once, so that its copy is gone when a runtime is loaded."""
 
     def __init__(self, source: Source, method: str, axes: FreeAxes, rules: InputRules) -> None:
-        self._source, self._method = source, method
+        self._source, self._method, self._free_axes = source, method, rules.distinct_axes()
         self._trials = [_Trial(axes.stated, self._expected(axes.stated), False)]
         if axes.has_grown:
             self._trials.append(_Trial(axes.example, self._expected(axes.example), False))
@@ -65,9 +65,9 @@ class Trials:
                     raise
 
     def _hint(self, trial: _Trial) -> str:
+        if self._source.model.training:
+            return ". The model is in training mode, which --eval or eval() changes"
         if difference(trial.comparison.expected, self._expected(trial.arguments, 1).expected):
-            if self._source.model.training:
-                return ". It draws random numbers in training mode: --eval or eval() changes that"
             return (
                 ". The model draws random numbers, and this runtime draws others, so it cannot be "
                 "checked: decompile it, and make those numbers an argument"
@@ -76,8 +76,8 @@ class Trials:
 
     def run(
         self, what: str, start: Callable[[], Model], may_reject: Callable[[Arguments], bool]
-    ) -> list[str]:
-        """Raises unless each trial matches. Returns a description of the inputs that did.
+    ) -> dict[str, list[int]]:
+        """Raises unless each trial matches. Returns the sizes that did, for each free axis.
 
         `start` gives the runtime's model in its first state. `may_reject` says whether the
         exported program raises for some inputs, which a note has then told the user.
@@ -87,7 +87,7 @@ class Trials:
             with torch.no_grad():
                 mismatch = trial.comparison.mismatch(start())
             if mismatch is None:
-                matched.append(trial.arguments.describe())
+                matched.append(trial.arguments.arrays())
                 continue
             error = mismatch.error
             is_rejected = error is not None and mismatch.call == 0 and not is_out_of_memory(error)
@@ -96,4 +96,7 @@ class Trials:
                 hint = "" if error else self._hint(trial)
                 problem = f"cannot export the model: {what} is wrong {call}{mismatch}{hint}"
                 raise NotExportable(one_line(problem)) from error
-        return matched
+        return {
+            label: sorted({tensors[index].shape[axis] for tensors in matched})
+            for label, (index, axis) in self._free_axes.items()
+        }

@@ -262,7 +262,7 @@ class ExportWriter(Writer):
             with self.block(f"for _ in range({self.random.choice(self.grammar.COUNTS)}):"):
                 self.body(depth - 1, in_loop=True)
         else:
-            changes = 3 if self.indent == 2 else 0.2  # Few branches can change a tensor in place.
+            changes = 3 if self.indent == 2 else 1.5
             steps = [self.assign, self.declare, self.mutate]
             self.random.choices(steps, weights=[8, 3, changes])[0]()
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torchshim._checks import is_from, wrong_type
+from torchshim._trees import map_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -157,6 +158,11 @@ def submodules_of(module: Any) -> dict[str, Any]:
     return submodules
 
 
+def buffers_of(module: Any) -> dict[str, Any]:
+    buffers: dict[str, Any] = module._buffers
+    return buffers
+
+
 def mode_counters() -> tuple[Callable[[], int], ...]:
     """Each counts the modes, such as a default device, that take over torch's calls here."""
     torch_c = sys.modules["torch._C"]
@@ -297,11 +303,31 @@ def has_known_values(tensor: Any) -> bool:
     return getattr(tensor, "constant", None) is not None
 
 
+def forget_values(tensor: Any) -> None:
+    """Makes a constant under `torch.export`, and each view of it, a stand-in for any values."""
+    if has_known_values(tensor):
+        tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
+
+
 def assert_when_run(flag: Any, message: str) -> None:
     """Puts a check into an exported program. On a GPU, a failed one would end the CUDA context."""
     import torch
 
     torch._assert_async(flag if flag.is_cpu else flag.cpu(), message)
+
+
+def expect(condition: Any) -> None:
+    """Lets torch reason from a condition on sizes, which the program checks when it runs."""
+    import torch
+
+    torch._check(condition)
+
+
+def example_and_bound(size: Any) -> tuple[int, int | None]:
+    """A symbolic size in the example, or 0 if values decide it, and its upper bound if any."""
+    shapes, expression = size.node.shape_env, size.node.expr
+    example, upper = expression.subs(example_values(shapes)), shapes.bound_sympy(expression).upper
+    return int(example) if example.is_Integer else 0, int(upper) if upper < 2**31 else None
 
 
 def example_values(shape_env: Any) -> dict[Any, int]:
@@ -335,6 +361,63 @@ def new_fake_mode() -> Iterator[None]:
         yield
 
 
+def symbols_so_far() -> dict[Any, Any]:
+    """Its keys are the symbols of the export under way, in order, and it goes on growing."""
+    import torch
+
+    mode: Any = torch._guards.detect_fake_mode()
+    return mode.shape_env.var_to_range if mode and mode.shape_env else {}
+
+
+def has_guards_on_sizes(program: Any) -> bool:
+    """Whether it requires more of its inputs' sizes than ranges, and that some are equal."""
+    from torch.export.exported_program import _get_shape_env
+
+    shapes = _get_shape_env(program.graph_module)  # type: ignore[no-untyped-call]
+    guards = shapes.guards if program._guards_code else []
+    return any(shapes.replace(guard.expr).free_symbols for guard in guards)
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any]:
+    """Torch's own Python form of an operator, in simpler ones."""
+    from torch._decomp import decomposition_table
+
+    function: Callable[..., Any] = decomposition_table[operator]
+    return function
+
+
+@contextlib.contextmanager
+def recording_below_autograd() -> Iterator[None]:
+    """Makes the export under way record operators as autograd hands them on, in the same graph."""
+    from unittest.mock import patch
+
+    from torch._decomp import core_aten_decompositions
+    from torch.fx.experimental import proxy_tensor
+
+    outer: Any = proxy_tensor.get_proxy_mode()
+    if outer is None or not outer.pre_dispatch:
+        yield
+        return
+    # Other runtimes lack the operators that only a backward pass uses.
+    plain = {op: form for op, form in core_aten_decompositions().items() if "backward" in op.name()}
+    inner = proxy_tensor.ProxyTorchDispatchMode(
+        outer.tracer,
+        outer.tracing_mode,
+        _allow_fake_constant=outer._allow_fake_constant,
+        _error_on_data_dependent_ops=outer._error_on_data_dependent_ops,
+        decomposition_table=plain,
+    )
+    with (
+        proxy_tensor.disable_proxy_modes_tracing(),
+        proxy_tensor._temp_remove_pre_dispatch_torch_function_mode(),
+        patch.multiple(
+            proxy_tensor._CURRENT_MAKE_FX_TRACER, pre_dispatch=False, decomposition_table=plain
+        ),
+        inner,
+    ):
+        yield
+
+
 def traced_apart(function: Any, outside: list[Any]) -> Any:
     """A graph of `function()` over the values that it may read, apart from any export under way."""
     from torch._higher_order_ops.utils import reenter_make_fx
@@ -353,6 +436,31 @@ def placeholder(graph: Any, name: str, value: Any) -> Any:
     with disable_proxy_modes_tracing():
         node.meta["val"] = extract_val(value)
     return node
+
+
+def recorded_without_running(operator: Any, args: Any, results: Callable[[], Any]) -> Any:
+    """Adds an operator to the export under way. `results` makes tensors of its results' shapes."""
+    from torch.fx.experimental import proxy_tensor
+
+    with proxy_tensor.disable_proxy_modes_tracing():
+        made = results()
+    mode: Any = proxy_tensor.get_proxy_mode()
+    if mode is not None:
+        given = map_leaves(mode.tracer.unwrap_proxy, args)
+        proxy = mode.tracer.create_proxy("call_function", operator, given, {})
+        proxy_tensor.track_tensor_tree(made, proxy, constant=None, tracer=mode.tracer)
+    return made
+
+
+def clone_node(node: Any) -> Any:
+    """Adds a copy of a node's tensor to the end of its fx graph."""
+    import torch
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    copy = node.graph.call_function(torch.ops.aten.clone.default, (node,))
+    with disable_proxy_modes_tracing():
+        copy.meta["val"] = node.meta["val"].clone()
+    return copy
 
 
 def cond_of_graphs(flag: Any, graphs: Any, outputs: Any, operands: list[Any]) -> list[Any]:

@@ -75,10 +75,8 @@ def test_a_view_with_a_shared_layer_exports():
     assert_close(program.module()(-x), eager(-x))
 
 
-def test_state_becomes_buffers_once_its_shape_has_settled():
+def test_a_program_goes_on_from_the_state_that_the_module_has():
     module, chunks = ts.load(silero_path()), torch.randn(4, 1, 512)
-    with pytest.raises(ValueError, match=r"vad_annotator\.py:\d+.*make one before exporting"):
-        module.export((chunks[0], 16000))
     module(chunks[0], 16000)
     exported = module.export((chunks[0], 16000)).module()
     for chunk in chunks:

@@ -121,11 +121,88 @@ def test_checks_become_runtime_asserts():
                 exported(torch.full((2, 4), float(value)))
 
 
-class ChangesInPlace(nn.Module):
+class NegatesItsArgument(nn.Module):
     def forward(self, x):
         if x.sum() < 0:
             x.neg_()
+        return x + 1
+
+
+class WritesThroughViews(nn.Module):
+    def forward(self, x):
+        y, count = x * 2, torch.tensor(0.0)
+        row, column = y[0], y[:, 1]
+        if x.sum() < 0:
+            row += 1
+            count += 1
+            if x.sum() < -9:
+                row[2] = 7
+        else:
+            column.mul_(3)
+            count += 2
+        return y + 10 if count > 1 else y - count
+
+
+class WritesToItsState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(4))
+        self.weight, self.norm = nn.Parameter(torch.ones(4)), nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        if x.sum() > 0:
+            self.total += x.sum(0)
+            self.weight.data.mul_(2)
+            x = self.norm(x)
+        else:
+            self.total[1:].zero_()
+        return x * self.total + self.norm.running_mean + self.weight
+
+
+class WritesToWhatOnlyOneNameReaches(nn.Module):
+    def forward(self, x):
+        y = x * 2
+        if x.sum() < 0:
+            y = y + 1
+        return y.relu_()
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [NegatesItsArgument, WritesThroughViews, WritesToItsState, WritesToWhatOnlyOneNameReaches],
+)
+def test_a_write_in_place_happens_only_on_its_own_side(cls):
+    program, model = reloaded(scripted(cls()).export(INPUTS[0])), cls()
+    exported = program.run_decompositions({}).module()
+    for x in INPUTS * 2:
+        ours, theirs = x.clone(), x.clone()
+        with torch.no_grad():
+            assert_close((exported(ours), ours), (model(theirs), theirs))
+
+
+class ReadsAnotherView(nn.Module):
+    def forward(self, x):
+        row = x[0]
+        if x.sum() < 0:
+            row.neg_()
+            x = x * 2
         return x
+
+
+class ChangesAShape(nn.Module):
+    def forward(self, x):
+        if x.sum() < 0:
+            x.t_()
+        return x
+
+
+class ReadsAnAliasFromTwoBranchesBack(nn.Module):
+    def forward(self, x):
+        first = x * 2
+        second = first if x.sum() < 0 else x * 3
+        third = second if x.sum() < -1 else x * 4
+        third += 1
+        return first * 1
 
 
 class Appends(nn.Module):
@@ -150,25 +227,15 @@ class MayGiveNone(nn.Module):
         return x
 
 
-class Counts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.negatives = 0
-
-    def forward(self, x):
-        if x.sum() < 0:
-            self.negatives += 1
-        return x + self.negatives
-
-
 @pytest.mark.parametrize(
     "cls, message",
     [
-        (ChangesInPlace, r"if x.sum\(\) < 0: .* in place"),
+        (ReadsAnotherView, r"if x.sum\(\) < 0: .* another view"),
+        (ChangesAShape, r"if x.sum\(\) < 0: .* shape in place"),
+        (ReadsAnAliasFromTwoBranchesBack, "third = second if .* later changed in place"),
         (Appends, r"if x.sum\(\) < 0: .* in place"),
         (ChangesAnAliasLater, "y = x if .* later changed in place"),
         (MayGiveNone, r"if x.sum\(\) < 0: .* two tensors or two numbers"),
-        (Counts, r"self.negatives \+= 1: the model sets 'negatives'"),
     ],
 )
 def test_what_a_cond_cannot_do_is_refused_though_the_example_takes_the_other_side(cls, message):

@@ -31,16 +31,6 @@ def test_state_that_is_rebound_is_read_before_it_is_replaced():
     assert [exported(x).item() for _ in range(5)] == [10, 20, 40, 70, 120]
 
 
-class Steps(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.steps = 0
-
-    def forward(self, x):
-        self.steps += 1
-        return x * (self.steps // 100)
-
-
 class History(nn.Module):
     def __init__(self):
         super().__init__()
@@ -78,7 +68,6 @@ class Twins(nn.Module):
 @pytest.mark.parametrize(
     "cls, message",
     [
-        (Steps, r"self.steps \+= 1: the model sets 'steps'"),
         (History, r"self.seen.append\(1\): the model changes 'seen'"),
         (Twins, "sets 'total', whose tensor is also 'start'"),
     ],

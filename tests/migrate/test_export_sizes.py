@@ -61,6 +61,7 @@ def rejected_batches(program, original):
     "body",
     [
         "if n > 1:\n  x = x - x.mean(0)\nreturn x",
+        "if n > 1:\n  x.mul_(2)\nreturn x",
         "return x * 2 if n == 1 else x + 1",
         "return x * 2 if n > 8 or n % 2 == 1 else x + 1",
         "return x / max(n - 1, 1) + abs(n - 3)",
@@ -79,7 +80,7 @@ def test_it_is_right_at_every_size(body):
 @pytest.mark.parametrize(
     "body, sizes, note",
     [
-        ("if n > 1:\n  x.mul_(2)\nreturn x", {0, 1}, r"x.size(0) is 1, because of <string>:3"),
+        ("if n > 1:\n  x = x.sum(0)\nreturn x", {0, 1}, r"x.size(0) is 1, because of <string>:3"),
         ("return x + 1 if n > 0 else x.sum()", {0}, "x.size(0) is 0"),
         ("return x[:, 0] if n > 8 else x", {9, 12}, "unless x.size(0) <= 8"),
         ("return x + x.squeeze().dim()", {1}, "is 1"),
@@ -103,7 +104,7 @@ def test_it_rejects_a_size_at_which_it_would_be_wrong(body, sizes, note):
 
 
 def test_two_axes_are_rejected_only_together():
-    original, module = compiled("if x.numel() == 1:\n  x.add_(1)\nreturn x")
+    original, module = compiled("if x.numel() == 1:\n  x = x.sum()\nreturn x")
     shapes = [{0: DYNAMIC, 1: DYNAMIC}]
     program, notes = with_notes(lambda: module.export(torch.ones(4, 3), dynamic_shapes=shapes))
     assert rejected(program, original, [(1, 1), (1, 2), (5, 1), (2, 2)]) == {(1, 1)}
@@ -111,7 +112,7 @@ def test_two_axes_are_rejected_only_together():
 
 
 def test_a_derived_size_is_checked_where_its_root_is_one():
-    original, module = compiled("if n > 2:\n  x.add_(1)\nreturn x")
+    original, module = compiled("if n > 2:\n  x = x.sum()\nreturn x")
     shapes = [{0: 2 * torch.export.Dim("half", max=9)}]
     program, notes = with_notes(lambda: module.export(torch.ones(6, 3), dynamic_shapes=shapes))
     assert rejected(program, original, [(2, 3), (4, 3), (8, 3)]) == {(2, 3)} and "if n > 2" in notes
@@ -147,7 +148,7 @@ class Centres(nn.Module):
     def forward(self, x):
         self.calls += 1
         if x.size(0) > 1:
-            x -= x.mean(0)
+            x = x.mean(0)
         return x + self.calls
 
 

@@ -15,8 +15,6 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 REFUSED = {
     "greedy_decoder": r"while len\(tokens\)",
-    "lstm_packed": "packed",
-    "state_int_list": "changes 'history'",
     "string_ops": "depends on a tensor's values",
 }
 
@@ -25,8 +23,6 @@ REFUSED = {
 def test_the_saved_program_matches_call_after_call(name):
     method, args = zoo.calls(name)[0]
     module, original = ts.load(zoo.archive(name)), stock("load")(zoo.archive(name))
-    if name == "silero_vad":  # its first call sets up its state
-        module(*args), original(*args)
     saved = io.BytesIO()
     torch.export.save(module.export(tuple(args), method=method), saved)
     program = torch.export.load(io.BytesIO(saved.getvalue())).module()

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from torchshim import _torch
+from torchshim._trees import leaves
+from torchshim.jit.source import SourceLocation
+from torchshim.migrate.export.refusal import BRANCH, refusal
+
+SHARED = (
+    f"{BRANCH} passes on something that is later changed in place, "
+    "and torch.cond would pass on a copy"
+)
 
 
 class _Choice(NamedTuple):
@@ -23,8 +32,12 @@ class Aliases:
     def __init__(self) -> None:
         self._choices: dict[int, _Choice] = {}
         self._conds = 0
+        self._parted: dict[int, tuple[torch.Tensor, SourceLocation | None]] = {}
+        self._stale: dict[int, SourceLocation | None] = {}
 
-    def note_cond(self, outputs: Iterable[tuple[torch.Tensor, Any, Any]]) -> None:
+    def note_cond(
+        self, outputs: Iterable[tuple[torch.Tensor, Any, Any]], place: SourceLocation | None
+    ) -> None:
         """Takes each output with what the two sides give for it."""
         self._conds += 1
         for output, first, second in outputs:
@@ -32,6 +45,31 @@ class Aliases:
             given = (self._origins(x) for x in (first, second) if isinstance(x, torch.Tensor))
             origins = frozenset([memory]).union(*given)
             self._choices[memory] = _Choice(self._conds, output, (first, second), origins)
+            for each in (output, first, second):
+                if isinstance(each, torch.Tensor):
+                    self._parted.setdefault(_torch.memory_of(each), (each, place))
+
+    def require_current(self, value: Any) -> list[torch.Tensor]:
+        """Refuses a tensor that has missed a write to its copy. Returns those that have copies."""
+        found = []
+        for _, leaf in leaves(value) if self._parted else ():
+            memory = _torch.memory_of(leaf) if isinstance(leaf, torch.Tensor) else None
+            if memory in self._stale:
+                raise refusal(SHARED, self._stale[memory])
+            found += [leaf] if memory in self._parted else []
+        return found
+
+    @contextlib.contextmanager
+    def using(self, arguments: Any) -> Iterator[None]:
+        """Around an operator. A write makes the other copies stale, which is harmless if unused."""
+        tensors = [(each, _torch.version_of(each)) for each in self.require_current(arguments)]
+        yield
+        for tensor, version in tensors:
+            if _torch.version_of(tensor) != version:
+                memory = _torch.memory_of(tensor)
+                others = (each for key, (each, _) in self._parted.items() if key != memory)
+                stale = map(_torch.memory_of, self._among(others, tensor))
+                self._stale |= dict.fromkeys(stale, self._parted[memory][1])
 
     def may_share(self, first: Any, second: Any) -> bool:
         """Whether the two are views of one memory on any path through the conds."""
@@ -56,7 +94,7 @@ class Aliases:
             pending += zip(*options, strict=True)
         return False
 
-    def among(self, values: Iterable[Any], tensor: torch.Tensor) -> list[torch.Tensor]:
+    def _among(self, values: Iterable[Any], tensor: torch.Tensor) -> list[torch.Tensor]:
         """Those of the values that may share the tensor's memory."""
         origins = self._origins(tensor)
         tensors = (value for value in values if isinstance(value, torch.Tensor))

@@ -13,9 +13,10 @@ from torch.fx.experimental import symbolic_shapes
 
 from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
-from torchshim.migrate.export import cond, numbers
+from torchshim.jit.source import SourceLocation
+from torchshim.migrate.export import cond, numbers, writes
 from torchshim.migrate.export.aliases import Aliases
-from torchshim.migrate.export.refusal import Unsupported
+from torchshim.migrate.export.refusal import BRANCH, Unsupported
 from torchshim.migrate.export.state import Contents, is_same, slots_below
 
 UNSET: Any = object()
@@ -24,7 +25,6 @@ UNSET: Any = object()
 Side = Callable[..., tuple[Any, ...]]
 _TRACED = (torch.Tensor, *numbers.SYMBOLIC)
 _KINDS = ((torch.Tensor,), (bool, torch.SymBool), (int, torch.SymInt), (float, torch.SymFloat))
-_BRANCH = "a branch on a tensor's values"
 
 
 class ModelRaises(Exception):
@@ -78,13 +78,17 @@ class Trial(NamedTuple):
     values: list[Any]
     recording: cond.Recording
     outputs: dict[tuple[int, str], torch.Tensor]  # of the recording, for the leaves that it made
+    written: list[torch.Tensor]  # from outside
 
 
 class Branch:
-    """`shared` gains what the results would share memory with in TorchScript, but here do not."""
+    """`shared` gains the lists and dicts that its results are in TorchScript, but here copy."""
 
-    def __init__(self, operands: Sequence[Any], aliases: Aliases, shared: list[Contents]) -> None:
-        self._operands, self._aliases, self._shared = operands, aliases, shared
+    def __init__(
+        self, operands: Sequence[Any], aliases: Aliases, place: SourceLocation | None
+    ) -> None:
+        self._operands, self._aliases, self._place = operands, aliases, place
+        self.shared: list[Contents] = []
         self._slots = slots_below(*operands)
         self._outside = [*map(Contents, operands), *(slot.before for slot in self._slots)]
         found = {id(leaf): leaf for each in self._outside for leaf in each.leaves.values()}
@@ -122,33 +126,54 @@ class Branch:
             return list(outputs.values())
 
         outcome: Trial | ModelRaises
+        watch = writes.Watch(self._found.values())
         try:
-            outcome = Trial(values, cond.Recording(run, self._declared), outputs)
+            recording = cond.Recording(run, self._declared)
+            written = watch.written(recording.reads(), recording.running_statistics())
+            outcome = Trial(values, recording, outputs, written)
         except ModelRaises as raised:
+            watch.written([], [])
             outcome = raised
-        if any(each.was_changed_in_place() for each in self._outside):
-            raise Unsupported(f"{_BRANCH} changes a tensor, list or dict in place")
+        if not all(each.equals(each.value) for each in self._outside):
+            raise Unsupported(f"{BRANCH} changes a list or dict in place")
         return outcome
 
-    def _as_side(self, trial: Trial, open_leaves: dict[tuple[int, str], Any]) -> cond.Side:
-        """The leaves that the side did not make are constants, or come from outside."""
+    def _as_side(
+        self, trial: Trial, open_leaves: dict[tuple[int, str], Any], written: list[torch.Tensor]
+    ) -> cond.Side:
+        """The leaves that the side did not make are constants, or come from outside.
+
+        After them it gives the tensors that either side has `written` to.
+        """
         indices = {index for index, _ in open_leaves}
         given = {(i, path): leaf for i in indices for path, leaf in leaves(trial.values[i])}
         missing = [key for key in open_leaves if key not in trial.outputs]
-        if open_leaves and not missing:
+        if open_leaves and not missing and not written:
             return cond.Side([trial.recording], [trial.outputs[key] for key in open_leaves])
 
         def fill() -> list[torch.Tensor]:
             tensors = [_output(given.get(key, UNSET), open_leaves[key]) for key in missing]
-            return tensors or [numbers.as_tensor(True)]
+            return [*tensors, *(_output(x, x) for x in written)] or [numbers.as_tensor(True)]
 
         rest = cond.Recording(fill, self._declared)
         outputs = trial.outputs | dict(zip(missing, rest.outputs, strict=False))
-        tensors = [outputs[key] for key in open_leaves] or rest.outputs
-        return cond.Side([trial.recording, rest], tensors)
+        tensors = [*(outputs[key] for key in open_leaves), *rest.outputs[len(missing) :]]
+        passed_on = [given.get(key) for key in missing]
+        writes.require_apart(trial.written, [*trial.recording.reads(), *passed_on])
+        return cond.Side([trial.recording, rest], tensors, trial.written)
 
-    def choose(self, condition: Any, first: Trial, second: Trial, same_shapes: bool) -> Any:
-        """Adds the cond to the program, and returns the branch's results."""
+    def choose(
+        self,
+        condition: Any,
+        first: Trial,
+        second: Trial,
+        same_shapes: bool,
+        outputs_of: Callable[[cond.Made, list[torch.Tensor]], Sequence[torch.Tensor]],
+    ) -> Any:
+        """Adds the cond to the program, and returns the branch's results.
+
+        `outputs_of` is also told which tensors the sides have written to.
+        """
         pairs = enumerate(zip(first.values, second.values, strict=True))
         differing = {index: (ours, theirs) for index, (ours, theirs) in pairs if ours is not theirs}
         open_leaves = {
@@ -156,11 +181,16 @@ class Branch:
             for index, pair in differing.items()
             for path, leaf in _differences(*pair).items()
         }
-        sides = [self._as_side(trial, open_leaves) for trial in (first, second)]
+        written = list({id(x): x for x in first.written + second.written}.values())
+        sides = [self._as_side(trial, open_leaves, written) for trial in (first, second)]
         for ours, theirs in zip(*(side.outputs for side in sides), strict=True):
             _require_alike(ours, theirs, same_shapes)
-        outputs = cond.cond(as_flag(condition), *sides)
-        if not open_leaves:  # The sides may hold asserts, which go with a cond that nothing reads.
+        outputs = outputs_of(cond.cond(flag := as_flag(condition), *sides), written)
+        if written:
+            writes.copy_back(flag, written, outputs[len(open_leaves) :], first.written)
+        elif (
+            not open_leaves
+        ):  # The sides may hold asserts, which go with a cond that nothing reads.
             _torch.assert_when_run(outputs[0], "")
         chosen = {
             key: output if isinstance(like, torch.Tensor) else output.item()
@@ -186,21 +216,18 @@ class Branch:
             for side in (0, 1)
         ]
         tensors = {key: x for key, x in chosen.items() if isinstance(x, torch.Tensor)}
-        self._aliases.note_cond((x, given[0].get(k), given[1].get(k)) for k, x in tensors.items())
-        for tensor in tensors.values():
-            others = [x for x in (*self._found.values(), *tensors.values()) if x is not tensor]
-            if sources := self._aliases.among(others, tensor):
-                self._shared += map(Contents, [tensor, *sources])
+        choices = ((x, given[0].get(key), given[1].get(key)) for key, x in tensors.items())
+        self._aliases.note_cond(choices, self._place)
         for index, pair in differing.items():
             containers = [value for value in pair if isinstance(value, (list, dict))]
             for each in self._outside if containers else ():
                 if any(each.value is value for value in containers):
-                    self._shared += map(Contents, [merged[index], each.value])
+                    self.shared += map(Contents, [merged[index], each.value])
 
 
 def _require_alike(first: torch.Tensor, second: torch.Tensor, same_shapes: bool) -> None:
     if (first.dim(), first.dtype, first.device) != (second.dim(), second.dtype, second.device):
-        raise Unsupported(f"the sides of {_BRANCH} give tensors of another rank, dtype or device")
+        raise Unsupported(f"the sides of {BRANCH} give tensors of another rank, dtype or device")
     if same_shapes and not symbolic_shapes.statically_known_true(
         symbolic_shapes.sym_eq(first.shape, second.shape)
     ):
@@ -219,7 +246,7 @@ def _differences(first: Any, second: Any) -> dict[str, Any]:
     """The leaves that the cond must choose, by their paths, each as one of the sides gives it."""
     ours, theirs = dict(leaves(_either(first, second))), dict(leaves(_either(second, first)))
     if list(ours) != list(theirs):
-        raise Unsupported(f"the sides of {_BRANCH} give containers with different items")
+        raise Unsupported(f"the sides of {BRANCH} give containers with different items")
     is_one_sided = first is UNSET or second is UNSET
     found = {}
     for path, leaf in ours.items():
@@ -231,7 +258,7 @@ def _differences(first: Any, second: Any) -> dict[str, Any]:
         if is_settled:
             continue
         if _kind(leaf) is None or _kind(leaf) != _kind(other):
-            raise Unsupported(f"{_BRANCH} can choose only between two tensors or two numbers")
+            raise Unsupported(f"{BRANCH} can choose only between two tensors or two numbers")
         found[path] = leaf
     return found
 

@@ -12,6 +12,7 @@ from torchshim._memory import is_out_of_memory
 from torchshim.errors import TorchError
 from torchshim.jit.module import Module
 from torchshim.migrate.copies import return_freed_memory, scratch_copy
+from torchshim.migrate.export.gradients import calls_autograd
 from torchshim.migrate.export.refusal import refusal
 from torchshim.migrate.export.sizes import Rejection
 from torchshim.migrate.export.state import Contents
@@ -33,12 +34,15 @@ class Check:
         self, module: Module, method: str, example: Arguments, others: Sequence[Arguments]
     ) -> None:
         self._module, self._method = module, method
-        with self._original() as original:
-            self._stated = Comparison(original, [*[example] * _CALLS_ON_THE_EXAMPLE, *others])
+        self._needs_grad, self._stated = calls_autograd(module, method), list[Comparison]()
+        # Each starts from the module's state, as a first call may settle which sizes it takes.
+        for calls in filter(None, [[example] * _CALLS_ON_THE_EXAMPLE, others]):
+            with self._original() as original:
+                self._stated.append(Comparison(original, calls))
 
     @contextlib.contextmanager
     def _original(self) -> Iterator[Model]:
-        with scratch_copy(self._module) as twin, torch.no_grad():
+        with scratch_copy(self._module) as twin, torch.set_grad_enabled(self._needs_grad):
             yield lambda *args, **kwargs: twin.call(
                 self._method, args, kwargs or None, hooks=True, as_torch=True
             )
@@ -62,7 +66,9 @@ class Check:
 
         It leaves the program with the module's state. `hint` follows the report of a difference.
         """
-        series: list[list[tuple[Comparison, Rejection | None]]] = [[(self._stated, None)]]
+        series: list[list[tuple[Comparison, Rejection | None]]] = [
+            [(each, None)] for each in self._stated
+        ]
         if resized:
             weights.release()
             series.append(self._expected(resized))

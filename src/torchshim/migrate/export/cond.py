@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -37,21 +37,40 @@ class Recording:
         self.inputs = inputs
         """The graph's placeholders and tensor constants, with the values that they stand for."""
 
+    def reads(self) -> list[Any]:
+        return [value for node, value in self.inputs.items() if node.users]
+
+    def running_statistics(self) -> list[Any]:
+        """The inputs that a norm in training mode updates, although its schema does not say so."""
+        norms = torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default
+        nodes = (node for node in self.module.graph.nodes if node.target in norms and node.args[5])
+        return [self.inputs.get(each) for node in nodes for each in node.args[3:5]]
+
 
 class Side:
-    """One side of a cond: recordings that run in turn, and which of their outputs it gives."""
+    """One side of a cond: recordings that run in turn, and which of their outputs it gives.
 
-    def __init__(self, recordings: Sequence[Recording], outputs: list[torch.Tensor]) -> None:
-        self.recordings, self.outputs = recordings, outputs
+    It works on copies of the operands that are `written`.
+    """
+
+    def __init__(
+        self,
+        recordings: Sequence[Recording],
+        outputs: list[torch.Tensor],
+        written: Sequence[torch.Tensor] = (),
+    ) -> None:
+        self.recordings, self.outputs, self._written = recordings, outputs, written
 
     def reads(self) -> list[Any]:
-        return [v for each in self.recordings for node, v in each.inputs.items() if node.users]
+        return [value for each in self.recordings for value in each.reads()]
 
     def over(self, operands: list[Any]) -> fx.GraphModule:
         """Its graph, taking exactly these operands. Only the first recording may hold conds."""
         graph, nodes = fx.Graph(), {}
         for position, operand in enumerate(operands):
             nodes[id(operand)] = _torch.placeholder(graph, f"operand{position}", operand)
+        for tensor in self._written:
+            nodes[id(tensor)] = _torch.clone_node(nodes[id(tensor)])
         for each in self.recordings:
             given: dict[fx.Node, Any] = {n: nodes.get(id(v)) for n, v in each.inputs.items()}
             made: Any = graph.graph_copy(each.module.graph, given)
@@ -60,8 +79,26 @@ class Side:
         return fx.GraphModule(self.recordings[0].module, graph)
 
 
-def cond(flag: torch.Tensor, then: Side, otherwise: Side) -> Sequence[torch.Tensor]:
+class Made(NamedTuple):
+    """A cond that is in the program. `sides` has the outputs of each graph."""
+
+    flag: torch.Tensor
+    graphs: Sequence[fx.GraphModule]
+    sides: Sequence[Sequence[torch.Tensor]]
+    operands: list[Any]
+    outputs: Sequence[torch.Tensor]
+
+
+def cond(flag: torch.Tensor, then: Side, otherwise: Side) -> Made:
     """What the sides read become operands. So do their constants: torch saves none in a branch."""
     operands = list({id(value): value for value in then.reads() + otherwise.reads()}.values())
     graphs = then.over(operands), otherwise.over(operands)
-    return _torch.cond_of_graphs(flag, graphs, (then.outputs, otherwise.outputs), operands)
+    memories = set[int]()
+    for position, operand in enumerate(operands):
+        if isinstance(operand, torch.Tensor):
+            # Torch lowers no cond that has two views of one tensor as operands.
+            memory = _torch.memory_of(operand)
+            operands[position] = operand.clone() if memory in memories else operand
+            memories.add(memory)
+    sides = then.outputs, otherwise.outputs
+    return Made(flag, graphs, sides, operands, _torch.cond_of_graphs(flag, graphs, sides, operands))

@@ -14,7 +14,10 @@ from torchshim._checks import instance
 from torchshim._frames import user_stacklevel
 from torchshim._memory import is_out_of_memory, reporting_out_of_memory
 from torchshim.jit.module import Module
+from torchshim.migrate.export import gradients
 from torchshim.migrate.export.checking import Check
+from torchshim.migrate.export.guards import keep_text_out_of_code
+from torchshim.migrate.export.kept_state import Layouts, NeedsRoom
 from torchshim.migrate.export.refusal import NotExportable, refusal
 from torchshim.migrate.export.running import Run
 from torchshim.migrate.export.sizes import Rejection
@@ -63,6 +66,7 @@ def _capture(
             front, *example.fresh(), dynamic_shapes=dynamic_shapes, strict=False
         )
         _torch.remove_empty_grad_blocks(program)
+        keep_text_out_of_code(program)
         return program
     except NotExportable:
         raise
@@ -90,8 +94,9 @@ class Export(NamedTuple):
 class _Attempts:
     """Exports a method until the program is right at every size that it accepts.
 
-    A branch on a dynamic size is first kept as a cond. If that fails, each such branch takes the
-    example's side. Then any small size at which the program would be wrong is made to raise.
+    State gets buffers as the attempts show what it needs. A branch on a dynamic size is first kept
+    as a cond. If that fails, each such branch takes the example's side. Then any small size at
+    which the program would be wrong is made to raise.
     """
 
     def __init__(
@@ -100,6 +105,7 @@ class _Attempts:
         self._module, self._method, self._check = module, method, check
         self._example, self._dynamic_shapes = example, dynamic_shapes
         self._size_conds, self._rejections = True, list[Rejection]()
+        self._layouts: Layouts = {}
 
     def _resized(self, translated: Translated, run: Run, point: Point) -> Arguments:
         args, kwargs = self._example.fresh()
@@ -118,19 +124,23 @@ class _Attempts:
             return None
         near = run.sizes.next_point()
         trials = [*([(None, near)] if near else []), *small.trials]
+        trials = [each for each in trials for _ in range(2 if self._layouts else 1)]
         resized = [(self._resized(translated, run, point), rule) for rule, point in trials]
         hint = _SATURATION if run.is_quantized else ""
         if rejection := self._check.run(program, translated.weights, resized, hint):
             self._rejections.append(rejection)
             return None
         notes = [*map(str, self._rejections), *rehearsals.notes_on_guards(), *run.notes]
+        notes += [gradients.NOTE] * translated.calls_autograd
         return Export(program, notes + [_QUANTIZED] * run.is_quantized)
 
     def next(self) -> Export | None:
         """None if another attempt is needed."""
-        translated, export = Translated(self._module, self._method), None
+        translated, export = Translated(self._module, self._method, self._layouts), None
         try:
             export = self._try(translated)
+        except NeedsRoom as needs:
+            self._layouts, self._rejections = needs.layouts, []
         except NotExportable as error:
             lacks_memory = error.__cause__ is not None and is_out_of_memory(error.__cause__)
             if lacks_memory or not (translated.run and translated.run.tried_size_cond):

@@ -11,6 +11,7 @@ import torch
 
 from torchshim._trees import leaves
 from torchshim.migrate.decompile import syntax
+from torchshim.migrate.export import tensor_list
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -84,6 +85,7 @@ GLOBALS = {
     "call_symbolic_form": _call,
     "symbolic_range_length": _range_length,
     "symbolic_not": _not,
+    "call_on_list": tensor_list.call,
 }
 """What the code needs after `keep_symbolic`."""
 
@@ -94,9 +96,11 @@ class _Rewriter(ast.NodeTransformer):
         match node:
             case ast.Call(ast.Name("len"), [ast.Call(ast.Name("range"), [_, _, _] as bounds)]):
                 return syntax.call(syntax.name("symbolic_range_length"), bounds)
-            case ast.Call(ast.Name() | ast.Attribute(ast.Name()) as function, args, []):
-                if (name := ast.unparse(function)) in _FORMS:
-                    arguments = [syntax.literal(name), function, *args]
+            case ast.Call(ast.Name() | ast.Attribute(ast.Name()) as function, args, keywords):
+                arguments = [syntax.literal(name := ast.unparse(function)), function, *args]
+                if name in tensor_list.FUNCTIONS and args:
+                    return ast.Call(syntax.name("call_on_list"), arguments, keywords)
+                if name in _FORMS and not keywords:
                     return syntax.call(syntax.name("call_symbolic_form"), arguments)
         return node
 

@@ -7,6 +7,7 @@ from torchshim.errors import TorchError
 from torchshim.jit.source import SourceLocation
 
 _ADVICE = "`torchshim decompile` gives the model as Python that you can run or change"
+BRANCH = "a branch on a tensor's values"
 TOO_DEEP = "its modules, calls or branches are nested too deeply for Python's recursion limit"
 
 

@@ -28,6 +28,10 @@ RUN = "run_that_is_being_exported"
 
 _ONLY_TALK = ("prim::Print", "aten::warn")
 _READ_SHAPE = ("aten::dim", "aten::size", "aten::len")
+_CUT_GRADIENTS = {
+    *("aten::detach", "aten::detach_", "prim::data", "aten::requires_grad_"),
+    *("aten::grad", "aten::backward", "aten::set_grad_enabled", "prim::Enter"),
+}
 _HAND_ON = ("prim::ListConstruct", "prim::TupleConstruct", "prim::unchecked_cast")
 
 
@@ -126,6 +130,7 @@ class _Rewriter:
                 for inner in op.blocks:
                     self.block(inner, function)
                 ops += [] if self.program.callees(op) else _numbers_taken(op)
+                ops += [_ask("note_cut", [])] if op.kind in _CUT_GRADIENTS else []
                 ops += [*self.instead_of(op), *_lists_given(op)]
             if op.blocks or self.program.callees(op):
                 place = None
@@ -138,6 +143,8 @@ class _Rewriter:
             return [_ask("refuse", [constant(reason)], *op.outputs)]
         if op.kind == "prim::data":  # torch.export takes what `.data` gives for a constant
             return [Call("py::call", op.inputs, op.outputs, module="torch", name="detach")]
+        if op.kind == "aten::set_data":
+            return [_ask("set_data", op.inputs)]
         if op.kind == "prim::SetAttr":
             return [_ask("store", [*op.inputs, constant(op.name)])]
         if op.kind == "prim::RaiseException":

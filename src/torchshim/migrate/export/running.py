@@ -18,19 +18,38 @@ from torch.fx.experimental.symbolic_shapes import (
 from torchshim import _torch
 from torchshim._trees import leaves
 from torchshim.jit.source import SourceLocation
-from torchshim.migrate.export import branching, numbers, quantized, state
-from torchshim.migrate.export.aliases import Aliases
+from torchshim.migrate.export import (
+    branching,
+    cond,
+    gradients,
+    numbers,
+    quantized,
+    recurrent,
+    state,
+    tensor_list,
+)
+from torchshim.migrate.export.aliases import SHARED, Aliases
 from torchshim.migrate.export.branching import ModelRaises, Side, Trial
-from torchshim.migrate.export.refusal import TOO_DEEP, NotExportable, Unsupported, named, refusal
+from torchshim.migrate.export.kept_state import KeptState
+from torchshim.migrate.export.origins import Origins
+from torchshim.migrate.export.refusal import (
+    BRANCH,
+    TOO_DEEP,
+    NotExportable,
+    Unsupported,
+    named,
+    refusal,
+)
 from torchshim.migrate.export.sizes import DynamicSizes
+from torchshim.migrate.export.torch_calls import TorchCalls
 from torchshim.migrate.export.transcript import Transcript
 
 # Torch's code for tracing, saving, loading and running a cond recurses with each level.
 _MAX_NESTED_CONDS = 20
-_SHARED = (
-    "a branch on a tensor's values passes on something that is later changed in place, "
-    "and torch.cond would pass on a copy"
-)
+_STAND_FOR_OPERATORS = {
+    *(each.__name__ for each in (recurrent, tensor_list, _torch)),
+    TorchCalls.__module__,
+}
 
 
 def _reason(error: Exception) -> str:
@@ -50,8 +69,14 @@ def is_operator_error(error: BaseException | None) -> bool:
     if error is None or type(error) not in (RuntimeError, IndexError):
         return False
     modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
-    callers = [name for name in modules if name.startswith("torchshim")]
+    ours = (name for name in modules if name.startswith("torchshim"))
+    callers = [name for name in ours if name not in _STAND_FOR_OPERATORS]
     return callers[-1:] in ([state.GENERATED], [quantized.__name__])
+
+
+def _is_in_an_operator(error: Exception) -> bool:
+    frames = (frame for frame, _ in walk_tb(error.__traceback__))
+    return any(frame.f_code is TorchCalls.__torch_function__.__code__ for frame in frames)
 
 
 class Run:
@@ -68,13 +93,17 @@ class Run:
         *,
         size_conds: bool = False,
         is_rehearsal: bool = False,
+        calls_autograd: bool = False,
     ) -> None:
         self._places, self._arguments = places, arguments
         self._size_conds, self._is_rehearsal = size_conds, is_rehearsal
         self._changed_at: dict[str, SourceLocation | None] = {}
         self._shared: list[tuple[SourceLocation | None, list[state.Contents]]] = []
-        self._aliases = Aliases()
+        self.aliases = Aliases()
+        self.calls = TorchCalls(self.aliases, calls_autograd)
+        self._calls_autograd, self._origins = calls_autograd, Origins()
         self._open_conds: list[bool] = []  # for each, whether it is on a size
+        self._state_conds = self._cuts = 0
         self.place: SourceLocation | None = None
         self.sizes, self.transcript = DynamicSizes(arguments.arguments), Transcript()
         self._is_compared = is_rehearsal or bool(self.sizes.sizes)
@@ -87,16 +116,13 @@ class Run:
         self._leave_place()
 
     def _leave_place(self) -> None:
+        self._origins.note(self.place)
         self.guard_places += [self.place] * (self.sizes.guard_count() - len(self.guard_places))
         if self.fixed_by is None and any(map(is_concrete_int, self.sizes.sizes.values())):
             self.fixed_by = self.place
 
-    def _move_to(self, place: SourceLocation | None) -> None:
-        self._leave_place()
-        self.place = place
-
     def reach(self, index: int) -> None:
-        self._move_to(self._places[index])
+        self.move_to(self._places[index])
 
     def rely_on(self, *values: Any) -> None:
         """The numbers among the values go into something that may need them to be constants."""
@@ -117,12 +143,46 @@ class Run:
                 _torch.assert_when_run(numbers.as_tensor(size) != 1, note)
                 self.notes[note] = None
 
+    def note_cut(self) -> None:
+        """The model does something to gradients that a recorded graph does not show."""
+        self._cuts += 1
+
     def note_change(self, name: str) -> None:
         self._changed_at[name] = self.place
 
+    def changed_at(self, name: str) -> SourceLocation | None:
+        return self._changed_at.get(name)
+
+    def move_to(self, place: SourceLocation | None) -> None:
+        self._leave_place()
+        self.place = place
+
+    def choose(self, flag: torch.Tensor, then: Callable[[], Any], otherwise: Any) -> Any:
+        """A cond between two forms of the whole call. The second is tried first."""
+        operands = self._model, *self._arguments.arguments.values()
+        sides = (lambda *_: (then(),)), (lambda *_: (otherwise(),))
+        self._state_conds += 1
+        try:
+            return self.branch(flag, *sides, False, *operands)[0]
+        finally:
+            self._state_conds -= 1
+
     def store(self, owner: object, value: Any, name: str) -> None:
-        state.holder_of(owner, name)[name] = value
+        state.holder_of(owner, name)[name] = self.calls.current(value)
         self.note_change(name)
+
+    def set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        """Has a new tensor stand for the old one, whose earlier views keep their values."""
+        tensor = self.calls.current(tensor)
+        if len(self._open_conds) > self._state_conds:
+            raise Unsupported(f"{BRANCH} sets a tensor's data")
+        if any(leaf is tensor for _, leaf in leaves(self._given)):
+            raise Unsupported("it sets the data of an argument, which a program cannot do")
+        slots = state.slots_below(self._model)
+        self.calls.replaced[id(tensor)] = tensor, data.detach()
+        for slot in slots:
+            if (value := self.calls.current(slot.value)) is not slot.value:
+                self.store(slot.owner, value, slot.name)
 
     def unset(self) -> object:
         return branching.UNSET
@@ -141,6 +201,7 @@ class Run:
         self, condition: Any, then: Side, otherwise: Side, first: bool, *operands: Any
     ) -> Any:
         """`first` says which side to try first. If that one raises, the other is run only once."""
+        operands = tuple(map(self.calls.current, operands)) if self.calls.replaced else operands
         scalars = [
             each if isinstance(each, (int, float, *numbers.SYMBOLIC)) else None for each in operands
         ]
@@ -155,15 +216,16 @@ class Run:
         is_on_size = self._size_conds and branching.depends_on_sizes(condition)
         if is_on_size or (truth := branching.known_truth(condition)) is None:
             self.tried_size_cond |= is_on_size
-            self._shared.append((place, shared := list[state.Contents]()))
-            branch, trials = branching.Branch(operands, self._aliases, shared), {}
+            branch, trials = branching.Branch(operands, self.aliases, place), {}
+            self._shared.append((place, branch.shared))
+            outputs_of = functools.partial(self._outputs_of, self._cuts)
             for side in (first, not first):
                 trial = self._record(branch, functools.partial(run, side), is_on_size)
                 if isinstance(trial, ModelRaises):
                     break
                 trials[side] = trial
             else:
-                return branch.choose(condition, trials[True], trials[False], is_on_size)
+                return branch.choose(condition, trials[True], trials[False], is_on_size, outputs_of)
             # A guard tells torch about the sizes, but would hold outside an open cond as well.
             if not is_on_size or any(self._open_conds):
                 flag = branching.as_flag(condition)
@@ -172,6 +234,15 @@ class Run:
             truth = bool(branching.known_truth(condition))
         self.transcript.note_decision(key, truth)
         return run(truth, *operands)
+
+    def _outputs_of(
+        self, cuts: int, made: cond.Made, written: list[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        if not self._calls_autograd:
+            return made.outputs
+        if any(tensor.requires_grad for tensor in written):
+            raise Unsupported(f"{BRANCH} changes a tensor in place that autograd follows")
+        return gradients.follow(made, gradients.CUT if self._cuts != cuts else None)
 
     def _record(
         self, branch: branching.Branch, side: Side, is_on_size: bool
@@ -189,10 +260,10 @@ class Run:
                 if isinstance(error, ModelRaises) or (
                     self._is_rehearsal and is_operator_error(error)
                 ):
-                    self._move_to(place)
+                    self.move_to(place)
                     raise ModelRaises(*error.args) from None
                 raise
-            self._move_to(place)
+            self.move_to(place)
             return results
 
         self._open_conds.append(is_on_size)
@@ -201,21 +272,49 @@ class Run:
         finally:
             self._open_conds.pop()
 
-    def call(self, model: torch.nn.Module, method: Callable[..., Any]) -> Any:
+    def _refusal(self, error: Exception) -> NotExportable:
+        """An operator that needs to know a size is not at fault if values decide that size."""
+        self._leave_place()
+        origin = self._origins.behind(error)
+        if origin is None or origin == self.place:
+            return refusal(_reason(error), self.place)
+        if not _is_in_an_operator(error):  # It is a loop or an index of the model's own.
+            return refusal(f"{_reason(error)}; they come from {named(origin)}", self.place)
+        reason = "it makes a number or size that values decide, and a later operator must know it"
+        return refusal(reason, origin)
+
+    def call(
+        self, model: torch.nn.Module, method: Callable[..., Any], kept: KeptState | None
+    ) -> Any:
         """Runs a method of `model`, and leaves its new state in its buffers."""
-        slots = state.slots_below(model)
+        self._model, slots = model, state.slots_below(model)
+        arguments = self._arguments.args, self._arguments.kwargs
+
+        def watched(given: Any) -> Any:
+            self._given = given
+            with self.calls:
+                result = self.calls.current(method(*given[0], **given[1]))
+            self.calls.replaced.clear()
+            return result
+
+        def bound() -> Any:
+            return (
+                gradients.call(watched, arguments) if self._calls_autograd else watched(arguments)
+            )
+
         try:
-            result = method(*self._arguments.args, **self._arguments.kwargs)
+            result = kept.call(self, bound) if kept else bound()
         except NotExportable:
             raise
         except Exception as error:
-            raise refusal(_reason(error), self.place) from error
+            raise self._refusal(error) from error
         self.rely_on(result)
         self._leave_place()
         for place, shared in self._shared:
-            if any(each.was_changed_in_place() for each in shared):
-                raise refusal(_SHARED, place)
-        if (change := state.unexportable_change(slots, self._aliases)) is not None:
+            if not all(each.equals(each.value) for each in shared):
+                raise refusal(SHARED, place)
+        self.aliases.require_current([result, arguments, [slot.value for slot in slots]])
+        if (change := state.unexportable_change(slots, self.aliases)) is not None:
             name, reason = change
             raise refusal(reason, self._changed_at.get(name))
         return state.update_buffers(slots, result)

@@ -48,6 +48,7 @@ class _Spec:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.shape, self.dtype, self.device = tuple(tensor.shape), tensor.dtype, tensor.device
+        self.requires_grad = tensor.requires_grad
 
 
 class DynamicSizes:
@@ -63,6 +64,8 @@ class DynamicSizes:
                 if isinstance(leaf, _Spec):
                     found |= {f"{path}.size({axis})": n for axis, n in enumerate(leaf.shape)}
                 found[path] = leaf
+        self.named = {name: n for name, n in found.items() if type(n) in (int, torch.SymInt)}
+        """Each size and int among the arguments."""
         self.sizes = {name: n for name, n in found.items() if _is_dynamic(n)}
         """Each size that is dynamic, by a name such as `x.size(0)`."""
         environments = (size.node.shape_env for size in self.sizes.values())
@@ -176,7 +179,8 @@ class DynamicSizes:
         def resized(leaf: Any) -> Any:
             if isinstance(leaf, _Spec):
                 shape = [known.get(id(size), size) for size in leaf.shape]
-                return torch.empty(shape, dtype=leaf.dtype, device=leaf.device)
+                empty = torch.empty(shape, dtype=leaf.dtype, device=leaf.device)
+                return empty.requires_grad_(leaf.requires_grad)
             return known.get(id(leaf), leaf)
 
         arguments: dict[str, Any] = map_leaves(resized, self._arguments)
@@ -190,7 +194,7 @@ class DynamicSizes:
             for axis in range(leaf.dim() if isinstance(leaf, torch.Tensor) else 0):
                 if (size := values.get(f"{path}.size({axis})")) is not None:
                     rows = torch.arange(size, device=leaf.device) % leaf.shape[axis]
-                    leaf = leaf.index_select(axis, rows)
+                    leaf = leaf.detach().index_select(axis, rows).requires_grad_(leaf.requires_grad)
             return values.get(path, leaf)
 
         parts = (changed(*each) for name, x in arguments.items() for each in leaves(x, name))

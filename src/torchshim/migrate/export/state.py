@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
 from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
 from torchshim.migrate.export.aliases import Aliases
 from torchshim.migrate.export.numbers import SYMBOLIC
+from torchshim.migrate.export.tensor_list import TensorList
 
 GENERATED = "torchshim_exported_model"
 """The `__module__` of the generated classes."""
@@ -57,13 +58,17 @@ class Contents:
             map(is_same, now.values(), self.leaves.values())
         )
 
+    def has_written_tensors(self) -> bool:
+        return self._current_versions() != self._versions
+
     def was_changed_in_place(self) -> bool:
-        return not self.equals(self.value) or self._current_versions() != self._versions
+        return not self.equals(self.value) or self.has_written_tensors()
 
 
 class Slot(NamedTuple):
     """An attribute of a module or object, and what it held when it was looked at."""
 
+    owner: object
     holder: dict[str, Any]
     name: str
     is_buffer: bool
@@ -82,15 +87,19 @@ def _bookkeeping() -> frozenset[str]:
     return frozenset(vars(torch.nn.Module())) - {"training"}
 
 
+def _is_own(owner: object) -> bool:
+    return type(owner).__module__ == GENERATED or isinstance(owner, TensorList)
+
+
 def _own_slots(owner: object) -> Iterator[Slot]:
     attributes = vars(owner)
     for group in ("_parameters", "_buffers", "_modules") if _torch.is_nn_module(owner) else ():
         for name, value in attributes[group].items():
-            yield Slot(attributes[group], name, group == "_buffers", Contents(value))
+            yield Slot(owner, attributes[group], name, group == "_buffers", Contents(value))
     # What torch's own layers keep beside their tensors is only a cache.
-    for name, value in attributes.items() if type(owner).__module__ == GENERATED else ():
+    for name, value in attributes.items() if _is_own(owner) else ():
         if name not in _bookkeeping():
-            yield Slot(attributes, name, False, Contents(value))
+            yield Slot(owner, attributes, name, False, Contents(value))
 
 
 def slots_below(*values: Any) -> list[Slot]:
@@ -99,7 +108,7 @@ def slots_below(*values: Any) -> list[Slot]:
     pending, seen = [leaf for _, leaf in leaves(values)], set()
     while pending:
         owner = pending.pop()
-        is_object = type(owner).__module__ == GENERATED and not isinstance(owner, enum.Enum)
+        is_object = _is_own(owner) and not isinstance(owner, enum.Enum)
         if (is_object or _torch.is_nn_module(owner)) and id(vars(owner)) not in seen:
             seen.add(id(vars(owner)))
             slots += (own := list(_own_slots(owner)))
@@ -107,12 +116,12 @@ def slots_below(*values: Any) -> list[Slot]:
     return slots
 
 
-def _fits(slot: Slot) -> bool:
-    old, new = slot.before.value, slot.value
-    if not (slot.is_buffer and isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+def is_alike(old: Any, new: Any) -> bool:
+    """Whether a buffer can take the new value at any dynamic sizes."""
+    if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
         return False
-    is_alike = (old.dim(), old.dtype, old.device) == (new.dim(), new.dtype, new.device)
-    return is_alike and all(map(is_same, old.shape, new.shape))
+    is_of_a_kind = (old.dim(), old.dtype, old.device) == (new.dim(), new.dtype, new.device)
+    return is_of_a_kind and statically_known_true(sym_eq(old.shape, new.shape))
 
 
 def _written_in_any_call(slots: list[Slot], rebound: list[Slot], aliases: Aliases) -> list[Slot]:
@@ -149,14 +158,14 @@ def _lost_sharing(
 
 def unexportable_change(slots: list[Slot], aliases: Aliases) -> tuple[str, str] | None:
     """The name of an attribute whose change no exported program can make, and the reason."""
-    limit = "but an exported program can update only buffers, and only at the same shape"
+    limit = "but inside another model it can update only buffers, and only at the same shape"
     for slot in slots:
         if not slot.before.equals(slot.before.value):
             return slot.name, f"the model changes {slot.name!r}, {limit}"
     rebound = [slot for slot in slots if not slot.before.equals(slot.value)]
     for slot in rebound:
-        if not _fits(slot):
-            hint = "if only the first call does that, make one before exporting, or use --warm-up"
+        if not (slot.is_buffer and is_alike(slot.before.value, slot.value)):
+            hint = "if only the first call does that, make one before exporting"
             return slot.name, f"the model sets {slot.name!r}, {limit}; {hint}"
         for other in slots:
             shares = any(aliases.may_share(slot.before.value, x) for x in other.before.tensors)

@@ -21,7 +21,8 @@ from torchshim.migrate.decompile.reading import read_program
 from torchshim.migrate.decompile.recursion import room_to_recurse
 from torchshim.migrate.decompile.stock.layers import recognise_layers
 from torchshim.migrate.decompile.writing.model_file import write_model
-from torchshim.migrate.export import numbers, quantized, rewriting, state
+from torchshim.migrate.export import gradients, numbers, quantized, recurrent, rewriting, state
+from torchshim.migrate.export.kept_state import KeptState, Layouts
 from torchshim.migrate.export.refusal import refusal
 from torchshim.migrate.export.rehearsal import Rehearsals
 from torchshim.migrate.export.running import Run
@@ -55,10 +56,15 @@ def _replace_native_objects(model: torch.nn.Module) -> None:
 
 
 class Translated:
-    """`model` holds a copy of the module's tensors or, with `for_view`, the tensors themselves."""
+    """`model` holds a copy of the module's tensors, and buffers for the state in `layouts`.
 
-    def __init__(self, module: Module, method: str, *, for_view: bool = False) -> None:
+    Without those it is for a view, and holds the tensors themselves.
+    """
+
+    def __init__(self, module: Module, method: str, layouts: Layouts | None) -> None:
+        for_view = layouts is None
         self.signature = module.method(method).python_signature(as_torch=True)
+        self.calls_autograd = gradients.calls_autograd(module, method)
         try:
             with room_to_recurse():
                 program = read_program(module)
@@ -82,12 +88,18 @@ class Translated:
         if for_view:
             _share_tensors(self.model, program.root)
         _replace_native_objects(self.model)
+        recurrent.accept_packed_sequences(
+            self.model, lambda: self._scope[rewriting.RUN].calls.recurrent
+        )
+        self._kept = None if layouts is None else KeptState(self.model, layouts)
+        if layouts:
+            self.weights.adopt_buffers(self.model)
         runs_hooks = method == "forward" and program.root.cls.hooks
         self._method = self.model if runs_hooks else getattr(self.model, method)
 
     def _call(self, run: Run) -> Any:
         self._scope[rewriting.RUN] = run
-        return run.call(self.model, self._method)
+        return run.call(self.model, self._method, self._kept)
 
     def call(
         self,
@@ -97,7 +109,9 @@ class Translated:
     ) -> Any:
         """The checks for `rejections` come first, so that a rejected call changes no state."""
         arguments.apply_defaults()
-        self.run = Run(self._places, arguments, size_conds=size_conds)
+        self.run = Run(
+            self._places, arguments, size_conds=size_conds, calls_autograd=self.calls_autograd
+        )
         for rejection in rejections:
             self.run.sizes.reject(rejection)
         result = self._call(self.run)
@@ -108,7 +122,7 @@ class Translated:
 
         def start(arguments: dict[str, Any]) -> Run:
             bound = inspect.BoundArguments(self.signature, OrderedDict(arguments))
-            return Run(self._places, bound, is_rehearsal=True)
+            return Run(self._places, bound, is_rehearsal=True, calls_autograd=self.calls_autograd)
 
         assert self.run is not None
         return Rehearsals(self.model, self.run, start, self._call)
@@ -120,7 +134,7 @@ def call_while_exporting(
     """Runs a method of a view inside a model that is being exported."""
     # The export records only what this thread does, and must not record the translation.
     with ThreadPoolExecutor(1) as aside:
-        translated = aside.submit(Translated, module, method, for_view=True).result()
+        translated = aside.submit(Translated, module, method, None).result()
         result = translated.call(translated.signature.bind(*args, **kwargs))
         rehearsals = translated.rehearsals()
         rejections = aside.submit(rehearsals.small_sizes).result().rejections

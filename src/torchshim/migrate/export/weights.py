@@ -28,6 +28,12 @@ class OwnWeights:
             and own.untyped_storage().size() == original.untyped_storage().size()
         }
 
+    def adopt_buffers(self, model: torch.nn.Module) -> None:
+        """Makes `renew` restore those too that were added to the model since it was built."""
+        for buffer in filter(_is_strided, model.buffers()):
+            if (memory := _torch.memory_of(buffer)) not in self._storages:
+                self._storages[memory] = buffer.untyped_storage(), buffer.untyped_storage().clone()
+
     def release(self) -> None:
         """Nothing may read the tensors until `renew` is called."""
         for own, _ in self._storages.values():

@@ -1,0 +1,37 @@
+"""Keeps a caller's text out of the Python code in which torch checks a program's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from torchshim import _torch
+from torchshim.migrate.export.refusal import refusal
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """The strings in a value, the keys of its dicts included."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+
+
+def keep_text_out_of_code(program: torch.export.ExportedProgram) -> None:
+    """Torch pastes each string between quotes, with no escapes, and runs that as code.
+
+    It does so only for a program that holds its example. For any other it compares the arguments
+    directly, but then checks no condition on their sizes beyond a range.
+    """
+    texts = _texts(program.example_inputs)
+    if (text := next((x for x in texts if not x.isprintable() or {*x} & {*"'\"\\"}), None)) is None:
+        return
+    if _torch.has_guards_on_sizes(program):
+        raise refusal(
+            f"torch.export cannot check both its sizes and the text {text!r:.60}: "
+            "give one without quotes, backslashes and control characters, or fix the sizes"
+        )
+    program.example_inputs = None

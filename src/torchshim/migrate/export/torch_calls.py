@@ -1,0 +1,52 @@
+"""Sees each of torch's functions that the model calls, inside torch's own layers too."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchshim._trees import leaves, map_leaves
+from torchshim.migrate.export.aliases import Aliases
+from torchshim.migrate.export.recurrent import Recurrent
+
+_READ_NO_VALUES = {
+    *("size", "dim", "numel", "stride", "is_contiguous", "untyped_storage", "is_inference"),
+    *("__get__", "__len__", "__hash__", "is_floating_point", "storage_offset"),
+}
+_GIVE_VIEWS = {"T", "mT", "H", "mH", "data", "real", "imag"}
+
+
+class TorchCalls(TorchFunctionMode):
+    def __init__(self, aliases: Aliases, calls_autograd: bool) -> None:
+        super().__init__()
+        self._aliases, self.recurrent = aliases, Recurrent(calls_autograd)
+        self.replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """Each tensor whose `data` was set, with the tensor that stands for it since."""
+
+    def current(self, value: Any) -> Any:
+        """The value with the new data of its tensors. Its containers are new only if need be."""
+
+        def latest(leaf: Any) -> Any:
+            while id(leaf) in self.replaced:
+                leaf = self.replaced[id(leaf)][1]
+            return leaf
+
+        is_old = self.replaced and any(id(leaf) in self.replaced for _, leaf in leaves(value))
+        return map_leaves(latest, value) if is_old else value
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
+        is_view = name == "__get__" and getattr(function.__self__, "__name__", "") in _GIVE_VIEWS
+        if name in _READ_NO_VALUES and not is_view and not self.replaced:
+            return function(*args, **kwargs)
+        if name not in ("untyped_storage", "is_inference"):
+            args, kwargs = self.current(args), self.current(kwargs)
+        if name in _READ_NO_VALUES and not is_view:
+            return function(*args, **kwargs)
+        function = self.recurrent.form_of(name, args) or function
+        with self._aliases.using((args, kwargs)):
+            return function(*args, **kwargs)

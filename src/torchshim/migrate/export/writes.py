@@ -1,0 +1,69 @@
+"""Writes that a side of a cond makes in place, to tensors from outside it.
+
+A cond may not change its operands. So the side writes to a copy and gives that as a result, which
+is then copied back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from torchshim import _torch
+from torchshim.migrate.export.refusal import BRANCH, Unsupported
+
+
+def _geometry(tensor: torch.Tensor) -> str:
+    """As text, since to compare dynamic sizes would add guards."""
+    is_strided = tensor.layout == torch.strided
+    return str((tensor.shape, tensor.stride() if is_strided else None))
+
+
+class Watch:
+    """Made before a side is recorded, over all that it can reach."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        tensors = (each for each in values if isinstance(each, torch.Tensor))
+        self._before = [(x, _torch.version_of(x), _geometry(x)) for x in tensors]
+
+    def written(self, reads: Sequence[Any], updated: Sequence[Any]) -> list[torch.Tensor]:
+        """Those of the side's `reads` that it has changed. `updated` shows in no version."""
+        changed = [x for x in updated if isinstance(x, torch.Tensor)]
+        for tensor, version, geometry in self._before:
+            if _torch.version_of(tensor) != version:
+                if _geometry(tensor) != geometry:
+                    raise Unsupported(f"{BRANCH} changes a tensor's shape in place")
+                _torch.forget_values(tensor)
+                changed.append(tensor)
+        memories = set(map(_torch.memory_of, changed))
+        tensors = {id(x): x for x in reads if isinstance(x, torch.Tensor)}.values()
+        return [x for x in tensors if _torch.memory_of(x) in memories]
+
+
+def require_apart(written: Sequence[torch.Tensor], reads: Sequence[Any]) -> None:
+    """A side's other views of a tensor would not see what it writes to its copy."""
+    tensors = [x for x in reads if isinstance(x, torch.Tensor)]
+    for target in written:
+        memory = _torch.memory_of(target)
+        if any(x is not target and _torch.memory_of(x) == memory for x in tensors):
+            raise Unsupported(
+                f"{BRANCH} changes a tensor in place, and also uses another view of it "
+                "that was made before the branch"
+            )
+
+
+def copy_back(
+    flag: torch.Tensor, targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor], then: Any
+) -> None:
+    """`then` lists the targets of the first side."""
+    memories = list(map(_torch.memory_of, targets))
+    for target, value, memory in zip(targets, values, memories, strict=True):
+        if memories.count(memory) > 1:
+            # Each side writes to its own view, and the idle side's value would undo the other's.
+            sides = (value, target) if any(target is x for x in then) else (target, value)
+            value = torch.where(flag.reshape(()), *sides)
+        if target.is_leaf and target.requires_grad:
+            target, value = target.detach(), value.detach()
+        target.copy_(value)

@@ -127,8 +127,8 @@ def test_the_advice_for_a_flatbuffer_and_a_package_works(tmp_path):
     eval(entry.advice.split("`")[1], {**names, "NEW_FILE": tmp_path / "new.pt"})
     assert torch.equal(torchshim.load(tmp_path / "new.pt")(x), model(x))
     entry = audited(tmp_path, package(stock("script")(model)))
-    inner = eval(entry.advice.split("`")[1], {**names, "PACKAGE": "model", "RESOURCE": "model.pkl"})
-    torchshim.decompile(inner, tmp_path / "out", example_inputs=(x,))
+    assert "`torchshim decompile FILE OUT`" in entry.advice
+    torchshim.decompile(entry.path, tmp_path / "out", example_inputs=(x,))
 
 
 @pytest.mark.parametrize("name", WRAPPERS)

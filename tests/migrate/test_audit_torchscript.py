@@ -9,7 +9,7 @@ import pytest
 import torch
 import zoo
 from model_files import audited, on_cuda, rezipped, torchscript
-from support import archive_of, stock
+from support import FIXTURES, archive_of, stock
 from torch import Tensor, nn
 
 import torchshim
@@ -192,8 +192,9 @@ def test_a_call_of_stft_that_torch_refuses_leads_to_decompile(tmp_path, call):
     assert "`torchshim decompile FILE OUT`" in entry.advice
 
 
-def test_xnnpack_layers_lead_to_decompile_and_need_no_package(tmp_path):
-    packed = b"ops.prepacked.linear_clamp_run("
-    data = rezipped(torchscript(nn.ReLU()), lambda _, old: old.replace(b"torch.relu(", packed))
-    advice = audited(tmp_path, data).advice
-    assert "cannot load" in advice and "`torchshim decompile FILE OUT`" in advice
+@pytest.mark.parametrize(
+    "calls", sorted((FIXTURES / "old-torch").glob("*.calls")), ids=lambda path: path.stem
+)
+def test_an_archive_that_only_an_older_torch_runs_leads_to_decompile(calls):
+    [entry] = torchshim.audit(calls.with_suffix(""))
+    assert "`torchshim decompile FILE OUT`" in entry.advice and "install" not in entry.advice

@@ -32,16 +32,13 @@ def _accelerators(devices: set[str]) -> set[str]:
 
 
 def _first_step(contents: Contents, namespaces: set[str], command: str) -> str:
+    revive = f"bring it back as plain PyTorch with {command}"
     if namespaces & _XNNPACK_NAMESPACES:
-        return (
-            "It was optimized for phones, with XNNPACK layers that today's torch cannot load: "
-            f"bring it back as plain PyTorch with {command}"
-        )
-    if contents.has_old_stft:
-        return (
-            "It calls `stft` without `return_complex`, which today's torch refuses for a real "
-            f"signal: bring it back as plain PyTorch with {command}"
-        )
+        return f"It was optimized for phones, with layers that today's torch cannot load: {revive}"
+    if contents.old_calls:
+        return f"It calls {_listed(contents.old_calls)}, as only an older torch allows: {revive}"
+    if contents.has_old_quantization:
+        return f"Its quantized layers predate torch 1.6, so today's may reject them: {revive}"
     return (
         "Call `torchshim.compat.install()` before `torch.jit.load`, "
         f"or convert it for good with {command}"
@@ -115,10 +112,7 @@ def advice_for(contents: Contents) -> str:
     if contents.kind is Kind.FLATBUFFER and not contents.has_code:
         return "It holds only mobile bytecode: save the original model again as an archive."
     if contents.kind is Kind.PACKAGE and contents.has_code:
-        return (
-            f"It holds TorchScript, which {kinds.OPEN_PACKAGE} still loads: "
-            "pass that module to `torchshim.decompile` to convert it for good."
-        )
+        return "It holds TorchScript: convert that for good with `torchshim decompile FILE OUT`."
     step = {
         Kind.OLD_TORCHSCRIPT: kinds.SAVE_WITH_OLD_TORCH,
         Kind.FLATBUFFER: kinds.CONVERT_FLATBUFFER,

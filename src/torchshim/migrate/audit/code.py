@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import ast
+import contextlib
 import re
 from collections.abc import Iterable
 
+from torchshim.jit.old_archives import REMOVED_OPERATORS
 from torchshim.migrate.audit.contents import Contents, Damaged
 from torchshim.migrate.audit.pickles import Built, Pickled
+from torchshim.migrate.revival.archive_code import arguments_at, call_pattern
+from torchshim.migrate.revival.quantized_layers import DECLARATION
 
 _STOCK_NAMESPACE = re.compile(
     r"aten|prim|prims|_?quantized|quantization|sparse|rnn|cuda|mkl|mkldnn(_prepacked)?|onednn"
@@ -25,7 +28,9 @@ _QUANTIZING = re.compile(r"torch\.quantized?_\w{1,40}\(")
 _DROPPING = re.compile(r"dropout_?\((?:(?!dropout).){0,300}?, 0\.\d+, True\)")
 _UPDATING_STATISTICS = re.compile(r"batch_norm\((?:(?!batch_norm).){0,300}?, True, \d")
 _STFT_WRAPPER = r"__torch__\.torch\.functional\.(?:___torch_mangle_\d+\.)?stft"
-_LONGEST_CALL = 2000
+_REMOVED_OPERATOR = re.compile(rf"torch\.({'|'.join(sorted(REMOVED_OPERATORS))})\(")
+_LONGEST_CALL = 1000
+_MOST_ALIASES = 100
 _QUANTIZED_STORAGE = re.compile(r"torch\.QU?Int")
 
 
@@ -45,34 +50,26 @@ def _note_names(contents: Contents, names: Iterable[tuple[str, str]]) -> None:
             contents.custom_operators.add(f"{namespace}::{name}")
 
 
-def _lacks_return_complex(line: str, callees: set[str]) -> bool:
-    try:
-        nodes = list(ast.walk(ast.parse(line.strip())))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    for call in nodes:
-        if isinstance(call, ast.Call) and (callee := ast.unparse(call.func)) in callees:
-            given = [ast.unparse(argument) for argument in call.args]
+def _calls_old_stft(function: str) -> bool:
+    """Scripted code calls the operator through a copy of torch's wrapper, often by an alias."""
+    aliases = re.findall(rf" (\w+) = {_STFT_WRAPPER}$", function, re.MULTILINE)
+    wrappers = "|".join([_STFT_WRAPPER, *aliases[:_MOST_ALIASES]])
+    for call in call_pattern(rf"(?:torch\.stft|({wrappers}))").finditer(function):
+        with contextlib.suppress(ValueError):
+            given, _ = arguments_at(function[call.end() : call.end() + _LONGEST_CALL], 0)
             # The wrapper and one overload also take `center` and `pad_mode`, which is a string.
-            at = 9 if callee != "torch.stft" or given[6:7] == ["''"] or len(given) > 9 else 7
-            named = any(word.arg == "return_complex" for word in call.keywords)
-            if given[at : at + 1] in ([], ["None"]) and not named:
+            pads = call[1] or len(given) > 9 or given[6:7] == ['""']
+            if given[9 if pads else 7 :][:1] in ([], ["None"]):
                 return True
     return False
 
 
-def _calls_old_stft(code: str) -> bool:
-    """Scripted code calls the operator through a copy of torch's wrapper, often by an alias."""
-    for function in re.split(r"\n *def ", code):
-        if "stft" in function:
-            callees = {"torch.stft", *re.findall(_STFT_WRAPPER, function)}
-            callees.update(re.findall(rf"(\w+) = {_STFT_WRAPPER}$", function, re.MULTILINE))
-            names = {f"{callee}(" for callee in callees}
-            for line in function.split("\n"):
-                is_call = len(line) < _LONGEST_CALL and any(name in line for name in names)
-                if is_call and _lacks_return_complex(line, callees):
-                    return True
-    return False
+def _old_calls(code: str) -> set[str]:
+    calls = {f"`{name}`" for name in _REMOVED_OPERATOR.findall(code)}
+    functions = code.split("def ") if "torch.stft(" in code else []
+    if any(_calls_old_stft(function) for function in functions if "stft" in function):
+        calls.add("`stft` without `return_complex`")
+    return calls
 
 
 def note_code(contents: Contents, sources: list[bytes]) -> None:
@@ -82,7 +79,8 @@ def note_code(contents: Contents, sources: list[bytes]) -> None:
     code = _without_strings(text)
     _note_names(contents, {*_OPERATOR.findall(code), *_CLASS.findall(code)})
     contents.quantized |= _QUANTIZING.search(code) is not None
-    contents.has_old_stft |= "torch.stft(" in code and _calls_old_stft(code)
+    contents.old_calls |= _old_calls(code)
+    contents.has_old_quantization |= DECLARATION in code
     if "torch.cuda(" in code:
         contents.other_devices.add("cuda")
     if ".training" not in code:

@@ -23,8 +23,9 @@ class Contents:
     has_code: bool = False
     traced_in_training: bool = False
     quantized: bool = False
-    has_old_stft: bool = False
-    """Whether it calls `stft` without `return_complex`."""
+    old_calls: set[str] = field(default_factory=set)
+    """Those that only an older torch accepts."""
+    has_old_quantization: bool = False
     custom_operators: set[str] = field(default_factory=set)
     devices: set[str] = field(default_factory=set)
     """Constants in the code."""

@@ -36,7 +36,7 @@ def as_complex(input: Tensor) -> Tensor:
   return torch.view_as_complex(torch.clone(input, memory_format=0))
 
 def last_dims(count: int) -> List[int]:
-  return [dim - count for dim in range(count)]
+  return [-3, -2, -1][3 - count:]
 
 def old_fft(input: Tensor, signal_ndim: int, normalized: bool=False) -> Tensor:
   norm = "ortho" if normalized else "backward"
@@ -63,7 +63,7 @@ def old_irfft(input: Tensor, signal_ndim: int, normalized: bool, onesided: bool,
   norm = "ortho" if normalized else "backward"
   dims = LIBRARY.last_dims(signal_ndim)
   spectrum = LIBRARY.as_complex(input)
-  sizes = [torch.size(spectrum, dim) for dim in dims]
+  sizes = torch.size(spectrum)[-signal_ndim:]
   if len(signal_sizes) > 0:
     sizes = signal_sizes
   elif onesided:

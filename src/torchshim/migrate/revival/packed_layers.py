@@ -25,6 +25,7 @@ _RUN = code.call_pattern(r"ops\.prepacked\.(\w+)_clamp_run")
 _PACK = code.call_pattern(r"ops\.prepacked\.(\w+)_clamp_prepack")
 _ADD_RELU = code.call_pattern(r"torch\._add_relu(_?)")
 _DECLARATION = re.compile(rf"  \S+ [:=] {re.escape(_CONTEXTS)}\.\w+")
+_ATTRIBUTE = re.compile(r'(.+)\.(\w+)|getattr\((.+), "([^"]+)"\)')
 _LITERAL = re.compile(r"None|[-+\d.e\[\], ]+")
 
 
@@ -121,6 +122,8 @@ class _Unpacker:
         """A tensor like this one, with a storage of its own among the attributes' records."""
         storage, offset, size, stride, _, *rest = tensor.arguments
         label, dtype, key, *others = storage.fields
+        if f"{folder}/{key}" not in self.records:
+            raise ValueError(f"it is damaged, as its record {folder}/{key} is missing")
         new_key = f"unpacked{self.unused_record('data/unpacked{}')}"
         self.records[f"data/{new_key}"] = self.records[f"{folder}/{key}"]
         copy = Storage((label, dtype, new_key, *others))
@@ -173,16 +176,23 @@ class _Unpacker:
         self.layers[key] = name
         return name
 
+    def objects(self, expression: str) -> list[Instance]:
+        """What a chain of attributes gives for each owner, if that is a module or an object."""
+        expression = self.variables.get(expression, expression)
+        if expression == self.receiver:
+            return self.owners
+        if not (read := _ATTRIBUTE.fullmatch(expression)):
+            return []
+        states = [each.state for each in self.objects(read[1] or read[3])]
+        found = [state.get(read[2] or read[4]) for state in states if isinstance(state, dict)]
+        return found if all(isinstance(each, Instance) for each in found) else []
+
     def contexts(self, expression: str) -> tuple[list[Instance], str]:
         """The packed weights that it gives for the owners, and the folder of their tensors."""
+        found, folder = self.objects(expression), "data"
         if constant := re.fullmatch(r"CONSTANTS\.c(\d+)", expression):
-            found = self.constants[int(constant[1]) : int(constant[1]) + 1]
-            found, folder = found * max(1, len(self.owners)), "constants"
-        else:
-            read = re.fullmatch(r'(\w+)\.(\w+)|getattr\((\w+), "(.+)"\)', expression)
-            if not read or (read[1] or read[3]) != self.receiver:
-                return [], ""
-            found, folder = [each.state.get(read[2] or read[4]) for each in self.owners], "data"
+            found = [self.constants[int(constant[1])]] * max(1, len(self.owners))
+            folder = "constants"
         return found if all(map(_is_context, found)) else [], folder
 
     def constant(self, tensor: Call | None) -> str:
@@ -226,6 +236,8 @@ class _Unpacker:
             if self.contexts(value)[0]:
                 self.variables[variable] = value
                 return f"{indent}pass"
+            if _ATTRIBUTE.fullmatch(value) and self.objects(value):
+                self.variables[variable] = value
         if PACKED.search(code.without_strings(line)):
             raise Unreadable
         return line

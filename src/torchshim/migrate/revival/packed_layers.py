@@ -184,20 +184,18 @@ class _Unpacker:
         if not (read := _ATTRIBUTE.fullmatch(expression)):
             return []
         states = [each.state for each in self.objects(read[1] or read[3])]
-        found = [state.get(read[2] or read[4]) for state in states if isinstance(state, dict)]
+        found: list[Any] = [
+            state.get(read[2] or read[4]) for state in states if isinstance(state, dict)
+        ]
         return found if all(isinstance(each, Instance) for each in found) else []
 
     def contexts(self, expression: str) -> tuple[list[Instance], str]:
         """The packed weights that it gives for the owners, and the folder of their tensors."""
         found, folder = self.objects(expression), "data"
         if constant := re.fullmatch(r"CONSTANTS\.c(\d+)", expression):
-            found = [self.constants[int(constant[1])]] * max(1, len(self.owners))
+            found = [self.constants[int(constant[1])]] * len(self.owners)
             folder = "constants"
         return found if all(map(_is_context, found)) else [], folder
-
-    def constant(self, tensor: Call | None) -> str:
-        self.constants.append(tensor)
-        return "None" if tensor is None else f"CONSTANTS.c{len(self.constants) - 1}"
 
     def run(self, operator: str, arguments: list[str]) -> str:
         kind, (given, packed) = _KINDS[operator], arguments
@@ -209,9 +207,6 @@ class _Unpacker:
         if len(found) != 1 or len(contexts[0].state) != kind.settings + 4:
             raise Unreadable
         *settings, low, high = map(_literal, contexts[0].state[2:])
-        if not self.owners:
-            tensors = map(self.constant, contexts[0].state[:2])
-            return _as_function(kind, given, [*tensors, *settings, low, high])
         layer = self.layer(kind, contexts, folder, settings)
         return _activated(f"{self.receiver}.{layer}.forward({given})", low, high)
 

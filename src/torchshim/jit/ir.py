@@ -193,11 +193,11 @@ class _Scope(Handle):
     @property
     def all_nodes(self) -> list[Node]:
         """In order, with the nodes of each node's blocks right after it."""
-        found = []
-        for node in self.nodes:
-            found.append(node)
-            for block in node.blocks:
-                found += block.all_nodes
+        found, pending = [], self.nodes[::-1]
+        while pending:
+            found.append(node := pending.pop())
+            for block in reversed(node.blocks):
+                pending += reversed(block.nodes)
         return found
 
     def _summary(self) -> str:

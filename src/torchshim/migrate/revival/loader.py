@@ -14,7 +14,6 @@ from torchshim.jit.archive import OpenArchive, archive_in_memory, open_archive
 from torchshim.jit.bad_archives import BadArchive, reporting_damage
 from torchshim.jit.module import Module
 from torchshim.jit.old_archives import REMOVED_OPERATORS
-from torchshim.migrate.decompile.recursion import room_to_recurse
 from torchshim.migrate.revival.archive_code import Records, is_code, text_of, without_strings
 from torchshim.migrate.revival.old_arguments import STRICTER_OPERATORS, old_arguments
 from torchshim.migrate.revival.old_calls import calls_of, replace_old_calls
@@ -116,7 +115,6 @@ class _Rewriter:
         return module
 
 
-@room_to_recurse()
 def revive(archive: OpenArchive, device: object = None) -> Revival:
     """Raises BadArchive if the archive does not load even after rewriting."""
     code = without_strings(text_of(_read(archive, only_code=True)))
@@ -141,7 +139,6 @@ def revive_file(path: Path | IO[bytes], device: object = None) -> Revival:
         return revive(archive, device)
 
 
-@room_to_recurse()
 def revive_module(module: Module) -> Revival:
     """For a module that has loaded. It stays as it is, and a revived one has its own tensors."""
     operators = {f"aten::{name}" for name in REMOVED_OPERATORS}

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
-from typing import Any
 
 import torch
 
@@ -38,7 +37,7 @@ class _Importer:
     """Finds the Python files of one folder, by their own names or inside `package`."""
 
     def __init__(self, path: pathlib.Path) -> None:
-        self.package, self._path = f"torchshim_folder_{next(_numbers)}", path
+        self.package, self._path = f"decompiled_{next(_numbers)}", path
         files = [*path.glob("*.py"), *(each.parent for each in path.glob("*/__init__.py"))]
         # A folder without `__init__.py` is a package only if nothing else has its name.
         files += [each.parent for each in path.glob("*/*.py") if not _is_installed(each.parent)]
@@ -64,15 +63,15 @@ class _Importer:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if self._owns(name)}
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self) -> Iterator[list[ModuleType]]:
         if self in sys.meta_path:
-            yield
+            yield [module for name, module in sys.modules.items() if self._owns(name)]
             return
         others = self._take_modules()
         sys.modules.update(self._modules)
         sys.meta_path.insert(0, self)
         try:
-            yield
+            yield list(self._modules.values())
         finally:
             sys.meta_path.remove(self)
             self._modules = self._take_modules()
@@ -91,6 +90,8 @@ class Folder:
     path: pathlib.Path
     model: torch.nn.Module
     extra_files: dict[str, bytes]
+    is_current: bool
+    """False if its code is from before the decompiler declared the types that TorchScript needs."""
     _importer: _Importer
 
     @property
@@ -103,8 +104,12 @@ class Folder:
         public = [name for name in own if name[0] != "_" and not hasattr(torch.nn.Module, name)]
         return list(dict.fromkeys(["forward"] * has_forward + public))
 
-    def imports(self) -> contextlib.AbstractContextManager[None]:
-        """Inside the block, the folder's modules can be imported and inspected."""
+    def failure(self, what: str, error: BaseException) -> NotExportable:
+        """For an error that the folder's code raised. The place of its line follows `what`."""
+        return _failure(self.path, what, error)
+
+    def imports(self) -> contextlib.AbstractContextManager[list[ModuleType]]:
+        """Inside the block, the folder's modules can be imported and inspected. It gives them."""
         return self._importer.active()
 
 
@@ -112,7 +117,7 @@ def _is_torchs(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in ("torch", "builtins")
 
 
-def _failure(path: pathlib.Path, error: BaseException) -> NotExportable:
+def _failure(path: pathlib.Path, what: str, error: BaseException) -> NotExportable:
     """Names the innermost line of the folder's own files."""
     lines: list[tuple[str | None, int | None]] = [
         (frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)
@@ -122,14 +127,16 @@ def _failure(path: pathlib.Path, error: BaseException) -> NotExportable:
         lines, text = [*lines, (error.filename, error.lineno)], error.msg
     own = [f"{file}:{line}" for file, line in lines if str(file).startswith(f"{path}{os.sep}")]
     where = own[-1] if own else path / "model.py"
-    return NotExportable(one_line(f"cannot load {where}: {type(error).__name__}: {text}"))
+    return NotExportable(one_line(f"{what} {where}: {type(error).__name__}: {text}"))
 
 
-def _extra_files(path: pathlib.Path) -> dict[str, bytes]:
+def _extra_files(path: pathlib.Path, names: dict[str, str]) -> dict[str, bytes]:
+    """`names` has the name in the archive of each file that could not have it as its path."""
     extra = path / "extra"
     walk = os.walk(extra, followlinks=True)
     files = sorted(pathlib.Path(folder, name) for folder, _, names in walk for name in names)
-    return {file.relative_to(extra).as_posix(): file.read_bytes() for file in files}
+    found = {file.relative_to(extra).as_posix(): file.read_bytes() for file in files}
+    return {names.get(name, name): content for name, content in found.items()}
 
 
 @room_to_recurse()
@@ -143,14 +150,15 @@ def open_folder(path: Path, device: str | None = None) -> Folder:
     importer, model = _Importer(folder), None
     try:
         with importer.active():
-            load: Any = getattr(importlib.import_module(f"{importer.package}.model"), "load", None)
-            if callable(load):
+            code = vars(importlib.import_module(f"{importer.package}.model"))
+            if callable(load := code.get("load")):
                 model = load() if device is None else load(device)
     except (Exception, SystemExit) as error:
         if isinstance(error, Exception) and is_out_of_memory(error):
             raise
-        raise _failure(folder, error) from error
+        raise _failure(folder, "cannot load", error) from error
     if not isinstance(model, torch.nn.Module):
         problem = f"{folder / 'model.py'} needs a function load() that gives an nn.Module"
         raise NotExportable(one_line(problem))
-    return Folder(folder, model, _extra_files(folder), importer)
+    extra_files = _extra_files(folder, code.get("EXTRA_FILE_NAMES", {}))
+    return Folder(folder, model, extra_files, "torchshim export" in str(code["__doc__"]), importer)

@@ -94,7 +94,7 @@ class FolderSource:
         with self.copy_of(method) as model:
             example.passed_to(model)
         try:
-            module = scripted(self.opened)
+            module = scripted(self.opened, method)
         except NotScriptable as obstacle:
             with self.opened.imports():
                 return export_eager(self.model, method, example, dynamic_shapes, str(obstacle))

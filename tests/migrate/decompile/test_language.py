@@ -205,7 +205,7 @@ def test_functions(function):
     "function, lines",
     [
         (return_inside_loops, ["for i, row in enumerate(rows):", "return i, j", "break"]),
-        (while_with_exits, ["while n > 1 and len(seen) < 20:", "continue", "seen = []"]),
+        (while_with_exits, ["while n > 1 and len(seen) < 20:", "continue", "seen: list[int] = []"]),
         (zips, ["[i * x + y for i, (x, y) in enumerate(zip(a, b))]"]),
         (without_gradients, ["with torch.no_grad():"]),
         (raises, ['assert n != 1, f"got {n}"', "class OutOfRange(Exception):"]),

@@ -27,6 +27,7 @@ from torchshim.migrate.decompile.rewrites.library import call_torch_itself
 from torchshim.migrate.decompile.rewrites.limits import follow_the_limits
 from torchshim.migrate.decompile.rewrites.loops import restore_iteration, restore_loops
 from torchshim.migrate.decompile.rewrites.normal_form import normalise
+from torchshim.migrate.decompile.rewrites.optional_attributes import hold_optional_attributes
 from torchshim.migrate.decompile.rewrites.overflow import wrap_overflow
 from torchshim.migrate.decompile.rewrites.placement import follow_the_device
 from torchshim.migrate.decompile.rewrites.plain_values import simplify_plain_values
@@ -104,6 +105,7 @@ PASSES = (
     Pass(merge_indexing, after=(restore_loops,), before=(hoist_constants,), in_export=False),
     Pass(restore_tensor_idioms, after=(merge_indexing,), in_export=False),
     Pass(hoist_constants),
+    Pass(hold_optional_attributes, after=(restore_iteration,), in_export=False),
     # This finds the lists that are only read, so no later pass may add a reader to one.
     Pass(simplify_plain_values, after=(restore_tensor_idioms, hoist_constants), in_export=False),
 )

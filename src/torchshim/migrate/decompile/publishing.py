@@ -14,6 +14,7 @@ import torch
 from torchshim.errors import TorchError
 from torchshim.jit.module import Module
 from torchshim.migrate.copies import return_freed_memory, scratch_copy
+from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.checking import require_forward, require_match, run_original
 from torchshim.migrate.decompile.folders import replacing_model
 from torchshim.migrate.decompile.formatting import formatted
@@ -38,8 +39,8 @@ def _is_plain_path(name: str) -> bool:
     return all(0 < len(part.encode()) <= _LONGEST_NAME for part in parts)
 
 
-def _extra_files(module: Module, notes: list[str]) -> dict[str, bytes]:
-    """By their paths inside `extra/`. A name that cannot be one is changed."""
+def _extra_files(module: Module, notes: list[str], renamed: dict[str, str]) -> dict[str, bytes]:
+    """By their paths inside `extra/`. A name that cannot be one is changed, as `renamed` notes."""
     plain = set(filter(_is_plain_path, module.extra_files))
     folders = {str(parent) for name in plain for parent in PurePosixPath(name).parents}
     taken, files = plain | folders, {}
@@ -49,6 +50,7 @@ def _extra_files(module: Module, notes: list[str]) -> dict[str, bytes]:
             stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:]
             path = next(p for n in range(1, len(taken) + 2) if (p := f"{n}-{stem}") not in taken)
             taken.add(path)
+            renamed[path] = name
             notes.append(f"the extra file {name!r} cannot have that path, and is extra/{path}")
         files[path] = content.encode() if isinstance(content, str) else content
     return files
@@ -69,10 +71,13 @@ def _write_translation(
 ) -> tuple[str, list[str]]:
     """Returns the source and the notes, and keeps no reference to the module's tensors."""
     code, weights, notes = translate(module, imports)
+    extras = _extra_files(module, notes, renamed := {})
+    if renamed:  # for an export, which gives these files their names again
+        code.body.append(syntax.statement("EXTRA_FILE_NAMES = _0", syntax.literal(renamed)))
     source = formatted(code)
     if try_building:
         built(source, weights)
-    _write(folder, source, with_record(source, weights), _extra_files(module, notes))
+    _write(folder, source, with_record(source, weights), extras)
     return source, notes
 
 

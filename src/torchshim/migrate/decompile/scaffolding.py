@@ -40,6 +40,12 @@ QSCHEMES = (
 )
 
 
+def exported(method: Any) -> Any:
+    """Keeps a method that `forward` does not call, if the model is scripted again."""
+    mark = getattr(getattr(torch, "jit", None), "export", None)
+    return mark(method) if mark else method
+
+
 def placeholder(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Stands for a tensor that has no initial value, so weights.pt must hold it."""
     tensor = torch.zeros(shape, dtype=dtype)

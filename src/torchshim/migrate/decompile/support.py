@@ -11,15 +11,17 @@ from typing import Any
 
 import torch
 
+Number = int | float | complex
+
 
 def wrap_int64(number: int) -> int:
     """Overflows as a 64-bit integer does."""
     return (number + 2**63) % 2**64 - 2**63
 
 
-def divide(a: float, b: float) -> float:
+def divide(a: Number, b: Number) -> float:
     """`a / b`, but dividing by zero gives an infinity or NaN."""
-    return a / b if b != 0 else a * math.copysign(math.inf, b)
+    return a / b if b != 0 else a * math.copysign(math.inf, b)  # type: ignore
 
 
 def floor_divide(a: float, b: float) -> float:
@@ -52,9 +54,9 @@ def power(base: float, exponent: float) -> float:
         return -math.inf if base < 0 and exponent % 2 == 1 else math.inf
 
 
-def square_root(number: float) -> float:
+def square_root(number: Number) -> float:
     """`math.sqrt`, but a negative number gives NaN."""
-    return math.sqrt(number) if number >= 0 else math.nan
+    return math.sqrt(number) if number >= 0 else math.nan  # type: ignore
 
 
 def logarithm(number: float, log: Any = math.log) -> float:
@@ -105,8 +107,12 @@ def number_to_tensor(number: complex) -> torch.Tensor:
 
 
 def within_range(tensor: torch.Tensor, number: float) -> float:
-    """The nearest number that the tensor's dtype can hold."""
-    largest = torch.finfo(tensor.dtype).max if tensor.is_floating_point() else math.inf
+    """The nearest number to one of float32's that the tensor's dtype can hold."""
+    largest = math.inf
+    if tensor.dtype == torch.float16:
+        largest = 65504.0
+    elif tensor.dtype == torch.bfloat16:
+        largest = 3.3895313892515355e38
     return max(-largest, min(number, largest))
 
 

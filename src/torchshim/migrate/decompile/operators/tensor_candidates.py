@@ -35,7 +35,8 @@ _OTHER_BINARY = _signs("eq ne lt le gt ge matmul", "== != < <= > >= @")
 _PROPERTIES = _signs("numpy_T matrix_H mT mH real imag", "T H mT mH real imag")
 _SYMBOLS = {
     **{name: f"_0 {sign} _1" for name, sign in (_ARITHMETIC | _OTHER_BINARY).items()},
-    **{f"{name}_": f"_0 {sign}= _1" for name, sign in _ARITHMETIC.items()},
+    # TorchScript lacks the other updates of arithmetic, or gives them another meaning.
+    **{f"{name}_": f"_0 {_ARITHMETIC[name]}= _1" for name in ("add", "sub", "mul", "div")},
     **{f"__{name}__": f"_0 {sign} _1" for name, sign in _BITWISE.items()},
     **{f"__i{name}__": f"_0 {sign}= _1" for name, sign in _BITWISE.items()},
     **{name: f"_0.{attribute}" for name, attribute in _PROPERTIES.items()},

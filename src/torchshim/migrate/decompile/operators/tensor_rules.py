@@ -13,14 +13,13 @@ from torchshim.migrate.decompile.ir import TENSOR, Op, Var
 
 Nodes = dict[str, ast.expr]
 
+# TorchScript has no `.bool()` or `.bfloat16()`.
 _CASTS = {
     torch.float32: "float",
     torch.float64: "double",
     torch.float16: "half",
-    torch.bfloat16: "bfloat16",
     torch.int64: "long",
     torch.int32: "int",
-    torch.bool: "bool",
 }
 _FIXED = {
     "aten::einsum.": "torch.einsum(_0, *_1)",

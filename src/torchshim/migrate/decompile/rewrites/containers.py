@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchshim.migrate.decompile.editing import identity
-from torchshim.migrate.decompile.ir import Class, Function, Program, Var
+from torchshim.migrate.decompile.ir import TENSOR, Class, Function, Program, Var
 
 _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
 
@@ -18,6 +18,8 @@ def _is_chain(cls: Class, forward: Function) -> bool:
     if len(forward.body.inputs) != 2 or forward.defaults:
         return False
     receiver, value = forward.body.inputs
+    if value.type != TENSOR:  # torch compiles the `forward` of Sequential for a tensor
+        return False
     calls = list(reversed(forward.body.ops))
     for name in cls.child_names:
         expected = [identity(Var(value.type, root=receiver, path=(name,))), identity(value)]

@@ -104,6 +104,8 @@ def _replace_call(op: Op, replacements: Replacements) -> list[Op] | None:
     (function,) = op.callees
     # In a module's method, constant tensors can become buffers.
     must_inline = _holds_tensors(function.body)
+    # Only a copy of a layer's hook takes a module, and no function that is compiled again could.
+    must_inline |= any(var.type.cls and var.type.cls.is_module for var in function.body.inputs)
     if not must_inline and not function.qualified_name.startswith("torch."):
         return None
     body = copy_of(function.body, op.inputs)

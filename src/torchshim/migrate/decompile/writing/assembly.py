@@ -97,6 +97,26 @@ def _shadowed(statements: list[ast.stmt]) -> dict[str, set[str]]:
     return found
 
 
+def _declares_attributes(statements: list[ast.stmt]) -> bool:
+    classes = (each for each in statements if isinstance(each, ast.ClassDef))
+    return any(isinstance(line, ast.AnnAssign) for cls in classes for line in cls.body)
+
+
+def _quote_early_annotations(statements: list[ast.stmt]) -> None:
+    """Those that name a later class, one that C++ may register later, or what a method hides."""
+    undefined = {each.name for each in statements if isinstance(each, ast.ClassDef)}
+    for statement in statements:
+        members = statement.body if isinstance(statement, ast.ClassDef) else []
+        hidden = undefined | {each.name for each in members if isinstance(each, ast.FunctionDef)}
+        for node in ast.walk(statement):
+            field = "returns" if isinstance(node, ast.FunctionDef) else "annotation"
+            if annotation := getattr(node, field, None):
+                text = ast.unparse(annotation)
+                if "torch.classes." in text or any(n.id in hidden for n in _names([annotation])):
+                    setattr(node, field, ast.Constant(text))
+        undefined.discard(getattr(statement, "name", ""))
+
+
 def _alias(name: str, alias: str) -> ast.stmt:
     return syntax.assign(syntax.name(alias), syntax.name(name))
 
@@ -126,9 +146,12 @@ def assemble(
             node.name = renamed[node.name]
     for node in _names(own):
         node.id = node.id.removeprefix("=")
+    # Torch's compiler cannot read an attribute's type from a string, which the import would make.
+    if has_declarations := _declares_attributes(own):
+        _quote_early_annotations(own)
     heading = [
         ast.Expr(ast.Constant(docstring)),
-        syntax.statement("from __future__ import annotations"),
+        *[syntax.statement("from __future__ import annotations")] * (not has_declarations),
         *(syntax.statement(text) for name, text in _IMPORTS.items() if name in used),
         *(ast.Import([ast.alias(package)]) for package in imports if package != "torch"),
     ]

@@ -7,7 +7,7 @@ import collections
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from torchshim.migrate.decompile.ir import Effect, Op
+from torchshim.migrate.decompile.ir import Effect, Op, Type
 
 
 @dataclass
@@ -17,11 +17,15 @@ class Local:
     A local that `is_merged` is assigned in several places. One with a `fixed` name is a parameter.
     """
 
-    kind: str
+    type: Type
     hint: str = ""
     fallback: str = ""
     is_merged: bool = False
     fixed: str = ""
+
+    @property
+    def kind(self) -> str:
+        return self.type.kind
 
 
 @dataclass
@@ -40,6 +44,12 @@ class Draft:
     origins: dict[ast.stmt, Op] = field(default_factory=dict)
     """The operator of each statement that has a body."""
     kinds: dict[ast.expr, str] = field(default_factory=dict)
+    declared: dict[ast.expr, Type] = field(default_factory=dict)
+    """The values that do not show their type, such as `[]`."""
+    widened: dict[ast.stmt, Type] = field(default_factory=dict)
+    """The assignments of a value to a place of a wider type, such as an optional one."""
+    apart: set[tuple[str, str]] = field(default_factory=set)
+    """The target and source of each copy whose two sides need names of their own."""
     is_traced: bool = False
     has_guesses: bool = False
     reads: collections.Counter[str] = field(default_factory=collections.Counter)

@@ -38,11 +38,12 @@ class _Place(NamedTuple):
 
 
 class _Slot(NamedTuple):
-    """A local in a statement."""
+    """A local in a statement. TorchScript evaluates one that `is_repeated` twice."""
 
     name: str
     place: _Place
     in_text: bool
+    is_repeated: bool
 
 
 def _evaluated_fields(node: ast.AST) -> tuple[str, ...]:
@@ -79,13 +80,15 @@ def _evaluated(node: ast.AST) -> Iterator[_Place]:
             yield from (_Place(node, field, position) for position in positions)
 
 
-def _slots(node: ast.AST, in_text: bool = False) -> Iterator[_Slot]:
+def _slots(node: ast.AST, in_text: bool = False, is_repeated: bool = False) -> Iterator[_Slot]:
     for place in _evaluated(node):
         part = place.get()
+        is_dividend = place.field == "left" and isinstance(getattr(node, "op", None), ast.Mod)
+        repeats = is_repeated or is_dividend or place.field == "slice"
         if isinstance(part, ast.Name) and part.id[0] == "%":
-            yield _Slot(part.id, place, in_text)
+            yield _Slot(part.id, place, in_text, repeats)
         elif isinstance(part, ast.AST):
-            yield from _slots(part, in_text or isinstance(part, ast.JoinedStr))
+            yield from _slots(part, in_text or isinstance(part, ast.JoinedStr), repeats)
 
 
 class Folder:
@@ -125,6 +128,10 @@ class Folder:
         ):
             return False  # before Python 3.12, an f-string cannot hold every string
         whole = getattr(user, "value", None)
+        # Only a variable or a result can be given a type.
+        may_be_typed = isinstance(user, ast.Return) or assigned(user) is not None
+        if value in self.draft.declared and not (may_be_typed and isinstance(whole, ast.Name)):
+            return False
         if isinstance(user, (ast.Assign, ast.Return)) and isinstance(whole, ast.Name):
             target = self.draft.locals.get(assigned(user) or "")
             if target is not None and local.hint and target.hint not in ("", local.hint):
@@ -156,7 +163,7 @@ class Folder:
             reads_first = isinstance(statement, ast.AugAssign) and isinstance(
                 statement.target, ast.Subscript
             )
-            if reads_first and effect == Effect.WRITES:
+            if (reads_first or slot.is_repeated) and effect == Effect.WRITES:
                 continue
             if self.may_move(position, effect) and self.reads_well(
                 slot, definition.value, statement

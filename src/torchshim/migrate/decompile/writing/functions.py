@@ -12,6 +12,7 @@ from torchshim.migrate.decompile.analyses.effects import shapes_change
 from torchshim.migrate.decompile.ir import Class, Function, Instance, Program, leaves
 from torchshim.migrate.decompile.names import Names
 from torchshim.migrate.decompile.writing.calls import property_of
+from torchshim.migrate.decompile.writing.declarations import declare_types
 from torchshim.migrate.decompile.writing.draft import Draft, bodies
 from torchshim.migrate.decompile.writing.idioms import restore_expressions
 from torchshim.migrate.decompile.writing.lowering import Lowering
@@ -37,6 +38,18 @@ def _require_compilable(
         for position, body in enumerate(bodies(statement)):
             is_elif = position == 1 and [type(each) for each in body] == [ast.If]
             _require_compilable(body, draft, indent + (not is_elif), inner_loops)
+
+
+def _entry_points(cls: Class) -> set[str]:
+    """The methods of a module that torch's compiler would leave out unless they are marked."""
+    called = {
+        op.name
+        for method in cls.methods.values()
+        for op in method.body.walk()
+        if op.kind == "prim::CallMethod" and op.inputs[0] is method.body.inputs[0]
+    }
+    unmarked = {"forward", *called, *(name for _, name in cls.hooks)}
+    return cls.methods.keys() - unmarked if cls.is_module else set()
 
 
 class Functions:
@@ -77,6 +90,7 @@ class Functions:
         used = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
         name_locals(definition, draft, {self.values.symbols.wanted_name(each) for each in used})
         polish(definition, draft)
+        declare_types(definition, draft, self.values.annotation)
         _require_compilable(definition.body, draft)
         return definition
 
@@ -84,7 +98,7 @@ class Functions:
         """Their definitions, and what must follow the class for names that `def` cannot give."""
         definitions: list[ast.stmt] = []
         afterwards = []
-        names = Names.of_members(cls)
+        names, entry_points = Names.of_members(cls), _entry_points(cls)
         order = sorted(cls.methods, key=lambda name: (name != "__init__", name.endswith("_setter")))
         for name, method in ((name, cls.methods[name]) for name in order):
             if found := property_of(name):
@@ -96,7 +110,9 @@ class Functions:
                 definitions.append(definition)
                 continue
             spelled = name if syntax.is_plain_name(name) else names.new(name)
-            definitions.append(self.define(method, spelled))
+            definitions.append(definition := self.define(method, spelled))
+            if name in entry_points:
+                definition.decorator_list = [syntax.name("exported")]
             if spelled != name:
                 places = (
                     syntax.attribute(syntax.name(identifier), each) for each in (name, spelled)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.writing.declarations import is_wide
 from torchshim.migrate.decompile.writing.draft import (
     Draft,
     all_statements,
@@ -80,6 +81,9 @@ def _choice(statement: ast.stmt, folder: Folder) -> ast.stmt | None:
     if name is None or name != assigned(second) or first in draft.barriers:
         return None
     local = draft.locals[name]
+    is_widened = local.kind != "Optional" and (first in draft.widened or second in draft.widened)
+    if is_widened or then in draft.declared or otherwise in draft.declared:
+        return None
     value = _logical(test, then, otherwise, draft) if local.kind == "Bool" else None
     # `if flag: x = f(x)` reads better as it is.
     updates = any(
@@ -102,19 +106,15 @@ def _choice(statement: ast.stmt, folder: Folder) -> ast.stmt | None:
     return chosen
 
 
-def _filtered(body: list[ast.stmt]) -> tuple[list[ast.expr], list[ast.stmt]]:
-    match body:
-        case [ast.If(test, [_] as inner, [])]:
-            return [test], inner
-    return [], body
-
-
 def _comprehension(loop: ast.stmt, folder: Folder) -> ast.stmt | None:
-    """For a loop that only fills a container, which nothing has touched since it was made."""
+    """For a loop that only fills a container, which nothing has touched since it was made.
+
+    One that skips items stays a loop, since TorchScript has no comprehension with an `if`.
+    """
     if not isinstance(loop, ast.For):
         return None
-    conditions, body = _filtered([each for each in loop.body if not isinstance(each, ast.Continue)])
-    generators = [ast.comprehension(loop.target, loop.iter, conditions, 0)]
+    body = [each for each in loop.body if not isinstance(each, ast.Continue)]
+    generators = [ast.comprehension(loop.target, loop.iter, [], 0)]
     made: ast.expr
     match body:
         case [ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item]))]:
@@ -141,6 +141,8 @@ def _comprehension(loop: ast.stmt, folder: Folder) -> ast.stmt | None:
         return None
     folder.statements[len(folder.statements) - 1 - folder.statements[::-1].index(start)] = None
     folder.draft.reads[name] -= 1
+    if is_wide(type := folder.draft.locals[name].type):
+        folder.draft.declared[made] = type
     return syntax.assign(syntax.name(name), made)
 
 
@@ -182,7 +184,8 @@ def _shorter(node: object, draft: Draft) -> ast.expr | None:
         case ast.Call(ast.Name("dict"), [ast.ListComp(ast.Tuple([key, value]), generators)]):
             return ast.DictComp(key, value, generators)
         case ast.ListComp(ast.Name(item), [ast.comprehension(ast.Name(target), source, [])]):
-            return syntax.call(syntax.name("list"), [source]) if item == target else None
+            if item == target and node not in draft.declared:
+                return syntax.call(syntax.name("list"), [source])
     return None
 
 

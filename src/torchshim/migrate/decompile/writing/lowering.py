@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.analyses.effects import effect_of
 from torchshim.migrate.decompile.ir import UNDEFINED, Block, Effect, Iteration, Op, Raise, Var
+from torchshim.migrate.decompile.writing.declarations import is_wide
 from torchshim.migrate.decompile.writing.operations import Operations
 
 
@@ -25,10 +26,12 @@ class Lowering:
         self.operations, self.draft = operations, operations.draft
         self.read, self.declare = operations.read, operations.declare
         self.loops: list[Op] = []
+        self.blocks: list[Block] = []
 
     def block(self, block: Block) -> list[ast.stmt]:
         statements: list[ast.stmt] = []
         enclosing: list[list[ast.stmt]] = []
+        self.blocks.append(block)
         for op in block.ops:
             if op.kind == "prim::Enter":
                 (entered,) = op.outputs
@@ -43,6 +46,7 @@ class Lowering:
             else:
                 statements += self.statements(op)
                 self.draft.origins.update({statements[-1]: op} if op.blocks else {})
+        self.blocks.pop()
         return enclosing[0] if enclosing else statements
 
     def statements(self, op: Op) -> list[ast.stmt]:
@@ -75,6 +79,24 @@ class Lowering:
         self.draft.effects[statement] = Effect.NONE
         return statement
 
+    def merge(self, target: Var, source: Var, block: Block | None = None) -> ast.stmt:
+        """A copy, at the end of `block` if that is given, into a local that has several values."""
+        statement = self.copy(self.read(target), value := self.read(source))
+        if source.constant is UNDEFINED and target.type.kind != "Optional":
+            self.draft.declared[value] = target.type
+        elif self.widens(target, source, block):
+            self.draft.widened[statement] = target.type
+        return statement
+
+    def widens(self, target: Var, source: Var, block: Block | None) -> bool:
+        """An inner block may not widen a variable, so the two then get different names."""
+        if not is_wide(target.type) or (target.type == source.type and not source.is_constant):
+            return False
+        sides = self.read(target), self.read(source)
+        if block is None or source.op not in block.ops:
+            self.draft.apart.add((getattr(sides[0], "id", ""), getattr(sides[1], "id", "")))
+        return True
+
     def branch(self, op: Op) -> ast.stmt:
         for var in op.outputs:
             self.declare(var, is_merged=True)
@@ -83,12 +105,14 @@ class Lowering:
             for result, given in zip(
                 op.outputs, () if block.exits else block.outputs, strict=False
             ):
-                statements.append(self.copy(self.read(result), self.read(given)))
+                statements.append(self.merge(result, given, block))
         statement = ast.If(self.read(op.inputs[0]), *branches)
         self.draft.effects[statement] = effect_of(op)
         return statement
 
     def assign_at_once(self, targets: list[Var], sources: list[Var]) -> list[ast.stmt]:
+        for target, source in zip(targets, sources, strict=True):
+            self.widens(target, source, self.blocks[-1])
         pairs = [
             (self.read(target), self.read(source))
             for target, source in zip(targets, sources, strict=True)
@@ -112,7 +136,7 @@ class Lowering:
         may_be_empty = not (isinstance(source, Iteration) and source.inputs[0].type.cls)
         for first, inner, final in zip(initial, op.carried, op.outputs, strict=True):
             if first.constant is not UNDEFINED or may_be_empty:
-                before.append(self.copy(self.read(inner), self.read(first)))
+                before.append(self.merge(inner, first))
             self.operations.expressions[final] = names[inner]
             self.draft.locals[names[inner].id].hint = final.hint or inner.hint
         self.loops.append(op)

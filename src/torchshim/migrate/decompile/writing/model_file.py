@@ -24,6 +24,7 @@ from torchshim.migrate.decompile.writing.values import Values
 
 _DOCSTRING = """A model decompiled from TorchScript. `load()` gives it with its weights and state,
 and `save(model)` stores those again. Both come after the model's own code.
+`torchshim export FOLDER model.pt` compiles it to TorchScript again.
 """
 
 

@@ -13,6 +13,7 @@ from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.analyses.equality import Equality
 from torchshim.migrate.decompile.ir import TENSOR, Class, Instance, Type
 from torchshim.migrate.decompile.writing import recipes
+from torchshim.migrate.decompile.writing.declarations import attribute_declarations
 from torchshim.migrate.decompile.writing.functions import Functions
 from torchshim.migrate.decompile.writing.parameters import Constructor
 from torchshim.migrate.decompile.writing.recipes import Recipe
@@ -167,7 +168,12 @@ class Modules:
         cls = next(iter(group.positions)).cls
         constructor = self._initialiser(cls, group)
         methods, afterwards = self._functions.methods(cls, identifier)
-        body = [*constructor, *methods, *_conversion(cls)]
+        body = [
+            *attribute_declarations(cls, self._values.annotation),
+            *constructor,
+            *methods,
+            *_conversion(cls),
+        ]
         return [class_definition(identifier, f"nn.{cls.base}", body), *afterwards]
 
 

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchshim.migrate.decompile import syntax
+from torchshim.migrate.decompile.ir import Type
 from torchshim.migrate.decompile.names import Names, identifier_from, numbered
+from torchshim.migrate.decompile.writing.declarations import is_wide
 from torchshim.migrate.decompile.writing.draft import (
     Draft,
     all_statements,
@@ -42,13 +44,20 @@ class _Variable:
     hint: str
     name: str
     is_alone: bool
+    types: set[Type]
 
     def can_join(self, other: _Variable) -> bool:
         return not (self.is_alone or other.is_alone) and self.members.isdisjoint(other.conflicts)
 
+    def can_share(self, other: _Variable) -> bool:
+        """TorchScript would convert a value to the type that its name had before, or reject it."""
+        is_alike = len(self.types | other.types) == 1 and not any(map(is_wide, self.types))
+        return is_alike and self.can_join(other)
+
     def join(self, other: _Variable) -> None:
         self.members |= other.members
         self.conflicts |= other.conflicts
+        self.types |= other.types
         self.hint, self.name = self.hint or other.hint, self.name or other.name
 
 
@@ -114,7 +123,9 @@ def _variables(statements: list[ast.stmt], draft: Draft) -> dict[str, _Variable]
     """Joins the two sides of each copy, unless they conflict or the author told them apart."""
     conflicts = Conflicts(statements, [key for key, local in draft.locals.items() if local.fixed])
     variables = {
-        key: _Variable({key}, conflicts.of[key], local.hint, local.fixed, key in conflicts.alone)
+        key: _Variable(
+            {key}, conflicts.of[key], local.hint, local.fixed, key in conflicts.alone, {local.type}
+        )
         for key, local in draft.locals.items()
     }
     for target, source in (pair for each in all_statements(statements) for pair in _copies(each)):
@@ -125,6 +136,7 @@ def _variables(statements: list[ast.stmt], draft: Draft) -> dict[str, _Variable]
         is_carried = draft.locals[target].is_merged and not (first.name and second.name)
         if (
             first is not second
+            and (target, source) not in draft.apart
             and (agree or (is_carried and draft.is_traced))
             and first.can_join(second)
         ):
@@ -153,7 +165,7 @@ def name_locals(function: ast.FunctionDef, draft: Draft, reserved: set[str]) -> 
         usual = (numbered(stem, number) for number in range(1, _MOST_TRIED + 1))
         tried = itertools.takewhile(names.taken.__contains__, usual)
         shared = (
-            name for name in tried if name not in reserved and variable.can_join(owners[name])
+            name for name in tried if name not in reserved and variable.can_share(owners[name])
         )
         variable.name = name = next(shared, None) or names.new(stem)
         owners.setdefault(name, variable).join(variable)

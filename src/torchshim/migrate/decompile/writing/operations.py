@@ -13,6 +13,7 @@ from torchshim.migrate.decompile.ir import Conversion, Function, Op, Program, Va
 from torchshim.migrate.decompile.operators import plain, tensors
 from torchshim.migrate.decompile.operators.python import converted
 from torchshim.migrate.decompile.writing import calls
+from torchshim.migrate.decompile.writing.declarations import is_wide, needs_declaration
 from torchshim.migrate.decompile.writing.draft import Draft, Local
 from torchshim.migrate.decompile.writing.values import Values, has_field_names
 
@@ -44,11 +45,12 @@ class Operations:
         self.readers = users(function.body)
         self.draft = Draft(is_traced=function.is_traced)
         self.expressions: dict[Var, ast.expr] = {}
+        self._declared: set[str] = set()
 
     def declare(self, var: Var, *, is_merged: bool = False) -> ast.Name:
         # Saving names each read of an attribute after it, which the author did not.
         hint = "" if var.made_by("prim::GetAttr") else var.hint
-        local = Local(var.type.kind, hint, var.suggestion or _fallback(var.op), is_merged)
+        local = Local(var.type, hint, var.suggestion or _fallback(var.op), is_merged)
         self.expressions[var] = name = syntax.name(self.draft.new_local(local))
         return syntax.clone(name)
 
@@ -77,6 +79,8 @@ class Operations:
             self.draft.tensor_calls.add(written)
         if op.guesses and not syntax.comment_on(written):  # The spelling leaves that input out.
             syntax.guessed(written, op.guesses[0][1])
+        if isinstance(written, ast.expr) and needs_declaration(op):
+            self.draft.declared[written] = op.outputs[0].type
         statement = self._bound(op, written, args)
         self.draft.effects[statement] = effect_of(op, shapes_change=self.shapes_change)
         if isinstance(written, ast.Compare) and all(var.type.kind == "Int" for var in op.inputs):
@@ -135,11 +139,8 @@ class Operations:
         return None
 
     def _class_of(self, var: Var) -> ast.expr:
-        cls = var.type.cls
-        assert cls is not None
-        if not cls.is_native:
-            return self.symbol(cls)
-        return calls.member(syntax.name("torch"), None, tuple(cls.qualified_name.split(".")[1:]))
+        assert var.type.cls is not None
+        return self.values.class_name(var.type.cls)
 
     def _initialiser(self, var: Var) -> Op | None:
         """The call of `__init__` on an object that was just created."""
@@ -177,4 +178,10 @@ class Operations:
         statement = syntax.assign(calls.member(owner, target.type.cls, (name,)), value)
         if stored.type.kind in ("Int", "Float", "String"):
             self.draft.numeric.add(statement)
+        # The constructor of a script class declares its attributes.
+        member = target.type.cls.members.get(name) if target.type.cls else None
+        is_declared = self.function.name == "__init__" and target is self.function.body.inputs[0]
+        if member and is_declared and is_wide(member.type) and name not in self._declared:
+            self._declared.add(name)
+            self.draft.widened[statement] = member.type
         return statement

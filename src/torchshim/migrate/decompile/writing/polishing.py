@@ -9,6 +9,9 @@ from torchshim.migrate.decompile.writing.idioms import joined, negated
 
 _TAKE_SIZES = {"view", "reshape", "expand", "permute", "repeat", "new_zeros", "new_ones"}
 _FACTORIES = {"zeros", "ones", "empty", "rand", "randn"}
+SIZE_CALLS = _TAKE_SIZES | _FACTORIES
+# TorchScript has no `//=`, and its `%=` is `fmod`.
+_UPDATES = (ast.Add, ast.Sub, ast.Mult, ast.Div)
 
 
 def _as_test(test: ast.expr) -> ast.expr:
@@ -93,7 +96,7 @@ def _augmented(statement: ast.stmt, draft: Draft) -> ast.stmt:
             is_number = (
                 draft.kinds.get(target) in ("Int", "Float", "String") or statement in draft.numeric
             )
-            if is_number and ast.dump(target) == ast.dump(left):
+            if is_number and isinstance(operator, _UPDATES) and ast.dump(target) == ast.dump(left):
                 return ast.AugAssign(target, operator, right)
     return statement
 

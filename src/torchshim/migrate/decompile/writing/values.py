@@ -29,7 +29,7 @@ _ANNOTATIONS = {
     "Int": "int",
     "SymInt": "int",
     "Float": "float",
-    "Number": "float",
+    "Number": "Number",
     "Complex": "complex",
     "Bool": "bool",
     "String": "str",
@@ -71,13 +71,8 @@ class Values:
         if type.kind == "Enum" or type.fields:
             return self.named_type(type)
         if type.kind == "Class" and type.cls is not None:
-            if type.cls.is_module or type.cls.is_native:
-                return syntax.template("nn.Module" if type.cls.is_module else "torch.ScriptObject")
-            return self.symbol(type.cls)
+            return syntax.template("nn.Module") if type.cls.is_module else self.class_name(type.cls)
         if type.kind in ("Optional", "Union"):
-            # To a type checker, a float may be an int.
-            has_float = any(item.kind == "Float" for item in type.items)
-            items = [each for each in items if not (has_float and ast.unparse(each) == "int")]
             items += [ast.Constant(None)] * (type.kind == "Optional")
             items.sort(key=lambda item: isinstance(item, ast.Constant))
             return functools.reduce(lambda a, b: ast.BinOp(a, ast.BitOr(), b), items)
@@ -88,6 +83,13 @@ class Values:
             items[0]
             if type.kind == "Future"
             else syntax.template(_ANNOTATIONS.get(type.kind, "Any"))
+        )
+
+    def class_name(self, cls: Class) -> ast.expr:
+        if not cls.is_native:
+            return self.symbol(cls)
+        return functools.reduce(
+            syntax.attribute, cls.qualified_name.split(".")[1:], syntax.template("torch")
         )
 
     def named_type(self, type: Type) -> ast.expr:

@@ -1,0 +1,61 @@
+"""Type annotations, in the spelling that torch's compiler reads."""
+
+from __future__ import annotations
+
+import ast
+
+import torch
+
+from torchshim.compat.compiler.scope import Scope, expression, placed
+
+# TorchScript holds these as ints.
+_NUMBERED = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
+_GENERICS = {list: "List", dict: "Dict", tuple: "Tuple"}
+
+
+def alternatives(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
+        return alternatives(node.left) + alternatives(node.right)
+    return [node]
+
+
+def _generic(name: str, items: list[ast.expr], origin: ast.expr) -> ast.expr:
+    inside = items[0] if len(items) == 1 else placed(ast.Tuple(items, ast.Load()), origin)
+    return expression(f"{name}[_0]", origin, inside)
+
+
+def annotation(node: ast.expr, scope: Scope) -> ast.expr:
+    match node:
+        case ast.Constant(str(text)):
+            return annotation(expression(text, node), scope)
+        case ast.BinOp():
+            items = [annotation(each, scope) for each in alternatives(node)]
+            present = [each for each in items if not isinstance(each, ast.Constant)]
+            if len(present) == 1:
+                return _generic("Optional", present, node)
+            return _generic("Union", items, node)
+        case ast.Tuple(items):
+            node.elts = [annotation(each, scope) for each in items]
+        case ast.Subscript(generic, inside):
+            if name := next((n for c, n in _GENERICS.items() if scope.meaning(generic) is c), ""):
+                node.value = expression(name, generic)
+            node.slice = annotation(inside, scope)
+        case _ if any(scope.meaning(node) is each for each in _NUMBERED):
+            return expression("int", node)
+    return node
+
+
+def checked_type(pattern: ast.expr, scope: Scope) -> ast.expr:
+    """The annotation for a pattern of `support.has_type`."""
+    match pattern:
+        case ast.List(items):
+            return _generic("List", [checked_type(each, scope) for each in items], pattern)
+        case ast.Tuple(items):
+            return _generic("Tuple", [checked_type(each, scope) for each in items], pattern)
+        case ast.Dict([ast.expr() as key], [value]):
+            return _generic("Dict", [checked_type(each, scope) for each in (key, value)], pattern)
+        case ast.Call(ast.Name("type"), [ast.Constant(None) as none]):
+            return none
+        case ast.Name("object"):
+            return expression("Any", pattern)
+    return annotation(pattern, scope)

@@ -1,0 +1,71 @@
+"""Has torch's compiler read some modules' functions through `dialect.rewrite`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import threading
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+from torchshim.compat.compiler.dialect import rewrite
+from torchshim.compat.compiler.scope import ADDED_GLOBALS
+
+_lock = threading.RLock()
+
+
+class _Positions:
+    """Torch's source context, for a tree whose names may be longer than the text behind them."""
+
+    def __init__(self, context: Any) -> None:
+        self._context, self._end = context, len(context.source.rstrip().encode())
+        self.source = context.source + "#" * 4096
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def make_raw_range(self, start: int, end: int) -> Any:
+        return self._context.make_raw_range(min(start, self._end - 1), min(end, self._end))
+
+    def make_range(self, line: int, start: int, end: int) -> Any:
+        wanted = self._context.make_range(line, start, end)
+        return self.make_raw_range(wanted.start, wanted.end)
+
+
+def _evaluate_field_types(module: ModuleType) -> None:
+    """The compiler cannot read those of a named tuple from strings."""
+    for cls in list(vars(module).values()):
+        is_named_tuple = isinstance(cls, type) and hasattr(cls, "_field_defaults")
+        if is_named_tuple and cls.__module__ == module.__name__:
+            with contextlib.suppress(NameError):
+                cls.__annotations__ = typing.get_type_hints(cls)
+
+
+@contextlib.contextmanager
+def rewriting(modules: Sequence[ModuleType], current_layer: Callable[[], Any]) -> Iterator[None]:
+    """The functions of all other modules are compiled as they are, on any thread."""
+    frontend: Any = importlib.import_module("torch.jit.frontend")
+
+    def parse_def(function: Any) -> Any:
+        parsed = original(function)
+        home = getattr(inspect.unwrap(function), "__globals__", None)
+        if not any(home is vars(module) for module in modules):
+            return parsed
+        rewrite(function, parsed.ast.body[0], current_layer())
+        return parsed._replace(ctx=_Positions(parsed.ctx))
+
+    with _lock:
+        original, frontend.parse_def = frontend.parse_def, parse_def
+        for module in modules:
+            _evaluate_field_types(module)
+            vars(module).update(ADDED_GLOBALS)
+        try:
+            yield
+        finally:
+            frontend.parse_def = original
+            for module in modules:
+                for name in ADDED_GLOBALS:
+                    delattr(module, name)

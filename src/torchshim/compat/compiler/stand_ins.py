@@ -1,0 +1,78 @@
+"""The copy of one layer that torch's compiler is given, with a type for each attribute."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import sys
+import textwrap
+import typing
+from typing import Any
+
+import torch
+
+_NUMBERED = (torch.layout, torch.memory_format)
+
+
+def _declared_types(cls: type) -> dict[str, Any]:
+    """The compiler reads only one class's annotations, and none that is a string."""
+    found: dict[str, Any] = {}
+    for base in reversed(cls.__mro__[: cls.__mro__.index(torch.nn.Module)]):
+        names = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}
+        for name, declared in inspect.get_annotations(base).items():
+            is_text = isinstance(declared, str)
+            if not (is_text and base.__module__.startswith("torch.")):
+                found[name] = eval(declared, names) if is_text else declared
+    return {name: _as_script_type(declared) for name, declared in found.items()}
+
+
+def _as_script_type(declared: Any) -> Any:
+    options = typing.get_args(declared) or (declared,)
+    if any(each in _NUMBERED for each in options):
+        return int | None if type(None) in options else int
+    return declared
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned_attributes(function: Any) -> frozenset[str]:
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    stores = (node for node in ast.walk(tree) if isinstance(getattr(node, "ctx", 0), ast.Store))
+    return frozenset(node.attr for node in stores if isinstance(node, ast.Attribute))
+
+
+class StandIns:
+    """Torch caches a type for each class, so the user's layers get subclasses that are new."""
+
+    def __init__(self) -> None:
+        self._classes: dict[tuple[type, frozenset[str]], type] = {}
+
+    def _class(self, cls: type, optional: frozenset[str]) -> type:
+        if (cls, optional) not in self._classes:
+            types = dict.fromkeys(optional, torch.Tensor | None) | _declared_types(cls)
+            namespace = {"__module__": cls.__module__, "__annotations__": types}
+            self._classes[cls, optional] = type(cls.__name__, (cls,), namespace)
+        return self._classes[cls, optional]
+
+    def forget(self, cls: type) -> None:
+        """After an error, the cached type keeps the method that was half compiled."""
+        self._classes = {key: made for key, made in self._classes.items() if key[0] is not cls}
+
+    def of(self, layer: Any, children: dict[str, Any], methods: list[str] | None) -> Any:
+        """It shares the layer's tensors. `methods` is None for a class that is not the user's."""
+        cls, state = type(layer), {**vars(layer), "_modules": children}
+        if methods is not None:
+            # A tensor that starts as None may be declared by nothing but the method that sets it.
+            functions = filter(inspect.isfunction, (getattr(cls, name) for name in methods))
+            assigned = frozenset().union(*map(_assigned_attributes, functions))
+            empty = {name for name, value in layer._buffers.items() if value is None}
+            cls = self._class(cls, assigned & empty)
+            # An archive's plain tensors became buffers outside the `state_dict()`.
+            state["_buffers"] = dict(layer._buffers)
+            for name in layer._buffers.keys() & layer._non_persistent_buffers_set:
+                state[name] = state["_buffers"].pop(name)
+        elif cls is torch.nn.Sequential:
+            cls = self._class(cls, frozenset())
+        stand_in: Any = object.__new__(cls)
+        vars(stand_in).update(state)
+        return stand_in

@@ -201,3 +201,23 @@ def test_the_error_names_the_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert main(["export", "absent.pt", "m.onnx"]) == 2
     assert "onnxscript" in (said := capsys.readouterr().err) and "torchshim[onnx]" in said
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 4, 2, bidirectional=True)
+        self.gru = nn.GRU(8, 5, batch_first=True)
+        self.rnn = nn.RNN(5, 2, bias=False, nonlinearity="relu")
+
+    def forward(self, x):
+        x, state = self.lstm(x)
+        x, hidden = self.gru(x)
+        return self.rnn(x), state, hidden
+
+
+def test_recurrent_layers_take_any_batch_and_length():
+    model = Layers()
+    onnx_model, _ = served(model, torch.randn(4, 2, 3), dynamic_shapes=[["time", "batch", None]])
+    for x in torch.randn(1, 1, 3), torch.randn(9, 6, 3):
+        assert_close(onnx_model(x), tensors_of(model(x)))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from torchshim.deploy import torch_internals
+from torchshim.deploy import onnx_recurrent, torch_internals
 from torchshim.deploy.input_rules import InputRules
 from torchshim.migrate.export.refusal import refusal
 
@@ -109,6 +109,8 @@ class OnnxInterpreter(Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target in torch_internals.ASSERTIONS:
             return self._assertions.require(*args)
+        if target in onnx_recurrent.KINDS:
+            return onnx_recurrent.recurrent(target, *args)
         if target is _higher.wrap_with_set_grad_enabled:
             return OnnxInterpreter(args[1], self._assertions).run(*args[2:])
         if not any(map(_asserts, args)):

@@ -221,3 +221,19 @@ def test_recurrent_layers_take_any_batch_and_length():
     onnx_model, _ = served(model, torch.randn(4, 2, 3), dynamic_shapes=[["time", "batch", None]])
     for x in torch.randn(1, 1, 3), torch.randn(9, 6, 3):
         assert_close(onnx_model(x), tensors_of(model(x)))
+
+
+class Spectra(nn.Module):
+    def forward(self, x):
+        window = torch.hann_window(300)
+        power = torch.stft(x, 400, 160, 300, window, return_complex=True).abs().pow(2)
+        pairs = torch.stft(
+            x[0], 30, None, 21, center=False, normalized=True, onesided=False, return_complex=True
+        )
+        return power, torch.view_as_real(pairs)
+
+
+def test_a_spectrogram_keeps_its_precision_at_any_length():
+    model, x = Spectra(), torch.randn(3, 2345)
+    onnx_model, _ = served(model, torch.randn(1, 1600), dynamic_shapes=[["batch", "time"]])
+    assert_close(onnx_model(x), tensors_of(model(x)), rtol=1e-5, atol=2e-4)

@@ -19,7 +19,8 @@ from torch.testing import assert_close
 import torchshim as ts
 from torchshim.cli import main
 from torchshim.jit.old_archives import REMOVED_OPERATORS
-from torchshim.migrate.revival import load_revived, pickles
+from torchshim.migrate.revival import pickles
+from torchshim.migrate.revival.loader import revive_file
 
 OLD = FIXTURES / "old-torch"
 ARCHIVES = sorted(path.stem for path in OLD.glob("*.calls"))
@@ -75,7 +76,7 @@ def test_the_decompiled_model_gives_the_old_results(decompiled, name):
 
 @pytest.mark.parametrize("name", ARCHIVES)
 def test_the_revived_module_is_an_archive_that_torch_runs(name):
-    module, notes = load_revived(OLD / name)
+    module, *_, notes = revive_file(OLD / name)
     assert notes
     assert_old_results(stock("load")(archive_of(module)), name)
 
@@ -151,14 +152,14 @@ class Modern(nn.Module):
 
 
 def test_an_archive_of_today_is_left_alone():
-    assert load_revived(io.BytesIO(torchscript(Modern())))[1] == []
+    assert revive_file(io.BytesIO(torchscript(Modern()))).notes == []
 
 
 def test_errors_keep_the_authors_line():
-    module, _ = load_revived(OLD / "scripted-mobile-1.13.pt")
+    module = revive_file(OLD / "scripted-mobile-1.13.pt").module
     [norm] = [n for n in module.method("forward").graph.all_nodes if n.kind == "aten::layer_norm"]
     assert "torch.layer_norm(" in norm.location.text
-    module, _ = load_revived(OLD / "removed-1.7.pt")
+    module = revive_file(OLD / "removed-1.7.pt").module
     [transpose] = [n for n in module.method("factors").graph.nodes if n.kind == "aten::t"]
     assert "x.t() @ x" in transpose.location.text
 

@@ -106,10 +106,10 @@ def _written(
         raise examples.failure(options, error, source.model, called) from None
 
 
-def _outcome(written: Written, kind: Format) -> str:
+def _outcome(written: Written, source: Source, kind: Format) -> str:
     if written.example is None:
         return "which libtorch loads; --input also compares its results"
-    outcome = f"which matches the original for {written.example.describe()} in {kind.value}"
+    outcome = f"which matches {source.name} for {written.example.describe()} in {kind.value}"
     for axis, sizes in written.matched.items():
         outcome += f"; {axis} was tried at {', '.join(map(str, sizes))}"
     return outcome
@@ -127,9 +127,10 @@ def _export(options: argparse.Namespace) -> None:
         from torchshim.deploy.sources import open_source
 
         with quietly():
-            written = _written(options, open_source(options.model, options.device), kind, report)
-    notes = written.notes
-    print(printable(f"wrote {' and '.join(map(str, written.files))}, {_outcome(written, kind)}"))
+            source = open_source(options.model, options.device)
+            written = _written(options, source, kind, report)
+    files, notes = " and ".join(map(str, written.files)), written.notes
+    print(printable(f"wrote {files}, {_outcome(written, source, kind)}"))
     if options.imports and kind is not Format.ONNX:
         notes.append(f"import {', '.join(options.imports)} before loading it")
     for line in [*(f"note: {note}" for note in notes), *(f"    {x}" for x in written.usage)]:

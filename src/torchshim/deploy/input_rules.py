@@ -6,6 +6,7 @@ them built in, or it would give a wrong result for sizes that the program reject
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,15 @@ def _user_inputs(program: torch.export.ExportedProgram) -> list[Any]:
     nodes = (node for node in program.graph.nodes if node.op == "placeholder")
     pairs = zip(nodes, program.graph_signature.input_specs, strict=True)
     return [node.meta.get("val") for node, spec in pairs if spec.kind.name == "USER_INPUT"]
+
+
+def _holds(expression: Any, sizes: dict[Any, int]) -> bool:
+    for alternative in sympy.Or.make_args(expression):
+        # Torch's remainder asserts that its operands are not negative.
+        with contextlib.suppress(ArithmeticError, AssertionError):
+            if alternative.subs(sizes):
+                return True
+    return False
 
 
 class InputRules:
@@ -109,10 +119,7 @@ class InputRules:
         point = self._example | changes
         shapes = [[int(size.subs(point)) for size in shape] for shape in self.shapes]
         sizes = {symbol: shapes[index][axis] for symbol, (index, axis) in self.axes.items()}
-        try:
-            allowed = all(bool(each.expression.subs(sizes)) for each in self.conditions)
-        except ArithmeticError:
-            return None
+        allowed = all(_holds(each.expression, sizes) for each in self.conditions)
         return shapes if allowed and all(size > 0 for size in sizes.values()) else None
 
     def probes(self) -> Iterator[list[Shapes]]:

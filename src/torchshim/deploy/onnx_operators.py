@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from torchshim.deploy import onnx_recurrent, torch_internals
+from torchshim.deploy import onnx_recurrent, onnx_stft, torch_internals
 from torchshim.deploy.input_rules import InputRules
 from torchshim.migrate.export.refusal import refusal
 
@@ -111,6 +111,10 @@ class OnnxInterpreter(Interpreter):
             return self._assertions.require(*args)
         if target in onnx_recurrent.KINDS:
             return onnx_recurrent.recurrent(target, *args)
+        if target in onnx_stft.OPERATORS:
+            options = torch_internals.named_arguments(target, args, kwargs)
+            if onnx_stft.needs_convolution(x := options.pop("self"), **options):
+                return onnx_stft.stft(x, **options)
         if target is _higher.wrap_with_set_grad_enabled:
             return OnnxInterpreter(args[1], self._assertions).run(*args[2:])
         if not any(map(_asserts, args)):

@@ -10,6 +10,7 @@ import torch
 
 from torchshim import _torch
 from torchshim._memory import is_out_of_memory
+from torchshim.deploy.torch_internals import may_write_arguments
 from torchshim.tracing.example import Arguments
 from torchshim.tracing.randomness import Replay
 
@@ -23,14 +24,6 @@ class Held(NamedTuple):
     may_change: bool
 
 
-def _only_reads(node: torch.fx.Node) -> bool:
-    """The schemas of the norms do not say that they update their running statistics."""
-    schema = getattr(node.target, "_schema", None)
-    if schema is None or "batch_norm" in schema.name or "instance_norm" in schema.name:
-        return False
-    return not any(argument.alias_info for argument in schema.arguments)
-
-
 def held_tensors(program: torch.export.ExportedProgram) -> list[Held]:
     values = {**program.constants, **program.state_dict}
     users = {node.name: node.users for node in program.graph.nodes if node.op == "placeholder"}
@@ -38,7 +31,7 @@ def held_tensors(program: torch.export.ExportedProgram) -> list[Held]:
     for spec in program.graph_signature.input_specs:
         name, attribute = spec.arg.name, str(spec.target)
         if spec.kind.name != "USER_INPUT" and users[name]:
-            may_change = not all(map(_only_reads, users[name]))
+            may_change = any(may_write_arguments(user.target) for user in users[name])
             found.append(Held(attribute, name, values[attribute], may_change))
     return found
 

@@ -22,7 +22,7 @@ from torchshim.jit.sharing import compiled_module
 from torchshim.migrate.copies import deep_copy, return_freed_memory, scratch_copy
 from torchshim.migrate.export.entry import Export, checked_export
 from torchshim.migrate.export.refusal import NotExportable, refusal
-from torchshim.migrate.revival import load_revived
+from torchshim.migrate.revival.loader import Revival, revive_file, revive_module
 from torchshim.tracing.comparison import Model
 from torchshim.tracing.example import Arguments
 
@@ -34,9 +34,12 @@ def _require_method(method: str, methods: list[str]) -> None:
 
 
 class ModuleSource:
-    def __init__(self, module: Module, notes: list[str]) -> None:
-        self.opened = self.model = module
-        self.notes, self.extra_files = notes, module.extra_files
+    """`name` is what the result is compared with, as this torch cannot run every archive."""
+
+    def __init__(self, revival: Revival) -> None:
+        self.opened = self.model = revival.module
+        self.notes, self.extra_files = revival.notes, revival.module.extra_files
+        self.name = "the rewritten archive" if revival.replaced else "the original"
 
     def signature(self, method: str) -> inspect.Signature:
         _require_method(method, list(self.model.methods))
@@ -63,6 +66,8 @@ class ModuleSource:
 
 class FolderSource:
     """The folder's own Python is the original, which the result must match."""
+
+    name = "the folder's model"
 
     def __init__(self, folder: Folder) -> None:
         self.opened, self.model = folder, folder.model
@@ -110,10 +115,10 @@ Source = ModuleSource | FolderSource
 
 def open_source(source: object, device: str | None = None) -> Source:
     if (module := compiled_module(source)) is not None:
-        return ModuleSource(module, [])
+        return ModuleSource(revive_module(module))
     if not isinstance(source, (str, os.PathLike)):
         expected = "a Module, or the path of an archive or a decompiled folder"
         raise wrong_type("the source", expected, source)
     if os.path.isdir(source):
         return FolderSource(open_folder(source, device))
-    return ModuleSource(*load_revived(source, device))
+    return ModuleSource(revive_file(source, device))

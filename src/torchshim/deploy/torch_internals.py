@@ -69,6 +69,23 @@ def as_cpp(expression: Any) -> str:
     return str(CppPrinter().doprint(expression))
 
 
+def named_arguments(
+    operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Each argument of a call by its name in the operator's schema, defaults included."""
+    declared = operator._schema.arguments
+    defaults = {each.name: each.default_value for each in declared}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def may_write_arguments(operator: Any) -> bool:
+    """A view counts. The norms' schemas do not say that they update their running statistics."""
+    schema = getattr(operator, "_schema", None)
+    if schema is None or "batch_norm" in schema.name or "instance_norm" in schema.name:
+        return True
+    return any(argument.alias_info for argument in schema.arguments)
+
+
 def unflattened(program: torch.export.ExportedProgram, outputs: Sequence[Any]) -> Any:
     """The program's result, from the flat list that its graph gives."""
     return program.call_spec.out_spec.unflatten(outputs)

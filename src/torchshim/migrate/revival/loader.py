@@ -149,12 +149,3 @@ def revive_module(module: Module) -> Revival:
     if not is_old and not (may_be_old and old_arguments(module)):
         return Revival(module, module, [], [])
     return revive(archive_in_memory("the module", module.save_to_buffer()))
-
-
-def load_revived(path: Path | IO[bytes], device: object = None) -> tuple[Module, list[str]]:
-    """As `load`, but also for an archive that only an older torch runs.
-
-    The notes say what was changed, and are empty for an ordinary archive.
-    """
-    revival = revive_file(path, device)
-    return revival.module, revival.notes

@@ -214,7 +214,7 @@ class DynamicSizes:
 def _holds(guard: Any, point: Point) -> bool:
     try:
         return bool(guard.xreplace({s: point[s] for s in guard.free_symbols}))
-    except ArithmeticError:
+    except (ArithmeticError, AssertionError):  # Torch asserts that a remainder has no sign.
         return False
     except KeyError:  # It is about the sizes of something else.
         return True

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from torchshim._checks import instance, wrong_type
+from torchshim._checks import instance
 from torchshim._memory import is_out_of_memory
-from torchshim._text import one_line
 from torchshim.deploy.eager_export import export_eager
 from torchshim.deploy.folder import Folder, open_folder
 from torchshim.deploy.torchscript import NotScriptable, scripted
@@ -84,8 +83,8 @@ class FolderSource:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            problem = f"the model rejects these inputs: {type(error).__name__}: {error}"
-            raise RejectedInputs(one_line(problem)) from error
+            failure = self.opened.failure("the model rejects these inputs in", error)
+            raise RejectedInputs(*failure.args) from error
 
     def bound(self, method: str) -> Model:
         return functools.partial(self._call, self.model, method)
@@ -113,12 +112,14 @@ class RejectedInputs(NotExportable):
 Source = ModuleSource | FolderSource
 
 
-def open_source(source: object, device: str | None = None) -> Source:
+def open_source(source: Any, device: str | None = None) -> Source:
     if (module := compiled_module(source)) is not None:
         return ModuleSource(revive_module(module))
-    if not isinstance(source, (str, os.PathLike)):
-        expected = "a Module, or the path of an archive or a decompiled folder"
-        raise wrong_type("the source", expected, source)
-    if os.path.isdir(source):
+    if isinstance(source, torch.nn.Module):
+        raise TypeError(
+            "the source is plain PyTorch: if it is from a decompiled folder, store it there with "
+            "the folder's save(model), and export the folder; otherwise trace it first"
+        )
+    if isinstance(source, (str, os.PathLike)) and os.path.isdir(source):
         return FolderSource(open_folder(source, device))
     return ModuleSource(revive_file(source, device))

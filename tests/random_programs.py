@@ -241,7 +241,7 @@ def program(seed):
 
 
 class ExportWriter(Writer):
-    """Keeps to what export can often do: state in buffers, and loops of a known length."""
+    """Keeps to what export can often do: a little state, and loops of a known length."""
 
     grammar = random_export_grammar
 
@@ -275,10 +275,17 @@ def export_program(seed):
             writer.line("super().__init__()")
             for number, name in enumerate(["first", "second"]):
                 writer.line(f"self.register_buffer('{name}', torch.arange(3.0) - {number})")
+            writer.line("self.count, self.flag, self.last = 0, False, torch.zeros(0)")
         writer.attributes = {"self.first": "row", "self.second": "row"}
+        if seed % 3 == 1:
+            writer.attributes |= {"self.count": "int", "self.flag": "bool"}
         with writer.block("def forward(self, x, y):", x="tensor", y="tensor"):
             writer.result = ["tensor", "row"]
             writer.line("assert x.size(0) == y.size(0)")
+            if seed % 3 == 2:
+                with writer.block("if self.last.numel() == 0:"):
+                    writer.line("self.last = <row>")
+                writer.attributes["self.last"] = "row"
             for _ in range(4 if writer.chance(0.15) else 0):
                 writer.assign()
                 with writer.block("if <bool>:"):

@@ -346,6 +346,35 @@ def as_python(expression: Any, names: dict[Any, str]) -> str:
     return str(PythonPrinter().doprint(expression.xreplace(named)))
 
 
+def as_function(expression: Any, symbols: list[Any]) -> Callable[..., Any]:
+    """An expression over these symbols as a function, which is far faster than sympy."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    names = {symbol: f"size{number}" for number, symbol in enumerate(symbols)}
+    text = f"lambda {', '.join(names.values())}: {as_python(expression, names)}"
+    function: Callable[..., Any] = eval(text, dict(SYMPY_INTERP))
+    return function
+
+
+def knowing_small_constants() -> Any:
+    """A context in which export follows the values of a tensor such as `torch.tensor(x.shape)`.
+
+    Torch does so only for a single value. This holds for the whole process meanwhile.
+    """
+    from unittest.mock import patch
+
+    from torch._subclasses import fake_tensor
+
+    return patch.object(fake_tensor, "CONSTANT_NUMEL_LIMIT", 8)
+
+
+def ignoring_sizes_of_one(ignores: bool) -> Any:
+    """A context in which export never asks whether a dynamic size is 1, but takes it not to be."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=ignores)  # type: ignore[attr-defined]
+
+
 @contextlib.contextmanager
 def new_fake_mode() -> Iterator[None]:
     """A context in which tensors have shapes but no values, and take no memory."""
@@ -535,6 +564,26 @@ def remove_empty_grad_blocks(program: Any) -> None:
             root.graph.erase_node(body)
             delattr(root, body.target)
     root.recompile()
+
+
+def spell_out_sums(program: Any) -> None:
+    """Torch adds sizes with an operator that it cannot save."""
+    import operator
+
+    import torch
+
+    modules = (m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule))
+    for module in modules:
+        for node in module.graph.find_nodes(op="call_function", target=torch.sym_sum):
+            total, *terms = node.args[0]
+            for term in terms:
+                values = [getattr(each, "meta", {"val": each})["val"] for each in (total, term)]
+                with module.graph.inserting_before(node):
+                    total = module.graph.call_function(operator.add, (total, term))
+                total.meta = node.meta | {"val": values[0] + values[1]}
+            node.replace_all_uses_with(total)
+            module.graph.erase_node(node)
+        module.recompile()
 
 
 def with_savable_named_tuples(value: Any) -> Any:

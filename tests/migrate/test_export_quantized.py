@@ -75,7 +75,7 @@ def test_a_mismatch_names_saturation_as_a_cause():
     example = torch.full((2, 64), 250.0)
     if model(example)[0, 0] == 250 * 64:
         pytest.skip("this processor does not saturate")
-    with pytest.raises(ts.TorchError, match=r"is wrong for.*may have saturated.*--inputs"):
+    with pytest.raises(ts.TorchError, match=r"is wrong for.*have saturated.*--inputs"):
         ts.load(archive_of(stock("trace")(model, example))).export(example)
 
 

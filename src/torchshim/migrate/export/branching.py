@@ -55,6 +55,20 @@ def depends_on_sizes(condition: Any) -> bool:
     return not (bounds.is_singleton() and at_one == bounds.lower)
 
 
+def truth_unless_empty(condition: Any) -> bool | None:
+    """None unless it only asks whether a size that values decide is 0."""
+    truth = None if isinstance(condition, torch.Tensor) else numbers.truth(condition)
+    if not isinstance(truth, torch.SymBool):
+        return None
+    expression, shapes = truth.node.expr, truth.node.shape_env
+    symbols = symbolic_shapes.free_unbacked_symbols(expression)
+    if not symbols or any(shapes.var_to_range[each].lower != 0 for each in symbols):
+        return None
+    example = expression.subs(_torch.example_values(shapes))
+    empty, *others = (bool(example.subs(dict.fromkeys(symbols, n))) for n in (0, 1, 2, 2**20))
+    return None if empty in others else not empty
+
+
 def as_flag(condition: Any) -> torch.Tensor:
     if not isinstance(condition, torch.Tensor):
         return numbers.as_tensor(numbers.truth(condition))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
 from torchshim.migrate.export import numbers, state, tensor_list
-from torchshim.migrate.export.layouts import Array, Fixed, InputSize, Number, Rows, Sizes
+from torchshim.migrate.export.layouts import Array, Fixed, InputSize, Number, Rows, Settings, Sizes
 
 # Each call copies all of a buffer. So one for a size that varies is kept to the first number of
 # bytes, unless that is too little for `_USUAL` slices.
@@ -121,7 +122,10 @@ def _parts(layout: Any, value: Any) -> Iterator[Any]:
 class Cell:
     """The buffers for one attribute. A lone tensor or number gets the attribute's own name."""
 
-    def __init__(self, slot: state.Slot, layout: Any, root: torch.nn.Module) -> None:
+    def __init__(
+        self, slot: state.Slot, layout: Any, root: torch.nn.Module, classes: Mapping[str, Any]
+    ) -> None:
+        self._classes = classes
         self.layout, self.initial, self.name = layout, slot.value, slot.name
         owner = slot.owner if isinstance(slot.owner, torch.nn.Module) else root
         if owner is slot.owner and isinstance(layout, (Array, Rows, Number)):
@@ -155,6 +159,10 @@ class Cell:
                 return tensor_list.TensorList(store.load(sizes), [])
             if isinstance(leaf, (Array, Number)):
                 return store.load(sizes) if isinstance(leaf, Array) else store.get().item()
+            if isinstance(leaf, Settings):
+                made = object.__new__(self._classes[leaf.class_name])
+                vars(made).update(copy.deepcopy(leaf.fields))
+                return made
             return sizes[leaf.name] if isinstance(leaf, InputSize) else leaf.value
 
         values = (value(*each) for each in self._stores)

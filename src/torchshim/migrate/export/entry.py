@@ -28,8 +28,9 @@ from torchshim.tracing.example import Arguments
 
 _SHARED_WITH_THE_MODEL = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 _SATURATION = (
-    ". The original's quantized kernels may have saturated, as they do on processors without VNNI "
-    "for values beyond the calibrated range: give real inputs, as with --inputs"
+    ". A deep quantized model can magnify one rounding step, as it does between torch's own "
+    "engines. Or the original's kernels have saturated, as they do on processors without VNNI for "
+    "values beyond the calibrated range: give real inputs, as with --inputs"
 )
 _QUANTIZED = (
     "the program does its quantized arithmetic in floating point, which is slower, "
@@ -66,6 +67,7 @@ def _capture(
             front, *example.fresh(), dynamic_shapes=dynamic_shapes, strict=False
         )
         _torch.remove_empty_grad_blocks(program)
+        _torch.spell_out_sums(program)
         keep_text_out_of_code(program)
         return program
     except NotExportable:
@@ -97,6 +99,10 @@ class _Attempts:
     State gets buffers as the attempts show what it needs. A branch on a dynamic size is first kept
     as a cond. If that fails, each such branch takes the example's side. Then any small size at
     which the program would be wrong is made to raise.
+
+    Torch rules out sizes at which one that follows from them, such as the length after a
+    convolution, turns 1 or stops being 1. Export then tries once without those guards, and keeps
+    that program if it is right at these edges.
     """
 
     def __init__(
@@ -106,6 +112,7 @@ class _Attempts:
         self._example, self._dynamic_shapes = example, dynamic_shapes
         self._size_conds, self._rejections = True, list[Rejection]()
         self._layouts: Layouts = {}
+        self._edges: list[dict[str, int]] | None = None  # until they have been looked for
 
     def _resized(self, translated: Translated, run: Run, point: Point) -> Arguments:
         args, kwargs = self._example.fresh()
@@ -116,14 +123,20 @@ class _Attempts:
     def _try(self, translated: Translated) -> Export | None:
         """None if it has found more sizes to reject."""
         front = _exportable(translated, self._size_conds, self._rejections)
-        program = _capture(front, translated, self._example, self._dynamic_shapes)
+        with _torch.ignoring_sizes_of_one(bool(self._edges)):
+            program = _capture(front, translated, self._example, self._dynamic_shapes)
         rehearsals = translated.rehearsals()
+        if self._edges is None:
+            self._edges = rehearsals.edges()
+            if self._edges:
+                return None
         run, small = rehearsals.run, rehearsals.small_sizes(self._rejections)
         if small.rejections:
             self._rejections += small.rejections
             return None
         near = run.sizes.next_point()
-        trials = [*([(None, near)] if near else []), *small.trials]
+        required = [*([near] if near else []), *rehearsals.require_right_at(self._edges)]
+        trials = [*((None, point) for point in required), *small.trials]
         trials = [each for each in trials for _ in range(2 if self._layouts else 1)]
         resized = [(self._resized(translated, run, point), rule) for rule, point in trials]
         hint = _SATURATION if run.is_quantized else ""
@@ -143,9 +156,11 @@ class _Attempts:
             self._layouts, self._rejections = needs.layouts, []
         except NotExportable as error:
             lacks_memory = error.__cause__ is not None and is_out_of_memory(error.__cause__)
-            if lacks_memory or not (translated.run and translated.run.tried_size_cond):
+            has_tried_cond = translated.run and translated.run.tried_size_cond
+            if lacks_memory or not (self._edges or has_tried_cond):
                 raise
-            self._size_conds, self._rejections = False, []
+            self._size_conds &= bool(self._edges)
+            self._edges, self._rejections = [] if self._edges else self._edges, []
         if export is None:
             translated.weights.release()  # Torch's caches may hold on to the model.
         return export

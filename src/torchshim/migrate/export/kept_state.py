@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -59,7 +59,7 @@ class Host(Protocol):
 
 def _containers(value: Any) -> Iterator[Any]:
     """Those that can be changed in place."""
-    if isinstance(value, (list, dict, TensorList)):
+    if isinstance(value, (list, dict)) or state.is_object(value):
         yield value
     if isinstance(value, (list, dict, tuple)):
         for item in value.values() if isinstance(value, dict) else value:
@@ -80,7 +80,7 @@ def _sharers(values: Sequence[Any], kept: Sequence[int], aliases: Aliases) -> se
     held = [(key, tensor) for key, value in enumerate(values) for tensor in _tensors(value)]
     containers = [id(each) for value in values for each in _containers(value)]
     if any(containers.count(id(each)) > 1 for key in kept for each in _containers(values[key])):
-        raise Unsupported("the model changes a list or dict that two attributes hold")
+        raise Unsupported("the model changes a list, dict or object that two attributes hold")
     return {
         each
         for ours in held
@@ -102,11 +102,13 @@ def _copy(leaf: Any) -> Any:
 class KeptState:
     """Gives a model that has just been built the buffers for these layouts."""
 
-    def __init__(self, model: torch.nn.Module, wanted: Layouts) -> None:
+    def __init__(self, model: torch.nn.Module, wanted: Layouts, classes: Mapping[str, Any]) -> None:
         slots = state.slots_below(model)
         self._model, self.layouts = model, wanted
         self._shared = _sharers([slot.value for slot in slots], list(wanted), Aliases())
-        self._cells = {key: Cell(slots[key], each.layout, model) for key, each in wanted.items()}
+        self._cells = {
+            key: Cell(slots[key], each.layout, model, classes) for key, each in wanted.items()
+        }
         self._addresses = [
             (self._cells[key].holder if key in wanted else slot.holder, slot.name)
             for key, slot in enumerate(slots)
@@ -199,6 +201,8 @@ class KeptState:
                 if old.equals(new) or (is_buffer and state.is_alike(old.value, new)):
                     continue
             try:
+                if key not in wanted and any(map(state.is_object, old.leaves.values())):
+                    raise Unsupported("a program cannot replace an object that the model came with")
                 layout = layouts.described(new, sizes)
                 if key in wanted:
                     layout = layouts.widened(wanted[key].layout, layout, sizes)

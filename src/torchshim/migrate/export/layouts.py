@@ -14,8 +14,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from torchshim import _torch
-from torchshim._trees import map_leaves
-from torchshim.migrate.export import numbers
+from torchshim._trees import leaves, map_leaves
+from torchshim.migrate.export import numbers, state
 from torchshim.migrate.export.refusal import Unsupported
 from torchshim.migrate.export.tensor_list import TensorList
 
@@ -59,6 +59,14 @@ class Rows:
     stacked: Array
 
 
+@dataclass(frozen=True)
+class Settings:
+    """An object of one of the model's own classes, which has only plain values that stay."""
+
+    class_name: str
+    fields: dict[str, Any]
+
+
 def _kind(number: Any) -> type | None:
     kinds = (bool, torch.SymBool), (int, torch.SymInt), (float, torch.SymFloat)
     return next((kind[0] for kind in kinds if isinstance(number, kind)), None)
@@ -85,6 +93,10 @@ def described(value: Any, sizes: Sizes) -> Any:
             return Array(shape, leaf.dtype, leaf.device)
         if leaf is None or isinstance(leaf, (str, torch.device, torch.dtype)) or _kind(leaf):
             return _described_number(leaf, sizes)
+        if state.is_object(leaf) and not _torch.is_nn_module(leaf):
+            fields = map_leaves(layout, vars(leaf))
+            if all(isinstance(each, Fixed) for _, each in leaves(fields)):
+                return Settings(type(leaf).__name__, map_leaves(lambda x: x.value, fields))
         raise Unsupported(f"a program cannot keep a {type(leaf).__name__} from call to call")
 
     return map_leaves(layout, value)

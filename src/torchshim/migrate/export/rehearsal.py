@@ -14,9 +14,10 @@ import torch
 from torchshim import _torch
 from torchshim._trees import map_leaves
 from torchshim.migrate.export import state
+from torchshim.migrate.export.blame import is_operator_error
 from torchshim.migrate.export.branching import ModelRaises
-from torchshim.migrate.export.refusal import NotExportable, named
-from torchshim.migrate.export.running import Run, is_operator_error
+from torchshim.migrate.export.refusal import NotExportable, named, refusal
+from torchshim.migrate.export.running import Run
 from torchshim.migrate.export.sizes import Rejection
 from torchshim.migrate.export.transcript import Point
 
@@ -85,6 +86,23 @@ class Rehearsals:
             elif not _is_rejection(error):
                 found.rejections.append(rejection._replace(place=run.place))
         return found
+
+    def edges(self) -> list[dict[str, int]]:
+        """Those of the run's `edges` that the model accepts."""
+        found = []
+        for values in self.run.sizes.edges()[:_MOST_GUARDS]:
+            if not _is_rejection(self._at(self.run.sizes.point_of(values))[1]):
+                found.append(values)
+        return found
+
+    def require_right_at(self, edges: Sequence[dict[str, int]]) -> list[Point]:
+        """Raises if the program accepts one of these and departs from the model there."""
+        points = list(filter(self.run.sizes.is_accepted, map(self.run.sizes.point_of, edges)))
+        for point in points:
+            run, error = self._at(point)
+            if error or self.run.transcript.departure(run.transcript, point):
+                raise error or refusal("it needs to know whether a size is 1")
+        return points
 
     def notes_on_guards(self) -> Iterator[str]:
         """A sentence for each of torch's guards that rules out sizes that the model accepts."""

@@ -21,12 +21,11 @@ from torchshim.migrate.decompile.ir import (
     Var,
     constant,
 )
-from torchshim.migrate.export import chains, quantized
+from torchshim.migrate.export import chains, quantized, warnings_once
 
 RUN = "run_that_is_being_exported"
 """The global through which the generated code reaches its `Run`."""
 
-_ONLY_TALK = ("prim::Print", "aten::warn")
 _READ_SHAPE = ("aten::dim", "aten::size", "aten::len")
 _CUT_GRADIENTS = {
     *("aten::detach", "aten::detach_", "prim::data", "aten::requires_grad_"),
@@ -151,7 +150,7 @@ class _Rewriter:
             return [_ask("fail", [constant(op.name), *op.inputs])]
         if (name := _changed_attribute(op)) is not None:
             return [op, _ask("note_change", [constant(name)])]
-        return [] if op.kind in _ONLY_TALK else [op]
+        return [] if op.kind in warnings_once.ONLY_TALK else [op]
 
     def branch(self, op: Op, previous: Op | None, function: Function) -> list[Op]:
         (condition,) = op.inputs
@@ -199,6 +198,7 @@ class _Rewriter:
 def report_to_run(program: Program) -> list[SourceLocation]:
     """Takes branches that still have outputs. Returns the lines that `Run.reach` counts in."""
     rewriter = _Rewriter(program)
+    warnings_once.drop_flags(program)
     for function in program.functions:
         _report_squeezes(function.body)
         chains.cut_chains(function.body)

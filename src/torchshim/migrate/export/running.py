@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from traceback import walk_tb
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import (
@@ -24,17 +23,14 @@ from torchshim.migrate.export import (
     gradients,
     numbers,
     quantized,
-    recurrent,
     state,
-    tensor_list,
 )
 from torchshim.migrate.export.aliases import SHARED, Aliases
+from torchshim.migrate.export.blame import Origins, is_operator_error
 from torchshim.migrate.export.branching import ModelRaises, Side, Trial
 from torchshim.migrate.export.kept_state import KeptState
-from torchshim.migrate.export.origins import Origins
 from torchshim.migrate.export.refusal import (
     BRANCH,
-    TOO_DEEP,
     NotExportable,
     Unsupported,
     named,
@@ -46,37 +42,11 @@ from torchshim.migrate.export.transcript import Transcript
 
 # Torch's code for tracing, saving, loading and running a cond recurses with each level.
 _MAX_NESTED_CONDS = 20
-_STAND_FOR_OPERATORS = {
-    *(each.__name__ for each in (recurrent, tensor_list, _torch)),
-    TorchCalls.__module__,
-}
 
 
-def _reason(error: Exception) -> str:
-    if isinstance(error, Unsupported):
-        return str(error)
-    if isinstance(error, ModelRaises):
-        return f"the model raises for this input: {error}"
-    if isinstance(error, GuardOnDataDependentSymNode):
-        return "it depends on a tensor's values in a way that torch.export cannot record"
-    if isinstance(error, RecursionError):
-        return TOO_DEEP
-    return f"torch.export fails on it with {type(error).__name__}: {str(error).strip()[:300]}"
-
-
-def is_operator_error(error: BaseException | None) -> bool:
-    """Whether an operator rejected its arguments, as it would in the program too."""
-    if error is None or type(error) not in (RuntimeError, IndexError):
-        return False
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
-    ours = (name for name in modules if name.startswith("torchshim"))
-    callers = [name for name in ours if name not in _STAND_FOR_OPERATORS]
-    return callers[-1:] in ([state.GENERATED], [quantized.__name__])
-
-
-def _is_in_an_operator(error: Exception) -> bool:
-    frames = (frame for frame, _ in walk_tb(error.__traceback__))
-    return any(frame.f_code is TorchCalls.__torch_function__.__code__ for frame in frames)
+class _Rejected(NamedTuple):
+    side: bool
+    message: str
 
 
 class Run:
@@ -216,24 +186,45 @@ class Run:
         is_on_size = self._size_conds and branching.depends_on_sizes(condition)
         if is_on_size or (truth := branching.known_truth(condition)) is None:
             self.tried_size_cond |= is_on_size
-            branch, trials = branching.Branch(operands, self.aliases, place), {}
-            self._shared.append((place, branch.shared))
-            outputs_of = functools.partial(self._outputs_of, self._cuts)
-            for side in (first, not first):
-                trial = self._record(branch, functools.partial(run, side), is_on_size)
-                if isinstance(trial, ModelRaises):
-                    break
-                trials[side] = trial
-            else:
-                return branch.choose(condition, trials[True], trials[False], is_on_size, outputs_of)
+            try:
+                outcome = self._cond(condition, run, first, operands, is_on_size)
+            except (Unsupported, GuardOnDataDependentSymNode):
+                side = branching.truth_unless_empty(condition)
+                if side is None or len(self._open_conds) > self._state_conds:
+                    raise
+                self.move_to(place)
+                note = f"the program rejects values that leave nothing for {named(place)}"
+                self.notes[note] = None
+                flag = branching.as_flag(condition)
+                _torch.assert_when_run(flag if side else flag.logical_not(), note)
+                _torch.expect(condition if side else torch.sym_not(condition))
+                return run(side, *operands)
+            if not isinstance(outcome, _Rejected):
+                return outcome
             # A guard tells torch about the sizes, but would hold outside an open cond as well.
             if not is_on_size or any(self._open_conds):
                 flag = branching.as_flag(condition)
-                _torch.assert_when_run(flag.logical_not() if side else flag, str(trial))
-                return run(not side, *operands)
+                _torch.assert_when_run(
+                    flag.logical_not() if outcome.side else flag, outcome.message
+                )
+                return run(not outcome.side, *operands)
             truth = bool(branching.known_truth(condition))
         self.transcript.note_decision(key, truth)
         return run(truth, *operands)
+
+    def _cond(
+        self, condition: Any, run: Side, first: bool, operands: Sequence[Any], is_on_size: bool
+    ) -> Any:
+        """The branch's results, or the side that only raises."""
+        branch, trials = branching.Branch(operands, self.aliases, self.place), {}
+        self._shared.append((self.place, branch.shared))
+        outputs_of = functools.partial(self._outputs_of, self._cuts)
+        for side in (first, not first):
+            trial = self._record(branch, functools.partial(run, side), is_on_size)
+            if isinstance(trial, ModelRaises):
+                return _Rejected(side, str(trial))
+            trials[side] = trial
+        return branch.choose(condition, trials[True], trials[False], is_on_size, outputs_of)
 
     def _outputs_of(
         self, cuts: int, made: cond.Made, written: list[torch.Tensor]
@@ -272,17 +263,6 @@ class Run:
         finally:
             self._open_conds.pop()
 
-    def _refusal(self, error: Exception) -> NotExportable:
-        """An operator that needs to know a size is not at fault if values decide that size."""
-        self._leave_place()
-        origin = self._origins.behind(error)
-        if origin is None or origin == self.place:
-            return refusal(_reason(error), self.place)
-        if not _is_in_an_operator(error):  # It is a loop or an index of the model's own.
-            return refusal(f"{_reason(error)}; they come from {named(origin)}", self.place)
-        reason = "it makes a number or size that values decide, and a later operator must know it"
-        return refusal(reason, origin)
-
     def call(
         self, model: torch.nn.Module, method: Callable[..., Any], kept: KeptState | None
     ) -> Any:
@@ -292,7 +272,7 @@ class Run:
 
         def watched(given: Any) -> Any:
             self._given = given
-            with self.calls:
+            with _torch.knowing_small_constants(), self.calls:
                 result = self.calls.current(method(*given[0], **given[1]))
             self.calls.replaced.clear()
             return result
@@ -307,7 +287,7 @@ class Run:
         except NotExportable:
             raise
         except Exception as error:
-            raise self._refusal(error) from error
+            raise self._origins.refusal(error, self.place) from error
         self.rely_on(result)
         self._leave_place()
         for place, shared in self._shared:

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from torchshim.migrate.export.transcript import Point
 # A dynamic int argument, or the n of a size n + 1, can be negative.
 _SMALL = (1, 0, -1)
 _MOST_COMBINED = 4
+_FARTHEST = 4096
 _PROBED = sorted({*range(1, 18), *(2**power + step for power in range(5, 17) for step in (0, 1))})
 
 
@@ -101,7 +103,7 @@ class DynamicSizes:
                 return False
         return True
 
-    def _is_accepted(self, point: Point) -> bool:
+    def is_accepted(self, point: Point) -> bool:
         """It may be so in spite of a guard on a size below 2, as torch drops many of those."""
         if not self._was_asked_for(point):
             return False
@@ -125,7 +127,7 @@ class DynamicSizes:
             others = [{}, {each: max(least, 2) for each, least in lowest.items()}]
             points = [self._moved(each | small) for each in others]
             for point in points[: 1 if points[0] == points[1] else 2]:
-                if self._is_accepted(point):
+                if self.is_accepted(point):
                     yield self._rejection(small, point), point
 
     def _rejection(self, small: Point, point: Point) -> Rejection:
@@ -143,7 +145,7 @@ class DynamicSizes:
         for symbol in self._free_symbols():
             near = (example[symbol] + step for step in (1, -1, 2, -2, example[symbol]))
             options = (changes | {symbol: n} for n in near if n >= 2)
-            changes = next((o for o in options if self._is_accepted(self._moved(o))), changes)
+            changes = next((o for o in options if self.is_accepted(self._moved(o))), changes)
         return self._moved(changes) if changes else None
 
     def guard_count(self) -> int:
@@ -168,8 +170,38 @@ class DynamicSizes:
             groups = [*map(self._equal_to, symbols), *([symbol] for symbol in symbols)]
             points = (example | dict.fromkeys(group, n) for group in groups for n in _PROBED)
             failing = (p for p in points if not _holds(guard, p) and self._was_asked_for(p))
-            if all(_holds(guard, p) for p in explained) and (point := next(failing, None)):
-                yield number, _torch.as_python(guard, names), point
+            # The model itself may reject the smallest such size.
+            for found in (failing, self._nearest_excluded(guard)):
+                if all(_holds(guard, p) for p in explained) and (point := next(found, None)):
+                    yield number, _torch.as_python(guard, names), point
+
+    def _nearest_excluded(self, guard: Any) -> Iterator[Point]:
+        """For each of the guard's sizes, the closest to the example's that it rules out."""
+        example = self._example()
+        symbols = sorted(guard.free_symbols, key=str)
+        if not set(symbols) <= example.keys():
+            return
+        holds = _torch.as_function(guard, symbols)
+        for symbol in symbols:
+            group, size = self._equal_to(symbol), example[symbol]
+            steps = range(1, max(2 * size, _FARTHEST))
+            for n in (n for step in steps for n in (size - step, size + step) if n >= 2):
+                with contextlib.suppress(ArithmeticError):
+                    if not holds(*(n if each in group else example[each] for each in symbols)):
+                        point = example | dict.fromkeys(group, n)
+                        yield from [point] if self._was_asked_for(point) else ()
+                        break
+
+    def edges(self) -> list[dict[str, int]]:
+        """Sizes that torch rules out because one that follows from them is, or is not, 1."""
+        guards = (guard.expr for guard in self._shapes.guards[self._first_guard :])
+        points = (p for each in guards if _is_about_one(each) for p in self._nearest_excluded(each))
+        return list({str(values): values for values in map(self._values, points)}.values())
+
+    def point_of(self, values: Mapping[str, int]) -> Point:
+        """From the sizes by their names, as an earlier export found them."""
+        symbols = ((size.node.expr, values[name]) for name, size in self.sizes.items())
+        return self._moved({symbol: value for symbol, value in symbols if symbol.is_Symbol})
 
     def arguments_at(self, point: Point) -> dict[str, Any]:
         """Empty tensors in the place of the arguments. A fake mode should be on."""
@@ -209,6 +241,11 @@ class DynamicSizes:
             differs = size != value if value >= 0 else size >= 0
             flag = differs if flag is None else flag | differs
         _torch.assert_when_run(flag, str(rejection))
+
+
+def _is_about_one(guard: Any) -> bool:
+    parts = [guard, *guard.args]
+    return any(getattr(each, "rel_op", "") in ("==", "!=") and each.rhs == 1 for each in parts)
 
 
 def _holds(guard: Any, point: Point) -> bool:

@@ -91,6 +91,11 @@ def _is_own(owner: object) -> bool:
     return type(owner).__module__ == GENERATED or isinstance(owner, TensorList)
 
 
+def is_object(value: object) -> bool:
+    """Whether it is a module or object of the model's own, or a list that stands for one."""
+    return _is_own(value) and not isinstance(value, enum.Enum)
+
+
 def _own_slots(owner: object) -> Iterator[Slot]:
     attributes = vars(owner)
     for group in ("_parameters", "_buffers", "_modules") if _torch.is_nn_module(owner) else ():
@@ -108,8 +113,7 @@ def slots_below(*values: Any) -> list[Slot]:
     pending, seen = [leaf for _, leaf in leaves(values)], set()
     while pending:
         owner = pending.pop()
-        is_object = _is_own(owner) and not isinstance(owner, enum.Enum)
-        if (is_object or _torch.is_nn_module(owner)) and id(vars(owner)) not in seen:
+        if (is_object(owner) or _torch.is_nn_module(owner)) and id(vars(owner)) not in seen:
             seen.add(id(vars(owner)))
             slots += (own := list(_own_slots(owner)))
             pending += [leaf for slot in own for leaf in slot.before.leaves.values()]

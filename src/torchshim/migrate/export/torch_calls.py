@@ -47,6 +47,9 @@ class TorchCalls(TorchFunctionMode):
             args, kwargs = self.current(args), self.current(kwargs)
         if name in _READ_NO_VALUES and not is_view:
             return function(*args, **kwargs)
+        if name == "conv1d" and args and torch.SymInt in map(type, args[0].shape):
+            # The kernel makes this copy anyway. Without it, torch asks whether the length is 1.
+            args = args[0].contiguous(), *args[1:]
         function = self.recurrent.form_of(name, args) or function
         with self._aliases.using((args, kwargs)):
             return function(*args, **kwargs)

@@ -23,7 +23,7 @@ from torchshim.migrate.decompile.stock.layers import recognise_layers
 from torchshim.migrate.decompile.writing.model_file import write_model
 from torchshim.migrate.export import gradients, numbers, quantized, recurrent, rewriting, state
 from torchshim.migrate.export.kept_state import KeptState, Layouts
-from torchshim.migrate.export.refusal import refusal
+from torchshim.migrate.export.refusal import Unsupported, refusal
 from torchshim.migrate.export.rehearsal import Rehearsals
 from torchshim.migrate.export.running import Run
 from torchshim.migrate.export.sizes import Rejection
@@ -91,7 +91,10 @@ class Translated:
         recurrent.accept_packed_sequences(
             self.model, lambda: self._scope[rewriting.RUN].calls.recurrent
         )
-        self._kept = None if layouts is None else KeptState(self.model, layouts)
+        try:
+            self._kept = None if layouts is None else KeptState(self.model, layouts, self._scope)
+        except Unsupported as error:
+            raise refusal(str(error)) from None
         if layouts:
             self.weights.adopt_buffers(self.model)
         runs_hooks = method == "forward" and program.root.cls.hooks

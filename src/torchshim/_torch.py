@@ -378,7 +378,9 @@ def ignoring_sizes_of_one(ignores: bool) -> Any:
 @contextlib.contextmanager
 def new_fake_mode() -> Iterator[None]:
     """A context in which tensors have shapes but no values, and take no memory."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
+    from unittest.mock import patch
+
+    from torch._subclasses.fake_tensor import FakeTensorMode, log
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     shapes = ShapeEnv()
@@ -386,6 +388,7 @@ def new_fake_mode() -> Iterator[None]:
     with (
         FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes),
         shapes.ignore_fresh_unbacked_symbols(),
+        patch.object(log, "disabled", True),  # It would print each error that it raises.
     ):
         yield
 
@@ -566,8 +569,8 @@ def remove_empty_grad_blocks(program: Any) -> None:
     root.recompile()
 
 
-def spell_out_sums(program: Any) -> None:
-    """Torch adds sizes with an operator that it cannot save."""
+def make_numbers_savable(program: Any) -> None:
+    """Torch can save neither its own sum of sizes, nor an `item()` that it found to be constant."""
     import operator
 
     import torch
@@ -583,6 +586,11 @@ def spell_out_sums(program: Any) -> None:
                 total.meta = node.meta | {"val": values[0] + values[1]}
             node.replace_all_uses_with(total)
             module.graph.erase_node(node)
+        aten = torch.ops.aten
+        for target in (aten.item.default, aten._local_scalar_dense.default):
+            for node in module.graph.find_nodes(op="call_function", target=target):
+                if not node.users and node.meta.get("val") is None:
+                    module.graph.erase_node(node)
         module.recompile()
 
 

@@ -2,6 +2,7 @@ import importlib
 
 import pytest
 import torch
+from exported import assert_alike, saved_and_loaded
 from models import Branching, Convolutional, Recurrent
 from support import archive_of, scripted, silero_path, stock
 from torch import nn
@@ -120,3 +121,47 @@ def test_a_wrong_conversion_is_caught(monkeypatch):
     monkeypatch.setattr(branching, "known_truth", lambda condition: False)
     with pytest.raises(ts.TorchError, match="exported program is wrong"):
         scripted(Branching()).export(torch.ones(3))
+
+
+class Resizes(nn.Module):
+    def forward(self, x):
+        scale = float(x.max())
+        x = nn.functional.interpolate(x, [int(4 * scale)])
+        return x.unbind(2)
+
+
+def test_a_size_that_values_decide_is_blamed_on_the_line_that_made_it():
+    with pytest.raises(ts.TorchError, match=r"scale = float\(x.max\(\)\): it makes a number"):
+        scripted(Resizes()).export(torch.ones(1, 1, 3))
+
+
+class Detects(nn.Module):
+    def forward(self, x):
+        side = int(torch.tensor(x.shape).min())
+        kept = x[x[:, 0] > 0]
+        if kept.size(0) > 0:
+            kept = kept.reshape(kept.size(0), -1, side)
+        return kept
+
+
+def test_a_side_for_an_empty_selection_is_rejected_if_no_cond_can_hold_it():
+    x = torch.linspace(-1, 1, 8).view(4, 2)
+    program, notes = saved_and_loaded(Detects(), (x,))
+    assert_alike(exported := program.module(), Detects(), [(x,), (x.abs(),)])
+    with pytest.raises(RuntimeError):
+        exported(-x.abs())
+    assert "leave nothing" in notes and "if kept.size(0) > 0" in notes
+
+
+class Texts(nn.Module):
+    def forward(self, x: dict[str, torch.Tensor], text: str):
+        return x[text] * len(text)
+
+
+@pytest.mark.parametrize("text", ["it's", 'a"b', "a\\n", "{a}\n", "' or 1 / 0 or '"])
+def test_a_string_stays_text(text):
+    example = {text: torch.ones(2)}, text
+    exported = saved_and_loaded(Texts(), example)[0].module()
+    assert_alike(exported, Texts(), [example])
+    with pytest.raises(RuntimeError, match="to be equal to"):
+        exported(example[0], "other")

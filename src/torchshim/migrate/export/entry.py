@@ -67,7 +67,7 @@ def _capture(
             front, *example.fresh(), dynamic_shapes=dynamic_shapes, strict=False
         )
         _torch.remove_empty_grad_blocks(program)
-        _torch.spell_out_sums(program)
+        _torch.make_numbers_savable(program)
         keep_text_out_of_code(program)
         return program
     except NotExportable:

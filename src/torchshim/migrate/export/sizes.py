@@ -176,7 +176,7 @@ class DynamicSizes:
                     yield number, _torch.as_python(guard, names), point
 
     def _nearest_excluded(self, guard: Any) -> Iterator[Point]:
-        """For each of the guard's sizes, the closest to the example's that it rules out."""
+        """For each of the guard's sizes, the closest on either side that it rules out."""
         example = self._example()
         symbols = sorted(guard.free_symbols, key=str)
         if not set(symbols) <= example.keys():
@@ -184,13 +184,13 @@ class DynamicSizes:
         holds = _torch.as_function(guard, symbols)
         for symbol in symbols:
             group, size = self._equal_to(symbol), example[symbol]
-            steps = range(1, max(2 * size, _FARTHEST))
-            for n in (n for step in steps for n in (size - step, size + step) if n >= 2):
+            for sizes in (range(size + 1, 2 * size + _FARTHEST), range(size - 1, 1, -1)):
                 with contextlib.suppress(ArithmeticError):
-                    if not holds(*(n if each in group else example[each] for each in symbols)):
-                        point = example | dict.fromkeys(group, n)
-                        yield from [point] if self._was_asked_for(point) else ()
-                        break
+                    for n in sizes:
+                        if not holds(*(n if each in group else example[each] for each in symbols)):
+                            point = example | dict.fromkeys(group, n)
+                            yield from [point] if self._was_asked_for(point) else ()
+                            break
 
     def edges(self) -> list[dict[str, int]]:
         """Sizes that torch rules out because one that follows from them is, or is not, 1."""

@@ -49,7 +49,8 @@ class TorchCalls(TorchFunctionMode):
             return function(*args, **kwargs)
         if name == "conv1d" and args and torch.SymInt in map(type, args[0].shape):
             # The kernel makes this copy anyway. Without it, torch asks whether the length is 1.
-            args = args[0].contiguous(), *args[1:]
+            if not isinstance(stride := args[0].stride(-1), int) or stride != 1:
+                args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
         function = self.recurrent.form_of(name, args) or function
         with self._aliases.using((args, kwargs)):
             return function(*args, **kwargs)

@@ -18,6 +18,11 @@ _READ_NO_VALUES = {
 _GIVE_VIEWS = {"T", "mT", "H", "mH", "data", "real", "imag"}
 
 
+def _is_transposed_at_any_length(x: torch.Tensor) -> bool:
+    stride = x.stride(-1)
+    return torch.SymInt in map(type, x.shape) and not (isinstance(stride, int) and stride == 1)
+
+
 class TorchCalls(TorchFunctionMode):
     def __init__(self, aliases: Aliases, calls_autograd: bool) -> None:
         super().__init__()
@@ -47,10 +52,9 @@ class TorchCalls(TorchFunctionMode):
             args, kwargs = self.current(args), self.current(kwargs)
         if name in _READ_NO_VALUES and not is_view:
             return function(*args, **kwargs)
-        if name == "conv1d" and args and torch.SymInt in map(type, args[0].shape):
+        if name == "conv1d" and args and _is_transposed_at_any_length(args[0]):
             # The kernel makes this copy anyway. Without it, torch asks whether the length is 1.
-            if not isinstance(stride := args[0].stride(-1), int) or stride != 1:
-                args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
+            args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
         function = self.recurrent.form_of(name, args) or function
         with self._aliases.using((args, kwargs)):
             return function(*args, **kwargs)

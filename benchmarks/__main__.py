@@ -13,6 +13,7 @@ NAMES = [
     "decompile_growth",
     "decompile_memory",
     "export",
+    "serving",
     "loader",
     "dataloader",
     "native_datasets",

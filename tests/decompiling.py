@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import inspect
 import io
+import re
 import sys
 
 import pytest
@@ -99,3 +100,44 @@ def assert_same_calls(archive, calls, model=None):
             a.name for a in declared
         ]
     return model
+
+
+def rescripted(folder):
+    """The archive that is exported from a folder, as torch's own loader gives it."""
+    from torchshim.deploy.folder import open_folder
+    from torchshim.deploy.torchscript import write_torchscript
+
+    assert write_torchscript(open_folder(folder), folder / "again.pt", None) == []
+    return stock("load")(folder / "again.pt")
+
+
+def round_trip(archive, directory):
+    ts.decompile(ts.load(io.BytesIO(archive.getvalue())), directory / "round_trip")
+    return rescripted(directory / "round_trip")
+
+
+def _signature(method):
+    """Without `self`, and without the packages of classes."""
+    text = re.sub(r"__torch__[\w.]*\.", "", str(method.schema))
+    return re.sub(r"\(\w+ \w+(, )?", "(", text, count=1)
+
+
+def _outcome(model, method, args):
+    try:
+        with torch.jit.optimized_execution(False):
+            return (model if method == "forward" else getattr(model, method))(*args)
+    except torch.jit.Error as error:
+        return re.sub(r"^\w+(\.\w+)*\.", "", str(error).strip().splitlines()[-1])
+
+
+def assert_same_archive(archive, calls, again):
+    """Compares the root's methods and attributes, and then results, errors and state by call."""
+    original = stock("load")(io.BytesIO(archive.getvalue()))
+    for name in original._c._method_names():
+        assert _signature(again._c._get_method(name)) == _signature(original._c._get_method(name))
+    assert again.training == getattr(original, "training", False)
+    for method, args in calls:
+        our_args, their_args = copy.deepcopy(args), copy.deepcopy(args)
+        assert_same(_outcome(again, method, our_args), _outcome(original, method, their_args))
+        assert_same(our_args, their_args)
+        assert_same(dict(again.state_dict()), dict(original.state_dict()))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from decompiling import assert_same_calls, source_of
+from decompiling import assert_same_archive, assert_same_calls, round_trip, source_of
 from support import archive_of, stock
 from torch import Tensor, nn
 
@@ -196,9 +196,11 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
-def test_functions(function):
+def test_functions(function, tmp_path):
     archive = archive_of(stock("script")(function))
-    assert_same_calls(archive, [("forward", args) for args in FUNCTIONS[function]])
+    calls = [("forward", args) for args in FUNCTIONS[function]]
+    assert_same_calls(archive, calls)
+    assert_same_archive(archive, calls, round_trip(archive, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -404,8 +406,10 @@ MODULES = {
 
 
 @pytest.mark.parametrize("make", MODULES, ids=lambda make: make.__name__)
-def test_scripted_modules(make):
-    assert_same_calls(scripted(make), [("forward", args) for args in MODULES[make]])
+def test_scripted_modules(make, tmp_path):
+    archive, calls = scripted(make), [("forward", args) for args in MODULES[make]]
+    assert_same_calls(archive, calls)
+    assert_same_archive(archive, calls, round_trip(archive, tmp_path))
 
 
 @pytest.mark.parametrize("tracer", ["torch", "ours"])

@@ -9,6 +9,7 @@ import warnings
 
 import pytest
 import torch
+from decompiling import decompiled, round_trip
 from support import archive_of, stock
 
 import torchshim
@@ -251,12 +252,12 @@ def outcome(method, values):
         return ERROR
 
 
-def differences(cases):
+def differences(cases, convert=decompiled):
     original = stock("load")(archive_with(cases))
-    decompiled = torchshim.load(archive_of(original)).to_python()
+    converted = convert(archive_of(original))
     found = {}
     for index, case in enumerate(cases):
-        methods = [getattr(module, f"case_{index}") for module in (original, decompiled)]
+        methods = [getattr(module, f"case_{index}") for module in (original, converted)]
         outcomes = set()
         for values in itertools.product(*(VARIABLES[name[0]][1] for name in variables_of(case))):
             expected, actual = (outcome(method, values) for method in methods)
@@ -279,6 +280,24 @@ def source_of(case, directory):
 @pytest.mark.parametrize("topic", CASES)
 def test_spellings_agree_with_libtorch(topic):
     assert differences(CASES[topic]) == {}
+
+
+def test_scripting_them_again_gives_libtorchs_own_operators(tmp_path):
+    cases = [
+        *("(i1 / i2, f1 // i1, f1 % i1, 2 ** k1)", "(max(f1, f2), min(f1, i1), round(f1))"),
+        *("(math.log10(f1), math.exp(f1), math.fmod(f1, 2.0))", "torch.ops.prim.NumToTensor(f1)"),
+        *("(len(s1), s1.isspace(), s1[::-1][::-1].upper(), s1.split(w1[0]) == [s1])", "t1.item()"),
+        *("'%e {} %s' % (g1, [f1])", "(w1 + '{}').format(f1)", "chr(195) + chr(k1 + 160)"),
+        *(
+            "(r1.count(f1), sum(r1))",
+            "d1.popitem()",
+            "other = l1; l1 *= k1; other",
+            "str(x1.dtype)",
+        ),
+        *("isinstance(a1, Tuple[int,Optional[str]])", "(x1.shape[1:] + [1], x1.shape == l1)"),
+        f"{OVERFLOWS['generator']}; i1",
+    ]
+    assert differences(cases, lambda archive: round_trip(archive, tmp_path)) == {}
 
 
 def test_ints_overflow_as_in_libtorch():

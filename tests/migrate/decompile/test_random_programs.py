@@ -1,4 +1,4 @@
-"""Random scripted programs do the same once they are decompiled or exported.
+"""Random scripted programs do the same once they are decompiled, scripted again or exported.
 
 Set TORCHSHIM_RANDOM_PROGRAMS to the number of programs to try.
 """
@@ -13,6 +13,7 @@ import warnings
 
 import pytest
 import torch
+from decompiling import round_trip
 from random_grammar import ERRORS, STATE
 from random_programs import export_program, program
 from support import archive_of, stock
@@ -88,9 +89,8 @@ def test_a_random_program_does_the_same(seed, tmp_path, monkeypatch):
             raise
         pytest.skip("TorchScript itself fails on the program")
     archive.seek(0)
-    decompiled = torchshim.load(archive).to_python()
-    for call, observed in zip(calls, expected, strict=True):
-        assert observe(decompiled, call) == observed
+    for model in (torchshim.load(archive).to_python(), round_trip(archive, tmp_path)):
+        assert [observe(model, call) for call in calls] == expected
 
 
 def rows(seed, size):

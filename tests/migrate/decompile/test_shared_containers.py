@@ -4,7 +4,7 @@ import enum
 
 import pytest
 import torch
-from decompiling import assert_same_calls, imported
+from decompiling import assert_same_archive, assert_same_calls, imported, rescripted
 from support import archive_of, stock
 from torch import nn
 
@@ -47,6 +47,7 @@ def test_a_change_shows_through_each_holder(tmp_path, model, is_joined):
     archive, calls = archive_of(scripted), [("forward", (10,)), ("forward", (20,))]
     ts.decompile(scripted, tmp_path / "out", example_inputs=(3,))
     assert_same_calls(archive, calls)
+    assert_same_archive(archive, calls, rescripted(tmp_path / "out"))
     code = imported(tmp_path / "out")
     code.save(code.load())
     assert_same_calls(archive, calls, code.load())

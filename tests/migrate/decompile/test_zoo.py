@@ -5,8 +5,8 @@ import sys
 
 import pytest
 import zoo
-from decompiling import assert_same_calls, imported, own_code
-from support import run, run_python
+from decompiling import assert_same_archive, assert_same_calls, imported, own_code, rescripted
+from support import run, run_python, stock
 from warm import warm_python
 
 import torchshim as ts
@@ -25,6 +25,17 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_results_gradients_and_state_call_after_call(folders, name):
     assert_same_calls(zoo.archive(name), zoo.calls(name), imported(folders / name).load())
+
+
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_the_folder_becomes_the_same_archive_again(folders, name):
+    assert_same_archive(zoo.archive(name), zoo.calls(name), rescripted(folders / name))
+
+
+@pytest.mark.parametrize("name", ["several_methods", "state_int_list", "class_and_enum"])
+def test_torch_scripts_the_code_as_it_is(folders, name):
+    by_hand = stock("script")(imported(folders / name).load())
+    assert_same_archive(zoo.archive(name), zoo.calls(name), by_hand)
 
 
 def test_the_files_pass_ruff_unexcused(folders):

@@ -6,7 +6,7 @@ import ast
 
 import torch
 
-from torchshim.compat.compiler.scope import Scope, expression, placed
+from torchshim.compat.compiler.scope import Scope, expression, placed, put_at
 
 # TorchScript holds these as ints.
 _NUMBERED = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
@@ -24,38 +24,52 @@ def _generic(name: str, items: list[ast.expr], origin: ast.expr) -> ast.expr:
     return expression(f"{name}[_0]", origin, inside)
 
 
-def annotation(node: ast.expr, scope: Scope) -> ast.expr:
+def _respelled(node: ast.expr, scope: Scope) -> ast.expr:
     match node:
         case ast.Constant(str(text)):
-            return annotation(expression(text, node), scope)
+            return _respelled(expression(text, node), scope)
         case ast.BinOp():
-            items = [annotation(each, scope) for each in alternatives(node)]
+            items = [_respelled(each, scope) for each in alternatives(node)]
             present = [each for each in items if not isinstance(each, ast.Constant)]
             if len(present) == 1:
                 return _generic("Optional", present, node)
             return _generic("Union", items, node)
         case ast.Tuple(items):
-            node.elts = [annotation(each, scope) for each in items]
+            node.elts = [_respelled(each, scope) for each in items]
         case ast.Subscript(generic, inside):
             if name := next((n for c, n in _GENERICS.items() if scope.meaning(generic) is c), ""):
                 node.value = expression(name, generic)
-            node.slice = annotation(inside, scope)
+            node.slice = _respelled(inside, scope)
         case _ if any(scope.meaning(node) is each for each in _NUMBERED):
             return expression("int", node)
     return node
 
 
-def checked_type(pattern: ast.expr, scope: Scope) -> ast.expr:
-    """The annotation for a pattern of `support.has_type`."""
+def _pattern(pattern: ast.expr, scope: Scope) -> ast.expr:
     match pattern:
         case ast.List(items):
-            return _generic("List", [checked_type(each, scope) for each in items], pattern)
+            return _generic("List", [_pattern(each, scope) for each in items], pattern)
         case ast.Tuple(items):
-            return _generic("Tuple", [checked_type(each, scope) for each in items], pattern)
+            return _generic("Tuple", [_pattern(each, scope) for each in items], pattern)
         case ast.Dict([ast.expr() as key], [value]):
-            return _generic("Dict", [checked_type(each, scope) for each in (key, value)], pattern)
+            return _generic("Dict", [_pattern(each, scope) for each in (key, value)], pattern)
         case ast.Call(ast.Name("type"), [ast.Constant(None) as none]):
             return none
         case ast.Name("object"):
             return expression("Any", pattern)
-    return annotation(pattern, scope)
+    return _respelled(pattern, scope)
+
+
+def _without_text(node: ast.expr, origin: ast.expr) -> ast.expr:
+    for each in ast.walk(node):
+        put_at(each, origin)
+    return node
+
+
+def annotation(node: ast.expr, scope: Scope) -> ast.expr:
+    return _without_text(_respelled(node, scope), node)
+
+
+def checked_type(pattern: ast.expr, scope: Scope) -> ast.expr:
+    """The annotation for a class in `isinstance`, or for a pattern of `support.has_type`."""
+    return _without_text(_pattern(pattern, scope), pattern)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import enum
 import inspect
 import math
 import typing
@@ -68,10 +69,18 @@ def _instance_check(call: ast.Call, scope: Scope) -> ast.expr | None:
     return None
 
 
-def _store(call: ast.Call, scope: Scope) -> ast.expr | None:
+def _device(call: ast.Call, scope: Scope) -> ast.expr | None:
+    """Python takes a device too."""
+    if len(call.args) != 1 or isinstance(call.args[0], ast.Constant):
+        return None
+    return scope.with_values("_torch_.device(_0) if isinstance(_0, str) else _0", call, *call.args)
+
+
+def _enum_member(call: ast.Call) -> ast.expr | None:
+    """The decompiler lets a caller pass a member's value, which TorchScript converts by itself."""
     match call.args:
-        case [value, ast.Constant("value"), default] if ast.dump(value) == ast.dump(default):
-            return expression("_0.value", call, value)
+        case [ast.Call(ast.Name("getattr"), [member, ast.Constant("value"), _])]:
+            return member
     return None
 
 
@@ -94,7 +103,7 @@ def _tensor(call: ast.Call, scope: Scope) -> ast.expr | None:
 
 def _gradients(call: ast.Call, scope: Scope) -> ast.expr | None:
     """Python takes a tensor for a list of one."""
-    listed = "[_0] if isinstance(_0, _torch_.Tensor) else _0"
+    listed = "[_0] if isinstance(_0, Tensor) else _0"
     call.args[:2] = [
         each if isinstance(each, ast.List) else scope.with_values(listed, each, each)
         for each in call.args[:2]
@@ -107,7 +116,11 @@ def _gradients(call: ast.Call, scope: Scope) -> ast.expr | None:
 
 
 def _renamed(text: str, count: int) -> Callable[[ast.Call, Scope], ast.expr | None]:
-    return lambda call, _: expression(text, call, *call.args) if len(call.args) == count else None
+    def rule(call: ast.Call, scope: Scope) -> ast.expr | None:
+        fits = len(call.args) == count and not call.keywords
+        return expression(text, call, *call.args) if fits else None
+
+    return rule
 
 
 _RULES: dict[Any, Callable[[ast.Call, Scope], ast.expr | None]] = {
@@ -116,8 +129,9 @@ _RULES: dict[Any, Callable[[ast.Call, Scope], ast.expr | None]] = {
     round: _round,
     len: _length,
     isinstance: _instance_check,
-    getattr: _store,
+    torch.device: _device,
     tuple: _renamed("list(_0)", 1),  # no length is known for it
+    sorted: _renamed("sorted(list(_0))", 1),  # which may be a dict
     math.trunc: _renamed("int(_0)", 1),
     torch.tensor: _tensor,
     torch.autograd.grad: _gradients,
@@ -163,6 +177,8 @@ def rewritten_call(call: ast.Call, scope: Scope) -> ast.expr:
         return (is_method and _method_call(call, call.func.value, call.func.attr, scope)) or call  # type: ignore[attr-defined]
     if rule := next((rule for known, rule in _RULES.items() if known is callee), None):
         return rule(call, scope) or call
+    if isinstance(callee, enum.EnumMeta):
+        return _enum_member(call) or call
     if any(callee is each for each in _TAKE_A_LIST):
         call.args = [each.value if isinstance(each, ast.Starred) else each for each in call.args]
     elif inspect.isfunction(callee):

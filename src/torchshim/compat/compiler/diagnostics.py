@@ -9,7 +9,7 @@ from typing import NamedTuple
 _PLACE = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _LONGEST_REASON = 300
 _ADVICE = {
-    r"Empty lists default|List type annotation|List\[Tensor\]'|Dict\[str, Tensor\]|type hint for": (
+    r"Empty lists default|List type annotation|previously matched|type hint for|: Type variable": (
         "Give the list or dict a type where it is made, as in `items: list[int] = []`"
     ),
     r"Wrong type for attribute assignment|failed to convert Python type": (

@@ -17,7 +17,7 @@ from torchshim.compat.compiler.annotations import annotation
 from torchshim.compat.compiler.calls import rewritten_call
 from torchshim.compat.compiler.interfaces import has_interface, with_interface
 from torchshim.compat.compiler.layer_loops import unrolled_list, unrolled_loop
-from torchshim.compat.compiler.scope import Scope, expression, placed, statement
+from torchshim.compat.compiler.scope import Scope, expression, placed, put_at, statement
 from torchshim.compat.compiler.support_calls import as_operator
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.writing.draft import bodies
@@ -65,6 +65,9 @@ class _Dialect(ast.NodeTransformer):
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         node.annotation = annotation(node.annotation, self._scope)
         node.value = node.value and self.visit(node.value)
+        match node.annotation, node.value:
+            case ast.Name("int" | "float"), ast.Call(ast.Attribute(_, "item")) as item:
+                node.value = expression("_0(_1)", node, node.annotation, item)
         takes_none = re.match(r"Optional|Union|Any$|None$", ast.unparse(node.annotation))
         if isinstance(node.value, ast.Constant) and node.value.value is None and not takes_none:
             # The decompiler writes this on a path where the variable is never read. The list
@@ -99,7 +102,7 @@ class _Dialect(ast.NodeTransformer):
         sign, method = _UPDATES[type(node.op)]
         # A subscript may give a copy, which must be stored again.
         in_place = f"_0 = _0.{method}_(_1)"
-        text = f"if isinstance(_0, _torch_.Tensor): {in_place}\nelse: _0 = _0 {sign} _1"
+        text = f"if isinstance(_0, Tensor): {in_place}\nelse: _0 = _0 {sign} _1"
         return statement(text, node, node.target, node.value)
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
@@ -110,13 +113,20 @@ class _Dialect(ast.NodeTransformer):
                 return statement("_0 = _1", node, target, value)
         return node
 
+    def visit_Raise(self, node: ast.Raise) -> ast.AST:
+        """The compiler keeps the class of an exception only if that is called."""
+        self.generic_visit(node)
+        if node.exc and isinstance(self._scope.meaning(node.exc), type):
+            node.exc = expression("_0()", node, node.exc)
+        return node
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         """The compiler reads no global variable, so a constant is written out."""
         if not _is_plain(value := self._scope.meaning(node)):
             return node
         written = syntax.literal(value)
         for each in ast.walk(written):
-            ast.copy_location(each, node)
+            put_at(each, node)
             if isinstance(each, ast.Name) and each.id in ("math", "torch"):
                 each.id = "_torch_"  # which has `inf` and `nan` too
         return written
@@ -183,7 +193,7 @@ class _Dialect(ast.NodeTransformer):
             return node
         sign, _ = _UPDATES[type(node.op)]
         as_tensor = "_torch_.full([], _0, dtype=_torch_.result_type(_1, _0), device=_1.device)"
-        is_mixed = "isinstance(_1, _torch_.Tensor) and not isinstance(_0, _torch_.Tensor)"
+        is_mixed = "isinstance(_1, Tensor) and not isinstance(_0, Tensor)"
         text = f"{as_tensor} {sign} _1 if {is_mixed} else _0 {sign} _1"
         return self._scope.with_values(text, node, node.left, node.right)
 
@@ -214,7 +224,7 @@ class _Dialect(ast.NodeTransformer):
             parts.append(part)
         # Before Python 3.12, the parts of an f-string have no positions of their own.
         for each in (each for part in parts for each in ast.walk(part)):
-            ast.copy_location(each, node)
+            put_at(each, node)
         return expression(" + ".join(f"_{i}" for i in range(len(parts))) or "''", node, *parts)
 
 

@@ -18,21 +18,31 @@ _lock = threading.RLock()
 
 
 class _Positions:
-    """Torch's source context, for a tree whose names may be longer than the text behind them."""
+    """Torch's source context, which gives an empty range to each node from `scope.put_at`.
+
+    The compiler looks a type up by the text in its range, and only then by its syntax.
+    """
 
     def __init__(self, context: Any) -> None:
         self._context, self._end = context, len(context.source.rstrip().encode())
-        self.source = context.source + "#" * 4096
+        self._empty: set[int] = set()
+        self.source = context.source + "#" * 4096  # which torch searches for an attribute's name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
 
     def make_raw_range(self, start: int, end: int) -> Any:
+        if start - 1 in self._empty:
+            start = end = start - 1
         return self._context.make_raw_range(min(start, self._end - 1), min(end, self._end))
 
     def make_range(self, line: int, start: int, end: int) -> Any:
-        wanted = self._context.make_range(line, start, end)
-        return self.make_raw_range(wanted.start, wanted.end)
+        if start >= 0:
+            wanted = self._context.make_range(line, start, end)
+            return self._context.make_raw_range(wanted.start, min(wanted.end, self._end))
+        wanted = self._context.make_range(line, ~start, ~start)
+        self._empty.add(wanted.start)
+        return wanted
 
 
 def _evaluate_field_types(module: ModuleType) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from torchshim.compat.compiler.scope import Scope, expression, statement
+from torchshim.compat.compiler.scope import Scope, expression, put_at, statement
 from torchshim.migrate.decompile import syntax
 
 
@@ -95,4 +95,4 @@ def unrolled_list(node: ast.ListComp, scope: Scope) -> ast.expr | None:
     if rounds is None:
         return None
     items = [_Substitution(values).visit(syntax.clone(node.elt)) for values in rounds]
-    return ast.copy_location(ast.List(items, ast.Load()), node)
+    return put_at(ast.List(items, ast.Load()), node)

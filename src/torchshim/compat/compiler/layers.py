@@ -88,7 +88,8 @@ class _Compiler:
                 found.append(name)
             elif not name.startswith("_"):
                 self._leave_out(layer, name, "it overrides a method of nn.Module")
-        return found if own else None
+        marked = (n for n, each in inspect.getmembers(type(layer)) if is_exported(each))
+        return [*dict.fromkeys([*found, *marked])] if own else None
 
     def _leave_out(self, layer: torch.nn.Module, name: str, reason: str) -> None:
         cls = type(layer)

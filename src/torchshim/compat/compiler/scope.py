@@ -7,23 +7,31 @@ import builtins
 import inspect
 import math
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from torchshim.compat.compiler import runtime
 from torchshim.migrate.decompile import syntax
 
+_Node = TypeVar("_Node", bound=ast.AST)
 UNKNOWN: Any = object()
 ADDED_GLOBALS = {"_torch_": torch, "_runtime_": runtime}
 """The names that rewritten code may use, whatever its own module imports."""
+
+
+def put_at(node: _Node, origin: Any) -> _Node:
+    """Gives a new node the start of `origin`, with a negative column to say that it has no text."""
+    column = origin.col_offset
+    vars(node).update(lineno=origin.lineno, col_offset=min(column, ~column))
+    return node
 
 
 def statement(text: str, origin: ast.AST, *parts: ast.expr) -> ast.stmt:
     """Parses `text` with `parts` for `_0`, `_1` and so on. Errors in it point to `origin`."""
     parsed = ast.parse(text).body[0]
     for node in ast.walk(parsed):
-        ast.copy_location(node, origin)
+        put_at(node, origin)
     return syntax.clone(parsed, parts)
 
 
@@ -37,7 +45,7 @@ def placed(node: ast.expr, origin: ast.AST) -> ast.expr:
     """Gives the position of `origin` to each part of a new node that has none."""
     for each in ast.walk(node):
         if not hasattr(each, "lineno"):
-            ast.copy_location(each, origin)
+            put_at(each, origin)
     return node
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
 import sys
@@ -21,10 +22,18 @@ def _declared_types(cls: type) -> dict[str, Any]:
     for base in reversed(cls.__mro__[: cls.__mro__.index(torch.nn.Module)]):
         names = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}
         for name, declared in inspect.get_annotations(base).items():
-            is_text = isinstance(declared, str)
-            if not (is_text and base.__module__.startswith("torch.")):
-                found[name] = eval(declared, names) if is_text else declared
-    return {name: _as_script_type(declared) for name, declared in found.items()}
+            with contextlib.suppress(NameError):  # a name that only a type checker imports
+                found[name] = eval(declared, names) if isinstance(declared, str) else declared
+    return {name: _as_script_type(each) for name, each in found.items() if not _is_layer(each)}
+
+
+def _is_layer(declared: Any) -> bool:
+    """The compiler finds a layer's type itself, and rejects any declaration but an interface."""
+    classes = (each for each in typing.get_args(declared) or [declared] if inspect.isclass(each))
+    return any(
+        torch.nn.Module in each.__mro__ and not hasattr(each, "__torch_script_interface__")
+        for each in classes
+    )
 
 
 def _as_script_type(declared: Any) -> Any:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchshim.compat.compiler.annotations import checked_type
-from torchshim.compat.compiler.scope import Scope, expression
+from torchshim.compat.compiler.scope import Scope, expression, put_at
 from torchshim.migrate.decompile import scaffolding, support
 
 # By the function and the number of its arguments.
@@ -75,6 +75,6 @@ def as_operator(call: ast.Call, scope: Scope) -> ast.expr | None:
     if function is support.has_type:
         return expression("isinstance(_0, _1)", call, args[0], checked_type(args[1], scope))
     if function is support.format_text:
-        return ast.copy_location(ast.Call(expression("_0.format", call, *args), args[1:], []), call)
+        return put_at(ast.Call(expression("_0.format", call, *args), args[1:], []), call)
     text = _OPERATORS.get((function, len(args)))
     return expression(text, call, *args) if text else None

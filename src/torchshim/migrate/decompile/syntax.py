@@ -20,6 +20,7 @@ import torch
 N = TypeVar("N", bound=ast.AST)
 
 _PLACEHOLDER = re.compile(r"_(\d+)")
+_MARKS = ("guess", "is_present")
 
 
 def is_plain_name(text: str) -> bool:
@@ -72,6 +73,16 @@ def guessed(node: N, comment: str) -> N:
     return node
 
 
+def present(node: N) -> N:
+    """Marks a read of an optional variable at which the archive knows that it is not None."""
+    vars(node)["is_present"] = True
+    return node
+
+
+def is_present(node: ast.AST) -> bool:
+    return "is_present" in vars(node)
+
+
 def guess_of(node: ast.AST) -> str:
     return str(vars(node).get("guess", ""))
 
@@ -93,8 +104,7 @@ def clone(node: N, replacements: Sequence[ast.expr] = ()) -> N:
         if replacements and isinstance(item, ast.Name) and _PLACEHOLDER.fullmatch(item.id):
             return clone(replacements[int(item.id[1:])])
         twin = type(item)(**{key: copied(value) for key, value in ast.iter_fields(item)})
-        if "guess" in vars(item):
-            vars(twin)["guess"] = guess_of(item)
+        vars(twin).update({key: vars(item)[key] for key in _MARKS if key in vars(item)})
         return ast.copy_location(twin, item)
 
     result: N = copied(node)

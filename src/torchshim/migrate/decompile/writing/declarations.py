@@ -11,11 +11,12 @@ from collections.abc import Callable
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.ir import STRING, TENSOR, Class, Op, Type
 from torchshim.migrate.decompile.names import Names
-from torchshim.migrate.decompile.writing.draft import Draft, all_statements, bodies
+from torchshim.migrate.decompile.writing.draft import Draft, all_statements, assigned_names, bodies
 
 Annotate = Callable[[Type], ast.expr]
 _WIDE = ("Optional", "Union", "Any", "Number")
 _DECLARED = (*_WIDE, "List", "Dict")
+_GIVE_ANY_NUMBER = ("prim::tolist", "aten::IntImplicit")
 _MAKE_CONTAINERS = ("prim::ListConstruct", "prim::DictConstruct", "aten::dict")
 
 
@@ -31,13 +32,14 @@ def is_ambiguous(type: Type, is_empty: bool) -> bool:
 
 def needs_declaration(op: Op) -> bool:
     is_container = op.kind in _MAKE_CONTAINERS
-    return op.kind == "prim::tolist" or (
+    return op.kind in _GIVE_ANY_NUMBER or (
         is_container and is_ambiguous(op.outputs[0].type, not op.inputs)
     )
 
 
-def _is_named_tuple(type: Type) -> bool:
-    return type.kind == "Tuple" and bool(type.fields)
+def _is_generated(type: Type) -> bool:
+    """Whether it is a named tuple or a script class."""
+    return not type.cls.is_native if type.cls else type.kind == "Tuple" and bool(type.fields)
 
 
 def attribute_declarations(cls: Class, annotate: Annotate) -> list[ast.stmt]:
@@ -46,21 +48,15 @@ def attribute_declarations(cls: Class, annotate: Annotate) -> list[ast.stmt]:
         ast.AnnAssign(syntax.verbatim(name), annotate(member.type), None, 1)
         for name, member in cls.members.items()
         if member.role != "module" and syntax.is_plain_name(name)
-        if any(part.kind in _DECLARED or _is_named_tuple(part) for part in member.type.parts())
+        if any(part.kind in _DECLARED or _is_generated(part) for part in member.type.parts())
     ]
-
-
-def _assigned(statement: ast.stmt) -> set[str]:
-    match statement:
-        case ast.Assign([target]) | ast.For(target) | ast.AnnAssign(target):
-            targets = target.elts if isinstance(target, ast.Tuple) else [target]
-            return {each.id for each in targets if isinstance(each, ast.Name)}
-    return set()
 
 
 def _assigned_inside(statements: list[ast.stmt]) -> set[str]:
     inner = (body for statement in statements for body in bodies(statement))
-    return {name for body in inner for each in all_statements(body) for name in _assigned(each)}
+    return {
+        name for body in inner for each in all_statements(body) for name in assigned_names(each)
+    }
 
 
 def _defined_by(statement: ast.stmt) -> set[str]:
@@ -68,7 +64,7 @@ def _defined_by(statement: ast.stmt) -> set[str]:
     if isinstance(statement, (ast.For, ast.While)):
         return set()
     inner = (name for body in bodies(statement) for each in body for name in _defined_by(each))
-    return _assigned(statement).union(inner)
+    return assigned_names(statement).union(inner)
 
 
 def declare_types(function: ast.FunctionDef, draft: Draft, annotate: Annotate) -> None:
@@ -98,7 +94,7 @@ def declare_types(function: ast.FunctionDef, draft: Draft, annotate: Annotate) -
         result = []
         for index, statement in enumerate(statements):
             for body in bodies(statement):
-                visit(body, outer | own, _assigned(statement))
+                visit(body, outer | own, assigned_names(statement))
             result += declared(statement, statements[index + 1 :], outer)
             own = own | _defined_by(statement)
         statements[:] = result

@@ -74,6 +74,14 @@ def assigned(statement: ast.stmt) -> str | None:
     return None
 
 
+def assigned_names(statement: ast.stmt) -> set[str]:
+    match statement:
+        case ast.Assign([target]) | ast.For(target) | ast.AnnAssign(target):
+            targets = target.elts if isinstance(target, ast.Tuple) else [target]
+            return {each.id for each in targets if isinstance(each, ast.Name)}
+    return set()
+
+
 def bodies(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
     if isinstance(statement, (ast.If, ast.For, ast.While, ast.With)):
         yield statement.body

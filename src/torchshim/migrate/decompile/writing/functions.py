@@ -17,6 +17,7 @@ from torchshim.migrate.decompile.writing.draft import Draft, bodies
 from torchshim.migrate.decompile.writing.idioms import restore_expressions
 from torchshim.migrate.decompile.writing.lowering import Lowering
 from torchshim.migrate.decompile.writing.naming import name_locals
+from torchshim.migrate.decompile.writing.narrowing import assert_presence
 from torchshim.migrate.decompile.writing.operations import Operations
 from torchshim.migrate.decompile.writing.polishing import polish
 from torchshim.migrate.decompile.writing.symbols import function_definition, signature
@@ -90,6 +91,7 @@ class Functions:
         used = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
         name_locals(definition, draft, {self.values.symbols.wanted_name(each) for each in used})
         polish(definition, draft)
+        assert_presence(definition.body)
         declare_types(definition, draft, self.values.annotation)
         _require_compilable(definition.body, draft)
         return definition

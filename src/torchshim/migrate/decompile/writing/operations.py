@@ -56,7 +56,10 @@ class Operations:
 
     def read(self, var: Var) -> ast.expr:
         if var.root is not None:
-            return calls.member(self.read(var.root), var.root.type.cls, var.path)
+            root, kind = self.read(var.root), var.root.type.kind
+            if kind == "Optional" and (var.path or var.type.kind not in (kind, "None", "Any")):
+                syntax.present(root)
+            return calls.member(root, var.root.type.cls, var.path)
         if isinstance(var.constant, Function):
             return self.symbol(var.constant)
         if isinstance(var.constant, torch.Tensor) and var.constant.dim():

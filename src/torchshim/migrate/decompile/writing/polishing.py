@@ -51,6 +51,10 @@ def _drop_final(statements: list[ast.stmt], kind: type[ast.stmt]) -> None:
             _drop_final(orelse, kind)
 
 
+def _checks_type(test: ast.expr) -> bool:
+    return any(getattr(node, "id", "") in ("isinstance", "has_type") for node in ast.walk(test))
+
+
 def _branch(statement: ast.If, draft: Draft) -> list[ast.stmt]:
     body, orelse = statement.body, statement.orelse
     if not body and not orelse:
@@ -70,7 +74,8 @@ def _branch(statement: ast.If, draft: Draft) -> list[ast.stmt]:
         case [ast.Raise(error) as raising] if raising in draft.assertions:
             message = error.args[0] if isinstance(error, ast.Call) else None
             return [ast.Assert(negated(statement.test, draft), message), *rest]
-        case [ast.If(test, inner, [])] if not orelse:
+        # libtorch cannot load what it saves for an `and` that narrows a union.
+        case [ast.If(test, inner, [])] if not orelse and not _checks_type(statement.test):
             statement.test, statement.body = joined(ast.And(), statement.test, test), inner
     return [statement, *rest]
 

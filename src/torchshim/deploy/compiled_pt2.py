@@ -94,9 +94,14 @@ def write(job: Job) -> None:
     if not source.cache_info().currsize:
         raise refusal("this version of AOTInductor left out the checks of the inputs")
 
+    final = job.rules(program)
+    for label, (index, axis) in rules.distinct_axes().items():
+        if (size := final.shapes[index][axis]).is_Integer:
+            raise refusal(f"AOTInductor fixes {label} at {size}; ONNX or a plain .pt2 may not")
+
     job.report("checking the compiled package")
     start = functools.partial(torch_internals.load_package, str(job.path))
-    job.matched = job.trials(job.rules(program)).run(
+    job.matched = job.trials(final).run(
         "the compiled package",
         start if state else functools.cache(start),
         may_reject=lambda arguments: not accepts(program, arguments),
@@ -105,7 +110,8 @@ def write(job: Job) -> None:
     if state:
         names = ", ".join(each.attribute for each in state)
         job.notes.append(f"the package has state ({names}): load it again to start over")
+    order = ", ".join(rules.names)  # Torch's loader ignores the keys of a dict.
     job.notes.append(
         "load it with torch._inductor.aoti_load_package; it is compiled for this kind of "
-        "processor and this torch, and takes only contiguous tensors"
+        f"processor and this torch, and takes contiguous tensors in the order {order}"
     )

@@ -167,3 +167,12 @@ def test_a_view_in_another_model_rejects_such_a_size_too():
         lambda: torch.export.export(outer, example, dynamic_shapes=[{0: DYNAMIC}])
     )
     assert rejected_batches(program, original) == {0, 1} and "is 1" in notes
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_derived_size_is_rehearsed_at_1(factor):
+    function, module = compiled("return x * x.squeeze().dim()")
+    free = [{0: factor * torch.export.Dim("n") + 1}]
+    program, notes = with_notes(lambda: module.export(torch.ones(5, 3), dynamic_shapes=free))
+    assert rejected(program, function, [(1, 3), (3, 3), (7, 3)]) == {(1, 3)}
+    assert "x.size(0) is 1" in notes

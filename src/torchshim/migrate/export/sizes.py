@@ -107,9 +107,10 @@ class DynamicSizes:
         """It may be so in spite of a guard on a size below 2, as torch drops many of those."""
         if not self._was_asked_for(point):
             return False
-        for size in self.sizes.values():
-            least = self._shapes.bound_sympy(size.node.expr).lower
-            if least > 2 and size.node.expr.subs(point) < least:
+        # The bound of a size such as n + 1 would follow from the assumption that n is at least 2.
+        for symbol in self._free_symbols():
+            least = self._shapes.var_to_range[symbol].lower
+            if least > 2 and point[symbol] < least:
                 return False
         small = {symbol for symbol, value in point.items() if value < 2}
         guards = (guard.expr for guard in self._shapes.guards)

@@ -228,6 +228,14 @@ def test_ordinary_python_keeps_its_meaning(folder):
     assert actual[5].item() == 0.1
 
 
+def test_forces_by_autograd_and_an_undeclared_history(folder):
+    edit(folder, "self.r_max = ", "self.history = []\n        self.r_max = ")
+    steps = "y = x * x; self.history.append(y); ones = torch.ones_like(y)"
+    grad = "torch.autograd.grad(y, x, grad_outputs=ones)[0], len(self.history)"
+    add_method(folder, f"def forces(self, x):\n    {steps}\n    return {grad}")
+    assert_same(rescripted(folder).forces(X.clone().requires_grad_()), (2 * X, 1))
+
+
 class Stack(nn.Module):
     def __init__(self):
         super().__init__()

@@ -8,8 +8,9 @@ import torch
 
 from torchshim.compat.compiler.scope import Scope, expression, placed, put_at
 
-# TorchScript holds these as ints.
-_NUMBERED = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
+# In a script class, the compiler finds these only by its own names for them.
+_NAMES: dict[type, str] = {torch.device: "Device", torch.Tensor: "Tensor"}
+_NAMES |= dict.fromkeys((torch.dtype, torch.layout, torch.memory_format, torch.qscheme), "int")
 _GENERICS = {list: "List", dict: "Dict", tuple: "Tuple"}
 
 
@@ -40,8 +41,8 @@ def _respelled(node: ast.expr, scope: Scope) -> ast.expr:
             if name := next((n for c, n in _GENERICS.items() if scope.meaning(generic) is c), ""):
                 node.value = expression(name, generic)
             node.slice = _respelled(inside, scope)
-        case _ if any(scope.meaning(node) is each for each in _NUMBERED):
-            return expression("int", node)
+        case _ if isinstance(cls := scope.meaning(node), type) and cls in _NAMES:
+            return expression(_NAMES[cls], node)
     return node
 
 

@@ -102,16 +102,21 @@ def _tensor(call: ast.Call, scope: Scope) -> ast.expr | None:
 
 
 def _gradients(call: ast.Call, scope: Scope) -> ast.expr | None:
-    """Python takes a tensor for a list of one."""
+    """Python takes a tensor for a list of one, and a list of tensors for one of optional ones."""
     listed = "[_0] if isinstance(_0, Tensor) else _0"
     call.args[:2] = [
         each if isinstance(each, ast.List) else scope.with_values(listed, each, each)
         for each in call.args[:2]
     ]
-    for keyword in call.keywords:
-        if keyword.arg in ("grad_outputs", "grad_tensors") and isinstance(keyword.value, ast.List):
-            text = "_torch_.jit.annotate(List[Optional[Tensor]], _0)"
-            keyword.value = expression(text, call, keyword.value)
+    optional = "_torch_.jit.annotate(List[Optional[Tensor]], {})"
+    for keyword in (k for k in call.keywords if k.arg in ("grad_outputs", "grad_tensors")):
+        if isinstance(keyword.value, ast.List):
+            keyword.value = expression(optional.format("_0"), call, keyword.value)
+        else:
+            one, many = optional.format("[_0]"), optional.format("[each for each in _0]")
+            text = f"{one} if isinstance(_0, Tensor) else "
+            text += f"({many} if isinstance(_0, List[Tensor]) else _0)"
+            keyword.value = scope.with_values(text, call, keyword.value)
     return None
 
 

@@ -10,7 +10,7 @@ _PLACE = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _LONGEST_REASON = 300
 _ADVICE = {
     r"Empty lists default|List type annotation|previously matched|type hint for|: Type variable": (
-        "Give the list or dict a type where it is made, as in `items: list[int] = []`"
+        "Declare the type of the list or dict, as in `items: list[int] = []`"
     ),
     r"Wrong type for attribute assignment|failed to convert Python type": (
         "Declare the attribute's type in the body of its class, as in `last: Tensor | None`"

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+_Types = frozenset[tuple[str, Any]]
 _NUMBERED = (torch.layout, torch.memory_format)
 
 
@@ -50,18 +51,33 @@ def _assigned_attributes(function: Any) -> frozenset[str]:
     return frozenset(node.attr for node in stores if isinstance(node, ast.Attribute))
 
 
+def _implied_types(layer: Any, methods: list[str]) -> _Types:
+    """For what has no value to show its type. The compiler rejects any use that does not fit."""
+    functions = filter(inspect.isfunction, (getattr(type(layer), name) for name in methods))
+    assigned = frozenset().union(*map(_assigned_attributes, functions))
+    types: dict[str, Any] = {
+        name: torch.Tensor | None
+        for name, value in layer._buffers.items()
+        if value is None and name in assigned
+    }
+    for name, value in vars(layer).items():
+        if type(value) is list and not value:
+            types[name] = list[torch.Tensor]
+    return frozenset(types.items())
+
+
 class StandIns:
     """Torch caches a type for each class, so the user's layers get subclasses that are new."""
 
     def __init__(self) -> None:
-        self._classes: dict[tuple[type, frozenset[str]], type] = {}
+        self._classes: dict[tuple[type, _Types], type] = {}
 
-    def _class(self, cls: type, optional: frozenset[str]) -> type:
-        if (cls, optional) not in self._classes:
-            types = dict.fromkeys(optional, torch.Tensor | None) | _declared_types(cls)
+    def _class(self, cls: type, implied: _Types) -> type:
+        if (cls, implied) not in self._classes:
+            types = dict(implied) | _declared_types(cls)
             namespace = {"__module__": cls.__module__, "__annotations__": types}
-            self._classes[cls, optional] = type(cls.__name__, (cls,), namespace)
-        return self._classes[cls, optional]
+            self._classes[cls, implied] = type(cls.__name__, (cls,), namespace)
+        return self._classes[cls, implied]
 
     def forget(self, cls: type) -> None:
         """After an error, the cached type keeps the method that was half compiled."""
@@ -71,11 +87,7 @@ class StandIns:
         """It shares the layer's tensors. `methods` is None for a class that is not the user's."""
         cls, state = type(layer), {**vars(layer), "_modules": children}
         if methods is not None:
-            # A tensor that starts as None may be declared by nothing but the method that sets it.
-            functions = filter(inspect.isfunction, (getattr(cls, name) for name in methods))
-            assigned = frozenset().union(*map(_assigned_attributes, functions))
-            empty = {name for name, value in layer._buffers.items() if value is None}
-            cls = self._class(cls, assigned & empty)
+            cls = self._class(cls, _implied_types(layer, methods))
             # An archive's plain tensors became buffers outside the `state_dict()`.
             state["_buffers"] = dict(layer._buffers)
             for name in layer._buffers.keys() & layer._non_persistent_buffers_set:

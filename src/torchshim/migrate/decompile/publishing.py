@@ -71,7 +71,7 @@ def _write_translation(
 ) -> tuple[str, list[str]]:
     """Returns the source and the notes, and keeps no reference to the module's tensors."""
     code, weights, notes = translate(module, imports)
-    extras = _extra_files(module, notes, renamed := {})
+    extras = _extra_files(module, notes, renamed := dict[str, str]())
     if renamed:  # for an export, which gives these files their names again
         code.body.append(syntax.statement("EXTRA_FILE_NAMES = _0", syntax.literal(renamed)))
     source = formatted(code)

@@ -104,6 +104,14 @@ class _Rewriter(ast.NodeTransformer):
                     return syntax.call(syntax.name("call_symbolic_form"), arguments)
         return node
 
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        """`self.x += y` writes in place. Torch would take its assignment for a new buffer."""
+        self.generic_visit(node)
+        if not isinstance(node.target, ast.Attribute):
+            return node
+        target, node.target = node.target, ast.Name("written_attribute")
+        return [syntax.assign(node.target, target), node]
+
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)
         is_not = isinstance(node.op, ast.Not)

@@ -18,6 +18,7 @@ from torchshim import _torch
 from torchshim.migrate.export.refusal import Unsupported
 
 _KINDS = "lstm", "gru", "rnn_tanh", "rnn_relu"
+OPERATORS = (*_KINDS, "_pack_padded_sequence", "_pad_packed_sequence")
 
 
 def _layers(kind: str, x: Tensor, hidden: Any, weights: Sequence[Tensor], *options: Any) -> Any:
@@ -87,15 +88,13 @@ class Recurrent:
         self._calls_autograd = calls_autograd
         self._packings: list[tuple[Tensor, _Packing]] = []
 
-    def form_of(self, name: str, args: Sequence[Any]) -> Callable[..., Any] | None:
+    def form_of(self, name: str, args: Sequence[Any]) -> Callable[..., Any]:
         if name in _KINDS and isinstance(args[3], (list, tuple)):
             return functools.partial(self._packed_layers, name)
         if name in _KINDS:
             # Autograd must see each step, and the fused kernel of an LSTM hides them.
             return _steps(name) if self._calls_autograd else functools.partial(_layers, name)
-        if name == "_pack_padded_sequence":
-            return self._pack
-        return self._pad if name == "_pad_packed_sequence" else None
+        return self._pack if name == "_pack_padded_sequence" else self._pad
 
     def _packing(self, batch_sizes: Tensor) -> _Packing:
         for known, packing in self._packings:
@@ -166,7 +165,7 @@ class Recurrent:
                     start: Any = [state[index : index + 1] for state in hidden]
                 else:
                     start = hidden[index : index + 1]
-                run: Any = self.form_of(kind, (given, start, own, *options))
+                run = self.form_of(kind, (given, start, own, *options))
                 output, _, *cell = run(given, start, own, *options)
                 finals.append([packing.last(output), *cell])
                 output = output.masked_fill(~packing.mask.unsqueeze(2), 0)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
+from torchshim.migrate.export import recurrent
 from torchshim.migrate.export.aliases import Aliases
-from torchshim.migrate.export.recurrent import Recurrent
 
 _READ_NO_VALUES = {
     *("size", "dim", "numel", "stride", "is_contiguous", "untyped_storage", "is_inference"),
     *("__get__", "__len__", "__hash__", "is_floating_point", "storage_offset"),
 }
+_TRIANGLES = {"tril_indices": torch.tril, "triu_indices": torch.triu}
 _GIVE_VIEWS = {"T", "mT", "H", "mH", "data", "real", "imag"}
 
 
@@ -23,10 +26,29 @@ def _is_transposed_at_any_length(x: torch.Tensor) -> bool:
     return torch.SymInt in map(type, x.shape) and not (isinstance(stride, int) and stride == 1)
 
 
+def _by_position(name: str, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """A recurrent layer has a second overload, whose `batch_sizes` are integers."""
+    packet = getattr(torch.ops.aten, name)
+    second = args[1] if len(args) > 1 else kwargs.get("batch_sizes")
+    is_packed = isinstance(second, torch.Tensor) and not second.is_floating_point()
+    overload = "default" if "default" in packet.overloads() else "data" if is_packed else "input"
+    declared = _torch.dispatcher_schema(f"aten::{name}", overload.replace("default", "")).arguments
+    return *args, *(kwargs[each.name] for each in declared[len(args) :])
+
+
+def _triangle_indices(
+    keep: Any, row: Any, col: Any, offset: Any = 0, *, dtype: Any = None, **options: Any
+) -> torch.Tensor:
+    """Torch's own operators take no symbolic sizes."""
+    mask = keep(torch.ones(row, col, dtype=torch.bool, **options), offset)
+    indices: torch.Tensor = mask.nonzero().t().to(dtype or torch.int64)
+    return indices.clone(memory_format=torch.contiguous_format)
+
+
 class TorchCalls(TorchFunctionMode):
     def __init__(self, aliases: Aliases, calls_autograd: bool) -> None:
         super().__init__()
-        self._aliases, self.recurrent = aliases, Recurrent(calls_autograd)
+        self._aliases, self.recurrent = aliases, recurrent.Recurrent(calls_autograd)
         self.replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """Each tensor whose `data` was set, with the tensor that stands for it since."""
 
@@ -55,6 +77,10 @@ class TorchCalls(TorchFunctionMode):
         if name == "conv1d" and args and _is_transposed_at_any_length(args[0]):
             # The kernel makes this copy anyway. Without it, torch asks whether the length is 1.
             args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
-        function = self.recurrent.form_of(name, args) or function
+        if name in recurrent.OPERATORS:
+            args, kwargs = _by_position(name, args, kwargs), {}
+            function = self.recurrent.form_of(name, args)
+        if name in _TRIANGLES and torch.SymInt in map(type, (*args, *kwargs.values())):
+            function = functools.partial(_triangle_indices, _TRIANGLES[name])
         with self._aliases.using((args, kwargs)):
             return function(*args, **kwargs)

@@ -10,15 +10,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from torchshim import _torch
 from torchshim.migrate.export.refusal import BRANCH, Unsupported
 
 
-def _geometry(tensor: torch.Tensor) -> str:
-    """As text, since to compare dynamic sizes would add guards."""
-    is_strided = tensor.layout == torch.strided
-    return str((tensor.shape, tensor.stride() if is_strided else None))
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return *tensor.shape, *(tensor.stride() if tensor.layout == torch.strided else ())
 
 
 class Watch:
@@ -33,7 +32,7 @@ class Watch:
         changed = [x for x in updated if isinstance(x, torch.Tensor)]
         for tensor, version, geometry in self._before:
             if _torch.version_of(tensor) != version:
-                if _geometry(tensor) != geometry:
+                if not statically_known_true(sym_eq(_geometry(tensor), geometry)):
                     raise Unsupported(f"{BRANCH} changes a tensor's shape in place")
                 _torch.forget_values(tensor)
                 changed.append(tensor)

@@ -401,6 +401,35 @@ def symbols_so_far() -> dict[Any, Any]:
     return mode.shape_env.var_to_range if mode and mode.shape_env else {}
 
 
+@contextlib.contextmanager
+def assuming(decide: Callable[[Any, Any], bool | None]) -> Iterator[None]:
+    """Asks `decide(expression, shape_env)` where torch would fail on what only values decide.
+
+    The program checks each answer when it runs. With None, torch fails as before.
+    """
+    import sympy
+    import torch
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    shapes: Any = getattr(torch._guards.detect_fake_mode(), "shape_env", None)
+    evaluate = type(shapes).evaluate_expr
+
+    def evaluated(expression: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return evaluate(shapes, expression, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            if not expression.is_Relational or (truth := decide(expression, shapes)) is None:
+                raise
+        shapes.guard_or_defer_runtime_assert(expression if truth else ~expression, "not empty")
+        return sympy.true if truth else sympy.false
+
+    shapes.evaluate_expr = evaluated
+    try:
+        yield
+    finally:
+        vars(shapes).pop("evaluate_expr", None)
+
+
 def has_guards_on_sizes(program: Any) -> bool:
     """Whether it requires more of its inputs' sizes than ranges, and that some are equal."""
     from torch.export.exported_program import _get_shape_env

@@ -241,6 +241,8 @@ class Object(Handle, struct="ts_object"):
 
     def _owner_of(self, path: str) -> tuple[Object, str]:
         *parents, name = instance("the name", path, str).split(".")
+        if parents and any(each.name == path for each in self.type.attributes):
+            return self, path  # Torch's mobile optimiser puts dots in the names that it makes up.
         owner = self
         for parent in parents:
             owner = owner._get(parent, as_tensor)

@@ -56,17 +56,10 @@ def depends_on_sizes(condition: Any) -> bool:
 
 
 def truth_unless_empty(condition: Any) -> bool | None:
-    """None unless it only asks whether a size that values decide is 0."""
     truth = None if isinstance(condition, torch.Tensor) else numbers.truth(condition)
     if not isinstance(truth, torch.SymBool):
         return None
-    expression, shapes = truth.node.expr, truth.node.shape_env
-    symbols = symbolic_shapes.free_unbacked_symbols(expression)
-    if not symbols or any(shapes.var_to_range[each].lower != 0 for each in symbols):
-        return None
-    example = expression.subs(_torch.example_values(shapes))
-    empty, *others = (bool(example.subs(dict.fromkeys(symbols, n))) for n in (0, 1, 2, 2**20))
-    return None if empty in others else not empty
+    return numbers.truth_unless_empty(truth.node.expr, truth.node.shape_env)
 
 
 def as_flag(condition: Any) -> torch.Tensor:
@@ -109,7 +102,7 @@ class Branch:
         # A cond takes ints, but other numbers only as tensors.
         self._boxes = {
             id(each): numbers.as_tensor(each)
-            for each in operands
+            for each in (*operands, *(slot.value for slot in self._slots))
             if isinstance(each, (torch.SymBool, torch.SymFloat))
         }
         self._found = {key: x for key, x in (found | self._boxes).items() if isinstance(x, _TRACED)}
@@ -118,11 +111,12 @@ class Branch:
         self._declared = [x for key, x in self._found.items() if key in given or not _is_weight(x)]
 
     def _values(self, side: Side) -> list[Any]:
-        operands = [
-            self._boxes[id(x)].item() if id(x) in self._boxes else x for x in self._operands
-        ]
+        unboxed = {key: box.item() for key, box in self._boxes.items()}
         try:
-            return [*side(*operands), *(slot.value for slot in self._slots)]
+            for slot in self._slots:
+                slot.set(unboxed.get(id(slot.value), slot.value))
+            results = side(*(unboxed.get(id(x), x) for x in self._operands))
+            return [*results, *(slot.value for slot in self._slots)]
         finally:
             for slot in self._slots:
                 slot.set(slot.before.value)

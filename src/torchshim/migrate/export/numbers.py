@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from torchshim import _torch
 from torchshim._trees import leaves
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.export import tensor_list
@@ -32,6 +34,19 @@ def _number(value: Any) -> Any:
 def truth(value: Any) -> Any:
     number = value.item() if isinstance(value, torch.Tensor) else value
     return number if isinstance(number, (bool, torch.SymBool)) else number != 0
+
+
+def truth_unless_empty(expression: Any, shapes: Any) -> bool | None:
+    """None unless the expression only asks whether a size that values decide is 0."""
+    symbols = free_unbacked_symbols(expression)
+    if not symbols or any(shapes.var_to_range[each].lower != 0 for each in symbols):
+        return None
+    example = expression.subs(_torch.example_values(shapes))
+    try:
+        empty, *others = (bool(example.subs(dict.fromkeys(symbols, n))) for n in (0, 1, 2, 2**20))
+    except ArithmeticError:
+        return None
+    return None if empty in others else not empty
 
 
 def _extreme(pick: Callable[[Any, Any], Any], *numbers: Any) -> Any:

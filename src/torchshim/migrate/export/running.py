@@ -70,7 +70,7 @@ class Run:
         self._changed_at: dict[str, SourceLocation | None] = {}
         self._shared: list[tuple[SourceLocation | None, list[state.Contents]]] = []
         self.aliases = Aliases()
-        self.calls = TorchCalls(self.aliases, calls_autograd)
+        self.calls = TorchCalls(self.aliases, calls_autograd, self._unless_empty)
         self._calls_autograd, self._origins = calls_autograd, Origins()
         self._open_conds: list[bool] = []  # for each, whether it is on a size
         self._state_conds = self._cuts = 0
@@ -112,6 +112,17 @@ class Run:
                 note = f"the program rejects values that make a squeezed size 1, because of {cause}"
                 _torch.assert_when_run(numbers.as_tensor(size) != 1, note)
                 self.notes[note] = None
+
+    def _note_on_nothing(self, place: SourceLocation | None) -> str:
+        self.notes[note := f"the program rejects values that leave nothing for {named(place)}"] = (
+            None
+        )
+        return note
+
+    def _unless_empty(self, expression: Any, shapes: Any) -> bool | None:
+        if (truth := numbers.truth_unless_empty(expression, shapes)) is not None:
+            self._note_on_nothing(self.place)
+        return truth
 
     def note_cut(self) -> None:
         """The model does something to gradients that a recorded graph does not show."""
@@ -193,8 +204,7 @@ class Run:
                 if side is None or len(self._open_conds) > self._state_conds:
                     raise
                 self.move_to(place)
-                note = f"the program rejects values that leave nothing for {named(place)}"
-                self.notes[note] = None
+                note = self._note_on_nothing(place)
                 flag = branching.as_flag(condition)
                 _torch.assert_when_run(flag if side else flag.logical_not(), note)
                 _torch.expect(condition if side else torch.sym_not(condition))

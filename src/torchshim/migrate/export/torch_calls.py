@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sym_eq
 from torch.overrides import TorchFunctionMode
 
 from torchshim import _torch
@@ -45,9 +47,23 @@ def _triangle_indices(
     return indices.clone(memory_format=torch.contiguous_format)
 
 
+def _into(function: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
+    """Torch would ask whether `out` must be resized, which values decide."""
+    result = function(*args, **kwargs)
+    if (result.dim(), result.dtype) != (out.dim(), out.dtype):
+        return function(*args, out=out, **kwargs)
+    _torch.expect(sym_eq(result.shape, out.shape))
+    return out.copy_(result)
+
+
 class TorchCalls(TorchFunctionMode):
-    def __init__(self, aliases: Aliases, calls_autograd: bool) -> None:
+    """`decide` answers what an operator asks about sizes that values decide, if it can."""
+
+    def __init__(
+        self, aliases: Aliases, calls_autograd: bool, decide: Callable[[Any, Any], bool | None]
+    ) -> None:
         super().__init__()
+        self._decide = decide
         self._aliases, self.recurrent = aliases, recurrent.Recurrent(calls_autograd)
         self.replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """Each tensor whose `data` was set, with the tensor that stands for it since."""
@@ -82,5 +98,7 @@ class TorchCalls(TorchFunctionMode):
             function = self.recurrent.form_of(name, args)
         if name in _TRIANGLES and torch.SymInt in map(type, (*args, *kwargs.values())):
             function = functools.partial(_triangle_indices, _TRIANGLES[name])
-        with self._aliases.using((args, kwargs)):
+        if isinstance(out := kwargs.get("out"), torch.Tensor) and has_free_unbacked_symbols(out):
+            function = functools.partial(_into, function)
+        with self._aliases.using((args, kwargs)), _torch.assuming(self._decide):
             return function(*args, **kwargs)

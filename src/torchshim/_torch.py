@@ -479,6 +479,17 @@ def recording_below_autograd() -> Iterator[None]:
         yield
 
 
+def not_recording() -> Any:
+    """A context whose operators stay out of the export under way."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    return disable_proxy_modes_tracing()
+
+
+def is_view(tensor: Any) -> bool:
+    return bool(tensor._is_view())
+
+
 def traced_apart(function: Any, outside: list[Any]) -> Any:
     """A graph of `function()` over the values that it may read, apart from any export under way."""
     from torch._higher_order_ops.utils import reenter_make_fx

@@ -57,6 +57,23 @@ def test_backward_passes_through_both_sides_of_a_branch():
     assert not any("backward" in str(node.target) for node in program.graph.nodes)
 
 
+class BySpecies(nn.Module):
+    def forward(self, x, species):
+        x = x.requires_grad_()
+        energies = torch.zeros(x.size(0))
+        for kind in range(2):
+            chosen = (species == kind).nonzero().flatten()
+            if chosen.size(0) > 0:
+                energies.index_add_(0, chosen, x.index_select(0, chosen).pow(kind + 2).sum(1))
+        return torch.autograd.grad([energies.sin().sum()], [x])
+
+
+def test_a_branch_adds_to_the_energy_in_place():
+    x = torch.randn(3, 3)
+    calls = [(x, torch.tensor(species)) for species in ([0, 1, 0], [1, 1, 1], [0, 0, 0])]
+    assert_alike(saved_and_loaded(BySpecies(), calls[0])[0].module(), BySpecies(), calls)
+
+
 class DetachesInABranch(nn.Module):
     def forward(self, x):
         x = x.requires_grad_()

@@ -121,7 +121,7 @@ class Branch:
             for slot in self._slots:
                 slot.set(slot.before.value)
 
-    def record(self, side: Side) -> Trial | ModelRaises:
+    def record(self, side: Side, calls_autograd: bool) -> Trial | ModelRaises:
         values: list[Any] = []
         outputs: dict[tuple[int, str], torch.Tensor] = {}
 
@@ -134,7 +134,7 @@ class Branch:
             return list(outputs.values())
 
         outcome: Trial | ModelRaises
-        watch = writes.Watch(self._found.values())
+        watch = writes.Watch(self._found.values(), calls_autograd)
         try:
             recording = cond.Recording(run, self._declared)
             written = watch.written(recording.reads(), recording.running_statistics())

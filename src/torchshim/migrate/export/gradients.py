@@ -17,6 +17,7 @@ from torchshim._trees import leaves, map_leaves
 from torchshim.jit.module import Module
 from torchshim.migrate.export import cond
 from torchshim.migrate.export.refusal import BRANCH, Unsupported
+from torchshim.migrate.export.state import Contents
 
 NOTE = "the program has the model's backward pass in it, and its own results have no gradients"
 CUT = f"{BRANCH} that itself uses autograd, no_grad or detach"
@@ -72,11 +73,10 @@ class _ThroughCond(torch.autograd.Function):
     """The gradient of a cond is a second one on the same flag."""
 
     @staticmethod
-    def forward(context: Any, made: cond.Made, obstacle: str | None, *_: Any) -> Any:
+    def forward(context: Any, made: cond.Made, obstacle: str | None, fixed: Any, *_: Any) -> Any:
         context.made, context.obstacle = made, obstacle
-        triples = zip(made.outputs, *made.sides, strict=True)
-        fixed = (output for output, *sides in triples if not any(map(_learns, sides)))
-        context.mark_non_differentiable(*fixed if obstacle != _TWICE else ())
+        context.operands = Contents(made.operands)
+        context.mark_non_differentiable(*fixed)
         return tuple(made.outputs)
 
     @staticmethod
@@ -84,18 +84,29 @@ class _ThroughCond(torch.autograd.Function):
         made: cond.Made = context.made
         if context.obstacle:
             raise Unsupported(f"it differentiates {context.obstacle}")
+        if context.operands.has_written_tensors():
+            raise Unsupported(f"it differentiates {BRANCH} whose input it has since changed")
         outside, sides = [*made.operands, *gradients], []
         for graph in made.graphs:
             pull = functools.partial(_pulled_back, graph, made.operands, gradients)
             recording = cond.Recording(pull, list({id(x): x for x in outside}.values()))
             sides.append(cond.Side([recording], recording.outputs))
         found = iter(follow(cond.cond(made.flag, *sides), _TWICE))
-        return None, None, *(next(found) if _learns(x) else None for x in made.operands)
+        return None, None, None, *(next(found) if _learns(x) else None for x in made.operands)
 
 
-def follow(made: cond.Made, obstacle: str | None) -> Sequence[torch.Tensor]:
-    """A cond's outputs, joined to its operands for autograd. `obstacle` raises if that is used."""
+def follow(
+    made: cond.Made, obstacle: str | None, written: Sequence[torch.Tensor] = ()
+) -> Sequence[torch.Tensor]:
+    """A cond's outputs, joined to its operands for autograd. `obstacle` raises if that is used.
+
+    The last outputs are the new values of the `written` tensors.
+    """
     if not torch.is_grad_enabled() or not any(map(_learns, made.operands)):
         return made.outputs
-    outputs: Sequence[torch.Tensor] = _ThroughCond.apply(made, obstacle, *made.operands)  # type: ignore[no-untyped-call]
-    return outputs
+    count = 0 if obstacle == _TWICE else len(made.outputs) - len(written)
+    results = list(zip(made.outputs, *made.sides, strict=True))[:count]
+    fixed = [output for output, *sides in results if not any(map(_learns, sides))]
+    kept = [x.clone() if any(x is each for each in written) else x for x in made.operands]
+    apply: Callable[..., Sequence[torch.Tensor]] = _ThroughCond.apply
+    return apply(made._replace(operands=kept), obstacle, fixed, *kept)

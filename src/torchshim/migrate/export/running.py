@@ -201,7 +201,9 @@ class Run:
                 outcome = self._cond(condition, run, first, operands, is_on_size)
             except (Unsupported, GuardOnDataDependentSymNode):
                 side = branching.truth_unless_empty(condition)
-                if side is None or len(self._open_conds) > self._state_conds:
+                # A side that failed halfway may have left its writes in autograd's graph.
+                is_inside = len(self._open_conds) > self._state_conds
+                if side is None or is_inside or self._calls_autograd:
                     raise
                 self.move_to(place)
                 note = self._note_on_nothing(place)
@@ -241,9 +243,7 @@ class Run:
     ) -> Sequence[torch.Tensor]:
         if not self._calls_autograd:
             return made.outputs
-        if any(tensor.requires_grad for tensor in written):
-            raise Unsupported(f"{BRANCH} changes a tensor in place that autograd follows")
-        return gradients.follow(made, gradients.CUT if self._cuts != cuts else None)
+        return gradients.follow(made, gradients.CUT if self._cuts != cuts else None, written)
 
     def _record(
         self, branch: branching.Branch, side: Side, is_on_size: bool
@@ -269,7 +269,7 @@ class Run:
 
         self._open_conds.append(is_on_size)
         try:
-            return branch.record(from_here)
+            return branch.record(from_here, self._calls_autograd)
         finally:
             self._open_conds.pop()
 

@@ -21,11 +21,28 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 class Watch:
-    """Made before a side is recorded, over all that it can reach."""
+    """Made before a side is recorded, over all that it can reach.
 
-    def __init__(self, values: Iterable[Any]) -> None:
+    With `keeps_histories`, autograd forgets the side's writes, as they are not in the outer graph.
+    """
+
+    def __init__(self, values: Iterable[Any], keeps_histories: bool) -> None:
         tensors = (each for each in values if isinstance(each, torch.Tensor))
         self._before = [(x, _torch.version_of(x), _geometry(x)) for x in tensors]
+        self._keeps_histories = keeps_histories
+        with _torch.not_recording():
+            followed = (x for x, _, _ in self._before if keeps_histories and not x.is_leaf)
+            self._histories = {id(x): x.clone() for x in followed}
+
+    def _restore_history(self, tensor: torch.Tensor) -> None:
+        if tensor.is_leaf or not self._keeps_histories:
+            return
+        if _torch.is_view(tensor):
+            raise Unsupported(f"{BRANCH} changes a view in place that autograd follows")
+        with _torch.not_recording():
+            tensor.detach_()
+            if id(tensor) in self._histories:
+                tensor.copy_(self._histories[id(tensor)])
 
     def written(self, reads: Sequence[Any], updated: Sequence[Any]) -> list[torch.Tensor]:
         """Those of the side's `reads` that it has changed. `updated` shows in no version."""
@@ -35,6 +52,7 @@ class Watch:
                 if not statically_known_true(sym_eq(_geometry(tensor), geometry)):
                     raise Unsupported(f"{BRANCH} changes a tensor's shape in place")
                 _torch.forget_values(tensor)
+                self._restore_history(tensor)
                 changed.append(tensor)
         memories = set(map(_torch.memory_of, changed))
         tensors = {id(x): x for x in reads if isinstance(x, torch.Tensor)}.values()

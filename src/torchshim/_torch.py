@@ -372,7 +372,7 @@ def ignoring_sizes_of_one(ignores: bool) -> Any:
     """A context in which export never asks whether a dynamic size is 1, but takes it not to be."""
     from torch.fx.experimental import _config
 
-    return _config.patch(backed_size_oblivious=ignores)  # type: ignore[attr-defined]
+    return _config.patch(backed_size_oblivious=ignores)
 
 
 @contextlib.contextmanager

@@ -164,6 +164,12 @@ class SetsUpOneTensorTwice(Smoothing):
         return x + self.other
 
 
+class GivesNothingAtFirst(Smoothing):
+    def forward(self, x) -> Tensor | None:
+        before, self.mean = self.mean, x.mean(0)
+        return before if before.numel() > 0 else None
+
+
 class LoopsOverItsList(Window):
     def forward(self, x):
         self.rows.append(x.sum(0))
@@ -177,6 +183,7 @@ class LoopsOverItsList(Window):
     [
         (AppendsItsTotal, r"self.rows.append.* its own copy"),
         (SetsUpOneTensorTwice, r"self.mean = self.other.* its own copy"),
+        (GivesNothingAtFirst, "the first call.* --warm-up"),
         (LoopsOverItsList, r"for row in self.rows.* come from .*self.rows.append"),
     ],
 )

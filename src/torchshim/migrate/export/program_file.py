@@ -14,7 +14,7 @@ from torchshim.migrate.sink import Sink
 def save(
     program: torch.export.ExportedProgram, file: BinaryIO, extra_files: dict[str, str]
 ) -> None:
-    if any(isinstance(each, str) for each in program.graph.output_node().args[0]):  # type: ignore[union-attr]
+    if any(isinstance(each, str) for each in program.graph.output_node().args[0]):
         raise refusal("its result has a string, and torch cannot load a .pt2 file that gives one")
     sink: Any = Sink(file)
     try:

@@ -119,10 +119,11 @@ class _Rewriter:
 
     def block(self, block: Block, function: Function) -> None:
         ops: list[Op] = []
-        place = None
+        place = source = None
         for op, previous in zip(block.ops, [None, *block.ops], strict=False):
-            if op.source is not None and op.source != place:
-                ops.append(self.reach(place := op.source))
+            # A store has no line of its own, and must not get the last one of a callee.
+            if (source := op.source or source) is not None and source != place:
+                ops.append(self.reach(place := source))
             if chains.is_plain_branch(op):
                 ops += self.branch(op, previous, function)
             else:

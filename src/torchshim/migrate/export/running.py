@@ -42,6 +42,10 @@ from torchshim.migrate.export.transcript import Transcript
 
 # Torch's code for tracing, saving, loading and running a cond recurses with each level.
 _MAX_NESTED_CONDS = 20
+_FIRST_CALL_DIFFERS = (
+    "the first call, which sets up its state, differs from the later ones in more than a cond can "
+    "hold, such as the kind of its result; make one call before exporting, or use --warm-up"
+)
 
 
 class _Rejected(NamedTuple):
@@ -145,6 +149,10 @@ class Run:
         self._state_conds += 1
         try:
             return self.branch(flag, *sides, False, *operands)[0]
+        except Unsupported as error:
+            if self.place is not None:
+                raise
+            raise Unsupported(_FIRST_CALL_DIFFERS) from error
         finally:
             self._state_conds -= 1
 

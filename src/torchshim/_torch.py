@@ -372,7 +372,7 @@ def ignoring_sizes_of_one(ignores: bool) -> Any:
     """A context in which export never asks whether a dynamic size is 1, but takes it not to be."""
     from torch.fx.experimental import _config
 
-    return _config.patch(backed_size_oblivious=ignores)
+    return _config.patch(backed_size_oblivious=ignores)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -434,7 +434,7 @@ def has_guards_on_sizes(program: Any) -> bool:
     """Whether it requires more of its inputs' sizes than ranges, and that some are equal."""
     from torch.export.exported_program import _get_shape_env
 
-    shapes = _get_shape_env(program.graph_module)  # type: ignore[no-untyped-call]
+    shapes = _get_shape_env(program.graph_module)
     guards = shapes.guards if program._guards_code else []
     return any(shapes.replace(guard.expr).free_symbols for guard in guards)
 

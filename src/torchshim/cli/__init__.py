@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -51,4 +52,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (TorchShimError, OSError, ValueError, KeyError) as error:
         print(f"torchshim: {_message(error)}", file=sys.stderr)
         return _BAD_INPUT
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     return status or 0

@@ -103,7 +103,10 @@ def _written(
         return write_checked(source, options.out, kind, example, options.method, dynamic, report)
     except (TorchError, TypeError) as error:
         called = options.method if is_called else None
-        raise examples.failure(options, error, source.model, called) from None
+        failure = examples.failure(options, error, source.model, called)
+        if options.dynamic_batch and "fixes a size" in str(failure):
+            failure = ValueError(f"{failure}. If a batch is on another axis, use --dynamic")
+        raise failure from None
 
 
 def _outcome(written: Written, source: Source, kind: Format) -> str:

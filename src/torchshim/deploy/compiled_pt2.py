@@ -110,8 +110,9 @@ def write(job: Job) -> None:
     if state:
         names = ", ".join(each.attribute for each in state)
         job.notes.append(f"the package has state ({names}): load it again to start over")
-    order = ", ".join(rules.names)  # Torch's loader ignores the keys of a dict.
+    order = ", ".join(rules.names)
     job.notes.append(
         "load it with torch._inductor.aoti_load_package; it is compiled for this kind of "
-        f"processor and this torch, and takes contiguous tensors in the order {order}"
+        f"processor and this torch, and takes contiguous tensors in the order {order}, "
+        "whatever the keys of a dict that holds them"
     )

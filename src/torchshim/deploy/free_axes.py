@@ -10,19 +10,8 @@ import torch
 from torch.export import Dim
 
 from torchshim._trees import leaves, map_leaves
+from torchshim.migrate.export.resized import resized
 from torchshim.tracing.example import Arguments
-
-
-def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Drops or repeats slices. Repeated floats shrink, so that a mix-up of two slices shows."""
-    for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
-        if old != new:
-            index = torch.arange(new, device=tensor.device)
-            tensor = tensor.detach().index_select(axis, index % old)
-            if tensor.is_floating_point():
-                factors = (0.9 ** (index // old)).to(tensor.dtype)
-                tensor = tensor * factors.view(-1, *[1] * (tensor.dim() - axis - 1))
-    return tensor
 
 
 def with_shapes(example: Arguments, shapes: Sequence[Sequence[int]]) -> Arguments:

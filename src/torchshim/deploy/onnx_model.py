@@ -13,6 +13,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from torchshim.deploy.input_rules import InputRules
 from torchshim.deploy.job import Job
+from torchshim.deploy.onnx_forms import TRANSLATIONS
 from torchshim.deploy.onnx_interface import Interface, Stateless
 from torchshim.deploy.onnx_operators import MESSAGE
 from torchshim.deploy.program_state import accepts, observed_writes
@@ -58,6 +59,7 @@ def _converted(
             (tensors,),
             dynamo=True,
             verbose=False,
+            custom_translation_table=TRANSLATIONS,
             input_names=[*interface.inputs, *interface.state],
             output_names=interface.all_outputs,
             dynamic_shapes=(axes,) if any(axes) else None,
@@ -72,9 +74,20 @@ def _converted(
     return converted
 
 
+def _widen_indices(node: Any) -> None:
+    """The exporter passes on torch's int32 indices, which ONNX does not allow here."""
+    if node.inputs[1].dtype == onnx_ir.DataType.INT32:
+        cast = onnx_ir.node("Cast", [node.inputs[1]], {"to": onnx_ir.DataType.INT64})
+        cast.outputs[0].name = f"{node.outputs[0].name}_indices"
+        node.prepend(cast)
+        node.replace_input_with(1, cast.outputs[0])
+
+
 def _tidy(model: onnx_ir.Model, texts: dict[str, str]) -> None:
     """ONNX Runtime's errors name the node that failed, so an assertion's name is its message."""
-    for number, node in enumerate(model.graph.all_nodes()):
+    for number, node in enumerate(list(model.graph.all_nodes())):
+        if node.op_type == "ScatterND":
+            _widen_indices(node)
         if MESSAGE in node.metadata_props:
             node.name = f"{node.metadata_props[MESSAGE]} (assertion {number})"
     ClearMetadataAndDocStringPass()(model)  # It has stack traces, with paths of this machine.

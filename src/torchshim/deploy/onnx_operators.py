@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from torchshim.deploy import onnx_recurrent, onnx_stft, torch_internals
+from torchshim.deploy import onnx_forms, onnx_recurrent, onnx_stft, torch_internals
 from torchshim.deploy.input_rules import InputRules
 from torchshim.migrate.export.refusal import refusal
 
@@ -109,6 +109,10 @@ class OnnxInterpreter(Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target in torch_internals.ASSERTIONS:
             return self._assertions.require(*args)
+        if form := onnx_forms.FORMS.get(target):
+            return form(*args, **kwargs)
+        if form := onnx_forms.FORMS.get(torch_internals.out_of_place(target)):
+            return args[0].copy_(form(*args, **kwargs))
         if target in onnx_recurrent.KINDS:
             return onnx_recurrent.recurrent(target, *args)
         if target in onnx_stft.OPERATORS:

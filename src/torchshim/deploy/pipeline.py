@@ -89,7 +89,7 @@ def write_checked(
     if kind is Format.COMPILED:
         stated = stated.map_arrays(torch.Tensor.contiguous)
     axes = FreeAxes(source.signature(method), stated, dynamic_shapes)
-    with tempfile.TemporaryDirectory(prefix=".torchshim-", dir=out.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix="torchshim-") as scratch:
         path = pathlib.Path(scratch, out.stem + out.suffix.lower())
         _write(job := Job(source, method, axes, path, out, report), kind)
         files = _publish(job)

@@ -78,6 +78,13 @@ def named_arguments(
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
+def out_of_place(operator: Any) -> Any:
+    """`div.Tensor` for `div_.Tensor`, and None for an operator that is not in place."""
+    name = getattr(operator, "__name__", "")
+    packet, mark, overload = name.partition("_.")
+    return getattr(getattr(torch.ops.aten, packet, None), overload, None) if mark else None
+
+
 def may_write_arguments(operator: Any) -> bool:
     """A view counts. The norms' schemas do not say that they update their running statistics."""
     schema = getattr(operator, "_schema", None)

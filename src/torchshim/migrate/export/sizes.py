@@ -18,6 +18,7 @@ from torchshim._trees import leaves, map_leaves
 from torchshim.jit.source import SourceLocation
 from torchshim.migrate.export import numbers
 from torchshim.migrate.export.refusal import named
+from torchshim.migrate.export.resized import resized
 from torchshim.migrate.export.transcript import Point
 
 # A dynamic int argument, or the n of a size n + 1, can be negative.
@@ -224,10 +225,9 @@ class DynamicSizes:
         values = self._values(point)
 
         def changed(path: str, leaf: Any) -> Any:
-            for axis in range(leaf.dim() if isinstance(leaf, torch.Tensor) else 0):
-                if (size := values.get(f"{path}.size({axis})")) is not None:
-                    rows = torch.arange(size, device=leaf.device) % leaf.shape[axis]
-                    leaf = leaf.detach().index_select(axis, rows).requires_grad_(leaf.requires_grad)
+            if isinstance(leaf, torch.Tensor):
+                sizes = enumerate(leaf.shape)
+                return resized(leaf, [values.get(f"{path}.size({axis})", n) for axis, n in sizes])
             return values.get(path, leaf)
 
         parts = (changed(*each) for name, x in arguments.items() for each in leaves(x, name))

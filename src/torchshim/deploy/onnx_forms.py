@@ -1,0 +1,178 @@
+"""Other forms of the operators whose usual translation to ONNX is wrong for some values.
+
+An example would pass the check, and a later input would not: a negative number, a large integer,
+a repeated index, an empty selection or a row that a mask hides.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from onnxscript import opset18 as onnx
+from torch import Tensor
+
+_aten = torch.ops.aten
+
+
+def _is_integer(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not (value.is_floating_point() or value.is_complex() or value.dtype == torch.bool)
+    return isinstance(value, (int, torch.SymInt))
+
+
+def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Tensor:
+    """Integers would be divided as float32, and the quotient of floats rounded before its floor."""
+    if rounding_mode is None or not isinstance(a, Tensor) or a.is_complex():
+        return _aten.div(a, b, rounding_mode=rounding_mode)  # type: ignore[no-any-return]
+    dtype = torch.result_type(a, b) if isinstance(b, Tensor) else (a * b).dtype
+    b = b if isinstance(b, Tensor) else torch.scalar_tensor(b, dtype=dtype, device=a.device)
+    a, b = torch.broadcast_tensors(a.to(dtype), b.to(dtype))
+    if not _is_integer(a):
+        quotient: Tensor = a / b
+        if rounding_mode == "trunc":
+            return quotient.trunc()
+        exact = ((a - _remainder(a, b)) / b).round()
+        return torch.where(b == 0, quotient, exact)
+    a = a - a.remainder(b) if rounding_mode == "floor" else a
+    return torch.onnx.ops.symbolic("Div", [a, b], dtype=dtype, shape=a.shape)
+
+
+def _remainder(a: Tensor, b: Any) -> Tensor:
+    """For floats, `a - floor(a / b) * b` would lose the digits of a large `a`."""
+    if _is_integer(a) and _is_integer(b):
+        return a.remainder(b)
+    rest = a.fmod(b)
+    return torch.where((rest != 0) & ((rest < 0) != (rest * 0 + b < 0)), rest + b, rest)
+
+
+def _floor_of_numbers(a: Any, b: Any) -> Any:
+    """Of sizes and other symbolic integers. ONNX's `Div` rounds towards zero."""
+    return onnx.Div(onnx.Sub(a, onnx.Mod(a, b)), b)
+
+
+def _count(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    axes = list(range(x.dim())) if dim is None else dim
+    return x.float() if axes == [] or not x.dim() else x.float().sum(axes, keepdim)
+
+
+def _any(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """The largest of no values would count as true."""
+    return (_count(x.bool(), dim, keepdim) > 0).to(
+        x.dtype if x.dtype == torch.uint8 else torch.bool
+    )
+
+
+def _all(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    none = _count(~x.bool(), dim, keepdim) == 0
+    return none.to(x.dtype if x.dtype == torch.uint8 else torch.bool)
+
+
+def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The mean of no values would be 0. Only a size that values decide is likely to be 0."""
+    axes = dim or range(x.dim())
+    if not x.dim() or not any(_is_decided_by_values(x.shape[axis]) for axis in axes):
+        return x.mean(dim, keepdim, dtype=dtype)
+    count: Tensor = torch.ones_like(x).sum(list(axes), keepdim, dtype=dtype)
+    return x.sum(list(axes), keepdim, dtype=dtype) / count
+
+
+def _is_decided_by_values(size: Any) -> bool:
+    return bool(torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(size))
+
+
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """A mean would keep only the last value for each index."""
+    if reduce != "mean":
+        return x.scatter_reduce(dim, index, source, reduce, include_self=include_self)
+    zeros = torch.zeros_like(x)
+    counts = zeros.scatter_add(dim, index, torch.ones_like(source))
+    sums = (x if include_self else zeros).scatter_add(dim, index, source)
+    divisors = counts + 1 if include_self else counts.clamp(min=1)
+    means = _divide(sums, divisors, rounding_mode="floor" if _is_integer(x) else None)
+    return torch.where(counts > 0, means, x)
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, *args: Any, **kw: Any
+) -> Any:
+    """Torch gives zeros for a query that may attend to nothing."""
+    result = _aten.scaled_dot_product_attention(q, k, v, attn_mask, *args, **kw)
+    if attn_mask is None:
+        return result
+    seen = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
+    return torch.where(_any(seen, [-1], keepdim=True), result, 0.0)
+
+
+def _log1p(x: Tensor) -> Tensor:
+    """The ratio corrects for the rounding of `1 + x`."""
+    rounded = 1 + x
+    corrected = rounded.log() * (x / (rounded - 1))
+    return torch.where((rounded == 1) | (x == math.inf), x, corrected)
+
+
+def _expm1(x: Tensor) -> Tensor:
+    half = (x / 2).tanh()
+    return torch.where(x.abs() < 0.5, 2 * half / (1 - half), x.exp() - 1)
+
+
+def _log_sigmoid(x: Tensor) -> Tensor:
+    return x.clamp(max=0) - _log1p((-x.abs()).exp())
+
+
+def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    gap = torch.where(a == b, 0.0, (a - b).abs())  # Two equal infinities have no difference.
+    return torch.maximum(a, b) + _log1p((-gap).exp())
+
+
+def _embedding(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
+    """ONNX would count a negative index from the end, where torch raises."""
+    return torch.embedding(weight, torch.where(indices < 0, weight.shape[0], indices))
+
+
+def _adaptive_average(x: Tensor, sizes: Sequence[Any]) -> Tensor:
+    """ONNX has only windows of one fixed size, so each axis is multiplied by its weights."""
+    axes = range(-len(sizes), 0)
+    if all(isinstance(x.shape[axis], int) for axis in axes) or list(sizes) == [1] * len(sizes):
+        return getattr(_aten, f"adaptive_avg_pool{len(sizes)}d")(x, sizes)  # type: ignore[no-any-return]
+    for axis, size in zip(axes, sizes, strict=True):
+        length = x.shape[axis]
+        places = torch.arange(length, device=x.device)[:, None] * size
+        starts = torch.arange(size, device=x.device) * length
+        weights = ((places + size > starts) & (places < starts + length)).to(x.dtype)
+        x = (x.transpose(axis, -1) @ (weights / weights.sum(0))).transpose(axis, -1)
+    return x
+
+
+FORMS: dict[Any, Callable[..., Any]] = {
+    _aten.div.Tensor_mode: _divide,
+    _aten.div.Scalar_mode: _divide,
+    _aten.floor_divide.default: functools.partial(_divide, rounding_mode="floor"),
+    _aten.floor_divide.Scalar: functools.partial(_divide, rounding_mode="floor"),
+    _aten.remainder.Tensor: _remainder,
+    _aten.remainder.Scalar: _remainder,
+    **dict.fromkeys([_aten.any.default, _aten.any.dim, _aten.any.dims], _any),
+    **dict.fromkeys([_aten.all.default, _aten.all.dim, _aten.all.dims], _all),
+    _aten.mean.default: _mean,
+    _aten.mean.dim: _mean,
+    _aten.scatter_reduce.two: _scatter_reduce,
+    _aten.scaled_dot_product_attention.default: _attention,
+    _aten.log1p.default: _log1p,
+    _aten.expm1.default: _expm1,
+    _aten.log_sigmoid.default: _log_sigmoid,
+    _aten.logaddexp.default: _logaddexp,
+    _aten.embedding.default: _embedding,
+    _aten.adaptive_avg_pool1d.default: _adaptive_average,
+    _aten.adaptive_avg_pool2d.default: _adaptive_average,
+    _aten.adaptive_avg_pool3d.default: _adaptive_average,
+}
+"""Each takes the arguments of its operator. It also serves the operator's in-place variant."""
+
+TRANSLATIONS: dict[Any, Any] = {operator.floordiv: _floor_of_numbers}
+"""For torch's exporter, in the place of its own."""

@@ -131,6 +131,28 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return torch.maximum(a, b) + _log1p((-gap).exp())
 
 
+def _logaddexp2(a: Tensor, b: Tensor) -> Tensor:
+    return _logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)
+
+
+def _cross_entropy_with_logits(
+    x: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, reduction: int = 1
+) -> Tensor:
+    factor = 1 if pos_weight is None else (pos_weight - 1) * target + 1
+    loss: Tensor = (1 - target) * x - factor * _log_sigmoid(x)
+    loss = loss if weight is None else loss * weight
+    return [loss, loss.mean(), loss.sum()][reduction]
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The angle of a negative real number would be minus pi."""
+    return torch.where((y == 0) & (x < 0) & (1 / y > 0), math.pi, torch.atan2(y, x))
+
+
+def _angle(x: Tensor) -> Tensor:
+    return _atan2(*torch.view_as_real(x).flip(-1).unbind(-1)) if x.is_complex() else x.angle()
+
+
 def _embedding(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
     """ONNX would count a negative index from the end, where torch raises."""
     return torch.embedding(weight, torch.where(indices < 0, weight.shape[0], indices))
@@ -167,6 +189,10 @@ FORMS: dict[Any, Callable[..., Any]] = {
     _aten.expm1.default: _expm1,
     _aten.log_sigmoid.default: _log_sigmoid,
     _aten.logaddexp.default: _logaddexp,
+    _aten.logaddexp2.default: _logaddexp2,
+    _aten.binary_cross_entropy_with_logits.default: _cross_entropy_with_logits,
+    _aten.atan2.default: _atan2,
+    _aten.angle.default: _angle,
     _aten.embedding.default: _embedding,
     _aten.adaptive_avg_pool1d.default: _adaptive_average,
     _aten.adaptive_avg_pool2d.default: _adaptive_average,

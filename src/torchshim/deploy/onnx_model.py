@@ -6,16 +6,14 @@ import pathlib
 from typing import Any
 
 import numpy as np
-import onnx_ir
 import onnxruntime
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from torchshim.deploy.input_rules import InputRules
 from torchshim.deploy.job import Job
 from torchshim.deploy.onnx_forms import TRANSLATIONS
 from torchshim.deploy.onnx_interface import Interface, Stateless
-from torchshim.deploy.onnx_operators import MESSAGE
+from torchshim.deploy.onnx_passes import finish
 from torchshim.deploy.program_state import accepts, observed_writes
 from torchshim.migrate.export.refusal import NotExportable, refusal
 from torchshim.tracing.example import Arguments
@@ -59,39 +57,21 @@ def _converted(
             (tensors,),
             dynamo=True,
             verbose=False,
+            optimize=False,
             custom_translation_table=TRANSLATIONS,
             input_names=[*interface.inputs, *interface.state],
             output_names=interface.all_outputs,
             dynamic_shapes=(axes,) if any(axes) else None,
         )
+        assert converted is not None and converted.exported_program is not None
+        finish(converted.model, job.extra_texts("session.get_modelmeta().custom_metadata_map"))
     except Exception as error:
         if isinstance(error.__cause__, NotExportable):
             raise error.__cause__ from None
         raise refusal(f"torch's ONNX exporter fails on it with {_root_cause(error)}") from error
-    assert converted is not None and converted.exported_program is not None
     if lost := converted.exported_program.graph_signature.buffers_to_mutate:
         raise refusal(f"ONNX would lose its changes to {', '.join(lost.values())}")
     return converted
-
-
-def _widen_indices(node: Any) -> None:
-    """The exporter passes on torch's int32 indices, which ONNX does not allow here."""
-    if node.inputs[1].dtype == onnx_ir.DataType.INT32:
-        cast = onnx_ir.node("Cast", [node.inputs[1]], {"to": onnx_ir.DataType.INT64})
-        cast.outputs[0].name = f"{node.outputs[0].name}_indices"
-        node.prepend(cast)
-        node.replace_input_with(1, cast.outputs[0])
-
-
-def _tidy(model: onnx_ir.Model, texts: dict[str, str]) -> None:
-    """ONNX Runtime's errors name the node that failed, so an assertion's name is its message."""
-    for number, node in enumerate(list(model.graph.all_nodes())):
-        if node.op_type == "ScatterND":
-            _widen_indices(node)
-        if MESSAGE in node.metadata_props:
-            node.name = f"{node.metadata_props[MESSAGE]} (assertion {number})"
-    ClearMetadataAndDocStringPass()(model)  # It has stack traces, with paths of this machine.
-    model.metadata_props.update(texts)
 
 
 class _Caller:
@@ -150,7 +130,6 @@ def write(job: Job) -> None:
 
     job.report("converting it to ONNX")
     converted = _converted(job, program, rules, interface)
-    _tidy(converted.model, job.extra_texts("session.get_modelmeta().custom_metadata_map"))
     converted.save(job.path, external_data=False)  # Torch moves weights out past ONNX's 2 GB.
     del converted
     first_values = (_array(each.tensor) for each in interface.writes.state)

@@ -47,6 +47,26 @@ def _triangle_indices(
     return indices.clone(memory_format=torch.contiguous_format)
 
 
+def _max_pool1d(
+    x: torch.Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> torch.Tensor:
+    """Torch's own operator fixes the sizes. With `return_indices`, torch calls another one."""
+
+    def pair(first: int, option: Any) -> list[int]:
+        return [first, *option] if isinstance(option, (list, tuple)) else [first, option]
+
+    window, step = pair(1, kernel_size), pair(1, stride or kernel_size)
+    rows = x.unsqueeze(-2)
+    pooled = torch.max_pool2d(rows, window, step, pair(0, padding), pair(1, dilation), ceil_mode)
+    return pooled.squeeze(-2)
+
+
 def _into(function: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
     """Torch would ask whether `out` must be resized, which values decide."""
     result = function(*args, **kwargs)
@@ -93,6 +113,8 @@ class TorchCalls(TorchFunctionMode):
         if name == "conv1d" and args and _is_transposed_at_any_length(args[0]):
             # The kernel makes this copy anyway. Without it, torch asks whether the length is 1.
             args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
+        if name == "max_pool1d" and args and torch.SymInt in map(type, args[0].shape):
+            function = _max_pool1d
         if name in recurrent.OPERATORS:
             args, kwargs = _by_position(name, args, kwargs), {}
             function = self.recurrent.form_of(name, args)

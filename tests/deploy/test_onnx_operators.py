@@ -1,0 +1,105 @@
+"""Operators in ONNX Runtime beside torch, on values that an ordinary example does not have."""
+
+import io
+
+import pytest
+import torch
+from serving import Served
+from torch.testing import assert_close
+
+import torchshim as ts
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+FLOATS = [
+    "x / (x.abs() + 1e-8)",
+    "(x.abs() + 1e-10).log()",
+    "x // y",
+    "x % y",
+    "x % -0.3",
+    "torch.div(x, y, rounding_mode='trunc')",
+    "torch.atan2(x, y)",
+    "torch.complex(y, x).angle()",
+    "x.log1p() * 1e8",
+    "x.expm1() * 1e8",
+    "torch.ops.aten.log_sigmoid(x)",
+    "torch.logaddexp(x, y)",
+    "torch.logaddexp2(x, y)",
+    "torch.binary_cross_entropy_with_logits(x, y.sigmoid(), None, y.abs(), 0)",
+    "x[x > 0].mean()",
+    "(x[x > 0] > 1).any()",
+    "(x[x > 0] > 1).all()",
+    "torch.ops.aten.scaled_dot_product_attention(g, g, g, (x > 0).view(3, 2)[:, :1])",
+    "torch.ops.aten.scaled_dot_product_attention(g, g, g, (x > 0).float().log().view(3, 2)[:, :1])",
+]
+FLOAT_CALLS = [
+    ([0.1, 0.5, 0.3, 0.2, 0.6, 0.4], [0.7, 0.2, 0.9, 0.4, 0.5, 0.6]),
+    ([-7.5, 0, 0, 1, 2.5, -0.5], [2, -3, 0, 0.1, 2.5, -1]),
+    ([200, -200, -30, 30, -16, 90], [200, -200, 3, -7, 1, 0.5]),
+    ([1e-8, 0, 1e-9, -1e-8, 1e-4, 1e-6], [1, 1, 1e-9, 0.5, 2, 3]),
+    ([-1, -1, -2, -54321.1, -1, -3], [0, 0, 1, 6.2831, 0, 0]),
+]
+INTEGERS = [
+    "x // y",
+    "torch.div(x, y, rounding_mode='trunc')",
+    "torch.div(x, 3600, rounding_mode='floor')",
+    "x.clone().floor_divide_(y)",
+    "x * (int(x[0]) // 3)",
+    "torch.ones(4).scatter_reduce(0, x % 4, y.float(), 'mean')",
+    "torch.ones(4).scatter_reduce(0, x % 4, y.float(), 'mean', include_self=False)",
+]
+INTEGER_CALLS = [
+    ([1, 2, 3, 4], [7, 3, 2, 5]),
+    ([-7, 8, -9, -4], [2, -3, -4, 2]),
+    ([1699999199, 16777217, 2**40 + 1, -3000000001], [1, 1, 7, 10]),
+]
+
+
+def exported(folder, expressions, example, **options):
+    """One model gives all the expressions, as each export takes a second."""
+    lines = (
+        "def f(x, y):",
+        "g = y.flatten()[:6].view(1, 1, -1, 2)",
+        f"return {', '.join(expressions)},",
+    )
+    function = torch.jit.CompilationUnit("\n  ".join(lines) + "\n").f
+    ts.export(io.BytesIO(function.save_to_buffer()), folder / "m.onnx", example, **options)
+    return function, Served(folder / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    "expressions, calls, dtype",
+    [(FLOATS, FLOAT_CALLS, torch.float32), (INTEGERS, INTEGER_CALLS, torch.int64)],
+    ids=["floats", "integers"],
+)
+def test_values_that_the_example_lacks(tmp_path, expressions, calls, dtype):
+    calls = [tuple(torch.tensor(each, dtype=dtype) for each in call) for call in calls]
+    function, served = exported(tmp_path, expressions, calls[0])
+    for call in calls:
+        actual, expected = (
+            dict(zip(expressions, f(*call), strict=True)) for f in (served, function)
+        )
+        tolerance = 1e-4 * dtype.is_floating_point
+        assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def test_sizes_that_the_example_lacks(tmp_path):
+    expressions = [
+        "x * ((20 - x.size(2)) // 3)",
+        "x * -(-x.size(2) // 4)",
+        "torch.adaptive_avg_pool1d(x, 3)",
+        "torch.ops.aten.adaptive_avg_pool2d(x, [3, 4])",
+        "torch.max_pool1d(x, 3, 2, 1)",
+    ]
+    example, free = (torch.randn(1, 2, 16), torch.ones(6)), [{2: "time"}, None]
+    function, served = exported(tmp_path, expressions, example, dynamic_shapes=free)
+    for length in (5, 21, 22, 40):
+        call = torch.randn(1, 2, length), example[1]
+        assert_close(served(*call), list(function(*call)))
+
+
+def test_a_negative_token_is_an_error_as_in_torch(tmp_path):
+    table = torch.randn(6, 2)
+    _, served = exported(tmp_path, ["torch.embedding(y, x)"], (torch.tensor([0, 5]), table))
+    with pytest.raises(Exception, match="out of data bounds"):
+        served(torch.tensor([0, -1]), table)

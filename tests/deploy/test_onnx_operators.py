@@ -90,6 +90,7 @@ def test_sizes_that_the_example_lacks(tmp_path):
         "torch.adaptive_avg_pool1d(x, 3)",
         "torch.ops.aten.adaptive_avg_pool2d(x, [3, 4])",
         "torch.max_pool1d(x, 3, 2, 1)",
+        "x * torch.ceil(x.size(2) / 3)",
     ]
     example, free = (torch.randn(1, 2, 16), torch.ones(6)), [{2: "time"}, None]
     function, served = exported(tmp_path, expressions, example, dynamic_shapes=free)

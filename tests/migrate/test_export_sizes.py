@@ -176,3 +176,17 @@ def test_a_derived_size_is_rehearsed_at_1(factor):
     program, notes = with_notes(lambda: module.export(torch.ones(5, 3), dynamic_shapes=free))
     assert rejected(program, function, [(1, 3), (3, 3), (7, 3)]) == {(1, 3)}
     assert "x.size(0) is 1" in notes
+
+
+def test_a_size_that_is_rounded_can_be_saved():
+    function, module = compiled("return x * torch.ceil(n / 4) + torch.floor((5 - n) / 2.5)")
+    program, _ = with_notes(lambda: module.export(torch.ones(6, 3), dynamic_shapes=[{0: DYNAMIC}]))
+    assert rejected_batches(program, function) == set()
+
+
+@pytest.mark.isolated
+def test_offsets_stay_valid_at_other_sizes():
+    bags, words = nn.EmbeddingBag(10, 2, mode="max"), torch.arange(8)
+    free = [{0: DYNAMIC}, {0: DYNAMIC}]
+    program = scripted(bags).export((words[:5], torch.tensor([0, 2, 3])), dynamic_shapes=free)
+    assert_close(program.module()(words, words[::2]), bags(words, words[::2]))

@@ -17,6 +17,7 @@ from torchshim.cli import examples
 from torchshim.deploy.export import require_place
 from torchshim.deploy.formats import Format, format_of
 from torchshim.errors import TorchError
+from torchshim.jit.module import Module
 from torchshim.tracing.example import Arguments
 
 if TYPE_CHECKING:
@@ -81,6 +82,12 @@ def _progress() -> Iterator[Callable[[str], None]]:
         yield lambda stage: progress.update(task, description=stage, refresh=True)
 
 
+def _needs_grad(source: Source, method: str) -> bool:
+    from torchshim.migrate.export.gradients import calls_autograd
+
+    return isinstance(source.model, Module) and calls_autograd(source.model, method)
+
+
 def _written(
     options: argparse.Namespace, source: Source, kind: Format, report: Callable[[str], None]
 ) -> Written:
@@ -97,8 +104,8 @@ def _written(
         source.signature(options.method)  # It raises if there is no such method.
     dynamic = None if kind is Format.TORCHSCRIPT else _dynamic_shapes(options, stated)
     try:
-        with torch.no_grad():
-            for _ in range(options.warm_up):
+        for _ in range(options.warm_up):
+            with torch.set_grad_enabled(_needs_grad(source, options.method)):
                 stated.passed_to(source.bound(options.method))
         return write_checked(source, options.out, kind, example, options.method, dynamic, report)
     except (TorchError, TypeError) as error:

@@ -88,7 +88,7 @@ def write(job: Job) -> None:
     source = functools.cache(lambda: _check_source(job.rules(program)))
     try:
         with torch_internals.checking_inputs_with(source):
-            torch_internals.compile_package(program, str(job.path), texts)
+            torch_internals.compile_package(program, job.axes.example.fresh(), str(job.path), texts)
     except Exception as error:
         raise refusal(f"AOTInductor fails on it with {_compiler_problem(error)}") from error
     if not source.cache_info().currsize:

@@ -153,6 +153,11 @@ def _angle(x: Tensor) -> Tensor:
     return _atan2(*torch.view_as_real(x).flip(-1).unbind(-1)) if x.is_complex() else x.angle()
 
 
+def _copy_into(target: Tensor, source: Any, *_: Any) -> Tensor:
+    """A copy into a slice would not broadcast its source."""
+    return target.copy_(source.expand_as(target) if isinstance(source, Tensor) else source)
+
+
 def _embedding(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
     """ONNX would count a negative index from the end, where torch raises."""
     return torch.embedding(weight, torch.where(indices < 0, weight.shape[0], indices))
@@ -193,6 +198,8 @@ FORMS: dict[Any, Callable[..., Any]] = {
     _aten.binary_cross_entropy_with_logits.default: _cross_entropy_with_logits,
     _aten.atan2.default: _atan2,
     _aten.angle.default: _angle,
+    _aten.copy_.default: _copy_into,
+    _aten.fill_.Tensor: _copy_into,
     _aten.embedding.default: _embedding,
     _aten.adaptive_avg_pool1d.default: _adaptive_average,
     _aten.adaptive_avg_pool2d.default: _adaptive_average,

@@ -17,6 +17,7 @@ from torch.utils._sympy.reference import TensorReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from torchshim import _torch
+from torchshim.tracing.example import Arguments
 
 ASSERTIONS = (torch.ops.aten._assert_async.msg, torch.ops.aten._assert_async.default)
 
@@ -118,14 +119,30 @@ def checking_inputs_with(source: Callable[[], str]) -> Iterator[None]:
         yield
 
 
-def compile_package(
-    program: torch.export.ExportedProgram, path: str, metadata: dict[str, str]
-) -> None:
-    from torch._inductor import aoti_compile_and_package
+def _gru_of_any_length() -> contextlib.AbstractContextManager[None]:
+    """Torch's usual form of a GRU fixes the number of steps. Torch 2.9 has no other."""
+    try:
+        from torch.export._patches import register_gru_while_loop_decomposition
+    except ImportError:
+        return contextlib.nullcontext()
+    return register_gru_while_loop_decomposition()
 
-    # Inductor's own random operators would draw other numbers than the original's.
-    settings = {"aot_inductor.metadata": metadata, "fallback_random": True}
-    aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+
+def compile_package(
+    program: torch.export.ExportedProgram, example: Arguments, path: str, metadata: dict[str, str]
+) -> None:
+    """It takes the two steps of `aoti_compile_and_package`, which needs a program's own example."""
+    from torch._inductor import aot_compile
+    from torch._inductor.package import package_aoti
+
+    settings = {
+        "aot_inductor.package": True,
+        "aot_inductor.metadata": metadata,
+        "fallback_random": True,  # or it would draw other numbers than the original does
+    }
+    with _gru_of_any_length() if program.range_constraints else contextlib.nullcontext():
+        files: Any = aot_compile(program.module(check_guards=False), *example, options=settings)
+    package_aoti(path, files)
 
 
 def load_package(path: str) -> Any:

@@ -18,6 +18,7 @@ from torchshim.migrate.export import gradients
 from torchshim.migrate.export.checking import Check
 from torchshim.migrate.export.guards import keep_text_out_of_code
 from torchshim.migrate.export.kept_state import Layouts, NeedsRoom
+from torchshim.migrate.export.program_file import make_rounding_savable
 from torchshim.migrate.export.refusal import NotExportable, refusal
 from torchshim.migrate.export.running import Run
 from torchshim.migrate.export.sizes import Rejection
@@ -68,6 +69,7 @@ def _capture(
         )
         _torch.remove_empty_grad_blocks(program)
         _torch.make_numbers_savable(program)
+        make_rounding_savable(program)
         keep_text_out_of_code(program)
         return program
     except NotExportable:
@@ -137,6 +139,8 @@ class _Attempts:
         near = run.sizes.next_point()
         required = [*([near] if near else []), *rehearsals.require_right_at(self._edges)]
         trials = [*((None, point) for point in required), *small.trials]
+        if "embedding_bag" in program.graph_module.code:  # Its kernel may crash on no offsets.
+            trials = [(rule, point) for rule, point in trials if 0 not in point.values()]
         trials = [each for each in trials for _ in range(2 if self._layouts else 1)]
         resized = [(self._resized(translated, run, point), rule) for rule, point in trials]
         hint = _SATURATION if run.is_quantized else ""

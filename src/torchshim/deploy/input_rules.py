@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from torchshim import _torch
 from torchshim.deploy import torch_internals
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import refusal
 
 Shapes = list[list[int]]
@@ -96,7 +96,7 @@ class InputRules:
         return roots
 
     def _condition(self, expression: Any, unless: Sequence[Any] = ()) -> Condition:
-        text = _torch.as_python(expression, {each: self._label(each) for each in self.axes})
+        text = torch_symbols.as_python(expression, {each: self._label(each) for each in self.axes})
         return Condition(sympy.Or(expression, *unless), f"the model takes only inputs where {text}")
 
     def _conditions(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchshim import _torch
+from torchshim.migrate.export.internals import torch_graphs
 
 _aten = torch.ops.aten
 
@@ -59,7 +59,7 @@ def recurrent(
     directions, count = 1 + is_bidirectional, 2 + 2 * has_biases
     if len(weights) != depth * directions * count or (training and dropout and depth > 1):
         # ONNX's layers have no projections and no dropout.
-        return tuple(_torch.decomposition_of(operator)(x, hidden, weights, *options))
+        return tuple(torch_graphs.decomposition_of(operator)(x, hidden, weights, *options))
     states = [hidden] if isinstance(hidden, Tensor) else hidden
     groups = [weights[start : start + count] for start in range(0, len(weights), count)]
     x, finals = x.transpose(0, 1) if is_batch_first else x, []

@@ -16,7 +16,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.reference import TensorReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from torchshim import _torch
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.tracing.example import Arguments
 
 ASSERTIONS = (torch.ops.aten._assert_async.msg, torch.ops.aten._assert_async.default)
@@ -31,7 +31,9 @@ def example_and_guards(sizes: Sequence[Any]) -> tuple[dict[Any, int], list[Any]]
     shapes = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
     if shapes is None:
         return {}, []
-    return _torch.example_values(shapes), [shapes.replace(guard.expr) for guard in shapes.guards]
+    return torch_symbols.example_values(shapes), [
+        shapes.replace(guard.expr) for guard in shapes.guards
+    ]
 
 
 def floor_divided(dividend: Any, divisor: Any) -> Any:
@@ -133,7 +135,7 @@ def compile_package(
 ) -> None:
     """It takes the two steps of `aoti_compile_and_package`, which needs a program's own example."""
     from torch._inductor import aot_compile
-    from torch._inductor.package import package_aoti
+    from torch._inductor.package.package import package_aoti
 
     settings = {
         "aot_inductor.package": True,

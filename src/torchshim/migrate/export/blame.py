@@ -12,6 +12,7 @@ from torchshim import _torch
 from torchshim.jit.source import SourceLocation
 from torchshim.migrate.export import quantized, recurrent, state, tensor_list, torch_calls
 from torchshim.migrate.export.branching import ModelRaises
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import TOO_DEEP, NotExportable, Unsupported, named, refusal
 
 # How torch names the symbols for ints and floats that values decide.
@@ -48,7 +49,7 @@ class Origins:
     """The lines at which a tensor's values became numbers or sizes that export cannot know."""
 
     def __init__(self) -> None:
-        self._symbols = _torch.symbols_so_far()
+        self._symbols = torch_symbols.symbols_so_far()
         self._count = len(self._symbols)
         self._places: dict[str, SourceLocation | None] = {}
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental import symbolic_shapes
 
-from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
 from torchshim.jit.source import SourceLocation
 from torchshim.migrate.export import cond, numbers, writes
 from torchshim.migrate.export.aliases import Aliases
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import BRANCH, Unsupported
 from torchshim.migrate.export.state import Contents, is_same, slots_below
 
@@ -33,7 +33,7 @@ class ModelRaises(Exception):
 
 def known_truth(condition: Any) -> bool | None:
     """None if it depends on a tensor's values. One that depends on sizes becomes a guard."""
-    if isinstance(condition, torch.Tensor) and not _torch.has_known_values(condition):
+    if isinstance(condition, torch.Tensor) and not torch_symbols.has_known_values(condition):
         return None
     truth = numbers.truth(condition)
     if symbolic_shapes.guard_or_false(truth):
@@ -199,7 +199,7 @@ class Branch:
         elif (
             not open_leaves
         ):  # The sides may hold asserts, which go with a cond that nothing reads.
-            _torch.assert_when_run(outputs[0], "")
+            torch_symbols.assert_when_run(outputs[0], "")
         chosen = {
             key: output if isinstance(like, torch.Tensor) else output.item()
             for (key, like), output in zip(open_leaves.items(), outputs, strict=False)

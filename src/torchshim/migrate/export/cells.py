@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
 from torchshim.migrate.export import numbers, state, tensor_list
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.layouts import Array, Fixed, InputSize, Number, Rows, Settings, Sizes
 
 # Each call copies all of a buffer. So one for a size that varies is kept to the first number of
@@ -88,8 +88,8 @@ class _StoredArray:
                 length = sizes[size.name]
             else:
                 length = self._lengths[axis].get().item()
-                _torch.expect(length >= 0)
-                _torch.expect(length <= capacity)
+                torch_symbols.expect(length >= 0)
+                torch_symbols.expect(length <= capacity)
             tensor = tensor.index_select(axis, torch.arange(length, device=tensor.device))
         return tensor if self._capacities else tensor.clone()
 
@@ -101,7 +101,7 @@ class _StoredArray:
             if axis in self._lengths:
                 self._lengths[axis].set(numbers.as_tensor(length))
             if axis in limits:
-                _torch.assert_when_run(numbers.as_tensor(length) <= capacity, limits[axis])
+                torch_symbols.assert_when_run(numbers.as_tensor(length) <= capacity, limits[axis])
             room = tensor.new_zeros(*tensor.shape[:axis], capacity, *tensor.shape[axis + 1 :])
             tensor = room.index_copy(axis, torch.arange(length, device=tensor.device), tensor)
         self.buffer.set(tensor if self._capacities else tensor.clone())

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from torchshim import _torch
+from torchshim.migrate.export.internals import torch_graphs
 
 
 class Recording:
@@ -28,7 +29,7 @@ class Recording:
             self.outputs = function()
             return self.outputs
 
-        self.module: fx.GraphModule = _torch.traced_apart(recorded, outside)
+        self.module: fx.GraphModule = torch_graphs.traced_apart(recorded, outside)
         graph = self.module.graph
         inputs = dict(zip(graph.find_nodes(op="placeholder"), outside, strict=True))
         for node in graph.find_nodes(op="get_attr"):
@@ -68,9 +69,9 @@ class Side:
         """Its graph, taking exactly these operands. Only the first recording may hold conds."""
         graph, nodes = fx.Graph(), {}
         for position, operand in enumerate(operands):
-            nodes[id(operand)] = _torch.placeholder(graph, f"operand{position}", operand)
+            nodes[id(operand)] = torch_graphs.placeholder(graph, f"operand{position}", operand)
         for tensor in self._written:
-            nodes[id(tensor)] = _torch.clone_node(nodes[id(tensor)])
+            nodes[id(tensor)] = torch_graphs.clone_node(nodes[id(tensor)])
         for each in self.recordings:
             given: dict[fx.Node, Any] = {n: nodes.get(id(v)) for n, v in each.inputs.items()}
             made: Any = graph.graph_copy(each.module.graph, given)
@@ -101,4 +102,6 @@ def cond(flag: torch.Tensor, then: Side, otherwise: Side) -> Made:
             operands[position] = operand.clone() if memory in memories else operand
             memories.add(memory)
     sides = then.outputs, otherwise.outputs
-    return Made(flag, graphs, sides, operands, _torch.cond_of_graphs(flag, graphs, sides, operands))
+    return Made(
+        flag, graphs, sides, operands, torch_graphs.cond_of_graphs(flag, graphs, sides, operands)
+    )

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchshim import _torch
 from torchshim._checks import instance
 from torchshim._frames import user_stacklevel
 from torchshim._memory import is_out_of_memory, reporting_out_of_memory
@@ -17,8 +16,8 @@ from torchshim.jit.module import Module
 from torchshim.migrate.export import gradients
 from torchshim.migrate.export.checking import Check
 from torchshim.migrate.export.guards import keep_text_out_of_code
+from torchshim.migrate.export.internals import serializer, torch_symbols
 from torchshim.migrate.export.kept_state import Layouts, NeedsRoom
-from torchshim.migrate.export.program_file import make_rounding_savable
 from torchshim.migrate.export.refusal import NotExportable, refusal
 from torchshim.migrate.export.running import Run
 from torchshim.migrate.export.sizes import Rejection
@@ -46,7 +45,9 @@ def _exportable(
 
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         arguments = translated.signature.bind(*args, **kwargs)
-        return _torch.with_savable_named_tuples(translated.call(arguments, size_conds, rejections))
+        return serializer.with_savable_named_tuples(
+            translated.call(arguments, size_conds, rejections)
+        )
 
     receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     parameters = [receiver, *translated.signature.parameters.values()]
@@ -67,9 +68,9 @@ def _capture(
         program = torch.export.export(
             front, *example.fresh(), dynamic_shapes=dynamic_shapes, strict=False
         )
-        _torch.remove_empty_grad_blocks(program)
-        _torch.make_numbers_savable(program)
-        make_rounding_savable(program)
+        serializer.remove_empty_grad_blocks(program)
+        serializer.make_numbers_savable(program)
+        serializer.make_rounding_savable(program)
         keep_text_out_of_code(program)
         return program
     except NotExportable:
@@ -125,7 +126,7 @@ class _Attempts:
     def _try(self, translated: Translated) -> Export | None:
         """None if it has found more sizes to reject."""
         front = _exportable(translated, self._size_conds, self._rejections)
-        with _torch.ignoring_sizes_of_one(bool(self._edges)):
+        with torch_symbols.ignoring_sizes_of_one(bool(self._edges)):
             program = _capture(front, translated, self._example, self._dynamic_shapes)
         rehearsals = translated.rehearsals()
         if self._edges is None:

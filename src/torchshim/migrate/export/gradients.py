@@ -16,6 +16,7 @@ from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
 from torchshim.jit.module import Module
 from torchshim.migrate.export import cond
+from torchshim.migrate.export.internals import torch_graphs
 from torchshim.migrate.export.refusal import BRANCH, Unsupported
 from torchshim.migrate.export.state import Contents
 
@@ -38,7 +39,7 @@ def call(function: Callable[[Any], Any], arguments: Any) -> Any:
     """The function gets its own tensors, as the recording fits only one layout of each."""
     given = {id(x): x for _, x in leaves(arguments) if isinstance(x, torch.Tensor)}
     copies = {k: x.detach().clone(memory_format=torch.contiguous_format) for k, x in given.items()}
-    with _torch.recording_below_autograd(), torch.enable_grad():
+    with torch_graphs.recording_below_autograd(), torch.enable_grad():
         for key, copy in copies.items():
             copy.requires_grad_(given[key].requires_grad)
         versions = {key: _torch.version_of(copy) for key, copy in copies.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchshim import _torch
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import refusal
 
 
@@ -29,7 +29,7 @@ def keep_text_out_of_code(program: torch.export.ExportedProgram) -> None:
     texts = _texts(program.example_inputs)
     if (text := next((x for x in texts if not x.isprintable() or {*x} & {*"'\"\\"}), None)) is None:
         return
-    if _torch.has_guards_on_sizes(program):
+    if torch_symbols.has_guards_on_sizes(program):
         raise refusal(
             f"torch.export cannot check both its sizes and the text {text!r:.60}: "
             "give one without quotes, backslashes and control characters, or fix the sizes"

@@ -20,6 +20,7 @@ from torchshim.migrate.export import layouts, numbers, state
 from torchshim.migrate.export.aliases import Aliases
 from torchshim.migrate.export.branching import ModelRaises
 from torchshim.migrate.export.cells import Buffer, Cell
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import NotExportable, Unsupported, named, refusal
 from torchshim.migrate.export.sizes import DynamicSizes
 from torchshim.migrate.export.tensor_list import TensorList
@@ -151,9 +152,9 @@ class KeptState:
         """A call whose state has the sizes of the call before, which were not its own."""
         last = {name: buffer.get().item() for name, buffer in self._last_sizes.items()}
         for name, size in last.items():
-            _torch.expect(size >= 1)
+            torch_symbols.expect(size >= 1)
             if len(last) == 1:
-                _torch.expect(size != run.sizes.named[name])
+                torch_symbols.expect(size != run.sizes.named[name])
         try:
             return phase(lambda cell: cell.load(last))
         except NeedsRoom:

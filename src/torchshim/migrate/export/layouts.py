@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_kn
 from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
 from torchshim.migrate.export import numbers, state
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import Unsupported
 from torchshim.migrate.export.tensor_list import TensorList
 
@@ -79,7 +80,7 @@ def _described_number(number: Any, sizes: Sizes) -> Fixed | Number | InputSize:
         return Number(bool if isinstance(number, torch.SymBool) else float)
     if is_concrete_int(number):
         return Fixed(int(number))
-    seen, most = _torch.example_and_bound(number)
+    seen, most = torch_symbols.example_and_bound(number)
     equal = (name for name, size in sizes.items() if statically_known_true(size == number))
     return InputSize(name, seen, most) if (name := next(equal, None)) else Number(int, seen)
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from torchshim import _torch
 from torchshim._trees import leaves
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.export import tensor_list
+from torchshim.migrate.export.internals import torch_symbols
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -41,7 +41,7 @@ def truth_unless_empty(expression: Any, shapes: Any) -> bool | None:
     symbols = free_unbacked_symbols(expression)
     if not symbols or any(shapes.var_to_range[each].lower != 0 for each in symbols):
         return None
-    example = expression.subs(_torch.example_values(shapes))
+    example = expression.subs(torch_symbols.example_values(shapes))
     try:
         empty, *others = (bool(example.subs(dict.fromkeys(symbols, n))) for n in (0, 1, 2, 2**20))
     except ArithmeticError:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torchshim import _torch
+from torchshim.migrate.export.internals import torch_graphs, torch_symbols
 from torchshim.migrate.export.refusal import Unsupported
 
 _KINDS = "lstm", "gru", "rnn_tanh", "rnn_relu"
@@ -26,10 +26,10 @@ def _layers(kind: str, x: Tensor, hidden: Any, weights: Sequence[Tensor], *optio
     operator = getattr(torch.ops.aten, kind).input
     *_, is_bidirectional, is_batch_first = options
     states = list(hidden) if kind == "lstm" else [hidden]
-    _torch.expect(x.shape[2] == weights[0].shape[1])
-    _torch.expect(x.shape[1 if is_batch_first else 0] > 0)
+    torch_symbols.expect(x.shape[2] == weights[0].shape[1])
+    torch_symbols.expect(x.shape[1 if is_batch_first else 0] > 0)
     for state in states:
-        _torch.expect(state.shape[1] == x.shape[0 if is_batch_first else 1])
+        torch_symbols.expect(state.shape[1] == x.shape[0 if is_batch_first else 1])
 
     def results() -> tuple[Tensor, ...]:
         steps, batch = (x.shape[1], x.shape[0]) if is_batch_first else x.shape[:2]
@@ -38,11 +38,11 @@ def _layers(kind: str, x: Tensor, hidden: Any, weights: Sequence[Tensor], *optio
         return output.transpose(0, 1) if is_batch_first else output, *last
 
     given = x, states if kind == "lstm" else hidden, list(weights), *options
-    return _torch.recorded_without_running(operator, given, results)
+    return torch_graphs.recorded_without_running(operator, given, results)
 
 
 def _steps(kind: str) -> Callable[..., Any]:
-    return _torch.decomposition_of(getattr(torch.ops.aten, kind).input)
+    return torch_graphs.decomposition_of(getattr(torch.ops.aten, kind).input)
 
 
 class _Packing(NamedTuple):
@@ -104,22 +104,22 @@ class Recurrent:
 
     def _pack(self, x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
         x = x.transpose(0, 1) if batch_first else x
-        _torch.expect(lengths.shape[0] == x.shape[1])
+        torch_symbols.expect(lengths.shape[0] == x.shape[1])
         rules = {
             "each length must be greater than 0": lengths > 0,
             "a length is greater than the padded sequence's": lengths <= x.shape[0],
             "the lengths must be sorted in decreasing order": lengths <= _previous(lengths),
         }
         for message, holds in rules.items():
-            _torch.assert_when_run(holds.all(), message)
+            torch_symbols.assert_when_run(holds.all(), message)
         longest: Any = lengths.max().item()
-        _torch.expect(longest >= 1)
-        _torch.expect(longest <= x.shape[0])
+        torch_symbols.expect(longest >= 1)
+        torch_symbols.expect(longest <= x.shape[0])
         mask = torch.arange(x.shape[0]).unsqueeze(1) < lengths
         batch_sizes = mask.sum(1).narrow(0, 0, longest)
         lengths, mask = lengths.to(x.device), mask.to(x.device)
         rows = mask.flatten().nonzero()[:, 0]
-        _torch.expect(rows.shape[0] >= 1)
+        torch_symbols.expect(rows.shape[0] >= 1)
         self._packings.append((batch_sizes, packing := _Packing(lengths, mask, rows, longest)))
         return packing.packed(x), batch_sizes
 
@@ -129,7 +129,7 @@ class Recurrent:
         packing = self._packing(batch_sizes)
         padded = packing.padded(data, fill)
         total = packing.longest if isinstance(total, int) and total <= 0 else total
-        _torch.expect(total >= packing.longest)
+        torch_symbols.expect(total >= packing.longest)
         # One more step, of padding only, stands for all those beyond the input's.
         padded = torch.cat([padded, padded.new_full((1, *padded.shape[1:]), fill)])
         steps = torch.arange(total, device=data.device).clamp(max=padded.shape[0] - 1)

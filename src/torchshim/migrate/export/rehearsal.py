@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchshim import _torch
 from torchshim._trees import map_leaves
 from torchshim.migrate.export import state
 from torchshim.migrate.export.blame import is_operator_error
 from torchshim.migrate.export.branching import ModelRaises
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import NotExportable, named, refusal
 from torchshim.migrate.export.running import Run
 from torchshim.migrate.export.sizes import Rejection
@@ -60,7 +60,7 @@ class Rehearsals:
             return stand_ins.get(id(leaf), leaf)
 
         try:
-            with _torch.new_fake_mode():
+            with torch_symbols.new_fake_mode():
                 for slot in slots:
                     slot.set(map_leaves(stand_in, slot.value))
                 run = self._start(self.run.sizes.arguments_at(point))

@@ -14,7 +14,6 @@ from torch.fx.experimental.symbolic_shapes import (
     is_concrete_int,
 )
 
-from torchshim import _torch
 from torchshim._trees import leaves
 from torchshim.jit.source import SourceLocation
 from torchshim.migrate.export import (
@@ -28,6 +27,7 @@ from torchshim.migrate.export import (
 from torchshim.migrate.export.aliases import SHARED, Aliases
 from torchshim.migrate.export.blame import Origins, is_operator_error
 from torchshim.migrate.export.branching import ModelRaises, Side, Trial
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.kept_state import KeptState
 from torchshim.migrate.export.refusal import (
     BRANCH,
@@ -114,7 +114,7 @@ class Run:
             if tensor.dim() and has_free_unbacked_symbols(size := tensor.shape[axis]):
                 cause = named(self.place)
                 note = f"the program rejects values that make a squeezed size 1, because of {cause}"
-                _torch.assert_when_run(numbers.as_tensor(size) != 1, note)
+                torch_symbols.assert_when_run(numbers.as_tensor(size) != 1, note)
                 self.notes[note] = None
 
     def _note_on_nothing(self, place: SourceLocation | None) -> str:
@@ -216,15 +216,15 @@ class Run:
                 self.move_to(place)
                 note = self._note_on_nothing(place)
                 flag = branching.as_flag(condition)
-                _torch.assert_when_run(flag if side else flag.logical_not(), note)
-                _torch.expect(condition if side else torch.sym_not(condition))
+                torch_symbols.assert_when_run(flag if side else flag.logical_not(), note)
+                torch_symbols.expect(condition if side else torch.sym_not(condition))
                 return run(side, *operands)
             if not isinstance(outcome, _Rejected):
                 return outcome
             # A guard tells torch about the sizes, but would hold outside an open cond as well.
             if not is_on_size or any(self._open_conds):
                 flag = branching.as_flag(condition)
-                _torch.assert_when_run(
+                torch_symbols.assert_when_run(
                     flag.logical_not() if outcome.side else flag, outcome.message
                 )
                 return run(not outcome.side, *operands)
@@ -290,7 +290,7 @@ class Run:
 
         def watched(given: Any) -> Any:
             self._given = given
-            with _torch.knowing_small_constants(), self.calls:
+            with torch_symbols.knowing_small_constants(), self.calls:
                 result = self.calls.current(method(*given[0], **given[1]))
             self.calls.replaced.clear()
             return result

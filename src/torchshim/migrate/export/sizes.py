@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
 from torchshim.jit.source import SourceLocation
 from torchshim.migrate.export import numbers
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import named
 from torchshim.migrate.export.resized import resized
 from torchshim.migrate.export.transcript import Point
@@ -43,7 +43,7 @@ def _is_dynamic(size: Any) -> bool:
     if not isinstance(size, torch.SymInt):
         return False
     symbols = size.node.expr.free_symbols
-    return bool(symbols) and symbols <= _torch.example_values(size.node.shape_env).keys()
+    return bool(symbols) and symbols <= torch_symbols.example_values(size.node.shape_env).keys()
 
 
 class _Spec:
@@ -80,7 +80,7 @@ class DynamicSizes:
         self._first_guard = self.guard_count()
 
     def _example(self) -> dict[Any, int]:
-        return _torch.example_values(self._shapes)
+        return torch_symbols.example_values(self._shapes)
 
     def _free_symbols(self) -> list[Any]:
         found = (sorted(size.node.expr.free_symbols, key=str) for size in self.sizes.values())
@@ -175,7 +175,7 @@ class DynamicSizes:
             # The model itself may reject the smallest such size.
             for found in (failing, self._nearest_excluded(guard)):
                 if all(_holds(guard, p) for p in explained) and (point := next(found, None)):
-                    yield number, _torch.as_python(guard, names), point
+                    yield number, torch_symbols.as_python(guard, names), point
 
     def _nearest_excluded(self, guard: Any) -> Iterator[Point]:
         """For each of the guard's sizes, the closest on either side that it rules out."""
@@ -183,7 +183,7 @@ class DynamicSizes:
         symbols = sorted(guard.free_symbols, key=str)
         if not set(symbols) <= example.keys():
             return
-        holds = _torch.as_function(guard, symbols)
+        holds = torch_symbols.as_function(guard, symbols)
         for symbol in symbols:
             group, size = self._equal_to(symbol), example[symbol]
             for sizes in (range(size + 1, 2 * size + _FARTHEST), range(size - 1, 1, -1)):
@@ -241,7 +241,7 @@ class DynamicSizes:
             size = numbers.as_tensor(self.sizes[name])
             differs = size != value if value >= 0 else size >= 0
             flag = differs if flag is None else flag | differs
-        _torch.assert_when_run(flag, str(rejection))
+        torch_symbols.assert_when_run(flag, str(rejection))
 
 
 def _is_about_one(guard: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from torchshim import _torch
+from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import Unsupported
 
 
@@ -42,7 +43,7 @@ class TensorList:
         return item
 
     def _require_items(self, count: int) -> None:
-        _torch.expect(self.stacked.shape[0] >= count)
+        torch_symbols.expect(self.stacked.shape[0] >= count)
 
     def append(self, item: torch.Tensor) -> None:
         is_alike = (item.dim() + 1, item.dtype) == (self.stacked.dim(), self.stacked.dtype)

@@ -14,6 +14,7 @@ from torchshim import _torch
 from torchshim._trees import leaves, map_leaves
 from torchshim.migrate.export import recurrent
 from torchshim.migrate.export.aliases import Aliases
+from torchshim.migrate.export.internals import torch_symbols
 
 _READ_NO_VALUES = {
     *("size", "dim", "numel", "stride", "is_contiguous", "untyped_storage", "is_inference"),
@@ -72,7 +73,7 @@ def _into(function: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
     result = function(*args, **kwargs)
     if (result.dim(), result.dtype) != (out.dim(), out.dtype):
         return function(*args, out=out, **kwargs)
-    _torch.expect(sym_eq(result.shape, out.shape))
+    torch_symbols.expect(sym_eq(result.shape, out.shape))
     return out.copy_(result)
 
 
@@ -122,5 +123,5 @@ class TorchCalls(TorchFunctionMode):
             function = functools.partial(_triangle_indices, _TRIANGLES[name])
         if isinstance(out := kwargs.get("out"), torch.Tensor) and has_free_unbacked_symbols(out):
             function = functools.partial(_into, function)
-        with self._aliases.using((args, kwargs)), _torch.assuming(self._decide):
+        with self._aliases.using((args, kwargs)), torch_symbols.assuming(self._decide):
             return function(*args, **kwargs)

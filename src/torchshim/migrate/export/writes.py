@@ -13,6 +13,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from torchshim import _torch
+from torchshim.migrate.export.internals import torch_graphs, torch_symbols
 from torchshim.migrate.export.refusal import BRANCH, Unsupported
 
 
@@ -30,7 +31,7 @@ class Watch:
         tensors = (each for each in values if isinstance(each, torch.Tensor))
         self._before = [(x, _torch.version_of(x), _geometry(x)) for x in tensors]
         self._keeps_histories = keeps_histories
-        with _torch.not_recording():
+        with torch_graphs.not_recording():
             followed = (x for x, _, _ in self._before if keeps_histories and not x.is_leaf)
             self._histories = {id(x): x.clone() for x in followed}
 
@@ -39,7 +40,7 @@ class Watch:
             return
         if _torch.is_view(tensor):
             raise Unsupported(f"{BRANCH} changes a view in place that autograd follows")
-        with _torch.not_recording():
+        with torch_graphs.not_recording():
             tensor.detach_()
             if id(tensor) in self._histories:
                 tensor.copy_(self._histories[id(tensor)])
@@ -51,7 +52,7 @@ class Watch:
             if _torch.version_of(tensor) != version:
                 if not statically_known_true(sym_eq(_geometry(tensor), geometry)):
                     raise Unsupported(f"{BRANCH} changes a tensor's shape in place")
-                _torch.forget_values(tensor)
+                torch_symbols.forget_values(tensor)
                 self._restore_history(tensor)
                 changed.append(tensor)
         memories = set(map(_torch.memory_of, changed))

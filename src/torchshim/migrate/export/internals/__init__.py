@@ -1,0 +1,1 @@
+"""The private names of torch that export relies on."""

@@ -237,3 +237,19 @@ def test_a_spectrogram_keeps_its_precision_at_any_length():
     model, x = Spectra(), torch.randn(3, 2345)
     onnx_model, _ = served(model, torch.randn(1, 1600), dynamic_shapes=[["batch", "time"]])
     assert_close(onnx_model(x), tensors_of(model(x)), rtol=1e-5, atol=2e-4)
+
+
+class Best(nn.Module):
+    def forward(self, scores):
+        kept = scores[scores > 0]
+        if kept.numel() == 0:
+            return [scores - 1]
+        return [kept.sum(), kept * 2]
+
+
+def test_what_the_program_assumes_of_a_selection_is_checked():
+    onnx_model, notes = served(Best(), x := torch.tensor([1.0, -1, 2]))
+    assert_close(onnx_model(x * 3), Best()(x * 3))
+    assert "leave nothing" in " ".join(notes)
+    with pytest.raises(Exception, match="assertion"):
+        onnx_model(-x.abs())

@@ -6,6 +6,7 @@ an error, so each assertion becomes such a read, on which an output depends.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +15,25 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from torchshim.deploy import onnx_forms, onnx_recurrent, onnx_stft, torch_internals
 from torchshim.deploy.input_rules import InputRules
+from torchshim.migrate.export.numbers import as_tensor
 from torchshim.migrate.export.refusal import refusal
 
 MESSAGE = "torchshim.message"
 """The key under which the node of an assertion has its message."""
 
 _aten, _higher = torch.ops.aten, torch.ops.higher_order
+_ON_TENSORS: dict[Any, Callable[..., torch.Tensor]] = {
+    torch.sym_not: torch.logical_not,
+    **{each: each for each in (operator.eq, operator.ne, operator.and_, operator.or_)},
+    **{each: each for each in (operator.lt, operator.le, operator.gt, operator.ge)},
+    **{each: each for each in (operator.add, operator.sub, operator.mul, operator.mod)},
+}
 _CONVOLUTIONS = (_aten.conv1d.default, _aten.conv2d.default, _aten.conv3d.default)
+
+
+def _size(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    """Read with ONNX's own operator, or torch would drop the checks that it takes to be true."""
+    return torch.onnx.ops.symbolic("Shape", [tensor], dtype=torch.int64, shape=[tensor.dim()])[axis]
 
 
 class Assertions:
@@ -46,13 +59,7 @@ class Assertions:
         )
 
     def require_rules(self, rules: InputRules, inputs: list[torch.Tensor]) -> None:
-        """It reads sizes with ONNX's own operator, or torch would drop what it takes to be true."""
-        sizes = {
-            symbol: torch.onnx.ops.symbolic(
-                "Shape", [inputs[index]], dtype=torch.int64, shape=(inputs[index].dim(),)
-            )[axis]
-            for symbol, (index, axis) in rules.axes.items()
-        }
+        sizes = {symbol: _size(inputs[i], axis) for symbol, (i, axis) in rules.axes.items()}
         for expression, message in rules.conditions:
             self.require(torch_internals.computed(expression, sizes), message)
 
@@ -63,10 +70,22 @@ class Assertions:
         return output & one if output.dtype == torch.bool else output * one
 
 
+def _may_fail(node: Node) -> bool:
+    """Whether it asserts more of some numbers than that a size is not negative."""
+    if node.target != torch_internals.NUMBER_ASSERTION or not isinstance(node.args[0], Node):
+        return False
+    match node.args[0].target, node.args[0].args:
+        case operator.ge, (Node(target=_aten.sym_size.int), 0):
+            return False
+    return True
+
+
 def _asserts(value: object) -> bool:
     graphs = value.modules() if isinstance(value, GraphModule) else ()
     nodes = (node for each in graphs if isinstance(each, GraphModule) for node in each.graph.nodes)
-    return any(node.target in torch_internals.ASSERTIONS for node in nodes)
+    return any(
+        node.target in torch_internals.TENSOR_ASSERTIONS or _may_fail(node) for node in nodes
+    )
 
 
 def _is_widened(node: Node) -> bool:
@@ -87,7 +106,7 @@ def _is_widened(node: Node) -> bool:
 
 class OnnxInterpreter(Interpreter):
     def __init__(self, module: GraphModule, assertions: Assertions) -> None:
-        super().__init__(module)
+        super().__init__(module, garbage_collect_values=False)
         self.extra_traceback, self._assertions = False, assertions
 
     def _side(self, module: GraphModule) -> Callable[..., tuple[Any, ...]]:
@@ -99,7 +118,22 @@ class OnnxInterpreter(Interpreter):
 
         return run
 
+    def _as_tensor(self, number: Any) -> torch.Tensor:
+        """Works a symbolic number out again, from the tensors that it was read from."""
+        if not isinstance(number, Node):
+            return as_tensor(number)
+        if number.target == _aten.sym_size.int:
+            return _size(*self.fetch_args_kwargs_from_env(number)[0])
+        if number.target in torch_internals.ITEMS:
+            source: torch.Tensor = self.fetch_args_kwargs_from_env(number)[0][0]
+            return source.reshape(()).to(as_tensor(self.env[number]).dtype)
+        if function := _ON_TENSORS.get(number.target):
+            return function(*map(self._as_tensor, number.args))
+        return as_tensor(self.env[number])
+
     def run_node(self, n: Node) -> Any:
+        if _may_fail(n):
+            self._assertions.require(self._as_tensor(n.args[0]), str(n.args[1]))
         if n.target in _CONVOLUTIONS and _is_widened(n):
             # ONNX Runtime has no float64 convolution.
             (x, weight, *options), kwargs = self.fetch_args_kwargs_from_env(n)
@@ -107,7 +141,7 @@ class OnnxInterpreter(Interpreter):
         return super().run_node(n)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if target in torch_internals.ASSERTIONS:
+        if target in torch_internals.TENSOR_ASSERTIONS:
             return self._assertions.require(*args)
         if form := onnx_forms.FORMS.get(target):
             return form(*args, **kwargs)

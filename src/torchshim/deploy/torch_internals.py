@@ -19,7 +19,9 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from torchshim.migrate.export.internals import torch_symbols
 from torchshim.tracing.example import Arguments
 
-ASSERTIONS = (torch.ops.aten._assert_async.msg, torch.ops.aten._assert_async.default)
+TENSOR_ASSERTIONS = (torch.ops.aten._assert_async.msg, torch.ops.aten._assert_async.default)
+NUMBER_ASSERTION = torch.ops.aten._assert_scalar.default
+ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 
 
 def expression_of(size: int | torch.SymInt) -> Any:

@@ -93,9 +93,12 @@ def test_other_files_need_nothing(tmp_path, name):
 def test_stand_ins_for_a_model(tmp_path):
     pointer = audited(tmp_path, LFS_POINTER)
     assert pointer.format == "lfs_pointer" and "git lfs pull" in pointer.advice
-    for name in ("m.pt", "M.PT", "m.pth.tar", "m.ts", "m.onnx", "__0_0.distcp", "a.ipynb", "a.png"):
+    unchecked = ["m.pt", "M.PT", "m.pth.tar", "m.ts", "m.onnx", "__0_0.distcp", "a.ipynb", "a.py"]
+    unchecked += ["final.zip", "m.pkl", "m.tar.gz", "m.tgz", "m.nemo", "m.pt.1", "model", "png.pt"]
+    others = ["a.png", "A.JPG", "a.wav", "a.csv.gz", "a.parquet", "liba.so.1", "m.pt.json"]
+    for name in unchecked + others:
         pointer = audited(tmp_path, LFS_POINTER, name)
-        assert (pointer.format, pointer.fails_check) == ("lfs_pointer", name != "a.png")
+        assert (pointer.format, pointer.fails_check) == ("lfs_pointer", name in unchecked)
     for name in ("m.pt", "M.PT"):
         assert "web page" in audited(tmp_path, b"<!DOCTYPE html>", name).advice
     assert audited(tmp_path, b"<!DOCTYPE html>", "index.html").advice == ""

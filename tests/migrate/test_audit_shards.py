@@ -1,5 +1,8 @@
 """The files of `torch.distributed.checkpoint`, written by torch itself."""
 
+import gzip
+import shutil
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -59,3 +62,22 @@ def test_without_metadata_a_shard_is_judged_by_its_items(tmp_path, name, metadat
     for damaged in (b"", data[:-1], data[:-300], data[100:], data[:900] + data[1000:], garbled):
         shard.write_bytes(damaged)
         assert format_of(shard) == "damaged"
+
+
+@pytest.mark.parametrize("container", ["tar", "gztar", "zip"])
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_shards_inside_another_file_are_judged_by_their_items(tmp_path, name, container):
+    shard = saved(tmp_path / "step", name)
+    [entry] = torchshim.audit(shutil.make_archive(tmp_path / "whole", container, tmp_path, "step"))
+    assert (entry.format, entry.advice, entry.fails_check) == ("other", "", False)
+    if name != "safetensors":  # Such a member cannot hold TorchScript, so it is not opened.
+        shard.write_bytes(shard.read_bytes()[:-9])
+        [entry] = torchshim.audit(shutil.make_archive(tmp_path / "cut", container, shard.parent))
+        assert entry.fails_check and f"{shard.name}, which is damaged" in entry.advice
+
+
+def test_a_compressed_shard(tmp_path):
+    data = saved(tmp_path, "other items").read_bytes()
+    for content, fails in [(data, False), (data[:-9], True)]:
+        (tmp_path / "__0_0.distcp.gz").write_bytes(gzip.compress(content))
+        assert torchshim.audit(tmp_path / "__0_0.distcp.gz")[0].fails_check == fails

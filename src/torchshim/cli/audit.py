@@ -10,7 +10,8 @@ import os
 from typing import Any
 
 from torchshim._text import printable
-from torchshim.migrate.audit.entry import AuditEntry, audit, is_named_like_a_model
+from torchshim.migrate.audit.entry import AuditEntry, audit
+from torchshim.migrate.audit.names import is_named_like_a_model
 
 _MOST_OTHERS = 20
 _NOT_IN_JSON = "fails_check", "only_searched"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import dataclass, field
 
 from torchshim._checks import wrong_type
@@ -14,6 +13,11 @@ from torchshim.migrate.audit.advice import advice_for, advice_for_source
 from torchshim.migrate.audit.contents import Contents
 from torchshim.migrate.audit.examining import examine
 from torchshim.migrate.audit.limits import Budget
+from torchshim.migrate.audit.names import (
+    is_named_like_a_model,
+    is_named_like_another_format,
+    is_often_empty,
+)
 from torchshim.migrate.audit.shards import Shards, is_shard
 from torchshim.migrate.audit.source.files import (
     Source,
@@ -25,13 +29,6 @@ from torchshim.migrate.audit.source.files import (
 )
 from torchshim.migrate.audit.walking import File, Skipped, unreadable, walk
 
-_MODEL_SUFFIX = re.compile(
-    r"\.(bin|ckpt|distcp|jit|mar|model|onnx|pt|pt2|pth|ptl|safetensors|torchscript|ts)"
-    r"(\.(tar|gz|bz2|xz|zip))*$",
-    re.IGNORECASE,
-)
-"""It never decides the format, only whether a file that is no model is worth a look."""
-
 _FORMATS = {
     Kind.TORCHSCRIPT: "torchscript",
     Kind.OLD_TORCHSCRIPT: "torchscript",
@@ -42,10 +39,6 @@ _FORMATS = {
     Kind.ONNX: "onnx",
     Kind.SAFETENSORS: "safetensors",
 }
-# An empty file has no content to go by, and these are no failed downloads.
-_EMPTY_ON_PURPOSE = re.compile(
-    r"\.(py[iw]?|lock|log|md|rst|txt|keep|gitkeep|gitignore)$|(^|/)(py\.typed$|_SUCCESS$|REQUESTED$|\.no_exist/)"
-)
 
 
 @dataclass(frozen=True)
@@ -71,12 +64,12 @@ def _skipped_entry(skipped: Skipped) -> AuditEntry:
 
 
 def _entry(path: str, contents: Contents) -> AuditEntry:
-    if contents.kind is Kind.EMPTY and _EMPTY_ON_PURPOSE.search(path):
+    if contents.kind is Kind.EMPTY and is_often_empty(path):
         return AuditEntry(path, "other")
     if contents.kind is Kind.WEB_PAGE and is_named_like_a_model(path):
         return AuditEntry(path, "other", advice=f"It {Kind.WEB_PAGE.value}: download the raw file.")
     if contents.kind is Kind.LFS_POINTER:
-        fails = is_named_like_a_model(path) or _is_named_like_source(path)
+        fails = not is_named_like_another_format(path)
         return AuditEntry(path, "lfs_pointer", advice=advice_for(contents), fails_check=fails)
     is_refused = contents.limit and (contents.is_torchscript or contents.kind is Kind.UNKNOWN)
     if contents.damage or is_refused:
@@ -93,10 +86,6 @@ def _entry(path: str, contents: Contents) -> AuditEntry:
         advice_for(contents),
         fails_check=contents.is_torchscript or inside or bool(contents.limit),
     )
-
-
-def is_named_like_a_model(path: str) -> bool:
-    return _MODEL_SUFFIX.search(path) is not None
 
 
 def _source_entry(path: str, source: Source) -> AuditEntry:
@@ -124,12 +113,13 @@ class _Auditor:
         # Opening must not block, even if a pipe has just taken the file's place.
         with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as stream:
             if is_shard(path):
-                return self._shards.examine(stream, path)
+                # There may be more items than one file's limits allow for.
+                return self._shards.examine(stream, path, lambda item: examine(item, Budget()))
             head = stream.read(HEAD_SIZE)
             may_be_text = kind_of_head(head) in (Kind.UNKNOWN, Kind.WEB_PAGE)
             if may_be_text and (_is_named_like_source(path) or is_script(head)):
                 return read_source(stream, path, self._largest_parsed)
-            return examine(stream, Budget())
+            return examine(stream, Budget(), name=path)
 
     def entry(self, file: File) -> AuditEntry:
         # Links to one file are read once, unless their names call for different readers.

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import lzma
+import os
 import struct
 import tarfile
 from collections.abc import Iterator
@@ -16,6 +18,7 @@ from torchshim.migrate.audit import containers, flat_files
 from torchshim.migrate.audit.contents import Contents, Damaged
 from torchshim.migrate.audit.flatbuffer import read_flatbuffer
 from torchshim.migrate.audit.limits import MAX_NESTING, Budget, PastLimit, size_of, window
+from torchshim.migrate.audit.shards import examine_shard, is_shard
 from torchshim.migrate.audit.torch_zips import TorchZip
 
 _DAMAGE = {
@@ -54,13 +57,21 @@ def _read(file: IO[bytes], contents: Contents, budget: Budget) -> Iterator[conta
         flat_files.check_onnx(file)
 
 
-def examine(file: IO[bytes], budget: Budget, depth: int = 0) -> Contents:
+def examine(file: IO[bytes], budget: Budget, depth: int = 0, name: str = "") -> Contents:
+    """Only a shard is told by its name, as it looks like a damaged checkpoint."""
+    if is_shard(name):
+        return examine_shard(file, functools.partial(examine, budget=budget, depth=depth))
     contents = Contents()
     try:
         if depth > MAX_NESTING:
             raise PastLimit(f"more than {MAX_NESTING} levels of files inside files")
-        for name, member in _read(file, contents, budget):
-            contents.add_member(name, inner := examine(member, budget, depth + 1))
+        for member_name, member in _read(file, contents, budget):
+            # What a compressed file holds has that file's name, without the last suffix.
+            is_compressed = contents.kind in containers.DECOMPRESSORS
+            inner_name = os.path.splitext(name)[0] if is_compressed else member_name
+            contents.add_member(
+                member_name, inner := examine(member, budget, depth + 1, inner_name)
+            )
             if inner.limit or inner.damage:
                 break
     except PastLimit as limit:

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from torchshim._formats.kinds import Kind
 from torchshim._formats.recognising import HEAD_SIZE, kind_of_head
 from torchshim._formats.zips import ZIP_ERRORS, open_zip
 from torchshim.migrate.audit.contents import Contents, Damaged
-from torchshim.migrate.audit.examining import examine
 from torchshim.migrate.audit.limits import MAX_INDEX_MIB, Budget, PastLimit, size_of, window
 from torchshim.migrate.audit.pickles import Built, read_pickle
 
@@ -78,6 +77,26 @@ def _items(file: IO[bytes]) -> Iterator[IO[bytes]]:
         end = start
 
 
+def examine_shard(file: IO[bytes], examine_item: Callable[[IO[bytes]], Contents]) -> Contents:
+    """Goes by the items alone, so it misses a cut that falls between two of them."""
+    file.seek(0)
+    head, contents = file.read(HEAD_SIZE), Contents(Kind.CHECKPOINT)
+    if head.startswith(_ZSTANDARD):
+        return contents
+    try:
+        for item in _items(file) if kind_of_head(head) is Kind.ZIP else [file]:
+            contents.add_member("", inner := examine_item(item))
+            if inner.limit:
+                break
+            if inner.damage or inner.kind not in (Kind.CHECKPOINT, Kind.SAFETENSORS):
+                raise Damaged(inner.damage or "an item in it is garbled")
+    except PastLimit as limit:
+        contents.limit = str(limit)
+    except Damaged as damage:
+        return Contents(Kind.CHECKPOINT, damage=str(damage))
+    return contents
+
+
 class Shards:
     """Reads each folder's metadata once."""
 
@@ -95,25 +114,16 @@ class Shards:
                 return sizes.get(name, 0)
         return None
 
-    def examine(self, file: IO[bytes], path: str) -> Contents:
-        head, size, needed = file.read(HEAD_SIZE), size_of(file), self._least_size(path)
-        kind, contents = kind_of_head(head), Contents(Kind.CHECKPOINT)
+    def examine(
+        self, file: IO[bytes], path: str, examine_item: Callable[[IO[bytes]], Contents]
+    ) -> Contents:
+        kind = kind_of_head(file.read(HEAD_SIZE))
+        size, needed = size_of(file), self._least_size(path)
         if kind in (Kind.LFS_POINTER, Kind.WEB_PAGE):
             return Contents(kind)
         if needed and size < needed:
             return Contents(damage=f"it is cut off at {size:,} of at least {needed:,} bytes")
         # A rank or a thread that had no item to write leaves an empty shard.
-        if (size == 0 and needed == 0) or head.startswith(_ZSTANDARD):
-            return contents
-        try:
-            for item in _items(file) if kind is Kind.ZIP else [file]:
-                # There may be more items than one file's limits allow for.
-                inner = examine(item, Budget())
-                if inner.damage or inner.kind not in (Kind.CHECKPOINT, Kind.SAFETENSORS):
-                    raise Damaged(inner.damage or "an item in it is garbled")
-                contents.add_member("", inner)
-        except PastLimit as limit:
-            contents.limit = str(limit)
-        except Damaged as damage:
-            contents.damage = str(damage)
-        return contents
+        if size == 0 and needed == 0:
+            return Contents(Kind.CHECKPOINT)
+        return examine_shard(file, examine_item)

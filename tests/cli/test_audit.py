@@ -109,6 +109,8 @@ def test_the_report_names_each_use(tmp_path):
     assert f"  {tmp_path}/a.py:2: torch.jit.load\n" in result.stdout and not result.stderr
     assert f"  {tmp_path}/b.ipynb:cell 1:1: torch.jit.trace\n" in result.stdout
     assert "not checked for syntax errors" in result.stdout
+    files = json.loads(run_cli("audit", tmp_path, "--json").stdout)["files"]
+    assert [file.get("only_searched") for file in files] == [None, None, True]
 
 
 def test_json_and_exit_status(estate):

@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import os
+import sys
 import textwrap
 import warnings
 
@@ -10,7 +12,7 @@ import torch
 from model_files import audited, torchscript
 
 import torchshim
-from torchshim.migrate.audit.source import files
+from torchshim.migrate.audit.source import files, workers
 from torchshim.migrate.audit.source.uses import REMOVED
 
 USE = "import torch\ntorch.jit.load(path)\n"
@@ -59,6 +61,53 @@ PROGRAMS = {
             def __init__(self):
                 self._torch, self.compiler = torch, jit
         Holder().use()
+    """,
+    "classes": """
+        import json, torch
+        class Base:
+            jit = torch.jit
+            from torch import jit as compiler
+            def use(this):
+                this.jit.load, type(this).compiler.save, this.late.wait  #> load save wait
+        class Middle(Base): pass
+        class Leaf(Middle):
+            def __init__(self): self.late = super().jit
+            @classmethod
+            def make(cls): return cls.compiler.fork  #> fork
+        class Unrelated:
+            def __init__(self): self.jit = self.late = json
+            def use(self): return self.jit.load, self.late.load
+        Leaf().use(), Leaf.make(), Unrelated().use()
+        Base.compiler.trace, Leaf().late.freeze  #> trace freeze
+    """,
+    "defaults, walruses and loops": """
+        import json, torch
+        def use(a, backend=torch.jit, b=json, *, c, torch=torch, last=torch.jit):
+            b.load
+            backend.load  #> load
+            return last.save, torch.jit.wait  #> save wait
+        use(1, c=1), (lambda J=torch.jit: J.fork)()  #> fork
+        if j := torch.jit:
+            j.trace  #> trace
+        (k := torch).jit.freeze and k.jit.script  #> freeze script
+        for each in (torch.jit,):
+            each.interface  #> interface
+        [one.trace_module for one in [torch.jit]]  #> trace_module
+    """,
+    "results": """
+        def lazy():
+            import torch
+            return torch
+        class Holder:
+            def __init__(self, torch): self.torch = torch
+            @property
+            def library(self): return lazy()
+            def compiler(self): return self.library.jit
+            def use(self):
+                self.compiler().save  #> save
+                self.torch.jit.wait  #> wait
+        th = lazy()
+        th.jit.load, Holder(th).use()  #> load
     """,
     "definitions": """
         import torch
@@ -186,6 +235,7 @@ def test_the_list_is_what_compat_replaces_and_torch_lacks():
         ("torch, nn = try_import_torch()\ntorch.jit.load(path)", 1),
         ("from .backend import torch as th\nth.jit.load(path)", 1),
         ("th = pytest.importorskip('torch')\nth.jit.load(path)", 1),
+        ("th = lazy_loader.load('torch')\nth.jit.load(path)", 1),
         ("from torch import jit\n@jit.script\ndef f(): pass", 1),
         ("import torch as th\ndef f():\n  global J\n  J = th.jit\ndef g():\n  J.load.__doc__", 1),
         ("import paddle as torch\ntorch.jit.load(path)", 0),
@@ -223,7 +273,12 @@ def test_files_are_decoded_as_python_does_and_warn_of_nothing(tmp_path, data):
 
 
 def test_which_files_are_source(tmp_path):
-    assert audited(tmp_path, b"#!/usr/bin/env python3\n" + USE.encode(), "serve").uses
+    for start in ["bash", "-S uv run bash", "node"]:
+        entry = audited(tmp_path, f"#!/usr/bin/env {start}\n{USE}".encode(), "serve")
+        assert entry.format == "other"
+    nix = "nix-shell\n#!nix-shell -i python3"
+    for start in ["python3", "ipython", "-S uv run --script", "-S uv -q run", "-S pipx run", nix]:
+        assert audited(tmp_path, f"#!/usr/bin/env {start}\n{USE}".encode(), "serve").uses
     assert not audited(tmp_path, USE.encode(), "notes.md").uses
     assert audited(tmp_path, torchscript(torch.nn.ReLU()), "model.py").format == "torchscript"
     (tmp_path / "serve.py").symlink_to("notes.md")
@@ -266,6 +321,32 @@ def test_in_a_large_tree_the_largest_files_without_uses_are_only_searched(tmp_pa
     assert found == [("source", False, False), ("other", True, False), ("source", False, True)]
 
 
+def test_workers_give_the_same_entries_and_import_nothing_from_the_folder(tmp_path, monkeypatch):
+    contents = {
+        "a.py": USE.encode(),
+        os.fsdecode(b"caf\xe9.py"): b"def f(:",
+        "c.ipynb": notebook("def", USE),
+        "d.py": torchscript(torch.nn.ReLU()),
+        "json.py": b"open('ran', 'w')",
+        "parses_but_does_not_compile.py": b"nonlocal x",
+    }
+    for name, data in contents.items():
+        (tmp_path / name).write_bytes(data)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", str(tmp_path), *sys.path])
+    alone = torchshim.audit(".")
+    assert [entry.format for entry in alone] == [*["source"] * 3, "torchscript", "other", "other"]
+
+    monkeypatch.setattr(workers, "_LEAST_BYTES_EACH", 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "_read_python", None)  # so that only a worker can read one
+        assert torchshim.audit(".") == alone
+    assert not (tmp_path / "ran").exists()
+    monkeypatch.setattr(workers, "_PROGRAM", "raise MemoryError")
+    assert torchshim.audit(".") == alone
+
+
 CELLS = [
     "def early():\n    return J.fork  #> fork",
     "%matplotlib inline\n!echo it's (not closed \\\n  torch.jit.load\nimport torch.jit as J",
@@ -276,6 +357,7 @@ CELLS = [
     "\n%%markdown\ntorch.jit.load",
     "%%time\nJ.trace(f, x)  #> trace",
     "%%capture out\n%time m = J.script(m)  #> script\nt = %timeit -o -n 10 -r3 J.wait(x)  #> wait",
+    "%lprun -f step J.fork(step)  #> fork",
     "await serve(J.freeze(m))  #> freeze",
     "x = (7\n% J.save  #> save\n!= 1)",
     "text = '''\n%time ''' + str(J.load)  #> load",

@@ -14,12 +14,12 @@ from torchshim.migrate.audit.entry import AuditEntry, audit
 from torchshim.migrate.audit.names import is_named_like_a_model
 
 _MOST_OTHERS = 20
-_NOT_IN_JSON = "fails_check", "only_searched"
 _TRAINING = {True: "True", False: "False", None: "unknown"}
 
 
 def _as_json(entry: AuditEntry) -> dict[str, Any]:
-    return {key: value for key, value in vars(entry).items() if key not in _NOT_IN_JSON}
+    left_out = {"fails_check"} if entry.only_searched else {"fails_check", "only_searched"}
+    return {key: value for key, value in vars(entry).items() if key not in left_out}
 
 
 def _use_line(path: str, use: dict[str, int | str]) -> str:
@@ -66,7 +66,7 @@ def _as_text(entries: list[AuditEntry]) -> str:
     if searched := sum(entry.only_searched for entry in entries):
         lines.append(
             f"Of the Python files, the {searched:,} largest in which a search found no removed "
-            "function were not checked for syntax errors"
+            "function were not checked for syntax errors; --json marks them as only_searched"
         )
     return "\n".join(map(printable, [*lines, *([""] if lines else []), _summary(entries)]))
 

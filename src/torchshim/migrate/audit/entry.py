@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from torchshim._checks import wrong_type
 from torchshim._files import Path
 from torchshim._formats.kinds import Kind
-from torchshim._formats.recognising import HEAD_SIZE, kind_of_head
 from torchshim.migrate.audit.advice import advice_for, advice_for_source
 from torchshim.migrate.audit.contents import Contents
 from torchshim.migrate.audit.examining import examine
@@ -23,11 +22,11 @@ from torchshim.migrate.audit.source.files import (
     Source,
     is_notebook,
     is_python_file,
-    is_script,
     largest_to_parse,
     read_source,
 )
-from torchshim.migrate.audit.walking import File, Skipped, unreadable, walk
+from torchshim.migrate.audit.source.workers import read_in_parallel
+from torchshim.migrate.audit.walking import File, Skipped, open_file, unreadable, walk
 
 _FORMATS = {
     Kind.TORCHSCRIPT: "torchscript",
@@ -99,32 +98,34 @@ def _source_entry(path: str, source: Source) -> AuditEntry:
     )
 
 
-def _is_named_like_source(path: str) -> bool:
-    return is_python_file(path) or is_notebook(path)
+_Key = tuple[tuple[int, int], str]
+
+
+def _key(file: File) -> _Key:
+    """Links to one file are read once, unless their names call for different readers."""
+    return file.identity, file.path if is_shard(file.path) else os.path.splitext(file.path)[1]
 
 
 class _Auditor:
     def __init__(self, files: list[File]) -> None:
         self._largest_parsed = largest_to_parse(f.size for f in files if is_python_file(f.path))
+        code = {_key(f): f for f in files if is_python_file(f.path) or is_notebook(f.path)}
+        sources = read_in_parallel(list(code.values()), self._largest_parsed)
+        self._examined: dict[_Key, Contents | Source] = {
+            key: sources[file.path] for key, file in code.items() if file.path in sources
+        }
         self._shards = Shards()
-        self._examined: dict[tuple[tuple[int, int], str], Contents | Source] = {}
 
     def _read(self, path: str) -> Contents | Source:
-        # Opening must not block, even if a pipe has just taken the file's place.
-        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as stream:
+        with open_file(path) as stream:
             if is_shard(path):
                 # There may be more items than one file's limits allow for.
                 return self._shards.examine(stream, path, lambda item: examine(item, Budget()))
-            head = stream.read(HEAD_SIZE)
-            may_be_text = kind_of_head(head) in (Kind.UNKNOWN, Kind.WEB_PAGE)
-            if may_be_text and (_is_named_like_source(path) or is_script(head)):
-                return read_source(stream, path, self._largest_parsed)
-            return examine(stream, Budget(), name=path)
+            source = read_source(stream, path, self._largest_parsed)
+            return source or examine(stream, Budget(), name=path)
 
     def entry(self, file: File) -> AuditEntry:
-        # Links to one file are read once, unless their names call for different readers.
-        name = file.path if is_shard(file.path) else os.path.splitext(file.path)[1]
-        if (key := (file.identity, name)) not in self._examined:
+        if (key := _key(file)) not in self._examined:
             try:
                 self._examined[key] = self._read(file.path)
             except OSError as error:

@@ -8,7 +8,7 @@ import os
 import pathlib
 import stat
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from torchshim._text import printable
 
@@ -26,6 +26,11 @@ class Skipped(NamedTuple):
     path: str
     advice: str
     may_hide_models: bool
+
+
+def open_file(path: str) -> IO[bytes]:
+    """It does not block, even if a pipe has just taken the file's place."""
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
 
 
 def unreadable(path: str, error: OSError) -> Skipped:

@@ -14,6 +14,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import IO
 
+from torchshim._formats.kinds import Kind
+from torchshim._formats.recognising import HEAD_SIZE, kind_of_head
 from torchshim._text import one_line
 from torchshim.migrate.audit.limits import size_of
 from torchshim.migrate.audit.source.notebooks import python_cells
@@ -22,9 +24,13 @@ from torchshim.migrate.audit.source.uses import Unit, find_uses, may_have_uses
 _MIB = 2**20
 _MOST_READ_MIB = 256
 _MOST_PARSED_MIB = 4  # A syntax tree takes up to several hundred times the memory of its text.
-_MOST_CHECKED_FOR_SYNTAX = 16 * _MIB
+_MOST_CHECKED_FOR_SYNTAX = 64 * _MIB  # One core takes about five seconds for that.
 _TOO_SHORT_TO_CRASH = 50_000
-_SHEBANG = re.compile(rb"#![^\n]*\bpython")
+_SHEBANG = re.compile(
+    rb"#![^\n]*(python|\b(pypy|torchrun|(uv|pipx|pdm|hatch) ([^\n]* )?run\b(?![^\n]*\b(ba)?sh\b)))"
+    # Nix names the interpreter on a second line, and pip lets the shell start it.
+    rb"|#![^\n]*\n(#!|'''exec')[^\n]*python"
+)
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -47,10 +53,6 @@ def is_python_file(path: str) -> bool:
 
 def is_notebook(path: str) -> bool:
     return path.lower().endswith(".ipynb")
-
-
-def is_script(head: bytes) -> bool:
-    return _SHEBANG.match(head) is not None
 
 
 def largest_to_parse(sizes: Iterable[int]) -> int:
@@ -89,11 +91,24 @@ def _parse(code: str | bytes, cell: int | None = None) -> Unit:
     raise _Unparsed(f"{what} does not parse as {_PYTHON} ({one_line(cause[:200])})")
 
 
+def _is_valid(data: bytes) -> bool:
+    """In about 60% of the time of `ast.parse`, as it makes no Python objects of the tree."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            symtable.symtable(importlib.util.decode_source(data), "", "exec")
+    except (SyntaxError, ValueError, LookupError, RecursionError, MemoryError):
+        return False
+    return True
+
+
 def _read_python(data: bytes, largest_parsed: int) -> Source:
     # Without its null bytes, a file in UTF-16 can be searched too.
     is_suspect = may_have_uses(data.replace(b"\0", b""))
     if not is_suspect and len(data) > largest_parsed:
         return Source(only_searched=True)
+    if not is_suspect and _is_valid(data):
+        return Source()
     try:
         unit = _parse(data)
     except _Unparsed as error:
@@ -122,7 +137,12 @@ def _read_notebook(data: bytes) -> Source:
     return source
 
 
-def read_source(file: IO[bytes], path: str, largest_parsed: int) -> Source:
+def read_source(file: IO[bytes], path: str, largest_parsed: int) -> Source | None:
+    """Gives None for a file that is no source code."""
+    head = file.read(HEAD_SIZE)
+    is_source = is_python_file(path) or is_notebook(path) or _SHEBANG.match(head)
+    if not is_source or kind_of_head(head) not in (Kind.UNKNOWN, Kind.WEB_PAGE):
+        return None
     if size_of(file) > _MOST_READ_MIB * _MIB:
         return Source(problem=f"it is larger than {_MOST_READ_MIB} MiB", may_hide_uses=True)
     file.seek(0)

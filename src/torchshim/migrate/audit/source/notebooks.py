@@ -14,8 +14,8 @@ _OTHER_LANGUAGES = re.compile(
 _OTHER_PROGRAMS = re.compile(r"%%(writefile|file|script|python\d?|pypy)\b")
 _ASSIGNMENT = r"(?:[\w.]+(?: *, *[\w.]+)* *= *)?"
 _TIMER = re.compile(
-    rf"([ \t]*{_ASSIGNMENT})%%?(?:timeit|time|prun|memit)\b"
-    r"(?: +-(?:[nrplsTD] *[\w.]+|[\w-]+))*(?: +(?=[^\s#]))?"
+    rf"([ \t]*{_ASSIGNMENT})%%?(?:timeit|time|[lm]?prun|memit)\b"
+    r"(?: +-(?:[fmnrplsTD] *[\w.]+|[\w-]+))*(?: +(?=[^\s#]))?"
 )
 _COMMAND = re.compile(
     rf"""([ \t]*)

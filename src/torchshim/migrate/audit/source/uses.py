@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from torchshim.migrate.audit.source.namespace import Namespace
 from torchshim.migrate.audit.source.scopes import (
     Binding,
-    Namespace,
     Place,
-    attribute_key,
     bindings_at,
     inner_place,
+    item_of,
+    own_parts,
     parameters,
 )
 
@@ -70,7 +71,8 @@ def _followed(dotted: str) -> str:
 class _Values:
     """What expressions may stand for. An empty set means that nothing is known."""
 
-    def __init__(self) -> None:
+    def __init__(self, namespace: Namespace) -> None:
+        self._namespace = namespace
         self._of_bindings: dict[Binding, set[str]] = {}
 
     def of_binding(self, binding: Binding) -> set[str]:
@@ -79,11 +81,11 @@ class _Values:
             if isinstance(binding.value, str):
                 self._of_bindings[binding] = {_followed(binding.value)}
             elif binding.value:
-                self._of_bindings[binding] = self.of(binding.value, binding.place)
+                self._of_bindings[binding] = self.of(binding.value, binding.origin)
         return self._of_bindings[binding]
 
-    def _of_variable(self, name: str, place: Place) -> set[str]:
-        return {value for one in bindings_at(name, place) for value in self.of_binding(one)}
+    def _of_any(self, bindings: Iterable[Binding]) -> set[str]:
+        return {value for one in bindings for value in self.of_binding(one)}
 
     def _of_attribute(self, owner: ast.expr, name: str, place: Place) -> set[str]:
         if name != "jit" and name not in REMOVED:
@@ -94,10 +96,10 @@ class _Values:
         match node:
             case ast.Name(name):
                 # Such a `torch` comes from a star import, a fixture or a lazy importer.
-                return self._of_variable(name, place) or {name} & {"torch"}
+                return self._of_any(bindings_at(name, place)) or {name} & {"torch"}
             case ast.Attribute(owner, name):
-                stored = self._of_variable(attribute_key(node), place)
-                return stored | self._of_attribute(owner, name, place)
+                stored = self._of_any(self._namespace.attribute_bindings(owner, name, place))
+                return stored | self._of_attribute(owner, name, place) or {name} & {"torch"}
             case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *_]):
                 return self._of_attribute(owner, name, place)
             case ast.Call(ast.Name("__import__"), [ast.Constant(str(name)), *rest], keywords):
@@ -107,6 +109,12 @@ class _Values:
                 ast.Name(called) | ast.Attribute(_, called), [ast.Constant(str(name)), *_]
             ) if called in _IMPORTERS:
                 return {_followed(name)}
+            case ast.Call(_, [ast.Constant("torch"), *_]):  # such as a lazy importer
+                return {"torch"}
+            case ast.Call(function):
+                return self._of_any(self._namespace.results(function, place)) & _FOLLOWED
+            case ast.NamedExpr(_, value):
+                return self.of(value, place)
             case ast.Subscript(ast.Attribute(_, "modules"), ast.Constant(str(name))):
                 return {_followed(name)}
             case ast.IfExp(_, first, second):
@@ -125,14 +133,18 @@ def _references(root: ast.AST, place: Place) -> Iterator[tuple[ast.expr, Place]]
         match node:
             case ast.Name(ctx=ast.Load()) | ast.Attribute(ctx=ast.Load()):
                 yield node, place
-            case ast.Call(ast.Name("getattr")):
+            case ast.Call(ast.Name("getattr"), [_, _, *_]):
                 yield node, place
             case ast.Lambda(arguments, body):
                 pending.append((arguments, place))
                 children, place = [body], inner_place(place, parameters(arguments))
             case _ if isinstance(node, _COMPREHENSIONS):
-                targets = (part for loop in node.generators for part in ast.walk(loop.target))
-                names = [part.id for part in targets if isinstance(part, ast.Name)]
+                names = {
+                    part.id: item_of(loop.iter) if part is loop.target else None
+                    for loop in node.generators
+                    for part in ast.walk(loop.target)
+                    if isinstance(part, ast.Name)
+                }
                 place = inner_place(place, names)
         pending += ((child, place) for child in children)
 
@@ -145,13 +157,12 @@ def _uses_in(statement: ast.AST, place: Place, values: _Values) -> Iterator[tupl
                 if alias.name in REMOVED:
                     yield alias.lineno, alias.col_offset, f"torch.jit.{alias.name}"
         return
-    for part in ast.iter_child_nodes(statement):
-        if not isinstance(part, (ast.stmt, ast.excepthandler, ast.match_case)):
-            for node, inner in _references(part, place):
-                for name in sorted(values.of(node, inner) & _FUNCTIONS):
-                    # Where a chain of attributes spans lines, the function's name is on the last.
-                    end = node.args[1] if isinstance(node, ast.Call) else node
-                    yield end.end_lineno or end.lineno, end.end_col_offset or 0, name
+    for part in own_parts(statement):
+        for node, inner in _references(part, place):
+            for name in sorted(values.of(node, inner) & _FUNCTIONS):
+                # Where a chain of attributes spans lines, the function's name is on the last.
+                end = node.args[1] if isinstance(node, ast.Call) else node
+                yield end.end_lineno or end.lineno, end.end_col_offset or 0, name
 
 
 def _lines_with(pattern: re.Pattern[str], text: str) -> list[int]:
@@ -178,11 +189,12 @@ def find_uses(units: Sequence[Unit]) -> list[dict[str, int | str]]:
     aliases, functions, known = {"torch", "jit"}, set[str](), 0
     while len(aliases) + len(functions) > known:
         known, pattern = len(aliases) + len(functions), _pattern_of(aliases, functions)
-        namespace, values = Namespace(_STAR_IMPORTS), _Values()
-        placed = [namespace.add(unit.tree, _lines_with(pattern, unit.text)) for unit in units]
+        values = _Values(namespace := Namespace(_STAR_IMPORTS))
+        placed = [namespace.add(tree, _lines_with(pattern, text), text) for tree, text, _ in units]
         for name, binding in namespace.bound:
             if followed := values.of_binding(binding) & _FOLLOWED:
-                (functions if followed & _FUNCTIONS else aliases).add(name.rpartition(".")[2])
+                word = name.rpartition(".")[2].removesuffix("()")
+                (functions if followed & _FUNCTIONS else aliases).add(word)
     uses: list[dict[str, int | str]] = []
     for unit, statements in zip(units, placed, strict=True):
         found = sorted(use for node, place in statements for use in _uses_in(node, place, values))

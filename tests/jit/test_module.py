@@ -216,3 +216,13 @@ def test_what_tools_read_from_a_module():
     assert module.method("forward").python_signature().parameters["scale"].default == 2
     x = np.ones(3, "f")
     assert_close(module.call("forward", (x,), {"scale": 0.0}, as_torch=True), torch.zeros(3))
+
+
+def test_an_attribute_whose_own_name_has_dots():
+    """`optimize_for_mobile` names an attribute after the path of what it packed."""
+    source = nn.Sequential(nn.ReLU())
+    vars(source)["0.packed.size"] = 3
+    module = ts.load(archive_of(stock("script")(source)))
+    assert module["0.packed.size"] == 3 and "0.packed" not in module
+    module["0.packed.size"] = 4
+    assert module["0.packed.size"] == 4 and module["0.training"] is True

@@ -15,7 +15,7 @@ import torch
 from torchshim.migrate.decompile import traits
 from torchshim.migrate.decompile.analyses.effects import tags_of
 from torchshim.migrate.decompile.analyses.flows import Read, flows, reachable
-from torchshim.migrate.decompile.ir import TENSOR, Instance, Layer, Op, Program, Var
+from torchshim.migrate.decompile.ir import TENSOR, Instance, Layer, Op, Program, Var, constant
 
 _PACK = traits.kinds(prim="TupleConstruct ListConstruct")
 _UNPACK = traits.kinds(prim="TupleUnpack ListUnpack")
@@ -43,13 +43,19 @@ def _stock_layer(op: Op) -> Instance | None:
     return cls.instances[0] if cls and cls.instances and cls.instances[0].layer else None
 
 
+def _first_weight(op: Op) -> Var | None:
+    """A recurrent operator takes a list of weights, which freezing may have made one constant."""
+    weight = op.arguments.get("weight") or op.arguments.get("params")
+    if weight is not None and isinstance(weight.constant, list):
+        return next(map(constant, weight.constant), None)
+    listed = weight.made_by("prim::ListConstruct") if weight else None
+    return next(iter(listed.inputs), None) if listed else weight
+
+
 def is_layer(op: Op) -> bool:
     """Whether it computes with the model's weights, and so takes and gives only their dtype."""
     if op.kind in traits.NEED_ONE_DTYPE:
-        weight = op.arguments.get("weight") or op.arguments.get("params")
-        listed = weight.made_by("prim::ListConstruct") if weight else None
-        weight = listed.inputs[0] if listed else weight
-        return weight is not None and weight.role == "parameter"
+        return (weight := _first_weight(op)) is not None and weight.role == "parameter"
     if (module := _stock_layer(op)) is None or module.cls.name.startswith("Embedding"):
         return False
     values = (value for _, each in module.named_modules() for value in each.fields.values())
@@ -93,7 +99,7 @@ def may_not_be_floating(operand: Operand) -> bool:
 def dtype_giver(op: Op) -> Var | None:
     """The operand whose dtype the others must take: a weight, or the target of a store."""
     is_store = op.kind.removesuffix("_") in traits.STORE
-    held = op.inputs[:1] if is_store else map(op.arguments.get, ("weight", "running_mean"))
+    held = op.inputs[:1] if is_store else [_first_weight(op), op.arguments.get("running_mean")]
     return next((var for var in held if var is not None and var.type == TENSOR), None)
 
 

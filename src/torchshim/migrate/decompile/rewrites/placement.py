@@ -38,9 +38,11 @@ def is_baked(program: Program, method: Function, op: Op, *words: str) -> bool:
 
 def own_tensor(cls: Class, method: Function, device: torch.device) -> Var:
     """One that shows where `.to()` has put the module. A child's would go with that child."""
-    held = (
-        item for item in cls.instances[0].fields.items() if not cls.members[item[0]].least_dtype
-    )
+    # State has the dtype and the device of whatever was last assigned to it.
+    ops = (op for each in cls.methods.values() for op in each.body.walk())
+    state = {op.name for op in ops if op.kind == "prim::SetAttr"}
+    fixed = (item for item in cls.instances[0].fields.items() if item[0] not in state)
+    held = ((name, value) for name, value in fixed if not cls.members[name].least_dtype)
     floats = (name for name, value in held if getattr(value, "dtype", None) is torch.float32)
     if (name := next(floats, None)) is None:
         name = Names.of_members(cls).new("placement")

@@ -165,9 +165,12 @@ class _Method:
 
     def cast(self, var: Var, like: Var | None, user: Op, result: Var) -> Op:
         """To the dtype of `like`, or else to that of the model."""
-        if like is not None:
+        # The items of a list are cast where it is made, and there `like` may not exist yet.
+        is_packing = user not in self.plan.groups
+        if like is not None and (not is_packing or like.is_constant or like in user.inputs):
             return new_op("aten::type_as", [var, like], result, user)
-        return Op("py::cast", [var, self.dtype()], [result], source=user.source)
+        dtype = self.dtype(is_wide=like in self.plan.wide)
+        return Op("py::cast", [var, dtype], [result], source=user.source)
 
     def convert(self, operand: Operand, like: Var | None) -> None:
         var, user = operand.var, operand.op

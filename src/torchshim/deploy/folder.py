@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import inspect
 import itertools
@@ -20,10 +21,12 @@ import torch
 from torchshim._files import Path
 from torchshim._memory import is_out_of_memory
 from torchshim._text import one_line
+from torchshim.deploy.unsaved_weights import digests, is_all_stored
 from torchshim.migrate.decompile.recursion import room_to_recurse
 from torchshim.migrate.export.refusal import NotExportable
 
 _numbers = itertools.count()
+_NAMES_SHOWN = 6
 
 
 class _UncachedLoader(SourceFileLoader):
@@ -125,6 +128,8 @@ def _failure(path: pathlib.Path, what: str, error: BaseException) -> NotExportab
     text = str(error)
     if isinstance(error, SyntaxError):
         lines, text = [*lines, (error.filename, error.lineno)], error.msg
+    if text.startswith("the weights do not fit model.py"):
+        text += ". To start these anew, call model = load(strict=False) and then save(model)"
     own = [f"{file}:{line}" for file, line in lines if str(file).startswith(f"{path}{os.sep}")]
     where = own[-1] if own else path / "model.py"
     return NotExportable(one_line(f"{what} {where}: {type(error).__name__}: {text}"))
@@ -139,9 +144,7 @@ def _extra_files(path: pathlib.Path, names: dict[str, str]) -> dict[str, bytes]:
     return {names.get(name, name): content for name, content in found.items()}
 
 
-@room_to_recurse()
-def open_folder(path: Path, device: str | None = None) -> Folder:
-    """Runs the folder's `model.py`. Raises NotExportable if there is none, or if its code fails."""
+def _run_folder(path: Path, device: str | None) -> Folder:
     folder = pathlib.Path(path).absolute()
     if not {"model.py"} <= set(os.listdir(folder)):
         problem = f"{path} has no model.py, so it is not a folder that `torchshim decompile` wrote"
@@ -162,3 +165,29 @@ def open_folder(path: Path, device: str | None = None) -> Folder:
         raise NotExportable(one_line(problem))
     extra_files = _extra_files(folder, code.get("EXTRA_FILE_NAMES", {}))
     return Folder(folder, model, extra_files, "torchshim export" in str(code["__doc__"]), importer)
+
+
+@room_to_recurse()
+def open_folder(path: Path, device: str | None = None) -> Folder:
+    """Runs the folder's `model.py`. Raises NotExportable if there is none, or if its code fails.
+
+    It also refuses a model with weights that would be different the next time.
+    """
+    random_state = torch.get_rng_state()
+    folder = _run_folder(path, device)
+    has_drawn = not torch.equal(random_state, torch.get_rng_state())
+    if not has_drawn and is_all_stored(folder.model, folder.path / "weights.pt"):
+        return folder
+    first = digests(folder.model)
+    del folder
+    gc.collect()
+    folder = _run_folder(path, device)
+    if names := [name for name, each in digests(folder.model).items() if first.get(name) != each]:
+        more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        problem = (
+            f"each load() of {folder.path} gives new random values for "
+            f"{', '.join(names[:_NAMES_SHOWN])}{more}, which do not come from weights.pt. "
+            "Call save(model) of its model.py with the model that you want to export"
+        )
+        raise NotExportable(one_line(problem))
+    return folder

@@ -15,8 +15,8 @@ import torch
 from torchshim._files import Path, replacing
 from torchshim._memory import is_out_of_memory
 from torchshim._text import one_line
-from torchshim.compat.compiler.diagnostics import Diagnostic, diagnostic
-from torchshim.compat.compiler.layers import CompileError, NoCompiler, compile_model
+from torchshim.compat.compiler.diagnostics import CompileError, Diagnostic, diagnostic
+from torchshim.compat.compiler.layers import NoCompiler, compile_model
 from torchshim.deploy.archive_check import first_loss
 from torchshim.deploy.folder import Folder
 from torchshim.errors import TorchError

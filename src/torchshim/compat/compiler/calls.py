@@ -142,6 +142,7 @@ _RULES: dict[Any, Callable[[ast.Call, Scope], ast.expr | None]] = {
     torch.autograd.grad: _gradients,
     torch.autograd.backward: _gradients,
     torch.enable_grad: _renamed("_runtime_.enable_grad()", 0),
+    torch.inference_mode: _renamed("_torch_.no_grad()", 0),
     torch.is_autocast_enabled: _renamed(
         "_torch_.is_autocast_cpu_enabled() if _0 == 'cpu' else _torch_.is_autocast_enabled()", 1
     ),

@@ -15,9 +15,18 @@ import torch
 
 from torchshim.compat.compiler.annotations import annotation
 from torchshim.compat.compiler.calls import rewritten_call
+from torchshim.compat.compiler.expressions import Expressions, power
 from torchshim.compat.compiler.interfaces import has_interface, with_interface
 from torchshim.compat.compiler.layer_loops import unrolled_list, unrolled_loop
-from torchshim.compat.compiler.scope import Scope, expression, placed, put_at, statement
+from torchshim.compat.compiler.scope import (
+    Marks,
+    Scope,
+    expression,
+    placed,
+    put_at,
+    refused,
+    statement,
+)
 from torchshim.compat.compiler.support_calls import as_operator
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.writing.draft import bodies
@@ -102,8 +111,11 @@ class _Dialect(ast.NodeTransformer):
         sign, method = _UPDATES[type(node.op)]
         # A subscript may give a copy, which must be stored again.
         in_place = f"_0 = _0.{method}_(_1)"
-        text = f"if isinstance(_0, Tensor): {in_place}\nelse: _0 = _0 {sign} _1"
-        return statement(text, node, node.target, node.value)
+        text = f"if isinstance(_0, Tensor): {in_place}\nelse: _0 = _2"
+        result = expression(f"_0 {sign} _1", node, node.target, node.value)
+        if isinstance(node.op, ast.Pow):
+            result = power(node, node.target, node.value, self._scope)
+        return statement(text, node, node.target, node.value, result)
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         self.generic_visit(node)
@@ -122,7 +134,10 @@ class _Dialect(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         """The compiler reads no global variable, so a constant is written out."""
-        if not _is_plain(value := self._scope.meaning(node)):
+        if isinstance(value := self._scope.meaning(node), torch.Tensor):
+            reason = f"{node.id} is a global tensor, which an archive cannot hold. Make it a buffer"
+            return refused(node, reason)
+        if not _is_plain(value):
             return node
         written = syntax.literal(value)
         for each in ast.walk(written):
@@ -262,8 +277,9 @@ def _is_plain(value: Any) -> bool:
     return type(value) in _LITERALS
 
 
-def rewrite(function: Any, definition: ast.FunctionDef, layer: Any) -> None:
-    scope = Scope(function, definition, layer)
+def rewrite(function: Any, definition: ast.FunctionDef, layer: Any, marks: Marks) -> None:
+    scope = Scope(function, definition, layer, marks)
     _name_discarded_values(definition, scope)
     _nest_after_exits(definition.body)
+    definition.body = list(map(Expressions(scope).visit, definition.body))
     _Dialect(scope).visit(definition)

@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
+from torchshim._torch import is_ignored
 from torchshim.compat.compiler.dialect import rewrite
-from torchshim.compat.compiler.scope import ADDED_GLOBALS
+from torchshim.compat.compiler.overrides import inline_decorators
+from torchshim.compat.compiler.scope import ADDED_GLOBALS, Marks
 
 _lock = threading.RLock()
 
@@ -55,27 +57,38 @@ def _evaluate_field_types(module: ModuleType) -> None:
 
 
 @contextlib.contextmanager
-def rewriting(modules: Sequence[ModuleType], current_layer: Callable[[], Any]) -> Iterator[None]:
+def rewriting(
+    modules: Sequence[ModuleType], current_layer: Callable[[], Any], marks: Marks
+) -> Iterator[None]:
     """The functions of all other modules are compiled as they are, on any thread."""
     frontend: Any = importlib.import_module("torch.jit.frontend")
+    internal: Any = importlib.import_module("torch._jit_internal")
 
     def parse_def(function: Any) -> Any:
         parsed = original(function)
         home = getattr(inspect.unwrap(function), "__globals__", None)
-        if not any(home is vars(module) for module in modules):
-            return parsed
-        rewrite(function, parsed.ast.body[0], current_layer())
-        return parsed._replace(ctx=_Positions(parsed.ctx))
+        is_changed = not is_ignored(function) and inline_decorators(function, parsed.ast.body[0])
+        if is_own := any(home is vars(module) for module in modules):
+            rewrite(function, parsed.ast.body[0], current_layer(), marks)
+        return parsed._replace(ctx=_Positions(parsed.ctx)) if is_own or is_changed else parsed
+
+    def get_closure(function: Any) -> Any:
+        """Torch would look the names of a decorated function up in the decorator's module."""
+        plain = inspect.unwrap(function)
+        if plain is function or not inspect.isfunction(plain):
+            return closure(function)
+        return closure(function) | closure(plain) | ADDED_GLOBALS
 
     with _lock:
         original, frontend.parse_def = frontend.parse_def, parse_def
+        closure, internal.get_closure = internal.get_closure, get_closure
         for module in modules:
             _evaluate_field_types(module)
             vars(module).update(ADDED_GLOBALS)
         try:
             yield
         finally:
-            frontend.parse_def = original
+            frontend.parse_def, internal.get_closure = original, closure
             for module in modules:
                 for name in ADDED_GLOBALS:
                     delattr(module, name)

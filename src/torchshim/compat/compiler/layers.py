@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -14,8 +15,11 @@ import torch
 from torchshim._memory import is_out_of_memory
 from torchshim._torch import is_exported, is_ignored
 from torchshim.compat.compiler.aliases import restore_aliases
-from torchshim.compat.compiler.diagnostics import Diagnostic, diagnostic
+from torchshim.compat.compiler.diagnostics import CompileError, Diagnostic, diagnostic, place_of
 from torchshim.compat.compiler.frontend import rewriting
+from torchshim.compat.compiler.graph_checks import require_same_meaning
+from torchshim.compat.compiler.overrides import require_plain_calls
+from torchshim.compat.compiler.scope import Marks
 from torchshim.compat.compiler.stand_ins import StandIns
 from torchshim.jit.module import Module
 from torchshim.jit.sharing import native_module
@@ -26,11 +30,6 @@ _FOR_PYTHON = {"extra_repr", "_apply"}
 
 class NoCompiler(Exception):
     pass
-
-
-class CompileError(Exception):
-    def __init__(self, problem: Diagnostic) -> None:
-        self.problem = problem
 
 
 class Compiled(NamedTuple):
@@ -50,11 +49,6 @@ def _torchs_compiler() -> Any:
     raise NoCompiler
 
 
-def _place(function: Any) -> str:
-    code = inspect.unwrap(function).__code__
-    return f"{code.co_filename}:{code.co_firstlineno}"
-
-
 def _no_stubs(layer: Any) -> list[Any]:
     return []
 
@@ -67,6 +61,7 @@ class _Compiler:
         self._stand_ins, self._done = StandIns(), dict[int, Any]()
         self.left_out: dict[str, Diagnostic] = {}
         self.layer: Any = None
+        self.marks: Marks = {"text": set(), "global": set()}
 
     def _methods(self, layer: torch.nn.Module) -> list[str] | None:
         """Those that the user's code defines, or None for a layer from a package."""
@@ -93,7 +88,7 @@ class _Compiler:
 
     def _leave_out(self, layer: torch.nn.Module, name: str, reason: str) -> None:
         cls = type(layer)
-        self.left_out[f"{cls.__name__}.{name}"] = Diagnostic(_place(getattr(cls, name)), reason)
+        self.left_out[f"{cls.__name__}.{name}"] = Diagnostic(place_of(getattr(cls, name)), reason)
 
     def _note_attributes(self, layer: torch.nn.Module, compiled: Any) -> None:
         kept = {*compiled._concrete_type.get_constants(), *vars(torch.nn.Module())}
@@ -116,6 +111,7 @@ class _Compiler:
             self._torch.create_methods_and_properties_from_stubs(
                 compiled._concrete_type, [stub], []
             )
+            require_same_meaning(compiled._c._get_method(name), self.marks)
 
     def _script(self, layer: Any, children: dict[str, Any], is_root: bool) -> Any:
         """`forward` and the marked methods must compile. Any other may be meant for Python."""
@@ -126,6 +122,8 @@ class _Compiler:
             try:
                 # `is_tracing` only skips a search of the constructor for causes of warnings.
                 compiled = self._torch.create_script_module(self.layer, stubs, is_tracing=True)
+                for method in map(compiled._c._get_method, compiled._c._method_names()):
+                    require_same_meaning(method, self.marks)
                 for name in methods or ():
                     if f"{cls.__name__}.{name}" not in self.left_out:
                         self._add_method(compiled, name)
@@ -143,10 +141,31 @@ class _Compiler:
                     stubs = _no_stubs
                 elif name == "forward" or is_exported(getattr(cls, name)):
                     reason = reason if place else f"in {cls.__name__}.{name}: {reason}"
-                    raise CompileError(Diagnostic(place, reason)) from error
+                    raise CompileError(
+                        Diagnostic(place or place_of(getattr(cls, name)), reason)
+                    ) from error
                 else:
-                    problem = Diagnostic(place or _place(getattr(cls, name)), reason)
+                    problem = Diagnostic(place or place_of(getattr(cls, name)), reason)
                     self.left_out[f"{cls.__name__}.{name}"] = problem
+
+    def _child(self, layer: Any, name: str) -> Any:
+        """An error in a layer from a package gets the line of the user's that makes the layer."""
+        try:
+            return self.compile(layer._modules[name])
+        except CompileError as error:
+            place, reason = error.problem
+            if place.rpartition(":")[0] not in self._files - {""}:
+                error.problem = Diagnostic(self._assignment(layer, name) or place, reason)
+            raise
+
+    def _assignment(self, layer: Any, name: str) -> str:
+        constructor = type(layer).__init__
+        if (file := place_of(constructor).rpartition(":")[0]) and file in self._files:
+            lines, first = inspect.getsourcelines(constructor)
+            for number, line in enumerate(lines, first):
+                if re.search(rf"\bself\.{re.escape(name)}\s*=(?!=)", line):
+                    return f"{file}:{number}"
+        return ""
 
     def compile(self, layer: Any, is_root: bool = False) -> Any:
         """A layer that the model has in two places stays one, with one state."""
@@ -154,7 +173,8 @@ class _Compiler:
             return layer
         if id(layer) not in self._done:
             source = getattr(layer, "__prepare_scriptable__", lambda: layer)()
-            children = {name: self.compile(child) for name, child in source._modules.items()}
+            require_plain_calls(source)
+            children = {name: self._child(source, name) for name in source._modules}
             self._done[id(layer)] = self._script(source, children, is_root)
         return self._done[id(layer)]
 
@@ -162,7 +182,7 @@ class _Compiler:
 def compile_model(model: torch.nn.Module, own_modules: Sequence[ModuleType]) -> Compiled:
     """The module shares the model's tensors. `own_modules` hold the user's code."""
     compiler = _Compiler(own_modules)
-    with rewriting(own_modules, lambda: compiler.layer), warnings.catch_warnings():
+    with rewriting(own_modules, lambda: compiler.layer, compiler.marks), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         compiled = compiler.compile(model, is_root=True)
         try:

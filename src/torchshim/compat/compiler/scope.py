@@ -12,12 +12,15 @@ from typing import Any, TypeVar
 import torch
 
 from torchshim.compat.compiler import runtime
+from torchshim.compat.compiler.diagnostics import REFUSAL
 from torchshim.migrate.decompile import syntax
 
 _Node = TypeVar("_Node", bound=ast.AST)
 UNKNOWN: Any = object()
 ADDED_GLOBALS = {"_torch_": torch, "_runtime_": runtime}
 """The names that rewritten code may use, whatever its own module imports."""
+Marks = dict[str, set[str]]
+"""By kind, the lines that `graph_checks` must look at once they are compiled."""
 
 
 def put_at(node: _Node, origin: Any) -> _Node:
@@ -49,6 +52,11 @@ def placed(node: ast.expr, origin: ast.AST) -> ast.expr:
     return node
 
 
+def refused(origin: ast.AST, reason: str) -> ast.expr:
+    """Fails only if it is compiled, so not in a branch that is meant for Python alone."""
+    return put_at(ast.Name(REFUSAL + reason, ast.Load()), origin)
+
+
 def _children(layer: Any) -> list[tuple[Any, Any]]:
     return [] if layer is None else list(layer._modules.items())
 
@@ -56,8 +64,11 @@ def _children(layer: Any) -> list[tuple[Any, Any]]:
 class Scope:
     """`layer` is the one whose methods are being compiled. Its children are compiled already."""
 
-    def __init__(self, function: Any, definition: ast.FunctionDef, layer: Any) -> None:
+    def __init__(
+        self, function: Any, definition: ast.FunctionDef, layer: Any, marks: Marks
+    ) -> None:
         plain = inspect.unwrap(function)
+        self.function, self._marks = plain, marks
         self._globals = {**vars(builtins), **plain.__globals__, **ADDED_GLOBALS}
         self._locals = {*plain.__code__.co_freevars}
         for node in ast.walk(definition):
@@ -66,6 +77,10 @@ class Scope:
             elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
                 self._locals.add(node.id)
         self.layer = layer
+
+    def mark(self, kind: str, node: Any) -> None:
+        code = self.function.__code__
+        self._marks[kind].add(f"{code.co_filename}:{code.co_firstlineno + node.lineno - 1}")
 
     def meaning(self, node: ast.expr) -> Any:
         """The value of a global, or of a member of an imported module. Otherwise UNKNOWN."""

@@ -66,6 +66,19 @@ def _implied_types(layer: Any, methods: list[str]) -> _Types:
     return frozenset(types.items())
 
 
+def _class_attributes(cls: type) -> dict[str, Any]:
+    """The compiler reads only an instance's. One that cannot change may as well be such."""
+    names = (name for name in dir(cls) if not hasattr(torch.nn.Module, name))
+    found = {name: inspect.getattr_static(cls, name) for name in names if name[:2] != "__"}
+    return {name: value for name, value in found.items() if _is_constant(value)}
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return type(value) in (bool, int, float, str)
+
+
 class StandIns:
     """Torch caches a type for each class, so the user's layers get subclasses that are new."""
 
@@ -87,6 +100,7 @@ class StandIns:
         """It shares the layer's tensors. `methods` is None for a class that is not the user's."""
         cls, state = type(layer), {**vars(layer), "_modules": children}
         if methods is not None:
+            state = _class_attributes(cls) | state
             cls = self._class(cls, _implied_types(layer, methods))
             # An archive's plain tensors became buffers outside the `state_dict()`.
             state["_buffers"] = dict(layer._buffers)

@@ -12,7 +12,7 @@ from torchshim.migrate.decompile.analyses.effects import shapes_change
 from torchshim.migrate.decompile.ir import Class, Function, Instance, Program, leaves
 from torchshim.migrate.decompile.names import Names
 from torchshim.migrate.decompile.writing.calls import property_of
-from torchshim.migrate.decompile.writing.declarations import declare_types
+from torchshim.migrate.decompile.writing.declarations import declare_types, is_wide
 from torchshim.migrate.decompile.writing.draft import Draft, bodies
 from torchshim.migrate.decompile.writing.idioms import restore_expressions
 from torchshim.migrate.decompile.writing.lowering import Lowering
@@ -53,10 +53,20 @@ def _entry_points(cls: Class) -> set[str]:
     return cls.methods.keys() - unmarked if cls.is_module else set()
 
 
+def _widen_results(program: Program) -> None:
+    """A function may give only `None` and declare `Tensor | None`, which its calls still show."""
+    for op in program.ops:
+        if op.kind in ("prim::CallMethod", "prim::CallFunction") and len(op.outputs) == 1:
+            for callee in program.callees(op):
+                if is_wide(op.outputs[0].type) and not is_wide(callee.result):
+                    callee.result = op.outputs[0].type
+
+
 class Functions:
     def __init__(self, program: Program, values: Values) -> None:
         self._program, self.values = program, values
         self._shapes_change = shapes_change(program)
+        _widen_results(program)
 
     def _default(self, name: str, value: Any) -> ast.expr:
         if any(isinstance(leaf, (torch.Tensor, torch.device, Instance)) for leaf in leaves(value)):

@@ -90,11 +90,16 @@ def test_sizes_that_the_example_lacks(tmp_path):
         "torch.adaptive_avg_pool1d(x, 3)",
         "torch.ops.aten.adaptive_avg_pool2d(x, [3, 4])",
         "torch.max_pool1d(x, 3, 2, 1)",
+        "torch.adaptive_max_pool1d(x, 3)[0]",
+        "torch.ops.aten.adaptive_max_pool2d(x, [3, 4])[1]",
+        "torch.ops.aten.upsample_nearest1d(x, [24], None)",
+        "torch.ops.aten.upsample_nearest1d(x, None, [1.3])",
+        "torch.ops.aten._upsample_nearest_exact2d(x[None], [5, 24], None)",
         "x * torch.ceil(x.size(2) / 3)",
     ]
     example, free = (torch.randn(1, 2, 16), torch.ones(6)), [{2: "time"}, None]
     function, served = exported(tmp_path, expressions, example, dynamic_shapes=free)
-    for length in (5, 21, 22, 40):
+    for length in range(5, 41):
         call = torch.randn(1, 2, length), example[1]
         assert_close(served(*call), list(function(*call)))
 

@@ -9,12 +9,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from onnxscript import opset18 as onnx
 from torch import Tensor
+
+from torchshim.deploy import onnx_resizing
 
 _aten = torch.ops.aten
 
@@ -163,20 +165,6 @@ def _embedding(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
     return torch.embedding(weight, torch.where(indices < 0, weight.shape[0], indices))
 
 
-def _adaptive_average(x: Tensor, sizes: Sequence[Any]) -> Tensor:
-    """ONNX has only windows of one fixed size, so each axis is multiplied by its weights."""
-    axes = range(-len(sizes), 0)
-    if all(isinstance(x.shape[axis], int) for axis in axes) or list(sizes) == [1] * len(sizes):
-        return getattr(_aten, f"adaptive_avg_pool{len(sizes)}d")(x, sizes)  # type: ignore[no-any-return]
-    for axis, size in zip(axes, sizes, strict=True):
-        length = x.shape[axis]
-        places = torch.arange(length, device=x.device)[:, None] * size
-        starts = torch.arange(size, device=x.device) * length
-        weights = ((places + size > starts) & (places < starts + length)).to(x.dtype)
-        x = (x.transpose(axis, -1) @ (weights / weights.sum(0))).transpose(axis, -1)
-    return x
-
-
 FORMS: dict[Any, Callable[..., Any]] = {
     _aten.div.Tensor_mode: _divide,
     _aten.div.Scalar_mode: _divide,
@@ -201,9 +189,7 @@ FORMS: dict[Any, Callable[..., Any]] = {
     _aten.copy_.default: _copy_into,
     _aten.fill_.Tensor: _copy_into,
     _aten.embedding.default: _embedding,
-    _aten.adaptive_avg_pool1d.default: _adaptive_average,
-    _aten.adaptive_avg_pool2d.default: _adaptive_average,
-    _aten.adaptive_avg_pool3d.default: _adaptive_average,
+    **onnx_resizing.FORMS,
 }
 """Each takes the arguments of its operator. It also serves the operator's in-place variant."""
 

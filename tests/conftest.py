@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import threading
 
 import hypothesis
 import pytest
@@ -58,6 +59,14 @@ def pytest_sessionfinish():
     gc.unfreeze()  # or extension modules report their frozen objects as leaks at exit
 
 
+def wait_for_loader_threads():
+    """A dropped loader's thread holds its queued task, and so some handles, until it next runs."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("torchshim-loader"):
+            thread.join(60)
+    gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def same_handles_afterwards():
     torch.manual_seed(0)
@@ -65,6 +74,8 @@ def same_handles_afterwards():
     before = torchshim.live_handles()
     yield
     gc.collect()
+    if torchshim.live_handles() != before:
+        wait_for_loader_threads()
     assert torchshim.live_handles() == before
     assert torchshim.TracingState.current() is None
     gc.freeze()  # and so would those of each library that a test imports

@@ -20,7 +20,7 @@ class Filter(nn.Module):
         if x.size(0) % 4 == 3:
             return x
         if bool((weights < 0).any()):
-            raise ValueError("a weight is negative")
+            raise ValueError('a "weight" is {negative} \\')
         y = self.layer(x) * weights[:, None] * gain
         self.total = self.total + y.sum(0)
         return y + self.total

@@ -253,3 +253,29 @@ def test_what_the_program_assumes_of_a_selection_is_checked():
     assert "leave nothing" in " ".join(notes)
     with pytest.raises(Exception, match="assertion"):
         onnx_model(-x.abs())
+
+
+class Extremes(nn.Module):
+    def forward(self, x, y, z):
+        rows, guarded, unguarded = x[x[:, 0] > 0], y[y > 0], z[z > 0]
+        largest = guarded.max() if guarded.numel() > 0 else y.sum()
+        return rows.amax(1), torch.max(rows, -rows), largest, unguarded.min(0)[0], unguarded.max()
+
+
+def test_the_extreme_of_an_empty_selection_raises_as_in_torch():
+    x, y = torch.rand(3, 2) + 1, torch.rand(4) + 1
+    model, _ = served(Extremes(), x, y, y.clone())
+    for args in [(x, y, y), (-x, -y, y)]:
+        assert_close(model(*args), tensors_of(Extremes()(*args)))
+    with pytest.raises(IndexError):
+        Extremes()(x, y, -y)
+    with pytest.raises(Exception, match="of an empty selection"):
+        model(x, y, -y)
+
+
+@pytest.mark.parametrize("name", ['a"b', "a\\n"])
+def test_a_name_that_torch_would_run_as_code_is_refused(name):
+    model = nn.Sequential()
+    model.add_module(name, nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="whose name has a double quote, a backslash"):
+        ts.export(ts.trace(model.eval(), torch.ones(2)), "m.onnx", torch.ones(2))

@@ -133,7 +133,11 @@ def _gru_of_any_length() -> contextlib.AbstractContextManager[None]:
 
 
 def compile_package(
-    program: torch.export.ExportedProgram, example: Arguments, path: str, metadata: dict[str, str]
+    module: torch.fx.GraphModule,
+    example: Arguments,
+    path: str,
+    metadata: dict[str, str],
+    has_free_axes: bool,
 ) -> None:
     """It takes the two steps of `aoti_compile_and_package`, which needs a program's own example."""
     from torch._inductor import aot_compile
@@ -144,8 +148,8 @@ def compile_package(
         "aot_inductor.metadata": metadata,
         "fallback_random": True,  # or it would draw other numbers than the original does
     }
-    with _gru_of_any_length() if program.range_constraints else contextlib.nullcontext():
-        files: Any = aot_compile(program.module(check_guards=False), *example, options=settings)
+    with _gru_of_any_length() if has_free_axes else contextlib.nullcontext():
+        files: Any = aot_compile(module, *example, options=settings)
     package_aoti(path, files)
 
 

@@ -15,7 +15,7 @@ from torchshim._memory import is_out_of_memory, reporting_out_of_memory
 from torchshim.jit.module import Module
 from torchshim.migrate.export import gradients
 from torchshim.migrate.export.checking import Check
-from torchshim.migrate.export.guards import keep_text_out_of_code
+from torchshim.migrate.export.guards import keep_text_out_of_code, require_plain_names
 from torchshim.migrate.export.internals import serializer, torch_symbols
 from torchshim.migrate.export.kept_state import Layouts, NeedsRoom
 from torchshim.migrate.export.refusal import NotExportable, refusal
@@ -71,6 +71,7 @@ def _capture(
         serializer.remove_empty_grad_blocks(program)
         serializer.make_numbers_savable(program)
         serializer.make_rounding_savable(program)
+        require_plain_names(program)
         keep_text_out_of_code(program)
         return program
     except NotExportable:

@@ -1,4 +1,4 @@
-"""Keeps a caller's text out of the Python code in which torch checks a program's arguments."""
+"""Keeps users' text out of the code that torch generates for a program."""
 
 from __future__ import annotations
 
@@ -18,6 +18,16 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, (Mapping, list, tuple)):
         for item in value.items() if isinstance(value, Mapping) else value:
             yield from _texts(item)
+
+
+def require_plain_names(program: torch.export.ExportedProgram) -> None:
+    """Torch pastes the names of weights between double quotes, in both Python and C++."""
+    for name in (*program.state_dict, *program.constants):
+        if not name.isprintable() or {*name} & {*'"\\'}:
+            raise refusal(
+                f"torch.export cannot hold the weight {name!r:.60}, whose name has a double quote, "
+                "a backslash or a control character"
+            )
 
 
 def keep_text_out_of_code(program: torch.export.ExportedProgram) -> None:

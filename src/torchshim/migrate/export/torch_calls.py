@@ -15,12 +15,14 @@ from torchshim._trees import leaves, map_leaves
 from torchshim.migrate.export import recurrent
 from torchshim.migrate.export.aliases import Aliases
 from torchshim.migrate.export.internals import torch_symbols
+from torchshim.migrate.export.numbers import as_tensor
 
 _READ_NO_VALUES = {
     *("size", "dim", "numel", "stride", "is_contiguous", "untyped_storage", "is_inference"),
     *("__get__", "__len__", "__hash__", "is_floating_point", "storage_offset"),
 }
 _TRIANGLES = {"tril_indices": torch.tril, "triu_indices": torch.triu}
+_EXTREMES = {"max", "min", "amax", "amin", "aminmax", "argmax", "argmin"}
 _GIVE_VIEWS = {"T", "mT", "H", "mH", "data", "real", "imag"}
 
 
@@ -66,6 +68,15 @@ def _max_pool1d(
     rows = x.unsqueeze(-2)
     pooled = torch.max_pool2d(rows, window, step, pair(0, padding), pair(1, dilation), ceil_mode)
     return pooled.squeeze(-2)
+
+
+def _require_candidates(name: str, x: Any, dim: Any = None, *_: Any, **options: Any) -> None:
+    """Torch raises for the extreme of an empty selection. ONNX and AOTInductor give a number."""
+    if isinstance(dim, torch.Tensor) or "other" in options:  # of two tensors, element by element
+        return
+    for axis in [dim] if isinstance(dim, int) else dim or range(x.dim()):
+        if has_free_unbacked_symbols(size := x.shape[axis]):
+            torch_symbols.assert_when_run(as_tensor(size) > 0, f"{name}() of an empty selection")
 
 
 def _into(function: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
@@ -116,6 +127,8 @@ class TorchCalls(TorchFunctionMode):
             args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
         if name == "max_pool1d" and args and torch.SymInt in map(type, args[0].shape):
             function = _max_pool1d
+        if name in _EXTREMES and args and has_free_unbacked_symbols(args[0]):
+            _require_candidates(name, *args, **kwargs)
         if name in recurrent.OPERATORS:
             args, kwargs = _by_position(name, args, kwargs), {}
             function = self.recurrent.form_of(name, args)

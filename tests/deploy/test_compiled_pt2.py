@@ -1,4 +1,4 @@
-"""AOTInductor packages, beside eager torch. Each compile takes long, so one model has it all."""
+"""AOTInductor packages, beside eager torch. Each compile takes long, so a model has many cases."""
 
 import pytest
 import torch
@@ -52,6 +52,23 @@ def test_a_package_keeps_its_state_and_rejects_what_it_would_misread(tmp_path):
     for n in (1, 6, 40, 1):
         args = torch.randn(n, 3), torch.rand(n), 2
         assert_close(package(*args), model(*args))
+
+
+class Rounding(nn.Module):
+    def forward(self, x):
+        chosen = x % 0.7 if x.sum() > 0 else x // 0.1
+        floors = x // 0.3, torch.div(x, 0.3, rounding_mode="floor"), x.clone().floor_divide_(0.3)
+        return floors, chosen, x % -0.3, x.clone().remainder_(0.3), x.long() % 0.3, x.expm1() * 1e8
+
+
+@pytest.mark.slow
+@pytest.mark.isolated
+def test_a_package_rounds_as_torch_does(tmp_path):
+    path = str(tmp_path / "m.pt2")
+    ts.export(scripted(Rounding().eval()), path, torch.tensor([0.25, 1.25, 2.05]), compile=True)
+    package = torch._inductor.aoti_load_package(path)
+    for x in torch.tensor([[3, 6, 9], [-54321.1, -3, 1], [1e-8, -1e-6, 1e-4]]):
+        assert_close(package(x), Rounding()(x))
 
 
 def test_only_a_pt2_file_is_compiled(tmp_path, capsys):

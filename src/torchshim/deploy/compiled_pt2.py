@@ -6,9 +6,8 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from torchshim.deploy import torch_internals
+from torchshim.deploy.inductor_graph import module_to_compile
 from torchshim.deploy.input_rules import InputRules
 from torchshim.deploy.job import Job
 from torchshim.deploy.program_state import accepts, observed_writes
@@ -45,9 +44,6 @@ static void check_inputs(AtenTensorHandle* inputs) {{
 }}
 """
 
-# AOTInductor pastes the messages of assertions into C++ strings without escaping them.
-_UNSAFE_IN_CPP = re.compile(r'["\\\x00-\x1f]')
-
 
 def _required(condition: str, message: str) -> str:
     escaped = "".join(f"\\{byte:03o}" for byte in message.encode())
@@ -76,25 +72,6 @@ def _check_source(rules: InputRules) -> str:
     return _CHECK.format(count=len(rules.names), lines="\n".join(_checks(rules)))
 
 
-def _as_safe_text(message: str) -> str:
-    """Escapes would show in the message wherever torch does escape it, so characters change."""
-    return _UNSAFE_IN_CPP.sub(lambda found: {'"': "'", "\\": "/"}.get(found[0], " "), message)
-
-
-def _module_to_compile(program: torch.export.ExportedProgram) -> torch.fx.GraphModule:
-    module = program.module(check_guards=False)
-    assertions = (*torch_internals.TENSOR_ASSERTIONS, torch_internals.NUMBER_ASSERTION)
-    for part in module.modules():
-        if isinstance(part, torch.fx.GraphModule):
-            for node in part.graph.nodes:
-                if node.target in assertions:
-                    node.args = tuple(
-                        _as_safe_text(each) if isinstance(each, str) else each for each in node.args
-                    )
-            part.recompile()
-    return module
-
-
 def _compiler_problem(error: Exception) -> str:
     lines: Sequence[str] = re.findall(r".*\berror: .*", str(error)) or [str(error).strip()]
     return f"{type(error).__name__}: {lines[0][:300]}"
@@ -110,7 +87,7 @@ def write(job: Job) -> None:
     job.report("compiling it with AOTInductor, which may take minutes")
     # The rules are read again while it compiles, as Inductor may assume more of the sizes.
     source = functools.cache(lambda: _check_source(job.rules(program)))
-    module, example = _module_to_compile(program), job.axes.example.fresh()
+    module, example = module_to_compile(program), job.axes.example.fresh()
     try:
         with torch_internals.checking_inputs_with(source):
             torch_internals.compile_package(

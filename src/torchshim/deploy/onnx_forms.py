@@ -16,7 +16,7 @@ import torch
 from onnxscript import opset18 as onnx
 from torch import Tensor
 
-from torchshim.deploy import onnx_resizing
+from torchshim.deploy import float_forms, onnx_resizing
 
 _aten = torch.ops.aten
 
@@ -31,25 +31,17 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Tensor:
     """Integers would be divided as float32, and the quotient of floats rounded before its floor."""
     if rounding_mode is None or not isinstance(a, Tensor) or a.is_complex():
         return _aten.div(a, b, rounding_mode=rounding_mode)  # type: ignore[no-any-return]
-    dtype = torch.result_type(a, b) if isinstance(b, Tensor) else (a * b).dtype
-    b = b if isinstance(b, Tensor) else torch.scalar_tensor(b, dtype=dtype, device=a.device)
-    a, b = torch.broadcast_tensors(a.to(dtype), b.to(dtype))
+    a, b = float_forms.as_operands(a, b)
     if not _is_integer(a):
-        quotient: Tensor = a / b
-        if rounding_mode == "trunc":
-            return quotient.trunc()
-        exact = ((a - _remainder(a, b)) / b).round()
-        return torch.where(b == 0, quotient, exact)
+        return a.div(b).trunc() if rounding_mode == "trunc" else float_forms.floor_divide(a, b)
     a = a - a.remainder(b) if rounding_mode == "floor" else a
-    return torch.onnx.ops.symbolic("Div", [a, b], dtype=dtype, shape=a.shape)
+    return torch.onnx.ops.symbolic("Div", [a, b], dtype=a.dtype, shape=a.shape)
 
 
 def _remainder(a: Tensor, b: Any) -> Tensor:
-    """For floats, `a - floor(a / b) * b` would lose the digits of a large `a`."""
-    if _is_integer(a) and _is_integer(b):
-        return a.remainder(b)
-    rest = a.fmod(b)
-    return torch.where((rest != 0) & ((rest < 0) != (rest * 0 + b < 0)), rest + b, rest)
+    return (
+        torch.remainder(a, b) if _is_integer(a) and _is_integer(b) else float_forms.remainder(a, b)
+    )
 
 
 def _floor_of_numbers(a: Any, b: Any) -> Any:
@@ -119,11 +111,6 @@ def _log1p(x: Tensor) -> Tensor:
     return torch.where((rounded == 1) | (x == math.inf), x, corrected)
 
 
-def _expm1(x: Tensor) -> Tensor:
-    half = (x / 2).tanh()
-    return torch.where(x.abs() < 0.5, 2 * half / (1 - half), x.exp() - 1)
-
-
 def _log_sigmoid(x: Tensor) -> Tensor:
     return x.clamp(max=0) - _log1p((-x.abs()).exp())
 
@@ -172,6 +159,7 @@ FORMS: dict[Any, Callable[..., Any]] = {
     _aten.floor_divide.Scalar: functools.partial(_divide, rounding_mode="floor"),
     _aten.remainder.Tensor: _remainder,
     _aten.remainder.Scalar: _remainder,
+    _aten.remainder.Scalar_Tensor: _remainder,
     **dict.fromkeys([_aten.any.default, _aten.any.dim, _aten.any.dims], _any),
     **dict.fromkeys([_aten.all.default, _aten.all.dim, _aten.all.dims], _all),
     _aten.mean.default: _mean,
@@ -179,7 +167,7 @@ FORMS: dict[Any, Callable[..., Any]] = {
     _aten.scatter_reduce.two: _scatter_reduce,
     _aten.scaled_dot_product_attention.default: _attention,
     _aten.log1p.default: _log1p,
-    _aten.expm1.default: _expm1,
+    _aten.expm1.default: float_forms.expm1,
     _aten.log_sigmoid.default: _log_sigmoid,
     _aten.logaddexp.default: _logaddexp,
     _aten.logaddexp2.default: _logaddexp2,

@@ -86,6 +86,8 @@ def named_arguments(
 def out_of_place(operator: Any) -> Any:
     """`div.Tensor` for `div_.Tensor`, and None for an operator that is not in place."""
     name = getattr(operator, "__name__", "")
+    if name == "floor_divide_.Tensor":  # Its two variants name this overload differently.
+        return torch.ops.aten.floor_divide.default
     packet, mark, overload = name.partition("_.")
     return getattr(getattr(torch.ops.aten, packet, None), overload, None) if mark else None
 

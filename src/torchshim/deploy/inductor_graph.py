@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from torchshim._text import one_line
 from torchshim.deploy import float_forms, torch_internals
 
 _aten = torch.ops.aten
@@ -26,7 +26,7 @@ _FORMS: dict[Any, Callable[..., Tensor]] = {
 
 def _as_safe_text(message: str) -> str:
     """AOTInductor pastes a message into a C++ string without escaping it."""
-    return re.sub(r"[\x00-\x1f]", " ", message).replace('"', "'").replace("\\", "/")
+    return one_line(message).replace('"', "'").replace("\\", "/")
 
 
 def _use_float_form(node: Node) -> None:

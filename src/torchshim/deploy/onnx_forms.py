@@ -38,10 +38,10 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Tensor:
     return torch.onnx.ops.symbolic("Div", [a, b], dtype=a.dtype, shape=a.shape)
 
 
-def _remainder(a: Tensor, b: Any) -> Tensor:
-    return (
-        torch.remainder(a, b) if _is_integer(a) and _is_integer(b) else float_forms.remainder(a, b)
-    )
+def _remainder(a: Any, b: Any) -> Tensor:
+    if _is_integer(a) and _is_integer(b):
+        return torch.remainder(a, b)
+    return float_forms.remainder(a, b)
 
 
 def _floor_of_numbers(a: Any, b: Any) -> Any:

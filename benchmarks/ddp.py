@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 import torchshim
 from benchmarks.timing import duration, print_table
-from torchshim.ddp.recording import sampler
-from torchshim.ddp.recording.automatic import ProcessRecorder
+from torchshim.ddp.recording import stack_sampler
+from torchshim.ddp.recording.process_recorder import ProcessRecorder
 from torchshim.ddp.recording.startup._torchshim_startup import Settings
 
 STEP_SECONDS = 0.020
@@ -85,7 +85,7 @@ def train(model, steps, pause, recorder=None):
 def main():
     torch.set_num_threads(1)
     # The recordings here are short, so they begin at the rate that a job reaches after 6 seconds.
-    sampler._FIRST_INTERVAL_MS = sampler._LAST_INTERVAL_MS
+    stack_sampler._FIRST_INTERVAL_MS = stack_sampler._LAST_INTERVAL_MS
     wrapped, rows = single_rank_model(), []
     plain = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
     jobs = {"DDP": (wrapped, torchshim.ddp.Recorder), "No DDP": (plain, recorded_process)}

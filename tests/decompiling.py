@@ -20,8 +20,8 @@ def decompiled(archive):
 
 
 def source_of(archive):
-    from torchshim.migrate.decompile.formatting import formatted
     from torchshim.migrate.decompile.pipeline import translate
+    from torchshim.migrate.decompile.source_text import formatted
 
     return own_code(formatted(translate(ts.load(io.BytesIO(archive.getvalue()))).code))
 

@@ -16,27 +16,29 @@ SOURCE = ROOT / "src" / "torchshim"
 
 # Each may import from itself and from the rows before it. The longest matching name counts.
 WRAPPER_LAYERS = [
-    {"errors", "_checks", "_frames", "_text", "_trees", "_files", "_formats"},
-    {"_native", "_dot", "_memory"},
-    {"_torch", "_arrays", "_interrupts", "_threads"},
-    {"tensor", "_workarounds"},
+    {"errors"},
+    {"_common"},
+    {"_native", "_formats"},
+    # These three helpers call the shim or the bridge.
+    {"_common.numpy_arrays", "_common.sole_thread", "_common.uninterrupted_exit"},
+    {"tensor", "_workarounds", "ddp.torch_internals"},
     {"jit", "data", "ddp.logging_data"},
-    {"ddp.snapshot", "ddp.usage"},
+    {"ddp.snapshot", "ddp.usage_records"},
 ]
 TOOL_LAYERS = [
     {"ddp.recording", "tracing"},
     {"ddp.reading", "migrate"},
     {"ddp.diagnosing", "compat"},
-    {"ddp", "ddp.reporting", "_moved", "deploy"},
+    {"ddp", "ddp.reporting", "deploy"},
     {"__init__"},
     {"cli"},
     {"__main__"},
 ]
 DEPTH = {part: i for i, layer in enumerate(WRAPPER_LAYERS + TOOL_LAYERS) for part in layer}
 DOORS = {
-    ("jit.module", "export", "migrate.export.entry"),
+    ("jit.module", "export", "migrate.export.export"),
     ("jit.module", "to_python", "migrate.decompile.in_memory"),
-    ("jit.module", "to_torch", "migrate.torch_view"),
+    ("jit.module", "to_torch", "migrate.view.torch_view"),
 }
 
 
@@ -156,15 +158,15 @@ def test_the_source_keeps_the_rule(rule):
     ("rule", "module", "addition"),
     [
         (upward_imports, "jit.ir", "def f():\n    from torchshim.tracing.trace import trace"),
-        (upward_imports, "jit.module", "def f():\n    import torchshim.migrate.export.entry"),
+        (upward_imports, "jit.module", "def f():\n    import torchshim.migrate.export.export"),
         (upward_imports, "data.loader", "from torchshim.jit import ir"),
         (upward_imports, "tensor", "from torchshim import load"),
-        (circle, "jit.drawing", "if TYPE_CHECKING:\n    from torchshim.jit.ir import Graph"),
+        (circle, "jit.graph_drawing", "if TYPE_CHECKING:\n    from torchshim.jit.ir import Graph"),
         (circle, "jit.objects", "def f():\n    from torchshim.jit import policies"),
-        (private_reaches, "migrate.torch_view", "node._ptr"),
-        (private_reaches, "tracing.session", "from torchshim._native.library import lib"),
-        (python_jit_uses, "_torch", "torch._C._jit_get_all_schemas()"),
-        (python_jit_uses, "migrate.torch_view", "torch.jit.script(model)"),
+        (private_reaches, "migrate.view.torch_view", "node._ptr"),
+        (private_reaches, "tracing.tracing_session", "from torchshim._native.library import lib"),
+        (python_jit_uses, "_common.dispatcher", "torch._C._jit_get_all_schemas()"),
+        (python_jit_uses, "migrate.view.torch_view", "torch.jit.script(model)"),
     ],
 )
 def test_a_broken_rule_is_caught(rule, module, addition):

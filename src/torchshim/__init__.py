@@ -5,7 +5,8 @@ Importing it imports no torch, compiles nothing and loads no libtorch.
 
 from typing import TYPE_CHECKING
 
-from torchshim import _moved, compat, ddp
+from torchshim import compat, ddp
+from torchshim._common import moved
 from torchshim._native.handle import HandleArray, live_handles
 from torchshim.data.factory import make_data_loader
 from torchshim.data.loader import DistributedRandomTensorDataLoader
@@ -30,12 +31,13 @@ from torchshim.jit.policies import (
 from torchshim.jit.schema import Schema, SchemaArgument
 from torchshim.jit.source import SourceLocation
 from torchshim.jit.tracing_state import TracingState
-from torchshim.migrate.audit.entry import AuditEntry, audit
-from torchshim.migrate.decompile.entry import decompile
+from torchshim.migrate.audit.audit import audit
+from torchshim.migrate.audit.audit_entry import AuditEntry
+from torchshim.migrate.decompile.decompile import decompile
 from torchshim.tensor import Tensor
-from torchshim.tracing.session import TracingSession
 from torchshim.tracing.trace import trace
 from torchshim.tracing.trace_finding import TraceFinding
+from torchshim.tracing.tracing_session import TracingSession
 from torchshim.tracing.verify import verify
 
 if TYPE_CHECKING:
@@ -54,7 +56,7 @@ else:
         return [*globals(), "DataLoader"]
 
 
-_moved.register_old_modules()
+moved.register_old_modules()
 
 __version__ = "0.1.0"
 

@@ -6,17 +6,17 @@ import enum
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchshim._checks import is_from, wrong_type
+from torchshim._common.argument_checks import is_from, wrong_type
+from torchshim._common.torch_internals import is_torch, tensor_impl, torch_wrapper
 from torchshim._native import _bridge, _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import constants, lib, take, take_typed
 from torchshim._native.request import Opaque, Request
-from torchshim._torch import is_torch, tensor_impl, torch_wrapper
 
 if TYPE_CHECKING:
     import torch
 
-    from torchshim._arrays import Array
+    from torchshim._common.numpy_arrays import Array
 
 __all__ = ["Tensor"]
 
@@ -81,7 +81,7 @@ class Tensor(Handle, struct="ts_tensor"):
         elif is_torch(array):
             self._own(lib.ts_tensor_from_impl(tensor_impl(array)))
         elif is_numpy(array):
-            from torchshim._arrays import shareable
+            from torchshim._common.numpy_arrays import shareable
 
             self._consume(shareable(array).__dlpack__())  # type: ignore[arg-type]
         elif hasattr(array, "__dlpack__"):
@@ -186,7 +186,7 @@ def as_tensor(impl: int) -> Tensor:
 
 
 def as_numpy(impl: int) -> Array | Tensor:
-    from torchshim._arrays import view_of
+    from torchshim._common.numpy_arrays import view_of
 
     array = view_of(impl)
     return as_tensor(impl) if array is None else array

@@ -444,10 +444,10 @@ def test_workers_have_their_own_copy_of_plain_tensors_unless_it_is_shared():
 
 
 def test_a_dataset_that_changes_at_every_step_is_not_translated_each_time(monkeypatch):
-    from torchshim.data.translation import entry
+    from torchshim.data.translation import translate as module
 
-    calls, translate = [], entry.translate
-    monkeypatch.setattr(entry, "translate", lambda *given: calls.append(1) or translate(*given))
+    calls, translate = [], module.translate
+    monkeypatch.setattr(module, "translate", lambda *given: calls.append(1) or translate(*given))
     change = lambda dataset, step: setattr(dataset, "scale", step + 0.5)  # noqa: E731
     compare_with_torch(lambda: Reading(everything), change, batch_size=1)
     assert len(calls) < 8

@@ -18,7 +18,7 @@ from torchshim._native.compiler import find_compiler
 from torchshim.deploy.folder import open_folder
 from torchshim.deploy.torchscript import NotScriptable, scripted, write_torchscript
 from torchshim.migrate.export.refusal import NotExportable
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = torch.ones(1, 2)

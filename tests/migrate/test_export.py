@@ -116,9 +116,8 @@ def test_a_generator_is_refused_by_name():
 
 
 def test_a_wrong_conversion_is_caught(monkeypatch):
-    from torchshim.migrate.export import branching
 
-    monkeypatch.setattr(branching, "known_truth", lambda condition: False)
+    monkeypatch.setattr("torchshim.migrate.export.run.known_truth", lambda condition: False)
     with pytest.raises(ts.TorchError, match="exported program is wrong"):
         scripted(Branching()).export(torch.ones(3))
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import torchshim as ts
 from torchshim.migrate.export import chains
-from torchshim.migrate.export.running import Run
+from torchshim.migrate.export.run import Run
 
 INPUTS = [torch.linspace(-1, 1, 8).view(2, 4) + shift for shift in (0.5, -0.5, 3.0, -3.0)]
 

@@ -9,7 +9,6 @@ from support import scripted
 from torch import Tensor, nn
 
 import torchshim as ts
-from torchshim.migrate.export import cells
 
 
 def batches(*sizes):
@@ -110,8 +109,8 @@ def test_state_that_takes_the_first_batch_size_rejects_another():
 
 
 def test_a_full_buffer_rejects_the_call(monkeypatch):
-    monkeypatch.setattr(cells, "_SMALL", 0)
-    monkeypatch.setattr(cells, "_USUAL", 10)
+    monkeypatch.setattr("torchshim.migrate.export.state_cells._SMALL", 0)
+    monkeypatch.setattr("torchshim.migrate.export.state_cells._USUAL", 10)
     program, notes = saved_and_loaded(Cache(), *batches(1))
     limit = len(program.state_dict["keys"])
     assert_alike(exported := program.module(), Cache(), batches(*[1] * limit))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import torchshim as ts
-from torchshim._memory import reporting_out_of_memory
+from torchshim._common.out_of_memory import reporting_out_of_memory
 from torchshim.cli import main
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.memory]

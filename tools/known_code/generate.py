@@ -15,7 +15,7 @@ import sys
 from samples import ROWS, all_calls
 
 import torchshim
-from torchshim.migrate.decompile.reading import plain_name
+from torchshim.migrate.decompile.ir_reader import plain_name
 from torchshim.migrate.decompile.stock import known_code
 from torchshim.migrate.decompile.stock.constructors import build, shortest_call
 from torchshim.migrate.decompile.stock.fingerprints import Fingerprints

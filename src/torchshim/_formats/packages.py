@@ -6,8 +6,8 @@ import io
 import re
 import zipfile
 
+from torchshim._formats.detection import recognise
 from torchshim._formats.kinds import Kind
-from torchshim._formats.recognising import recognise
 from torchshim._formats.zips import open_record, read_record, records_of, zip_of
 
 _CODE = ".data/ts_code/"

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
-from torchshim._checks import instance, integer, sequence_index
+from torchshim._common.argument_checks import instance, integer, sequence_index
 from torchshim._native import _ffi
 from torchshim._native.library import check, ffi, handle_classes, is_open, lib, take
 from torchshim.errors import ClosedError, TraceError

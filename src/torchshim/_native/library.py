@@ -10,7 +10,7 @@ import types
 import warnings
 from typing import Any, NoReturn, cast
 
-from torchshim._frames import user_stacklevel
+from torchshim._common.stack_frames import user_stacklevel
 from torchshim._native import _bridge, _ffi
 from torchshim._native._bridge import check, take, take_typed
 from torchshim._native._ffi import ffi
@@ -78,14 +78,14 @@ def _warn(message: str) -> None:
 
 def ensure_built() -> str:
     """Returns the path of the shim for the installed torch, compiling it if need be."""
-    from torchshim._native.choosing import find_or_build
+    from torchshim._native.shim_search import find_or_build
     from torchshim._native.torch_install import find_torch
 
     return str(find_or_build(find_torch()))
 
 
 def _open_shim() -> None:
-    from torchshim._native.choosing import explain_load_failure, find_or_build
+    from torchshim._native.shim_search import explain_load_failure, find_or_build
     from torchshim._native.torch_install import find_torch
 
     torch = find_torch()

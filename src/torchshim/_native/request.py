@@ -6,7 +6,7 @@ import struct
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from torchshim._checks import INT64_MAX, MAX_NESTING
+from torchshim._common.argument_checks import INT64_MAX, MAX_NESTING
 from torchshim._native.handle import Handle
 from torchshim._native.library import constants, ffi
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from torchshim import __version__
-from torchshim._memory import reporting_out_of_memory
-from torchshim._text import one_line
+from torchshim._common.out_of_memory import reporting_out_of_memory
+from torchshim._common.text import one_line
 from torchshim.cli import audit, ddp, decompile, export, inspect, record, setup
 from torchshim.errors import BuildError, TorchShimError
 

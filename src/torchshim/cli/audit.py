@@ -9,8 +9,9 @@ import json
 import os
 from typing import Any
 
-from torchshim._text import printable
-from torchshim.migrate.audit.entry import AuditEntry, audit
+from torchshim._common.text import printable
+from torchshim.migrate.audit.audit import audit
+from torchshim.migrate.audit.audit_entry import AuditEntry
 from torchshim.migrate.audit.names import is_named_like_a_model
 
 _MOST_OTHERS = 20

@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchshim._text import printable
-from torchshim.ddp.diagnosing.diagnosis import TOLERANCE
+from torchshim._common.text import printable
+from torchshim.ddp.diagnosing.diagnose import TOLERANCE
 from torchshim.ddp.diagnosing.jobs import Job
 from torchshim.ddp.diagnosing.runs import sort_into_jobs
 from torchshim.ddp.reading import NoRecords, records_in
 
 if TYPE_CHECKING:
-    from torchshim.ddp.diagnosing.examination import Diagnosis
+    from torchshim.ddp.diagnosing.diagnosis import Diagnosis
 
 _QUIET_SECONDS = 2
 _LOG_INTERVAL_SECONDS = 5
@@ -61,7 +61,7 @@ def _jobs(paths: list[str], only_latest: bool) -> list[Job]:
 
 def _watch(options: argparse.Namespace) -> list[Job]:
     """Prints each job's verdict as the newest run goes on, until its processes end or Ctrl-C."""
-    from torchshim.ddp.diagnosing.examination import examine
+    from torchshim.ddp.diagnosing.diagnosis import examine
     from torchshim.ddp.reporting.report import title
 
     stream = sys.stderr if options.json else sys.stdout
@@ -91,7 +91,7 @@ def _report(options: argparse.Namespace) -> int:
     from rich.console import Console
 
     from torchshim.ddp.diagnosing.baselines import checked_tolerance
-    from torchshim.ddp.diagnosing.examination import examine
+    from torchshim.ddp.diagnosing.diagnosis import examine
     from torchshim.ddp.reporting.report import as_json, print_report
     from torchshim.ddp.reporting.trace_events import MAX_RANK_STEPS, save_trace
 

@@ -8,18 +8,18 @@ import pathlib
 import warnings
 from typing import Any
 
-from torchshim._text import printable
+from torchshim._common.text import printable
 from torchshim.cli import examples
 from torchshim.errors import TorchError
-from torchshim.migrate.decompile.entry import imported_packages
-from torchshim.migrate.decompile.folders import require_free
+from torchshim.migrate.decompile.decompile import imported_packages
+from torchshim.migrate.decompile.folder_swap import require_free
 from torchshim.migrate.revival.loader import revive_file
 
 
 def _decompile(options: argparse.Namespace) -> None:
     require_free(out := pathlib.Path(options.out), options.force, options.model)
     warnings.simplefilter("ignore")
-    from torchshim.migrate.decompile.publishing import publish
+    from torchshim.migrate.decompile.folder_writer import publish
 
     examples.import_packages(options)
     packages = imported_packages(options.imports)

@@ -13,9 +13,9 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from torchshim._trees import map_leaves
+from torchshim._common.trees import map_leaves
 from torchshim.jit.module import Module
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 
 if TYPE_CHECKING:
     import torch

@@ -11,14 +11,14 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchshim._text import printable
-from torchshim._trees import map_leaves
+from torchshim._common.text import printable
+from torchshim._common.trees import map_leaves
 from torchshim.cli import examples
 from torchshim.deploy.export import require_place
 from torchshim.deploy.formats import Format, format_of
 from torchshim.errors import TorchError
 from torchshim.jit.module import Module
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 
 if TYPE_CHECKING:
     from torchshim.deploy.pipeline import Written

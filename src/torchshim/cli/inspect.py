@@ -8,7 +8,7 @@ import json
 import sys
 from typing import Any
 
-from torchshim._text import printable
+from torchshim._common.text import printable
 from torchshim.cli.examples import add_model_options, import_packages
 from torchshim.jit.archive import OpenArchive, open_archive
 from torchshim.jit.bad_archives import BadArchive

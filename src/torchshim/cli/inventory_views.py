@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
 
-from torchshim._dot import digraph, label
-from torchshim._text import byte_size, printable
+from torchshim._common.dot import digraph, label
+from torchshim._common.text import byte_size, printable
 from torchshim.jit.module import Module
 from torchshim.migrate.inventory import Inventory, ModuleEntry, TensorEntry
 

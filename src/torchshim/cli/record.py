@@ -13,7 +13,7 @@ from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from typing import Any, NoReturn
 
-from torchshim._checks import integer
+from torchshim._common.argument_checks import integer
 from torchshim.ddp.recording.recorder import HANG_AFTER_SECONDS, MAX_EVERY, checked_seconds
 from torchshim.ddp.recording.startup import _torchshim_startup as startup
 

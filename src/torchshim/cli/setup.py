@@ -10,8 +10,8 @@ from typing import Any
 
 from torchshim import __version__
 from torchshim._native import cache
-from torchshim._native.choosing import find_shim
 from torchshim._native.library import ensure_built
+from torchshim._native.shim_search import find_shim
 from torchshim._native.torch_install import TorchInstall, find_torch
 from torchshim.errors import BuildError
 

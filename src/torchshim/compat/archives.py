@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import IO, Any, NoReturn
 
-from torchshim._files import Path
+from torchshim._common.atomic_files import Path
 from torchshim.jit.module import load as load_module
 from torchshim.jit.sharing import NATIVE_MODULE, compiled_module
 

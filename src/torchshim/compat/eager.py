@@ -9,8 +9,9 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
-from torchshim._torch import is_nn_module, keep_class_uncompiled, set_compiled_form
+from torchshim._common.torch_internals import is_nn_module
 from torchshim.compat.archives import refuse_saving
+from torchshim.compat.torch_internals import keep_class_uncompiled, set_compiled_form
 
 T = TypeVar("T")
 

@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
-from torchshim._frames import user_stacklevel
-from torchshim._text import one_line
-from torchshim._torch import is_exported, is_torch
+from torchshim._common.stack_frames import user_stacklevel
+from torchshim._common.text import one_line
+from torchshim._common.torch_internals import is_torch
 from torchshim.compat.python_methods import call_sharing_state
+from torchshim.compat.script_text import Uncompilable, spell_method
 from torchshim.compat.scripted.modules import scripted_copy
 from torchshim.compat.scripted.user_code import may_branch
-from torchshim.compat.spelling import Uncompilable, spell_method
+from torchshim.compat.torch_internals import is_exported
 from torchshim.errors import TorchError
 from torchshim.jit.module import Module
 from torchshim.migrate.view.methods import EagerMethod

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchshim._torch import is_nn_module
+from torchshim._common.torch_internals import is_nn_module
 from torchshim.errors import TorchShimError
 from torchshim.jit.module import Module
 from torchshim.jit.optimizing import frozen, swap_fusion_strategy, tuned

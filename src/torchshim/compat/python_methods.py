@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from torchshim._torch import is_script_object
+from torchshim._common.torch_internals import is_script_object
 from torchshim.jit.sharing import native_module
 
 

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torchshim._checks import instance, wrong_type
-from torchshim._frames import user_stacklevel
-from torchshim._torch import is_nn_module
+from torchshim._common.argument_checks import instance, wrong_type
+from torchshim._common.stack_frames import user_stacklevel
+from torchshim._common.torch_internals import is_nn_module
 from torchshim.jit.module import Module
 from torchshim.jit.sharing import native_module
 from torchshim.jit.warning_listener import warning_category
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.trace import model_of
 
 
@@ -34,11 +34,11 @@ def _mismatch(original: Any, traced: Any, arguments: Arguments, tolerance: float
     import torch
 
     from torchshim.tracing.comparison import Comparison
-    from torchshim.tracing.randomness import SEEDS_ITSELF, Replay
+    from torchshim.tracing.random_replay import SEEDS_ITSELF, RandomReplay
 
     # As in torch: with gradients, these runs would leave a graph in every buffer that they update.
     original, traced = (torch.no_grad()(functools.partial(each)) for each in (original, traced))
-    replay = Replay(0)
+    replay = RandomReplay(0)
     if mismatch := Comparison(original, [arguments], replay).mismatch(traced, tolerance):
         if mismatch.error:
             raise mismatch.error

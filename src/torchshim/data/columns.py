@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torchshim._common.torch_internals import torch_wrapper
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import lib, take
 from torchshim._native.request import Opaque, Request
-from torchshim._torch import torch_wrapper
 from torchshim.tensor import DType, Values, is_numpy
 
 if TYPE_CHECKING:
-    from torchshim._arrays import Array
-    from torchshim.data.snapshot import Snapshot
+    from torchshim._common.numpy_arrays import Array
+    from torchshim.data.dataset_snapshot import DatasetSnapshot
 
 
 class Column(NamedTuple):
@@ -22,7 +22,7 @@ class Column(NamedTuple):
     route: Array | None = None  # for each row of the dataset, its place in them, as int64
     dtype: Any = None  # of torch's, if the numbers are converted
 
-    def copied(self, snapshot: Snapshot) -> Column:
+    def copied(self, snapshot: DatasetSnapshot) -> Column:
         return self._replace(parts=tuple(map(snapshot.array, self.parts)))
 
 
@@ -34,7 +34,7 @@ def _describe(part: Any) -> object:
     """A NumPy array crosses as raw memory, so that no layout needs a copy."""
     if not is_numpy(part):
         return part
-    from torchshim._arrays import torch_dtype_name
+    from torchshim._common.numpy_arrays import torch_dtype_name
 
     dtype = DType(torch_dtype_name(part))
     number_bytes = part.itemsize // (2 if part.dtype.kind == "c" else 1)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from torchshim._checks import flag
+from torchshim._common.argument_checks import flag
+from torchshim.data.batch_iterator import Transform, checked_transform
 from torchshim.data.loader import DistributedRandomTensorDataLoader
 from torchshim.data.options import DataLoaderOptions
-from torchshim.data.passes import Transform, checked_transform
 from torchshim.data.python_dataset import Collate, require_dataset
 from torchshim.data.samplers import ElasticSampler
 from torchshim.data.sources import Reading

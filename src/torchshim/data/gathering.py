@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
 from torchshim.data.adapters.registry import Plan
 from torchshim.data.columns import DatasetChanged
+from torchshim.data.dataset_snapshot import DatasetSnapshot, NoSnapshot
 from torchshim.data.guards import Guards
 from torchshim.data.indices import index_example, index_type_of, packed_rows
 from torchshim.data.layout_reader import LayoutReader
-from torchshim.data.snapshot import NoSnapshot, Snapshot
 
 # Translating takes as long as many batches. So if a dataset changes again within so many batches,
 # so many more are read in Python.
@@ -89,7 +89,7 @@ class FrozenGathering:
         self._readers[index_type], self._plan = None, (plan := self._live.plan(index_type))
         if plan.reader is None:
             raise NoSnapshot("the dataset is not native")
-        layout, snapshot = plan.reader.layout, Snapshot()
+        layout, snapshot = plan.reader.layout, DatasetSnapshot()
         layout.copied(snapshot)
         try:
             snapshot.take(self._live.spare_memory)

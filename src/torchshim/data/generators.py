@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from torchshim._checks import is_from
+from torchshim._common.argument_checks import is_from
 
 GLOBAL_NAMES = "torch", "numpy", "random", "cuda"
 

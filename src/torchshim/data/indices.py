@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
+from torchshim._common.torch_internals import is_torch
 from torchshim._native import _bridge
-from torchshim._torch import is_torch
 
 MAX_SPELLED_OUT_ROWS = 2**28  # a range takes no memory, but its rows as an array do
 

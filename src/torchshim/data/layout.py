@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
 from torchshim.data.columns import Column, ColumnReader
+from torchshim.data.dataset_snapshot import DatasetSnapshot, NoSnapshot
 from torchshim.data.indices import copied_indices
 from torchshim.data.program import Program
-from torchshim.data.snapshot import NoSnapshot, Snapshot
 
 _MAX_PROVED_ROWS = 1 << 24
 _PROOF_BYTES = 4 << 20
@@ -65,7 +65,7 @@ class Layout(NamedTuple):
         except Exception:
             raise NoSnapshot("some rows must be read in Python") from None
 
-    def copied(self, snapshot: Snapshot) -> Layout:
+    def copied(self, snapshot: DatasetSnapshot) -> Layout:
         """A layout that no later change to the dataset affects, and that fails for no row.
 
         A batch that fails is read in Python, which cannot use the copy or a worker's generators.

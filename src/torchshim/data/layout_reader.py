@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
+from torchshim._common.torch_internals import torch_wrapper
 from torchshim._native import _ffi
 from torchshim._native.library import check, ffi, lib
-from torchshim._torch import generator_impl, pinned, torch_wrapper
 from torchshim.data.columns import ColumnReader, DatasetChanged
 from torchshim.data.indices import look_up_in
 from torchshim.data.layout import Layout, builder_of
+from torchshim.data.torch_internals import generator_impl, pinned
 
 
 @functools.cache

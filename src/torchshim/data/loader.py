@@ -8,23 +8,23 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from torchshim._checks import instance, overrides
-from torchshim._frames import user_stacklevel
+from torchshim._common.argument_checks import instance, overrides
+from torchshim._common.stack_frames import user_stacklevel
 from torchshim._native import _ffi
 from torchshim._native.library import check, lib, take
 from torchshim._native.request import Request
-from torchshim._torch import gpu_stream_in_use
+from torchshim.data.batch_iterator import BatchIterator, Transform
 from torchshim.data.cursor import Progress, Resume, Span
 from torchshim.data.options import DataLoaderOptions
-from torchshim.data.passes import Pass, Transform
-from torchshim.data.pickling import Rebuildable
 from torchshim.data.python_dataset import Collate
 from torchshim.data.ranks import GivenRanks
+from torchshim.data.rebuildable import Rebuildable
 from torchshim.data.sampler_state import read_state, state_at
 from torchshim.data.samplers import Sampler
 from torchshim.data.shutdown import stop_workers_at_exit
 from torchshim.data.sources import Reading, Source, source_for
 from torchshim.data.tensor_dataset import TensorDataset
+from torchshim.data.torch_internals import gpu_stream_in_use
 from torchshim.errors import ClosedError, TorchError
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class _Parts:
             self.progress.cut()
 
 
-class _Pass(Pass):
+class _Pass(BatchIterator):
     def __init__(self, loader: DistributedRandomTensorDataLoader, progress: Progress) -> None:
         super().__init__(progress, loader._parts.transform, loader._parts.details.randomness)
         self._loader, self._timeout = loader, loader._parts.options.timeout

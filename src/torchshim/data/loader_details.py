@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from torchshim.data.batch_iterator import Transform
 from torchshim.data.cursor import Place, Progress
 from torchshim.data.generators import GLOBAL_NAMES
-from torchshim.data.passes import Transform
 from torchshim.data.python_dataset import PythonDataset
 from torchshim.data.randomness import Randomness
 from torchshim.data.ranks import this_rank

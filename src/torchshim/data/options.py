@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from torchshim._checks import flag, integer, require_real
+from torchshim._common.argument_checks import flag, integer, require_real
 from torchshim._native import _ffi
 from torchshim._native.library import check, constants, lib
-from torchshim.data.pickling import Rebuildable
+from torchshim.data.rebuildable import Rebuildable
 
 MAX_WORKERS = 1024
 MAX_JOBS = 65_536

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim._arrays import Array
-from torchshim.data.snapshot import Snapshot
+from torchshim._common.numpy_arrays import Array
+from torchshim.data.dataset_snapshot import DatasetSnapshot
 
 Step = tuple[Callable[..., Any], tuple[int, ...]]
 
@@ -22,7 +22,7 @@ class Source:
     def __call__(self, *arguments: Any) -> Any:
         raise NotImplementedError
 
-    def copied(self, snapshot: Snapshot) -> Callable[..., Any]:
+    def copied(self, snapshot: DatasetSnapshot) -> Callable[..., Any]:
         """The same step on a private copy of what it reads. Raises `NoSnapshot`."""
         raise NotImplementedError
 
@@ -70,6 +70,6 @@ class Program:
             return False
         return list(map(_facts, self.constants)) == list(map(_facts, other.constants))
 
-    def copied(self, snapshot: Snapshot) -> Program:
+    def copied(self, snapshot: DatasetSnapshot) -> Program:
         steps = [(snapshot.of(f) if isinstance(f, Source) else f, s) for f, s in self.steps]
         return dataclasses.replace(self, steps=steps)

@@ -10,12 +10,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torchshim._checks import wrong_type
+from torchshim._common.argument_checks import wrong_type
+from torchshim._common.torch_internals import is_torch
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import lib
 from torchshim._native.request import Opaque, Request
-from torchshim._torch import is_torch, pinned
+from torchshim.data.torch_internals import pinned
 from torchshim.tensor import is_numpy
 
 Collate = Callable[[list[Any]], Any]

@@ -7,7 +7,7 @@ import sys
 import warnings
 from typing import NamedTuple
 
-from torchshim._frames import user_stacklevel
+from torchshim._common.stack_frames import user_stacklevel
 
 
 def _from_environment(name: str, default: int) -> int:

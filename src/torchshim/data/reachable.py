@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torchshim._checks import is_from
+from torchshim._common.argument_checks import is_from
 
 # A dataset may hold millions of records, or the whole program.
 _MAX_OBJECTS = 5000

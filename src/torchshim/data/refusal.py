@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 from typing import Any, NamedTuple
 
-from torchshim._text import one_line
+from torchshim._common.text import one_line
 
 AHEAD_OF_TIME = "Do that once for all rows in __init__, or on each batch in the loader's transform."
 _MAX_QUOTED = 70

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torchshim._checks import INT64_MAX, integer, wrong_type
+from torchshim._common.argument_checks import INT64_MAX, integer, wrong_type
 from torchshim.data.cursor import Place, Resume
 
 MAX_EPOCH = INT64_MAX - 1

@@ -9,16 +9,16 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchshim._checks import flag, instance, integer
+from torchshim._common.argument_checks import flag, instance, integer
 from torchshim._native import _ffi
 from torchshim._native.library import check, constants, ffi, lib, take, take_typed
 from torchshim.data.cursor import Cursor, Place, Progress, Resume, Span
-from torchshim.data.pickling import Rebuildable
 from torchshim.data.ranks import GivenRanks
+from torchshim.data.rebuildable import Rebuildable
 from torchshim.data.sampler_state import MAX_EPOCH, read_state, state_at
 
 if TYPE_CHECKING:
-    from torchshim._arrays import Array
+    from torchshim._common.numpy_arrays import Array
 
 MAX_REPLICAS = 2**24
 _MAX_LIST_LENGTH = 2**28

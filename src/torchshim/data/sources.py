@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torchshim._checks import overrides
+from torchshim._common.argument_checks import overrides
+from torchshim._common.torch_internals import torch_wrapper
 from torchshim._native.library import lib, take
-from torchshim._torch import torch_wrapper
 from torchshim.data.columns import NativeColumns
 from torchshim.data.python_dataset import ROW_READERS, Collate, PythonDataset
 from torchshim.data.tensor_dataset import TensorDataset

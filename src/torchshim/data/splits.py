@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from torchshim._checks import is_from
+from torchshim._common.argument_checks import is_from
 from torchshim.data.indices import as_rows
 from torchshim.data.reachable import reachable
 from torchshim.data.sampler_state import AnotherSplit

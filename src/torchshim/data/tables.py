@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchshim._checks import is_from
+from torchshim._common.argument_checks import is_from
 from torchshim.tensor import is_array, is_numpy
 
 _NUMBERS = "biufc"

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from torchshim._checks import is_from, overrides, sequence_index, wrong_type
+from torchshim._common.argument_checks import is_from, overrides, sequence_index, wrong_type
+from torchshim._common.torch_internals import is_torch, torch_wrapper
 from torchshim._native import _ffi
-from torchshim._torch import is_torch, torch_wrapper
 from torchshim.data.columns import Column, NativeColumns
-from torchshim.data.pickling import Rebuildable
+from torchshim.data.rebuildable import Rebuildable
 from torchshim.tensor import Tensor, Wrapper, as_tensor, is_array, is_numpy, wrapper_for
 
 D = TypeVar("D", bound="TensorDataset")
@@ -35,7 +35,7 @@ def _check_column(label: str, column: Any) -> None:
     if len(column.shape) == 0:
         raise ValueError(f"{label} has no dimensions, so it has no rows")
     if is_numpy(column):
-        from torchshim._arrays import torch_dtype_name
+        from torchshim._common.numpy_arrays import torch_dtype_name
 
         try:
             torch_dtype_name(column)
@@ -149,7 +149,7 @@ class TensorDataset(Rebuildable, struct="ts_dataset"):
         if self._gives_torch and is_numpy(column):
             import torch
 
-            from torchshim._arrays import shareable
+            from torchshim._common.numpy_arrays import shareable
 
             return torch.from_numpy(shareable(column[selection, ...]))
         return column[selection]

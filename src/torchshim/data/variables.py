@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from torchshim._torch import is_nn_module
+from torchshim._common.torch_internals import is_nn_module
 from torchshim.data.generators import (
     GLOBAL_NAMES,
     copy_with_state,

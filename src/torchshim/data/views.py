@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchshim._arrays import array_at
+from torchshim._common.numpy_arrays import array_at
 
 GEOMETRY = operator.attrgetter("shape", "strides", "dtype")
 """What a program can change in a NumPy array, apart from its values."""

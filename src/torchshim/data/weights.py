@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchshim._arrays import Array
-from torchshim._torch import is_torch
+from torchshim._common.numpy_arrays import Array
+from torchshim._common.torch_internals import is_torch
 
 
 def checked_weights(weights: Any, size: int) -> Array:

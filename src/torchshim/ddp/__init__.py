@@ -1,11 +1,11 @@
 """From DistributedDataParallel's logging maps to a diagnosis."""
 
-from torchshim.ddp.diagnosing.diagnosis import diagnose, summarize
+from torchshim.ddp.diagnosing.diagnose import diagnose, summarize
 from torchshim.ddp.diagnosing.findings import Finding, Summary
 from torchshim.ddp.reading import read
 from torchshim.ddp.recording.recorder import Recorder
 from torchshim.ddp.snapshot import Snapshot
-from torchshim.ddp.usage import UsageRecords, usage_records
+from torchshim.ddp.usage_records import UsageRecords, usage_records
 
 __all__ = [
     "Finding",

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
-from torchshim._checks import instance, utf8, whole_number, wrong_type
+from torchshim._common.argument_checks import instance, utf8, whole_number, wrong_type
 from torchshim._native import _ffi
 from torchshim._native.handle import DefaultConstructible
 from torchshim._native.library import check, constants, lib, take, take_typed
 from torchshim._native.request import Request
-from torchshim._torch import logger_maps, unwrap_ddp
+from torchshim.ddp.torch_internals import logger_maps, unwrap_ddp
 
 V = TypeVar("V", str, int)
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
-from torchshim._checks import wrong_type
+from torchshim._common.argument_checks import wrong_type
 from torchshim.ddp.logging_data import DDPLoggingData, split_maps
 
 T = TypeVar("T")

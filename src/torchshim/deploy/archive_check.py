@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchshim._trees import leaves
+from torchshim._common.trees import leaves
 from torchshim.jit.module import Module
 from torchshim.jit.objects import Object
 

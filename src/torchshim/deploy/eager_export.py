@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from torchshim._text import one_line
+from torchshim._common.text import one_line
 from torchshim.migrate.copies import deep_copy
-from torchshim.migrate.export.entry import Export
+from torchshim.migrate.export.export import Export
 from torchshim.migrate.export.refusal import NotExportable
 from torchshim.migrate.export.state import Contents
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 
 _NOTE = (
     "the model does not compile as TorchScript, so torch.export traced its Python, and the sizes "

@@ -8,11 +8,11 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
-from torchshim._checks import flag
-from torchshim._files import Path
-from torchshim._memory import reporting_out_of_memory
+from torchshim._common.argument_checks import flag
+from torchshim._common.atomic_files import Path
+from torchshim._common.out_of_memory import reporting_out_of_memory
 from torchshim.deploy.formats import format_of
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 
 
 def require_place(out: pathlib.Path, source: object) -> None:

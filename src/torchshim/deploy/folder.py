@@ -18,9 +18,9 @@ from types import CodeType, ModuleType
 
 import torch
 
-from torchshim._files import Path
-from torchshim._memory import is_out_of_memory
-from torchshim._text import one_line
+from torchshim._common.atomic_files import Path
+from torchshim._common.out_of_memory import is_out_of_memory
+from torchshim._common.text import one_line
 from torchshim.deploy.unsaved_weights import digests, is_all_stored
 from torchshim.migrate.decompile.recursion import room_to_recurse
 from torchshim.migrate.export.refusal import NotExportable

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from torchshim._trees import leaves, map_leaves
+from torchshim._common.trees import leaves, map_leaves
 from torchshim.migrate.export.resized import resized
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 
 
 def with_shapes(example: Arguments, shapes: Sequence[Sequence[int]]) -> Arguments:

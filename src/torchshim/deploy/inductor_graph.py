@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torchshim._text import one_line
+from torchshim._common.text import one_line
 from torchshim.deploy import float_forms, torch_internals
 
 _aten = torch.ops.aten

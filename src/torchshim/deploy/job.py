@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from torchshim._memory import is_out_of_memory
-from torchshim._trees import leaves
+from torchshim._common.out_of_memory import is_out_of_memory
+from torchshim._common.trees import leaves
 from torchshim.deploy.free_axes import FreeAxes
 from torchshim.deploy.input_rules import InputRules
 from torchshim.deploy.sources import RejectedInputs, Source
 from torchshim.deploy.trials import Trials
 from torchshim.errors import TorchError
-from torchshim.migrate.export.entry import Export
+from torchshim.migrate.export.export import Export
 from torchshim.migrate.export.refusal import NotExportable, refusal
 
 

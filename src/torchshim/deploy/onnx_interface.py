@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from torchshim import _torch
-from torchshim._trees import leaves
+from torchshim._common.trees import leaves
 from torchshim.deploy import torch_internals
 from torchshim.deploy.input_rules import InputRules
 from torchshim.deploy.job import unique_names
 from torchshim.deploy.onnx_operators import Assertions, OnnxInterpreter
 from torchshim.deploy.program_state import Held, Writes, held_tensors
 from torchshim.migrate.export.refusal import refusal
+from torchshim.migrate.torch_internals import memory_of
 
 _NUMBERS: dict[Any, torch.dtype] = {
     (bool, torch.SymBool): torch.bool,
@@ -35,9 +35,9 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 
 def _require_unshared(state: Sequence[Held], held: Sequence[Held]) -> None:
-    owners = {_torch.memory_of(each.tensor): each.attribute for each in state}
+    owners = {memory_of(each.tensor): each.attribute for each in state}
     for each in held:
-        owner = owners.get(_torch.memory_of(each.tensor), each.attribute)
+        owner = owners.get(memory_of(each.tensor), each.attribute)
         if owner != each.attribute:
             raise refusal(
                 f"it writes to memory that {owner!r} and {each.attribute!r} share, "

@@ -13,10 +13,10 @@ from torchshim.deploy.input_rules import InputRules
 from torchshim.deploy.job import Job
 from torchshim.deploy.onnx_forms import TRANSLATIONS
 from torchshim.deploy.onnx_interface import Interface, Stateless
-from torchshim.deploy.onnx_passes import finish
+from torchshim.deploy.onnx_postprocessing import finish
 from torchshim.deploy.program_state import accepts, observed_writes
 from torchshim.migrate.export.refusal import NotExportable, refusal
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 
 _SILENT = 4  # ONNX Runtime would print each error that it also raises.
 

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchshim._files import replacing
+from torchshim._common.atomic_files import replacing
 from torchshim.deploy import compiled_pt2, plain_pt2
 from torchshim.deploy.formats import Format
 from torchshim.deploy.free_axes import FreeAxes
 from torchshim.deploy.job import Job
 from torchshim.deploy.sources import Source
 from torchshim.deploy.torchscript import write_torchscript
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 
 
 class Written(NamedTuple):

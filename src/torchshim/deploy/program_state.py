@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchshim import _torch
-from torchshim._memory import is_out_of_memory
+from torchshim._common.out_of_memory import is_out_of_memory
 from torchshim.deploy.torch_internals import may_write_arguments
-from torchshim.tracing.example import Arguments
-from torchshim.tracing.randomness import Replay
+from torchshim.migrate.torch_internals import version_of
+from torchshim.tracing.arguments import Arguments
+from torchshim.tracing.random_replay import RandomReplay
 
 
 class Held(NamedTuple):
@@ -44,12 +44,12 @@ class _Watch:
     """A version counts a write that changed no value. Batch norm changes values and counts none."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor, self._version = tensor, _torch.version_of(tensor)
+        self._tensor, self._version = tensor, version_of(tensor)
         self._before = tensor.detach().clone()
 
     @property
     def is_changed(self) -> bool:
-        is_counted = _torch.version_of(self._tensor) != self._version
+        is_counted = version_of(self._tensor) != self._version
         return is_counted or not _is_equal(self._before.to_dense(), self._tensor.to_dense())
 
     def restore(self) -> None:
@@ -70,7 +70,7 @@ def _keeping_state(program: torch.export.ExportedProgram) -> Iterator[list[tuple
 
 def _call(program: torch.export.ExportedProgram, arguments: Arguments) -> Any:
     module = program.module()
-    return Replay(0).call(lambda: module(*arguments.args, **arguments.kwargs))
+    return RandomReplay(0).call(lambda: module(*arguments.args, **arguments.kwargs))
 
 
 class Writes(NamedTuple):

@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from torchshim._checks import instance
-from torchshim._memory import is_out_of_memory
+from torchshim._common.argument_checks import instance
+from torchshim._common.out_of_memory import is_out_of_memory
 from torchshim.deploy.eager_export import export_eager
 from torchshim.deploy.folder import Folder, open_folder
 from torchshim.deploy.torchscript import NotScriptable, scripted
 from torchshim.jit.module import Module
 from torchshim.jit.sharing import compiled_module
 from torchshim.migrate.copies import deep_copy, return_freed_memory, scratch_copy
-from torchshim.migrate.export.entry import Export, checked_export
+from torchshim.migrate.export.export import Export, checked_export
 from torchshim.migrate.export.refusal import NotExportable, refusal
 from torchshim.migrate.revival.loader import Revival, revive_file, revive_module
+from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.comparison import Model
-from torchshim.tracing.example import Arguments
 
 
 def _require_method(method: str, methods: list[str]) -> None:

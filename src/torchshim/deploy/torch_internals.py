@@ -17,7 +17,7 @@ from torch.utils._sympy.reference import TensorReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from torchshim.migrate.export.internals import torch_symbols
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 
 TENSOR_ASSERTIONS = (torch.ops.aten._assert_async.msg, torch.ops.aten._assert_async.default)
 NUMBER_ASSERTION = torch.ops.aten._assert_scalar.default

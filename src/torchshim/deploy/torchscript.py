@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from torchshim._files import Path, replacing
-from torchshim._memory import is_out_of_memory
-from torchshim._text import one_line
+from torchshim._common.atomic_files import Path, replacing
+from torchshim._common.out_of_memory import is_out_of_memory
+from torchshim._common.text import one_line
 from torchshim.compat.compiler.diagnostics import CompileError, Diagnostic, diagnostic
 from torchshim.compat.compiler.layers import NoCompiler, compile_model
 from torchshim.deploy.archive_check import first_loss
@@ -24,8 +24,8 @@ from torchshim.jit.module import Module, load
 from torchshim.migrate.copies import deep_copy, scratch_copy
 from torchshim.migrate.decompile.recursion import room_to_recurse
 from torchshim.migrate.export.refusal import NotExportable
+from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.comparison import Comparison
-from torchshim.tracing.example import Arguments
 
 # libtorch profiles the first call, and runs optimized code from the second or third.
 _CALLS = 3

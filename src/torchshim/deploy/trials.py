@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import torch
 
-from torchshim._memory import is_out_of_memory
-from torchshim._text import one_line
+from torchshim._common.out_of_memory import is_out_of_memory
+from torchshim._common.text import one_line
 from torchshim.deploy.free_axes import FreeAxes, with_shapes
 from torchshim.deploy.input_rules import InputRules
 from torchshim.deploy.sources import Source
 from torchshim.errors import TorchError
 from torchshim.migrate.export.refusal import NotExportable
-from torchshim.tracing.compare import difference
+from torchshim.tracing.agreement import difference
+from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.comparison import Comparison, Model
-from torchshim.tracing.example import Arguments
-from torchshim.tracing.randomness import Replay
+from torchshim.tracing.random_replay import RandomReplay
 
 # State that is carried over wrongly may take a few calls to show.
 _CALLS = 4
@@ -48,7 +48,7 @@ class Trials:
     def _expected(self, arguments: Arguments, seed: int = 0) -> Comparison:
         def record(grad: bool) -> Comparison:
             with self._source.copy_of(self._method) as original, torch.set_grad_enabled(grad):
-                return Comparison(original, [arguments] * _CALLS, Replay(seed))
+                return Comparison(original, [arguments] * _CALLS, RandomReplay(seed))
 
         try:
             return record(grad=False)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torchshim._trees import leaves
+from torchshim._common.trees import leaves
 from torchshim.migrate.decompile.persistence import slots_of
 
 

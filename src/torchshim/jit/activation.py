@@ -6,14 +6,14 @@ import threading
 import weakref
 from typing import Any
 
-from torchshim._frames import library_prefixes
+from torchshim._common.stack_frames import library_prefixes
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take
 from torchshim._native.request import Opaque, Request
 from torchshim._workarounds import tensor_warnings
 from torchshim.errors import TraceError
-from torchshim.jit.warning_listener import Listener, on_native_warning
+from torchshim.jit.warning_listener import WarningListener, on_native_warning
 
 # libtorch's errors that are about the trace rather than the user's program.
 _ADVICE = {
@@ -47,7 +47,7 @@ class Activation(Handle, struct="ts_activation"):
     def __init__(self, state: Any, *, quiet: bool = False) -> None:
         hooks = Request((Opaque(library_prefixes()), Opaque(on_native_warning)))
         self._own(lib.ts_activation_new(state._ptr, hooks))
-        self.listener = Listener(quiet=quiet)
+        self.listener = WarningListener(quiet=quiet)
         self._state = state
         self._listening = threading.get_ident(), self.listener.hear
         self._if_dropped = weakref.finalize(self, tensor_warnings.stop_listening, *self._listening)

@@ -12,11 +12,11 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
-from torchshim._checks import instance, wrong_type
-from torchshim._files import Path, replacing
+from torchshim._common.argument_checks import instance, wrong_type
+from torchshim._common.atomic_files import Path, replacing
+from torchshim._common.out_of_memory import is_out_of_memory, reporting_out_of_memory
+from torchshim._formats.detection import recognise
 from torchshim._formats.kinds import Kind
-from torchshim._formats.recognising import recognise
-from torchshim._memory import is_out_of_memory, reporting_out_of_memory
 from torchshim._native.library import check, lib, take
 from torchshim._native.request import Opaque, Request
 from torchshim.errors import TorchError

@@ -7,11 +7,11 @@ import re
 import zipfile
 from collections.abc import Iterator
 
+from torchshim._common.text import one_line, printable
 from torchshim._formats import kinds
 from torchshim._formats.kinds import FETCH_AGAIN, Kind
 from torchshim._formats.packages import Package
 from torchshim._formats.zips import ZIP_ERRORS, is_tensor_data, records_of
-from torchshim._text import one_line, printable
 from torchshim.errors import TorchError
 from torchshim.jit.old_archives import explain_old_archive, place_in
 

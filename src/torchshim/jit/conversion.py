@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from torchshim._checks import wrong_type
-from torchshim._torch import is_torch
+from torchshim._common.argument_checks import wrong_type
+from torchshim._common.torch_internals import is_torch
 from torchshim.tensor import DType, Tensor, is_array, is_numpy
 
 

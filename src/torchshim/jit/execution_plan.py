@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from torchshim._checks import instance, utf8
+from torchshim._common.argument_checks import instance, utf8
+from torchshim._common.text import printable
 from torchshim._native import _ffi
 from torchshim._native.handle import DefaultConstructible, Handle
 from torchshim._native.library import check, lib, take, take_typed
-from torchshim._text import printable
 from torchshim.jit.ir import Graph
 from torchshim.jit.source import source_from
 from torchshim.tensor import Values, as_tensor

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from torchshim._checks import instance, utf8
+from torchshim._common.argument_checks import instance, utf8
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, constants, lib, take, take_typed
 from torchshim.jit.declarations import Function, TypeInfo, function_from, type_from
-from torchshim.jit.drawing import graph_to_dot
+from torchshim.jit.graph_drawing import graph_to_dot
 from torchshim.jit.schema import Schema, SchemaArgument
 from torchshim.jit.source import SourceLocation, source_from
 from torchshim.tensor import Values, as_tensor

@@ -6,8 +6,8 @@ import io
 from collections.abc import Iterable, Mapping
 from typing import IO, TYPE_CHECKING, Any, ClassVar
 
-from torchshim._checks import flag, wrong_type
-from torchshim._files import Path
+from torchshim._common.argument_checks import flag, wrong_type
+from torchshim._common.atomic_files import Path
 from torchshim._native import _ffi
 from torchshim._native.handle import DefaultConstructible
 from torchshim._native.library import check, constants, lib, take_typed
@@ -154,7 +154,7 @@ class Module(Object, struct="ts_object"):
 
     def to_torch(self) -> torch.nn.Module:
         """An `nn.Module` over the same parameters, with the methods and attributes as its own."""
-        from torchshim.migrate.torch_view import view_of
+        from torchshim.migrate.view.torch_view import view_of
 
         return view_of(self)
 
@@ -177,7 +177,7 @@ class Module(Object, struct="ts_object"):
         `dynamic_shapes` is as in `torch.export.export`. If the module cannot be exported, the
         error is both a TorchError and a ValueError, and names the line if there is one.
         """
-        from torchshim.migrate.export.entry import export
+        from torchshim.migrate.export.export import export
 
         return export(self, example_inputs, example_kwargs, dynamic_shapes, method)
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchshim._checks import utf8
+from torchshim._common.argument_checks import utf8
+from torchshim._common.torch_internals import tensor_impl
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take_typed
-from torchshim._torch import tensor_impl
 from torchshim.jit.activation import Activation
 from torchshim.jit.ir import Graph
 from torchshim.jit.module import Module

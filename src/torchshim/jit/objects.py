@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torchshim._checks import instance, integer, utf8, wrong_type
+from torchshim._common.argument_checks import instance, integer, utf8, wrong_type
+from torchshim._common.torch_internals import torch_wrapper
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take, take_typed
-from torchshim._torch import torch_wrapper
 from torchshim.errors import TorchError
 from torchshim.jit.declarations import Function, TypeInfo, function_from, type_from
 from torchshim.jit.ir import Graph

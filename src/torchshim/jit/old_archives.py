@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from torchshim._text import printable
+from torchshim._common.text import printable
 from torchshim.errors import TorchError
 
 REMOVED_OPERATORS = frozenset(

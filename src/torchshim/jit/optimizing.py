@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from torchshim._checks import instance, integer, wrong_type
+from torchshim._common.argument_checks import instance, integer, wrong_type
 from torchshim._native.library import lib, take, take_typed
 from torchshim._native.request import Request
 from torchshim.jit.module import Module

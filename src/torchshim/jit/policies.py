@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from torchshim._checks import INT64_MAX, instance, integer
+from torchshim._common.argument_checks import INT64_MAX, instance, integer
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, constants, lib, take, take_typed

@@ -5,11 +5,11 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from torchshim._checks import is_from
+from torchshim._common.argument_checks import is_from
 from torchshim._native.library import lib, take
-from torchshim._torch import script_object_address, script_object_of
 from torchshim._workarounds import script_modules
 from torchshim.jit.module import Module, load
+from torchshim.jit.torch_internals import script_object_address, script_object_of
 
 NATIVE_MODULE = "_torchshim_module"
 """Where the `nn.Module` from `to_torch()` keeps its Module."""

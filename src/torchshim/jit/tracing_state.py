@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import warnings
 
-from torchshim._checks import flag, instance, integer, utf8
-from torchshim._frames import user_stacklevel
-from torchshim._interrupts import UninterruptedExit
+from torchshim._common.argument_checks import flag, instance, integer, utf8
+from torchshim._common.stack_frames import user_stacklevel
+from torchshim._common.uninterrupted_exit import UninterruptedExit
 from torchshim._native import _ffi
 from torchshim._native.handle import DefaultConstructible
 from torchshim._native.library import check, constants, lib, take, take_typed

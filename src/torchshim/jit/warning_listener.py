@@ -11,7 +11,7 @@ import threading
 import warnings
 from types import FrameType
 
-from torchshim._frames import first_frame_outside, library_prefixes, package_prefix
+from torchshim._common.stack_frames import first_frame_outside, library_prefixes, package_prefix
 from torchshim._workarounds.tensor_warnings import listeners
 
 
@@ -28,7 +28,7 @@ def _responsible_frame(frame: FrameType) -> FrameType | None:
     return None if frame.f_code.co_filename.startswith(torch) else frame
 
 
-class Listener:
+class WarningListener:
     """Collects one trace's warnings, and issues each once at the user's line."""
 
     def __init__(self, *, quiet: bool = False) -> None:

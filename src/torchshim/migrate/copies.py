@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchshim._trees import leaves
+from torchshim._common.trees import leaves
 from torchshim.jit.module import Module
 from torchshim.jit.objects import Object
 

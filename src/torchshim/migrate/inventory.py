@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchshim._trees import leaves
+from torchshim._common.trees import leaves
 from torchshim.jit.module import TRANSIENT_BUFFERS, Module
 from torchshim.jit.objects import Object
 from torchshim.tensor import Tensor

@@ -10,13 +10,13 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
-from torchshim._checks import MAX_NESTING
-from torchshim._interrupts import call_then_clean_up
-from torchshim._torch import is_torch
-from torchshim._trees import map_leaves
+from torchshim._common.argument_checks import MAX_NESTING
+from torchshim._common.torch_internals import is_torch
+from torchshim._common.trees import map_leaves
+from torchshim._common.uninterrupted_exit import call_then_clean_up
 from torchshim.errors import TraceError
 from torchshim.jit.module_builder import ModuleBuilder
-from torchshim.jit.warning_listener import Listener
+from torchshim.jit.warning_listener import WarningListener
 from torchshim.tracing.mirror import Mirror, identifier
 
 _Keys = tuple[Hashable, ...]
@@ -134,7 +134,7 @@ class Assignments:
 
     def _made_once(self, replaced: list[_Place], call: Callable[[], object]) -> set[_Place]:
         """The assignments that a second call leaves out, such as one that fills a cache."""
-        from torchshim.tracing.randomness import Replay
+        from torchshim.tracing.random_replay import RandomReplay
         from torchshim.tracing.verify.saved_state import Parts, SavedState
 
         def observe() -> set[_Place]:
@@ -146,7 +146,7 @@ class Assignments:
                         holder[name] = map_leaves(_detached, holder[name])
             before = _held_tensors(self.mirror)
             try:
-                Replay(0).call(call)
+                RandomReplay(0).call(call)
             except Exception:
                 return set()  # The model has no later calls from which the trace could differ.
             after = _held_tensors(self.mirror)
@@ -155,11 +155,14 @@ class Assignments:
         saved = SavedState(Parts(self.mirror.layers[-1:], []))
         return call_then_clean_up(saved.restore, observe)
 
-    def _warn(self, listener: Listener, place: _Place, consequence: str) -> None:
+    def _warn(self, listener: WarningListener, place: _Place, consequence: str) -> None:
         listener.hear(f"the code assigned to {self._describe(place)}{consequence}", sys._getframe())
 
     def repeat(
-        self, builder: ModuleBuilder, listener: Listener, call_again: Callable[[], object] | None
+        self,
+        builder: ModuleBuilder,
+        listener: WarningListener,
+        call_again: Callable[[], object] | None,
     ) -> None:
         """Ends the recording with each assignment that the trace or its user could notice."""
         held, now = self._held, _held_tensors(self.mirror)

@@ -13,13 +13,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torchshim._frames import first_frame_outside, library_prefixes
-from torchshim._torch import is_torch
+from torchshim._common.stack_frames import first_frame_outside, library_prefixes
+from torchshim._common.torch_internals import is_torch
 from torchshim._workarounds import autograd_calls
 from torchshim.errors import TraceError
 from torchshim.jit.module_builder import ModuleBuilder
 from torchshim.jit.tracing_state import TracingState
-from torchshim.jit.warning_listener import Listener
+from torchshim.jit.warning_listener import WarningListener
 from torchshim.tensor import Tensor
 
 _UNKNOWN_MODE = (
@@ -62,7 +62,7 @@ def _is_same_view(first: Any, second: Any) -> bool:
 class AutogradEffects:
     """Watches this thread from `start` until `stop`, or until nothing refers to the builder."""
 
-    def __init__(self, builder: ModuleBuilder, listener: Listener) -> None:
+    def __init__(self, builder: ModuleBuilder, listener: WarningListener) -> None:
         self._builder = weakref.ref(builder)
         self._thread = threading.get_ident()
         self._if_dropped = weakref.finalize(

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchshim._trees import map_leaves
+from torchshim._common.trees import map_leaves
 from torchshim.jit.objects import Object
 from torchshim.tensor import Tensor, is_array
-from torchshim.tracing.compare import difference
-from torchshim.tracing.example import Arguments
-from torchshim.tracing.randomness import Replay
+from torchshim.tracing.agreement import difference
+from torchshim.tracing.arguments import Arguments
+from torchshim.tracing.random_replay import RandomReplay
 
 Model = Callable[..., Any]
 
@@ -62,9 +62,9 @@ class Comparison:
     """
 
     def __init__(
-        self, original: Model, calls: Sequence[Arguments], replay: Replay | None = None
+        self, original: Model, calls: Sequence[Arguments], replay: RandomReplay | None = None
     ) -> None:
-        self._calls, self._replay = calls, replay or Replay(0)
+        self._calls, self._replay = calls, replay or RandomReplay(0)
         self.expected = self._replay.call(lambda: [_outcome(original, each) for each in calls])
 
     def mismatch(self, candidate: Model, tolerance: float = 0.0) -> Mismatch | None:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torchshim._torch import is_nn_module, is_torch
+from torchshim._common.torch_internals import is_nn_module, is_torch
 from torchshim._workarounds import module_calls
 from torchshim.jit.module_builder import ModuleBuilder
 from torchshim.tracing.mirror import Mirror

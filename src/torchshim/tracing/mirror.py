@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from torchshim._checks import MAX_NESTING, is_from
-from torchshim._torch import is_script_object
+from torchshim._common.argument_checks import MAX_NESTING, is_from
+from torchshim._common.torch_internals import is_script_object
 from torchshim.jit.module import TRANSIENT_BUFFERS, Module
 from torchshim.jit.sharing import native_module, shared_object
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchshim._checks import wrong_type
-from torchshim._torch import is_nn_module
+from torchshim._common.argument_checks import wrong_type
+from torchshim._common.torch_internals import is_nn_module
 from torchshim.errors import TraceError
 from torchshim.jit.activation import Activation
 from torchshim.jit.module import Module
 from torchshim.jit.module_builder import ModuleBuilder
 from torchshim.jit.sharing import native_module
+from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.assignments import Assignments
-from torchshim.tracing.example import Arguments
 from torchshim.tracing.layer_calls import parameter_names
 from torchshim.tracing.mirror import AttributesOf, Mirror
-from torchshim.tracing.session import TracingSession
+from torchshim.tracing.tracing_session import TracingSession
 
 
 def require_traceable(function: object) -> None:

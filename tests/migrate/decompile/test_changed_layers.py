@@ -14,8 +14,8 @@ from support import archive_of, scripted, stock
 from torch import nn
 
 import torchshim
+from torchshim.migrate.decompile.ir_reader import read_program
 from torchshim.migrate.decompile.pipeline import PASSES, run_passes
-from torchshim.migrate.decompile.reading import read_program
 from torchshim.migrate.decompile.stock.layers import recognise_layers
 
 SEED = int(os.environ.get("TORCHSHIM_CHANGED_LAYERS_SEED", "0"))

@@ -15,7 +15,7 @@ import zoo
 from decompiling import imported
 
 import torchshim as ts
-from torchshim.migrate.decompile import folders
+from torchshim.migrate.decompile import folder_swap
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -57,8 +57,8 @@ def assert_tidy(root):
 
 
 def replace(out, files, overwrite=True):
-    folders.require_free(out, overwrite, None)
-    with folders.replacing_model(out, overwrite) as new:
+    folder_swap.require_free(out, overwrite, None)
+    with folder_swap.replacing_model(out, overwrite) as new:
         write(new, files)
 
 
@@ -120,9 +120,9 @@ def refusing(*_, **__):
 def test_a_file_system_may_lack_links_and_locks(tmp_path, monkeypatch, lack):
     write(tmp_path, OLD | MINE)
     if lack == "exchange":
-        monkeypatch.setattr(folders, "_exchange", lambda *_: False)
+        monkeypatch.setattr(folder_swap, "_exchange", lambda *_: False)
     else:
-        monkeypatch.setattr(folders.fcntl if lack == "flock" else os, lack, refusing)
+        monkeypatch.setattr(folder_swap.fcntl if lack == "flock" else os, lack, refusing)
     replace(tmp_path, NEW)
     assert visible(tmp_path) == NEW | MINE
     assert_tidy(tmp_path)
@@ -141,13 +141,13 @@ def test_a_link_of_the_users_is_replaced_and_its_target_kept(tmp_path):
 @pytest.mark.parametrize("exists", [False, True])
 def test_of_two_runs_without_force_one_fails(tmp_path, exists):
     out = tmp_path if exists else tmp_path / "out"
-    folders.require_free(out, False, None)
-    with folders.replacing_model(out, False) as new:
+    folder_swap.require_free(out, False, None)
+    with folder_swap.replacing_model(out, False) as new:
         write(new, NEW)
         with pytest.raises(FileExistsError, match="another run"):
             ts.decompile(zoo.archive("script_function"), out)
     # This run passed its first check before the other one began.
-    with pytest.raises(FileExistsError, match="--force"), folders.replacing_model(out, False):
+    with pytest.raises(FileExistsError, match="--force"), folder_swap.replacing_model(out, False):
         pass
     assert visible(out) == NEW
     assert_tidy(tmp_path)

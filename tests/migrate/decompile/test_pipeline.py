@@ -5,8 +5,8 @@ import zoo
 
 import torchshim as ts
 from torchshim.migrate.decompile.ir import TENSOR, Var
+from torchshim.migrate.decompile.ir_reader import read_program
 from torchshim.migrate.decompile.pipeline import PASSES, Pass, run_passes
-from torchshim.migrate.decompile.reading import read_program
 from torchshim.migrate.decompile.rewrites.loops import restore_loops
 
 

@@ -138,10 +138,10 @@ def test_a_full_disk_is_an_error_and_no_crash(tmp_path):
 
 
 def test_a_wrong_translation_is_caught_by_the_example(tmp_path, monkeypatch):
-    from torchshim.migrate.decompile import publishing
+    from torchshim.migrate.decompile import folder_writer
 
-    formatted = publishing.formatted
-    monkeypatch.setattr(publishing, "formatted", lambda code: formatted(code).replace("+=", "="))
+    formatted = folder_writer.formatted
+    monkeypatch.setattr(folder_writer, "formatted", lambda code: formatted(code).replace("+=", "="))
     with pytest.raises(ts.TorchError, match=r"is wrong for float32\[2, 4\]"):
         ts.decompile(zoo.archive("state_buffer"), tmp_path / "out", example_inputs=X)
     assert listing(tmp_path) == {}

@@ -11,8 +11,8 @@ from torch import nn
 
 import torchshim
 from torchshim.migrate.decompile.ir import Layer
+from torchshim.migrate.decompile.ir_reader import read_program
 from torchshim.migrate.decompile.pipeline import PASSES, run_passes
-from torchshim.migrate.decompile.reading import read_program
 
 INDICES = "indices"
 # Each constructor call, and the shapes of its inputs.
@@ -502,7 +502,7 @@ def test_recognising_does_not_import_the_compiler(tmp_path):
     code = """
         import sys, torchshim
         from torchshim.migrate.decompile.pipeline import PASSES, run_passes
-        from torchshim.migrate.decompile.reading import read_program
+        from torchshim.migrate.decompile.ir_reader import read_program
 
         program = read_program(torchshim.load(sys.argv[1]))
         run_passes(program, PASSES)

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from torchshim._torch import is_unused
 from torchshim.compat.compiler.inheritance import inherited_method
 from torchshim.compat.compiler.scope import UNKNOWN, Scope, expression, refused
+from torchshim.compat.torch_internals import is_unused
 
 _COUNTS = ("len", "abs", "size", "numel", "dim")
 _READERS = ("get", "keys", "values", "items", "index", "count", "copy")

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from torchshim._torch import is_ignored
 from torchshim.compat.compiler.dialect import rewrite
 from torchshim.compat.compiler.overrides import inline_decorators
 from torchshim.compat.compiler.scope import ADDED_GLOBALS, Marks
+from torchshim.compat.torch_internals import is_ignored
 
 _lock = threading.RLock()
 

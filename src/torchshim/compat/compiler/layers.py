@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchshim._memory import is_out_of_memory
-from torchshim._torch import is_exported, is_ignored
+from torchshim._common.out_of_memory import is_out_of_memory
 from torchshim.compat.compiler.aliases import restore_aliases
 from torchshim.compat.compiler.diagnostics import CompileError, Diagnostic, diagnostic, place_of
 from torchshim.compat.compiler.frontend import rewriting
@@ -21,6 +20,7 @@ from torchshim.compat.compiler.graph_checks import require_same_meaning
 from torchshim.compat.compiler.overrides import require_plain_calls
 from torchshim.compat.compiler.scope import Marks
 from torchshim.compat.compiler.stand_ins import StandIns
+from torchshim.compat.torch_internals import is_exported, is_ignored
 from torchshim.jit.module import Module
 from torchshim.jit.sharing import native_module
 

@@ -13,14 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from torchshim._torch import (
-    hidden_from_dynamo,
-    is_ignored,
-    is_tracing,
-    is_unused,
-    script_error_class,
-    set_compiled_form,
-)
+from torchshim._common.torch_internals import hidden_from_dynamo, is_tracing, script_error_class
 from torchshim.compat.archives import refuse_saving
 from torchshim.compat.scripted.call_hook import hooked
 from torchshim.compat.scripted.trace_guard import TraceGuard
@@ -35,6 +28,7 @@ from torchshim.compat.scripted.values import (
     require_same_meaning,
     with_declared_types,
 )
+from torchshim.compat.torch_internals import is_ignored, is_unused, set_compiled_form
 
 # What these give in compiled code, by the `id` of the function.
 _CONSTANT = {

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from torchshim._checks import MAX_NESTING, is_from
-from torchshim._torch import is_exported, is_ignored
+from torchshim._common.argument_checks import MAX_NESTING, is_from
 from torchshim.compat.archives import refuse_saving
 from torchshim.compat.scripted.functions import ScriptedFunction, prepared
 from torchshim.compat.scripted.user_code import is_script_class, is_user_function
 from torchshim.compat.scripted.values import copied
+from torchshim.compat.torch_internals import is_exported, is_ignored
 from torchshim.jit.sharing import native_module
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchshim._frames import first_frame_outside, package_prefix
-from torchshim._trees import leaves
+from torchshim._common.stack_frames import first_frame_outside, package_prefix
+from torchshim._common.trees import leaves
 from torchshim.compat.scripted.user_code import branches, is_user_file, names_in, user_forward
 from torchshim.errors import TraceError
 

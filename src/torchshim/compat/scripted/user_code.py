@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from torchshim._frames import library_prefixes
+from torchshim._common.stack_frames import library_prefixes
 
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))

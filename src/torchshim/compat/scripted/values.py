@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
-from torchshim._torch import is_tracing, is_unused
+from torchshim._common.torch_internals import is_tracing
 from torchshim.compat.scripted.user_code import is_script_class, reachable
+from torchshim.compat.torch_internals import is_unused
 from torchshim.errors import TorchShimError
 
 _DECLARED = re.compile(r"(?:Optional\[)?(?:(float|int)\]?(?: \| None)?$|([Ll]ist)\[)")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim._arrays import torch_dtype_name
+from torchshim._common.numpy_arrays import torch_dtype_name
 from torchshim.data.columns import Column
 from torchshim.data.guards import Guards
 from torchshim.data.layout import Layout

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
 from torchshim.data.adapters.planner import Planner
 from torchshim.data.adapters.routes import kinds_of, with_routes
 from torchshim.data.columns import Column
+from torchshim.data.dataset_snapshot import DatasetSnapshot
 from torchshim.data.indices import MAX_SPELLED_OUT_ROWS
 from torchshim.data.layout import Layout, RowCheck
 from torchshim.data.layout_reader import LayoutReader
 from torchshim.data.program import Program, Source
 from torchshim.data.refusal import NotNative
-from torchshim.data.snapshot import Snapshot
 
 _MAX_UNLIKE_PIECES = 16  # each has its own cost in every batch
 _SAME_FIELDS = "Give all of them the same fields, types, dtypes and shapes."
@@ -110,7 +110,7 @@ class _Pieces(Source):
             return parts[0]
         return [_merged(alike, places, len(rows)) for alike in zip(*parts, strict=True)]
 
-    def copied(self, snapshot: Snapshot) -> _Pieces:
+    def copied(self, snapshot: DatasetSnapshot) -> _Pieces:
         return _Pieces([reader.layout.copied(snapshot) for reader in self._readers], self._starts)
 
 

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchshim._checks import overrides
-from torchshim._torch import collates_tensors_as_usual
+from torchshim._common.argument_checks import overrides
 from torchshim.data.adapters import arrays, concat, stack, subset, tensor_datasets
 from torchshim.data.adapters.planner import Planner
 from torchshim.data.adapters.routes import with_routes
@@ -19,7 +18,8 @@ from torchshim.data.layout_reader import LayoutReader
 from torchshim.data.python_dataset import ROW_READERS
 from torchshim.data.refusal import NotNative
 from torchshim.data.tensor_dataset import TensorDataset, is_frame
-from torchshim.data.translation import collators, entry
+from torchshim.data.torch_internals import collates_tensors_as_usual
+from torchshim.data.translation import collators, translate
 
 Adapter = Callable[[Any, Planner], Layout]
 
@@ -39,7 +39,7 @@ def _translated(dataset: Any, planner: Planner) -> Layout:
     if planner.collate_fn is data.default_convert:
         raise NotNative("the dataset gets whole lists of indices", "Set batch_size instead.")
     planner.note_translation()
-    return entry.translate(
+    return translate.translate(
         dataset, planner, planner.index, planner.collate_fn, planner.makes_trials
     )
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from torchshim._checks import is_from
+from torchshim._common.argument_checks import is_from
 from torchshim.data.cursor import EpochShift
 from torchshim.data.variables import epoch_of, has_state, set_epoch
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchshim._checks import is_from
+from torchshim._common.argument_checks import is_from
 from torchshim.data.reachable import reachable
 
 

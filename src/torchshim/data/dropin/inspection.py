@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim._checks import overrides
+from torchshim._common.argument_checks import overrides
+from torchshim.data.batch_iterator import Transform
 from torchshim.data.dropin import known_samplers
 from torchshim.data.dropin.reading_mode import Mode
 from torchshim.data.dropin.sampler_attributes import SamplerAttributes
 from torchshim.data.dropin.sampler_chain import attributes_of, samplers_in
 from torchshim.data.dropin.torch_iterators import index_sampler_of, is_stream, seed_generator_of
 from torchshim.data.generators import GLOBAL_NAMES
-from torchshim.data.passes import Transform
 from torchshim.data.ranks import this_rank
 from torchshim.data.samplers import Sampler
 from torchshim.data.variables import Variables, epoch_of, has_state, variables_of_dataset

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
 from torchshim.data.dropin import known_samplers
 from torchshim.data.dropin.epochs import Epochs
 from torchshim.data.dropin.order import Mark, Order, OrderDiffers

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
 from torchshim._native.library import check, ffi, lib
-from torchshim._torch import generator_impl
+from torchshim.data.torch_internals import generator_impl
 
 _DRAWS_AT_ONCE = 32  # of RandomSampler, with replacement
 _CHUNK = 2**16

@@ -9,19 +9,19 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
+from torchshim.data.batch_iterator import Transform, checked_transform, transformed
 from torchshim.data.cursor import Progress
 from torchshim.data.dropin.inspection import Inspection
 from torchshim.data.dropin.loader_pass import LoaderPass
-from torchshim.data.dropin.opening import Opener
+from torchshim.data.dropin.opener import Opener
 from torchshim.data.dropin.readers import Reader
 from torchshim.data.dropin.reading_mode import Mode, mode_of
+from torchshim.data.dropin.resume_state import ResumeState, replayed_order
 from torchshim.data.dropin.resumer import Resumer
 from torchshim.data.dropin.sampler_chain import samplers_in
-from torchshim.data.dropin.saved import Saved, replayed_order
 from torchshim.data.frameworks.accelerate import watch_accelerate
 from torchshim.data.frameworks.distributed_checkpoint import watch_distributed_checkpoint
 from torchshim.data.gathering import Gathering
-from torchshim.data.passes import Transform, checked_transform, transformed
 from torchshim.data.python_dataset import Collate
 from torchshim.data.randomness import saved_randomness
 from torchshim.data.samplers import Sampler
@@ -272,7 +272,9 @@ class DataLoader(data.DataLoader[T_co]):
         """Makes the next pass skip that many batches of whatever order it draws."""
         resumer = self._torchshim.resumer
         randomness = saved_randomness(resumer.inspection.rank, {})
-        resumer.load(Saved(randomness, replayed_order({}, {}, batches, batches), batches=batches))
+        resumer.load(
+            ResumeState(randomness, replayed_order({}, {}, batches, batches), batches=batches)
+        )
 
     def _copy_with(self, dataset: Any, **arguments: Any) -> DataLoader[Any]:
         copy = DataLoader[Any](dataset, **arguments)

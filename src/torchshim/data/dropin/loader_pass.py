@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from torchshim.data.batch_iterator import BatchIterator
 from torchshim.data.cursor import Progress
 from torchshim.data.dropin.readers import Reader
 from torchshim.data.dropin.resumer import Resumer
-from torchshim.data.passes import Pass
 
 
-class LoaderPass(Pass):
+class LoaderPass(BatchIterator):
     def __init__(self, loader: Any) -> None:
         self._resumer: Resumer = loader._torchshim.resumer
         # A subclass may keep its pass in an attribute, and must still be freed at once.

@@ -6,13 +6,13 @@ from torch.utils.data import DistributedSampler
 
 from torchshim.data.dropin.inspection import Inspection
 from torchshim.data.dropin.order import Mark
-from torchshim.data.dropin.saved import Saved
+from torchshim.data.dropin.resume_state import ResumeState
 from torchshim.data.dropin.worker import stream_mark_in
 from torchshim.data.samplers import Sampler
 from torchshim.data.variables import only_generators
 
 
-def usable_mark(saved: Saved, loader: Inspection, restored: set[str]) -> Mark:
+def usable_mark(saved: ResumeState, loader: Inspection, restored: set[str]) -> Mark:
     """Of another rank's reader, only generators are of use, and only if seeded as this rank's."""
     mark = saved.reader
     if saved.randomness["rank"] == loader.rank:
@@ -23,7 +23,9 @@ def usable_mark(saved: Saved, loader: Inspection, restored: set[str]) -> Mark:
     return {key: value for key, value in mark.items() if key != "stream"} | {"workers": workers}
 
 
-def require_same_order(saved: Saved, order: Mark, loader: Inspection, restored: set[str]) -> None:
+def require_same_order(
+    saved: ResumeState, order: Mark, loader: Inspection, restored: set[str]
+) -> None:
     """Raises ValueError unless the saved count of batches says where this rank stood."""
     uses = {*order["uses"], *saved.reader.get("stream", {}).get("uses", ())}
     if any(stream_mark_in(mark).get("uses") for mark in saved.reader.get("workers", ())):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from typing import Any, NamedTuple
 
-from torchshim._torch import pinned
 from torchshim.data.cursor import Progress
+from torchshim.data.dataset_snapshot import NoSnapshot
 from torchshim.data.dropin.known_order import KnownOrder
 from torchshim.data.dropin.order import Mark, Order
 from torchshim.data.dropin.streams import Stream
@@ -23,7 +23,7 @@ from torchshim.data.dropin.torch_iterators import (
 )
 from torchshim.data.gathering import FrozenGathering, Gathering
 from torchshim.data.indices import unpacked_rows
-from torchshim.data.snapshot import NoSnapshot
+from torchshim.data.torch_internals import pinned
 from torchshim.data.variables import Variables, variables_of_dataset
 
 _MAX_PLANNED_BATCHES = 1024

@@ -10,13 +10,13 @@ import torch
 from torch.utils import data
 
 from torchshim.data.adapters.registry import Plan
+from torchshim.data.dataset_snapshot import DatasetSnapshot, NoSnapshot
 from torchshim.data.dropin.known_samplers import is_stock_batching
 from torchshim.data.dropin.sampler_chain import samplers_in
 from torchshim.data.dropin.torch_iterators import has_own_iterator, index_sampler_of, keeps_workers
 from torchshim.data.gathering import Gathering
 from torchshim.data.indices import is_row_number, type_of_index
 from torchshim.data.refusal import NotNative, line_of, name_of
-from torchshim.data.snapshot import NoSnapshot, Snapshot
 from torchshim.data.variables import epoch_of, has_state
 
 # Handing a smaller batch over from another thread takes longer than making it.
@@ -74,7 +74,7 @@ def _why_processes(loader: Any) -> str | None:
 
 def _with_workers(loader: Any, plan: Plan) -> Mode:
     assert plan.reader is not None
-    layout, snapshot = plan.reader.layout, Snapshot()
+    layout, snapshot = plan.reader.layout, DatasetSnapshot()
     if not plan.is_stock:
         try:
             layout.copied(snapshot)

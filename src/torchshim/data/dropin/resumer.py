@@ -12,11 +12,11 @@ from typing import Any
 from torchshim.data.cursor import Cursor, Progress, Resume
 from torchshim.data.dropin.epochs import Epochs
 from torchshim.data.dropin.inspection import Inspection
-from torchshim.data.dropin.opening import Opener
+from torchshim.data.dropin.opener import Opener
 from torchshim.data.dropin.order import ElasticOrder, Order
 from torchshim.data.dropin.readers import Reader
+from torchshim.data.dropin.resume_state import ResumeState
 from torchshim.data.dropin.sampler_attributes import SamplerAttributes
-from torchshim.data.dropin.saved import Saved
 from torchshim.data.dropin.state_format import from_state, to_state
 from torchshim.data.generators import GLOBAL_NAMES
 from torchshim.data.randomness import Randomness
@@ -30,17 +30,17 @@ def _has_had_all(sampler: Any, batches: int) -> bool:
     return False
 
 
-def _gone_back(latest: Saved, progress: Progress, batches: int, in_step: bool) -> Saved:
+def _gone_back(latest: ResumeState, progress: Progress, batches: int, in_step: bool) -> ResumeState:
     if batches not in dict(progress.history) or (progress.finished and batches == progress.handed):
         return latest
     first, *rest = (each for count, each in progress.history if count >= batches)
     rest += [] if in_step or batches == progress.handed else [latest]
     later = [only(each.randomness["now"], *GLOBAL_NAMES) for each in rest]
-    saved: Saved = dataclasses.replace(first, randomness=first.randomness | {"later": later})
+    saved: ResumeState = dataclasses.replace(first, randomness=first.randomness | {"later": later})
     return saved
 
 
-def _require_same_workers(saved: Saved, loader: Inspection) -> None:
+def _require_same_workers(saved: ResumeState, loader: Inspection) -> None:
     is_known = saved.is_under_way and saved.reader.keys() & {"stream", "workers"}
     workers = len(saved.reader.get("workers", ()))
     if loader.is_stream and is_known and workers != loader.workers:
@@ -58,9 +58,9 @@ class Resumer:
         self.randomness = Randomness(inspection.variables)
         self._splits, self._are_splits_current = Splits(inspection.split_roots), True
         self._readers = weakref.WeakKeyDictionary[Progress, Reader]()
-        self.loaded: Saved | None = None
+        self.loaded: ResumeState | None = None
         self.loads = 0
-        self._resumed: tuple[Progress, Saved] | None = None
+        self._resumed: tuple[Progress, ResumeState] | None = None
         self.later: list[Snapshot] = []  # to restore before the next reads, in reverse order
         self.keeps_history = False
         self.before_step: Snapshot = {}  # all the history there is, if reading draws nothing
@@ -84,11 +84,11 @@ class Resumer:
     def _reader_of(self, progress: Progress | None) -> Reader | None:
         return None if progress is None else self._readers.get(progress)
 
-    def capture(self, progress: Progress | None) -> Saved:
+    def capture(self, progress: Progress | None) -> ResumeState:
         seen, reader = self.inspection, self._reader_of(progress)
         if reader is None and self.loaded is not None:
             return self.loaded
-        saved = Saved(self.randomness.saved(seen.rank), part_length=self.cursor.part_length)
+        saved = ResumeState(self.randomness.saved(seen.rank), part_length=self.cursor.part_length)
         if not self._are_splits_current:
             self._splits.refresh(seen.split_roots)
             self._are_splits_current = True
@@ -104,7 +104,7 @@ class Resumer:
             saved.attributes = [each.changed() for each in self._attributes]
         return saved
 
-    def _add_pass(self, saved: Saved, progress: Progress, reader: Reader) -> None:
+    def _add_pass(self, saved: ResumeState, progress: Progress, reader: Reader) -> None:
         order, received = reader.feed.order, reader.received(progress)
         saved.reader, saved.epoch = reader.mark(progress), order.epoch
         if saved.next_epoch == (order.epoch if progress.finished else order.epoch_as_left):
@@ -141,7 +141,7 @@ class Resumer:
             self.randomness.note_pause()
         return to_state(saved, self.inspection)
 
-    def _before_latest_batch(self, progress: Progress, in_step: bool) -> Saved:
+    def _before_latest_batch(self, progress: Progress, in_step: bool) -> ResumeState:
         """A batch is kept pending until the next is read, in case the loop fails on it."""
         with progress.lock:
             failed, progress.failed = progress.failed, 1
@@ -160,7 +160,7 @@ class Resumer:
         saved.reader |= {"may_resume_itself": True} if stream_may_resume_itself else {}
         self.load(saved)
 
-    def load(self, saved: Saved) -> None:
+    def load(self, saved: ResumeState) -> None:
         seen, randomness = self.inspection, saved.randomness
         if randomness["rank"] == seen.rank or seen.samplers_rank is not None:
             self._splits.require_same(saved.splits, seen.split_roots)
@@ -179,7 +179,7 @@ class Resumer:
         self._load_epochs(saved)
         self.epochs.claim()
 
-    def _load_epochs(self, saved: Saved) -> None:
+    def _load_epochs(self, saved: ResumeState) -> None:
         if saved.next_epoch is not None or saved.epoch is None:
             self.epochs.load(saved.next_epoch, None)
         elif saved.is_under_way:
@@ -192,7 +192,7 @@ class Resumer:
             self.loaded = dataclasses.replace(self.loaded, is_left=True)
             self._load_epochs(self.loaded)
 
-    def _is_same_pass(self, saved: Saved) -> bool:
+    def _is_same_pass(self, saved: ResumeState) -> bool:
         if (ours := self.inspection.our_sampler) is not None:
             start = ours._next_start()
             is_begun = saved.is_under_way and start.epoch == saved.reader.get("epoch", start.epoch)
@@ -208,7 +208,7 @@ class Resumer:
             return order.is_past()
         return self.epochs.meant() not in (None, order.epoch)
 
-    def _only_peeked_at(self) -> Saved | None:
+    def _only_peeked_at(self) -> ResumeState | None:
         """A look at one batch between loading a state and the loop does not use the state up."""
         if self._resumed is None or self.peek_length is None:
             return None
@@ -228,7 +228,7 @@ class Resumer:
             ours._cursor.newest = None  # workers may have read it to its end
         return saved
 
-    def _had_no_batch_to_take(self, saved: Saved) -> bool:
+    def _had_no_batch_to_take(self, saved: ResumeState) -> bool:
         """Whether the loop has opened the saved pass and left it unread, since it was at its end.
 
         In `zip(a, b)`, the end of `a` is the end of `b` too.

@@ -12,11 +12,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from torchshim._checks import instance
+from torchshim._common.argument_checks import instance
 from torchshim.data.cursor import Place, Resume
 from torchshim.data.dropin import state_version_1
 from torchshim.data.dropin.inspection import Inspection
-from torchshim.data.dropin.saved import Saved
+from torchshim.data.dropin.resume_state import ResumeState
 from torchshim.data.encoding import packed, unpacked
 from torchshim.data.randomness import saved_randomness
 from torchshim.data.ranks import GivenRanks
@@ -29,7 +29,7 @@ _KIND = "DataLoader"
 _SAMPLER_STATE = "state sampler "
 
 
-def _summary(saved: Saved) -> dict[str, Any]:
+def _summary(saved: ResumeState) -> dict[str, Any]:
     order = saved.order if saved.is_under_way else None
     return {
         "under_way": saved.is_under_way,
@@ -43,7 +43,7 @@ def _without_sampler_states(snapshot: Snapshot) -> Snapshot:
     return {name: value for name, value in snapshot.items() if not name.startswith(_SAMPLER_STATE)}
 
 
-def _details(saved: Saved) -> dict[str, Any]:
+def _details(saved: ResumeState) -> dict[str, Any]:
     details = vars(saved) | {"randomness": saved.randomness.copy()}
     details["randomness"]["now"] = _without_sampler_states(saved.randomness["now"])
     if saved.order is not None:
@@ -54,14 +54,14 @@ def _details(saved: Saved) -> dict[str, Any]:
     return details
 
 
-def _from_details(details: dict[str, Any]) -> Saved:
-    saved = Saved(**details)
+def _from_details(details: dict[str, Any]) -> ResumeState:
+    saved = ResumeState(**details)
     if saved.order is not None and isinstance(pending := saved.order["pending"], dict):
         saved.order["pending"] = range(pending["from"], saved.order["drawn"])
     return saved
 
 
-def _sampler_states(saved: Saved, loader: Inspection) -> dict[str, Any]:
+def _sampler_states(saved: ResumeState, loader: Inspection) -> dict[str, Any]:
     now = saved.randomness["now"]
     moments = {"opened": saved.order["opened"] if saved.order else now, "now": now}
     return {
@@ -73,7 +73,7 @@ def _sampler_states(saved: Saved, loader: Inspection) -> dict[str, Any]:
     }
 
 
-def to_state(saved: Saved, loader: Inspection) -> dict[str, Any]:
+def to_state(saved: ResumeState, loader: Inspection) -> dict[str, Any]:
     if (ours := loader.our_sampler) is not None:
         return _to_sampler_state(saved, ours)
     settings, details = json.dumps(loader.settings()), packed(_details(saved))
@@ -84,7 +84,7 @@ def to_state(saved: Saved, loader: Inspection) -> dict[str, Any]:
     return state | {"epochs": "", f"rank_{saved.randomness['rank']}": own}
 
 
-def _to_sampler_state(saved: Saved, sampler: Sampler) -> dict[str, Any]:
+def _to_sampler_state(saved: ResumeState, sampler: Sampler) -> dict[str, Any]:
     """Its details are those of the bound loader's state, so that each loader takes the other's."""
     details: dict[str, Any] = {} if saved.splits == [{}] else {"splits": saved.splits}
     if details and sampler.num_replicas == 1:
@@ -94,17 +94,17 @@ def _to_sampler_state(saved: Saved, sampler: Sampler) -> dict[str, Any]:
     return state_at(Place(*saved.place or (0, 0)), sampler._order_key(), details)
 
 
-def _from_sampler_state(state: Mapping[str, Any], sampler: Sampler, rank: int) -> Saved:
+def _from_sampler_state(state: Mapping[str, Any], sampler: Sampler, rank: int) -> ResumeState:
     resume: Resume
     resume, details = read_state(state, sampler._order_key(), sampler.size)
     randomness = saved_randomness(rank, {})
     randomness |= {key: details[key] for key in randomness if key in details}
-    saved = _from_details(details["pass"]) if "pass" in details else Saved({})
+    saved = _from_details(details["pass"]) if "pass" in details else ResumeState({})
     place, splits = (resume.epoch, resume.position), details.get("splits", [{}])
     return dataclasses.replace(saved, randomness=randomness, place=place, splits=splits)
 
 
-def _read(state: Mapping[str, Any], loader: Inspection) -> Saved:
+def _read(state: Mapping[str, Any], loader: Inspection) -> ResumeState:
     theirs = instance("the state's settings", state_version_1.parsed(state, "settings"), dict)
     for key, ours in loader.settings().items():
         if (other := theirs.get(key)) != ours:
@@ -129,7 +129,7 @@ def _read(state: Mapping[str, Any], loader: Inspection) -> Saved:
     return saved
 
 
-def from_state(state: Mapping[str, Any], loader: Inspection) -> Saved:
+def from_state(state: Mapping[str, Any], loader: Inspection) -> ResumeState:
     """Raises ValueError if the state is damaged, or from a loader with other batches."""
     if loader.our_sampler is not None:
         return _from_sampler_state(state, loader.our_sampler, loader.rank)

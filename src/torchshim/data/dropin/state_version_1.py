@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from torchshim._checks import flag, instance, integer
-from torchshim._frames import user_stacklevel
+from torchshim._common.argument_checks import flag, instance, integer
+from torchshim._common.stack_frames import user_stacklevel
 from torchshim.data.dropin.inspection import Inspection
+from torchshim.data.dropin.resume_state import ResumeState, replayed_order
 from torchshim.data.dropin.sampler_chain import attributes_of
-from torchshim.data.dropin.saved import Saved, replayed_order
 from torchshim.data.generators import is_generator
 from torchshim.data.randomness import saved_randomness
 from torchshim.data.variables import Snapshot, only
@@ -47,7 +47,7 @@ def _snapshot(loader: Inspection, epochs: Any, own: Any, shared: Any) -> Snapsho
     return snapshot | {f"epoch {i}": epoch for i, epoch in enumerate(epochs)}
 
 
-def read(state: Mapping[str, Any], rank: int, own: Any, loader: Inspection) -> Saved:
+def read(state: Mapping[str, Any], rank: int, own: Any, loader: Inspection) -> ResumeState:
     """`own` is the entry of `rank`, which only a loader with a random order had."""
     generators: list[Any] = [([], [])] * 3
     checks = [None, None]
@@ -58,7 +58,7 @@ def read(state: Mapping[str, Any], rank: int, own: Any, loader: Inspection) -> S
     batches = integer("the state's batches", state["batches"])
     drawn = integer("the state's drawn", state["drawn"], batches)
     epoch = state["epoch"]
-    saved = Saved(saved_randomness(rank, now), batches=batches)
+    saved = ResumeState(saved_randomness(rank, now), batches=batches)
     if epoch is not None:
         saved.epoch = integer("the state's epoch", epoch, -(2**63))
         latest = next((each for each in only(now, "epoch").values() if each is not None), epoch)

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torchshim._frames import user_stacklevel
+from torchshim._common.stack_frames import user_stacklevel
 from torchshim.data.dropin import hub_streams
 from torchshim.data.dropin.batch_checksum import batch_checksum
 from torchshim.data.dropin.draw_log import DrawLog

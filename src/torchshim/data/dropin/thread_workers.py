@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from torchshim._native.library import check, lib
-from torchshim._torch import pinned
 from torchshim.data.dropin.reading_mode import BACKGROUND_BYTES
 from torchshim.data.dropin.torch_iterators import OwnIterator, captured_error
 from torchshim.data.dropin.worker import Report, Task
 from torchshim.data.gathering import FrozenGathering
 from torchshim.data.generators import set_state, state_of
 from torchshim.data.indices import packed_rows
+from torchshim.data.torch_internals import pinned
 
 
 def _begin_thread(device: int | None) -> None:

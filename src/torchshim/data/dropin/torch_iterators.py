@@ -10,7 +10,7 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, dataloader, graph_settings
 
-from torchshim._checks import overrides
+from torchshim._common.argument_checks import overrides
 from torchshim.data.generators import copy_with_state, state_of
 
 _is_profiling = torch._C._autograd._profiler_enabled

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from torchshim._torch import pinned
 from torchshim.data.dropin.order import Mark
 from torchshim.data.dropin.streams import Stream
 from torchshim.data.dropin.torch_iterators import captured_error, replace_fetchers
 from torchshim.data.gathering import Gathering
 from torchshim.data.generators import GLOBAL_NAMES
+from torchshim.data.torch_internals import pinned
 from torchshim.data.variables import only, variables_of_dataset
 
 Task = tuple[int, Any] | None

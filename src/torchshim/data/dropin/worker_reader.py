@@ -7,6 +7,7 @@ import dataclasses
 from typing import Any
 
 from torchshim.data.cursor import Progress
+from torchshim.data.dataset_snapshot import NoSnapshot
 from torchshim.data.dropin.order import Mark, Order
 from torchshim.data.dropin.readers import Feed, Reader, Start
 from torchshim.data.dropin.reading_mode import Mode
@@ -21,7 +22,6 @@ from torchshim.data.dropin.torch_iterators import (
 )
 from torchshim.data.dropin.worker import Report, WorkerStart
 from torchshim.data.gathering import FrozenGathering, Gathering
-from torchshim.data.snapshot import NoSnapshot
 
 
 class _WorkerFeed(Feed):

@@ -17,7 +17,7 @@ from torchshim.data.refusal import NotNative, name_of
 from torchshim.data.translation import (
     arithmetic,
     casts,
-    frames,
+    dataframes,
     indexing,
     reductions,
     series,
@@ -101,15 +101,15 @@ def _convert(trace: Trace, function: Any, given: list[Any], named: dict[str, Any
     value, convert = given[0], _with_constants(trace, function, given, named)
     dtypes = *given[1:], named.get("dtype")
     has_dtype = isinstance(function, type) or any(each is not None for each in dtypes)
-    if isinstance(value, frames.Selection):
-        return frames.converted(convert, value)
+    if isinstance(value, dataframes.Selection):
+        return dataframes.converted(convert, value)
     if isinstance(value, series.ComputedRow) and function in (np.array, np.asarray):
         value = value.values
     if type(value) in (list, tuple):
-        if function is np.array and any(isinstance(each, frames.Selection) for each in value):
-            as_array = functools.partial(frames.converted, lambda row: convert([row])[0])
+        if function is np.array and any(isinstance(each, dataframes.Selection) for each in value):
+            as_array = functools.partial(dataframes.converted, lambda row: convert([row])[0])
             value = trace.own(
-                [as_array(x) if isinstance(x, frames.Selection) else x for x in value]
+                [as_array(x) if isinstance(x, dataframes.Selection) else x for x in value]
             )
         return shapes.lifted_list(trace, convert, value, has_dtype)
     if not isinstance(value, Varying):

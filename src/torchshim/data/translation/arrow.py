@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
 from torchshim.data.columns import Column, ColumnReader
 from torchshim.data.refusal import NotNative, name_of
 from torchshim.data.tables import numbers_in_arrow

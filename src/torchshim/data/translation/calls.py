@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchshim._checks import is_from
+from torchshim._common.argument_checks import is_from
 from torchshim.data.guards import MISSING
 from torchshim.data.refusal import NotNative, name_of
 from torchshim.data.translation import (
     arithmetic,
     array_calls,
     containers,
-    frames,
+    dataframes,
     objects,
     reductions,
     series,
@@ -100,7 +100,7 @@ class Calls:
         """What the user's code would see in the place of one of the translator's values."""
         if isinstance(value, Varying):
             return value.inspect()
-        return value.example if isinstance(value, frames.Selection) else value
+        return value.example if isinstance(value, dataframes.Selection) else value
 
     def _dict(self, cls: type, source: Any = (), /, **named: Any) -> Any:
         is_listed = type(source) in (list, tuple)
@@ -122,7 +122,7 @@ class Calls:
 
     def _optional(self, owner: Any, name: str) -> Any:
         shown, name = self._shown(owner), self._trace.constant(name)
-        if shown is not owner or isinstance(shown, ARRAYS) or frames.is_pandas(shown):
+        if shown is not owner or isinstance(shown, ARRAYS) or dataframes.is_pandas(shown):
             if (
                 isinstance(owner, Item)
                 and hasattr(shown, "__dict__")
@@ -135,7 +135,7 @@ class Calls:
     def attribute(self, owner: Any, name: str) -> Any:
         trace = self._trace
         wrapper, owner = owner, containers.unwrapped(trace, owner)
-        if name == "data" and owner is not wrapper and not frames.is_pandas(wrapper):
+        if name == "data" and owner is not wrapper and not dataframes.is_pandas(wrapper):
             return owner
         example = example_of(owner)
         if isinstance(owner, series.ComputedRow):
@@ -144,8 +144,8 @@ class Calls:
             raise NotNative(f"it uses `{owner.name}`, which has no translation")
         elif is_from("pandas", "Index", owner) and name == "get_loc":
             found = None
-        elif isinstance(owner, frames.Selection):
-            found = frames.attribute(owner, name)
+        elif isinstance(owner, dataframes.Selection):
+            found = dataframes.attribute(owner, name)
         elif isinstance(example, (*ARRAYS, np.generic)) or vision.is_pil(owner):
             found = array_calls.attribute(trace, owner, name)
         elif type(example) in (list, tuple, str, *DICTS):
@@ -193,10 +193,10 @@ class Calls:
             return self.call(np.asarray, [owner.values, *given], named)
         if is_from("pandas", "Index", owner):
             return trace.fixed(owner.get_loc(*map(trace.constant, given)))
-        if isinstance(owner, frames.Selection) and name in ("tolist", "to_list"):
+        if isinstance(owner, dataframes.Selection) and name in ("tolist", "to_list"):
             return series.as_list(trace, owner)
-        if isinstance(owner, frames.Selection):
-            return frames.call_method(owner, name, given, named)
+        if isinstance(owner, dataframes.Selection):
+            return dataframes.call_method(owner, name, given, named)
         if type(owner) is str and name in _OF_TEXT:
             return array_calls.of_constants(trace, getattr(str, name), [owner, *given], named)
         is_list_of_row = isinstance(owner, Varying) and type(example) is list and name == "copy"
@@ -246,7 +246,9 @@ class Calls:
         if (handler := array_calls.handler_of(function)) is not None:
             if not given and (first := next((k for k in _FIRST_ARGUMENTS if k in named), None)):
                 given = [named.pop(first)]
-            given = [frames.selection_of(trace, x) if frames.is_pandas(x) else x for x in given]
+            given = [
+                dataframes.selection_of(trace, x) if dataframes.is_pandas(x) else x for x in given
+            ]
             return handler(trace, function, given, named)
         if (stand_in := vision.transform_for(trace, function, given, named)) is not None:
             return vision.apply(trace, stand_in, given[:1], self.simply)

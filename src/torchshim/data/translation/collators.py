@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from torchshim._arrays import Array
-from torchshim._torch import collate_functions
+from torchshim._common.numpy_arrays import Array
 from torchshim.data.layout import Record, Structure
 from torchshim.data.refusal import NotNative, line_of, name_of
+from torchshim.data.torch_internals import collate_functions
 from torchshim.data.translation import casts
 from torchshim.data.translation.items import MAX_UNROLLED, Item, part_of_numbers
 from torchshim.data.translation.library_code import require_stock

@@ -11,14 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim._checks import is_from
-from torchshim._torch import submodules_of
+from torchshim._common.argument_checks import is_from
 from torchshim.data.guards import MISSING
 from torchshim.data.refusal import NotNative, name_of
-from torchshim.data.translation import arithmetic, arrow, frames, indexing, items, objects, series
+from torchshim.data.torch_internals import submodules_of
+from torchshim.data.translation import (
+    arithmetic,
+    arrow,
+    dataframes,
+    indexing,
+    items,
+    objects,
+    series,
+)
 from torchshim.data.translation.items import MAX_UNROLLED, Item
 from torchshim.data.translation.nodes import by_numpy, in_range
-from torchshim.data.translation.text import TextWindow
+from torchshim.data.translation.text_window import TextWindow
 from torchshim.data.translation.trace import DICTS, Trace, is_immutable
 from torchshim.data.translation.values import ARRAYS, Varying, is_integer, varies
 
@@ -39,7 +47,7 @@ def unwrapped(trace: Trace, value: Any) -> Any:
         return value.through(operator.attrgetter("data"))
     if type(value) in wrappers:
         return trace.guards.attribute(value, "data")
-    return frames.selection_of(trace, value) if frames.is_pandas(value) else value
+    return dataframes.selection_of(trace, value) if dataframes.is_pandas(value) else value
 
 
 def is_sequence(value: Any) -> bool:
@@ -71,7 +79,7 @@ def _of_objects(trace: Trace, array: Any, key: Any) -> Item:
     if (span := indexing.span_of_key(trace, key)).length is not None:
         raise NotNative("it takes a window of an array of objects", "Store numbers in it.")
     rows = in_range(span.start, 0, len(array) - 1)
-    return Item(trace, array[span.first], by_numpy(frames.ObjectColumn(array), rows))
+    return Item(trace, array[span.first], by_numpy(dataframes.ObjectColumn(array), rows))
 
 
 def _of_container(trace: Trace, owner: Any, key: Any) -> Any:
@@ -96,8 +104,8 @@ def _of_container(trace: Trace, owner: Any, key: Any) -> Any:
 def subscript(trace: Trace, owner: Any, key: Any, call: Call) -> Any:
     """`call(function, *arguments)` translates the `__getitem__` of any other object."""
     inner = unwrapped(trace, owner)
-    if isinstance(inner, (frames.Selection, frames.Indexer)):
-        return frames.subscript(inner, key)
+    if isinstance(inner, (dataframes.Selection, dataframes.Indexer)):
+        return dataframes.subscript(inner, key)
     if inner is not owner and not isinstance(key, str):
         raise NotNative(f"it indexes a {name_of(owner)} with a number", "Index each of its lists.")
     if isinstance(inner, Varying):
@@ -124,11 +132,11 @@ def subscript(trace: Trace, owner: Any, key: Any, call: Call) -> Any:
 
 
 def length(trace: Trace, value: Any, call: Call) -> int:
-    if frames.is_pandas(value):
+    if dataframes.is_pandas(value):
         return len(trace.guards.attribute(value, "index"))
     value = unwrapped(trace, value)
-    if isinstance(value, frames.Selection):
-        return int(frames.attribute(value, "shape")[0])
+    if isinstance(value, dataframes.Selection):
+        return int(dataframes.attribute(value, "shape")[0])
     if isinstance(value, Varying):
         if isinstance(value.example, (str, bytes)):
             raise NotNative("it uses the length of a text of the row")
@@ -155,7 +163,7 @@ def elements(trace: Trace, value: Any, call: Call) -> list[Any]:
         found = trace.members(submodules_of(value)).values()
     elif isinstance(value, Item) and type(value.example) is dict:
         found = value.inspect()
-    elif isinstance(value, frames.Selection):
+    elif isinstance(value, dataframes.Selection):
         found = series.cells_of(value)
     elif isinstance(value, (Varying, *ARRAYS)):
         is_sized = isinstance(value, Item) and is_sequence(value.example) and value.example
@@ -192,7 +200,7 @@ def truth(trace: Trace, value: Any, call: Call) -> bool:
         return bool(low)
     if is_immutable(value) or isinstance(value, ARRAYS):
         return bool(trace.constant(value))
-    if frames.is_pandas(value) or isinstance(value, frames.Selection):
+    if dataframes.is_pandas(value) or isinstance(value, dataframes.Selection):
         raise NotNative("it branches on the row", _BRANCH)
     if type(value) is torch.nn.Sequential:
         return bool(elements(trace, value, call))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
 from torchshim.data.refusal import NotNative
 from torchshim.data.translation.casts import cast, is_whole
 from torchshim.data.translation.nodes import (

@@ -17,12 +17,12 @@ from typing import Any
 from torchshim.data.guards import MISSING
 from torchshim.data.reachable import is_installed
 from torchshim.data.refusal import Line, NotNative
-from torchshim.data.translation import arithmetic, containers, frames, series, shapes
+from torchshim.data.translation import arithmetic, containers, dataframes, series, shapes
 from torchshim.data.translation.calls import Calls, unknown_call
 from torchshim.data.translation.items import joined_lists
 from torchshim.data.translation.nodes import current_line
 from torchshim.data.translation.source import syntax_of
-from torchshim.data.translation.text import TextWindow
+from torchshim.data.translation.text_window import TextWindow
 from torchshim.data.translation.trace import DICTS, Trace, is_immutable
 from torchshim.data.translation.values import ARRAYS, Varying, example_of
 
@@ -362,7 +362,9 @@ class _Frame:
         kinds = [type(example_of(each)) for each in (left, right)]
         if apply is operator.add and kinds == [list, list]:
             return joined_lists(self._trace, (left, right))
-        if any(isinstance(each, (frames.Selection, series.ComputedRow)) for each in (left, right)):
+        if any(
+            isinstance(each, (dataframes.Selection, series.ComputedRow)) for each in (left, right)
+        ):
             return series.binary(self._trace, apply, left, right)
         if apply is operator.or_ and type(left) is type(right) is dict:
             return self._trace.own(self._trace.members(left) | self._trace.members(right))
@@ -376,7 +378,7 @@ class _Frame:
             return containers.contains(self._trace, right, left) == isinstance(comparison, ast.In)
         has_none = left is None or right is None
         if isinstance(comparison, (ast.Is, ast.IsNot)):
-            if any(isinstance(each, (Varying, frames.Selection)) for each in (left, right)):
+            if any(isinstance(each, (Varying, dataframes.Selection)) for each in (left, right)):
                 left, right = (example_of(x) for x in (left, right))
                 if not has_none:
                     raise NotNative("it branches on the row")

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim._arrays import Array
-from torchshim._checks import is_from
+from torchshim._common.argument_checks import is_from
+from torchshim._common.numpy_arrays import Array
 from torchshim._native import _bridge
+from torchshim.data.dataset_snapshot import DatasetSnapshot, NoSnapshot
 from torchshim.data.program import Source
 from torchshim.data.refusal import NotNative, name_of
-from torchshim.data.snapshot import NoSnapshot, Snapshot
 from torchshim.data.translation.casts import cast
 from torchshim.data.translation.indexing import Span, span_of_key
 from torchshim.data.translation.nodes import (
@@ -77,7 +77,7 @@ class _ListSource(Source):
     def __call__(self, *arguments: Any) -> Any:
         return _read(self._root, arguments[0], self._path, self._form)
 
-    def copied(self, snapshot: Snapshot) -> Callable[..., Any]:
+    def copied(self, snapshot: DatasetSnapshot) -> Callable[..., Any]:
         form, rows = self._form, len(self._root)
         if isinstance(form, type) and not (form in (str, bytes) or self._is_only_checked):
             raise NoSnapshot(_HOLDS_OBJECTS)
@@ -103,7 +103,7 @@ class _DictSource(Source):
         keys = arguments[0].tolist() if isinstance(arguments[0], np.ndarray) else arguments[0]
         return list(map(functools.partial(dict.get, self._root), keys))
 
-    def copied(self, snapshot: Snapshot) -> _DictSource:
+    def copied(self, snapshot: DatasetSnapshot) -> _DictSource:
         if not all(map(is_immutable, self._root.values())):
             raise NoSnapshot(_HOLDS_OBJECTS)
         return self if snapshot.is_measuring else _DictSource(dict(self._root))

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from torchshim._torch import hook_tables
 from torchshim.data.guards import MISSING, Guards
 from torchshim.data.refusal import NotNative, line_of, name_of
+from torchshim.data.torch_internals import hook_tables
 
 
 def belongs_to(function: Any, *packages: str) -> bool:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
 from torchshim.data.columns import Column, ColumnReader
+from torchshim.data.dataset_snapshot import DatasetSnapshot
 from torchshim.data.program import Source
 from torchshim.data.refusal import Line
-from torchshim.data.snapshot import Snapshot
 
 current_line = contextvars.ContextVar[Line | None]("current_line", default=None)
 """The line that is being translated, for an explanation."""
@@ -70,7 +70,7 @@ class ColumnSource(Source):
     def __call__(self, *arguments: Any) -> Any:
         return self._reader.read(arguments[0].tobytes())[0]
 
-    def copied(self, snapshot: Snapshot) -> ColumnSource:
+    def copied(self, snapshot: DatasetSnapshot) -> ColumnSource:
         return ColumnSource(self._column.copied(snapshot))
 
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchshim._common.torch_internals import torch_wrapper
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import ffi, lib, take
-from torchshim._torch import torch_wrapper
+from torchshim.data.dataset_snapshot import DatasetSnapshot
 from torchshim.data.program import Source
 from torchshim.data.refusal import NotNative
-from torchshim.data.snapshot import Snapshot
 from torchshim.data.translation.nodes import DRAWS, Node, Take, as_tensor
 from torchshim.data.translation.values import Varying, dtype_of, shape_of
 from torchshim.data.views import address_of, strides_of, view_of
@@ -192,6 +192,6 @@ class _PictureSource(Source):
         batch, shape = take(reply, torch_wrapper()), self._picture.row_shape
         return batch if shape is None else batch.resize_(len(given), *shape)
 
-    def copied(self, snapshot: Snapshot) -> _PictureSource:
+    def copied(self, snapshot: DatasetSnapshot) -> _PictureSource:
         column = self._column
         return _PictureSource(self._picture, None if column is None else snapshot.array(column))

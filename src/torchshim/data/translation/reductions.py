@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
 from torchshim.data.refusal import NotNative
 from torchshim.data.translation.nodes import as_numpy, by_numpy, checked, reshaped
 from torchshim.data.translation.values import Varying, derived, dtype_of, shape_of

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchshim.data.refusal import NotNative
-from torchshim.data.translation import arithmetic, casts, frames
-from torchshim.data.translation.frames import TO_ARRAYS, Indexer, Selection
+from torchshim.data.translation import arithmetic, casts, dataframes
+from torchshim.data.translation.dataframes import TO_ARRAYS, Indexer, Selection
 from torchshim.data.translation.items import MAX_UNROLLED
 from torchshim.data.translation.trace import Trace
 from torchshim.data.translation.values import Varying
@@ -25,7 +25,7 @@ class ComputedRow(NamedTuple):
 
 
 def values_of(selection: Selection) -> Varying:
-    values = frames.converted(np.asarray, selection)
+    values = dataframes.converted(np.asarray, selection)
     if not isinstance(values, Varying):
         raise NotNative("it uses a whole column, or a row that is not all numbers", TO_ARRAYS)
     return values
@@ -35,10 +35,10 @@ def _operand(trace: Trace, value: Any) -> tuple[Any, Any]:
     """Its numbers, and its labels if it has any."""
     if isinstance(value, ComputedRow):
         return value.values, value.labels
-    if isinstance(value, Selection) and frames.is_pandas(value.example) and not value.has_rows:
+    if isinstance(value, Selection) and dataframes.is_pandas(value.example) and not value.has_rows:
         return values_of(value), value.example.index
-    if frames.is_pandas(value) and value.ndim == 1 and isinstance(value.dtype, np.dtype):
-        whole = frames.selection_of(trace, value).frame
+    if dataframes.is_pandas(value) and value.ndim == 1 and isinstance(value.dtype, np.dtype):
+        whole = dataframes.selection_of(trace, value).frame
         return trace.constant(whole.values(0)), whole.index
     if type(value) not in (int, float, np.ndarray):
         raise NotNative("it computes with a frame or a whole column", TO_ARRAYS)
@@ -56,11 +56,13 @@ def binary(trace: Trace, apply: Any, left: Any, right: Any) -> ComputedRow:
 
 def cells_of(selection: Selection) -> list[Any]:
     """What a loop over a row gives: Python's numbers, unless its columns have different kinds."""
-    if selection.has_rows or not frames.is_pandas(selection.example):
+    if selection.has_rows or not dataframes.is_pandas(selection.example):
         raise NotNative("it loops over a frame or a column", TO_ARRAYS)
     if len(selection.example) > MAX_UNROLLED:
         raise NotNative("it loops over the many numbers of a row", "Use `.values`.")
-    cells = [frames.subscript(Indexer(selection, "iloc"), i) for i in range(len(selection.example))]
+    cells = [
+        dataframes.subscript(Indexer(selection, "iloc"), i) for i in range(len(selection.example))
+    ]
     is_objects = selection.example.dtype == object
     return cells if is_objects else [casts.converted(np.generic.item, cell) for cell in cells]
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim._arrays import Array
+from torchshim._common.numpy_arrays import Array
 from torchshim.data.refusal import NotNative
 from torchshim.data.translation.casts import cast, cast_exactly, numbers_in
 from torchshim.data.translation.nodes import (

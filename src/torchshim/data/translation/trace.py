@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from torchshim._arrays import array_at, torch_dtype_name
-from torchshim._checks import is_from
+from torchshim._common.argument_checks import is_from
+from torchshim._common.numpy_arrays import array_at, torch_dtype_name
 from torchshim.data.guards import Guards
 from torchshim.data.refusal import NotNative, name_of
 from torchshim.data.translation.values import ARRAYS, Varying

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchshim._arrays import torch_dtype_name
+from torchshim._common.numpy_arrays import torch_dtype_name
 from torchshim.data.refusal import NotNative, name_of
 from torchshim.data.translation.nodes import Node, checked
 from torchshim.data.views import overlap, strides_of

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchshim._checks import is_from
+from torchshim._common.argument_checks import is_from
 from torchshim._native.library import constants
 from torchshim.data.refusal import NotNative, name_of
 from torchshim.data.translation import arithmetic, casts

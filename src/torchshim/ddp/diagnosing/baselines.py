@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchshim._checks import require_real
-from torchshim._text import printable
+from torchshim._common.argument_checks import require_real
+from torchshim._common.text import printable
 from torchshim.ddp.diagnosing.analyses.stalls import long_steps, stalls_of
 from torchshim.ddp.diagnosing.blind_spots import why_untimed
 from torchshim.ddp.diagnosing.case import Case

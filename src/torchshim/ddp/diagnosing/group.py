@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchshim.ddp.diagnosing.analyses.collectives import CollectiveOrder, Mismatch
+from torchshim.ddp.diagnosing.analyses.collective_order import CollectiveOrder, Mismatch
 from torchshim.ddp.diagnosing.analyses.culprits import Fates, find_culprits, least_advanced
 from torchshim.ddp.diagnosing.analyses.fates import State, current_of, fates_of, records_by_rank
 from torchshim.ddp.diagnosing.from_maps import timings_from_maps

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from torchshim._text import printable
+from torchshim._common.text import printable
 from torchshim.ddp.reading.checks import Damage, Unrelated
 from torchshim.ddp.reading.copies import Copies
 from torchshim.ddp.reading.files import JSON_SUFFIXES, files_to_read

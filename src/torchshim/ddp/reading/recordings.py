@@ -16,7 +16,7 @@ from torchshim.ddp.reading.checks import (
     checked_snapshot,
 )
 from torchshim.ddp.reading.history import History, Note, Samples, Unsynced
-from torchshim.ddp.reading.processes import ProcessReader
+from torchshim.ddp.reading.process_reader import ProcessReader
 from torchshim.ddp.reading.rows import Rows, Table
 from torchshim.ddp.recording.record_format import (
     SAMPLE_KEYS,

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling as is_compiling
 
 from torchshim.ddp.recording.failure import guarded
 from torchshim.ddp.recording.observations import Observations
-from torchshim.ddp.recording.patching import Patches
+from torchshim.ddp.recording.patches import Patches
 from torchshim.ddp.recording.record_format import BUFFERS
 from torchshim.ddp.recording.timeline import Phase, Timeline
 

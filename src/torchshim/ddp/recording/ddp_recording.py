@@ -7,12 +7,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torchshim import _torch
 from torchshim.ddp.recording import identity
 from torchshim.ddp.recording.ending import end_marker
 from torchshim.ddp.recording.failure import guarded
 from torchshim.ddp.recording.session import Session
 from torchshim.ddp.recording.tap import DDP_SAMPLE_RATE, tap_of
+from torchshim.ddp.torch_internals import ddp_layout, logger_maps, uses_python_reducer
 
 
 def default_every(model: Any) -> int:
@@ -25,16 +25,16 @@ class DdpRecording:
         self.model = weakref.ref(model)
         module = model.module if replicated is None else replicated
         self._tap = tap_of(model, session.instruments.probes, replicated is not None)
-        has_python_reducer = _torch.uses_python_reducer(model)
+        has_python_reducer = uses_python_reducer(model)
         self._recording = session.begin(
             self._tap.track,
-            _torch.logger_maps(model.logger),
+            logger_maps(model.logger),
             model=identity.ddp_model_id(model, module, session.run),
             group=dist.get_process_group_ranks(model.process_group)[0],
             device=model.device_type,
             python_reducer=has_python_reducer,
             replicate=replicated is not None,
-            **_torch.ddp_layout(model, module),
+            **ddp_layout(model, module),
         )
         if self._recording is not None:
             self._tap.add(self._recording.file, every)

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from torchshim._torch import hidden_from_dynamo
+from torchshim._common.torch_internals import hidden_from_dynamo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling as is_compiling
 from torch.utils.data import dataloader
 
-from torchshim.ddp.recording.patching import Patches
+from torchshim.ddp.recording.patches import Patches
 from torchshim.ddp.recording.timeline import Timeline
 
 _MAX_LOADERS = 32  # a program may make one for every step, and each takes milliseconds to judge

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchshim.ddp.recording import identity
-from torchshim.ddp.recording.gradient_sync import SyncCheck, gradient_bytes
 from torchshim.ddp.recording.session import Recording, Session
+from torchshim.ddp.recording.sync_check import SyncCheck, gradient_bytes
 from torchshim.ddp.recording.timeline import Timeline, Track
 
 # An inner loop may make an optimizer for new parameters at every step.

@@ -20,12 +20,12 @@ from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
-from torchshim._torch import hidden_from_dynamo
+from torchshim._common.torch_internals import hidden_from_dynamo
 from torchshim._workarounds import module_calls
 from torchshim.ddp.recording import collective_probes, loader_probes, signal_probe
 from torchshim.ddp.recording.failure import guarded
 from torchshim.ddp.recording.observations import Observations
-from torchshim.ddp.recording.patching import Patches, pass_through_compiler
+from torchshim.ddp.recording.patches import Patches, pass_through_compiler
 from torchshim.ddp.recording.timeline import (
     CLOSURE,
     DATA,
@@ -155,13 +155,13 @@ class Probes:
 
     def time_our_loaders(self) -> None:
         """Not at the start, when one of their modules may itself be importing torch."""
+        from torchshim.data.batch_iterator import BatchIterator
         from torchshim.data.dropin.loader import DataLoader
         from torchshim.data.loader import DistributedRandomTensorDataLoader
-        from torchshim.data.passes import Pass
 
         if not self._times_our_loaders:
             self._times_our_loaders = True
-            self._time_loader(DataLoader, Pass)
+            self._time_loader(DataLoader, BatchIterator)
             self._time_loader(DistributedRandomTensorDataLoader, None)
 
     def time_replicate(self) -> None:

@@ -9,8 +9,8 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchshim import _torch
-from torchshim._checks import integer, require_real
+from torchshim._common.argument_checks import integer, require_real
+from torchshim.ddp.torch_internals import unwrap_ddp
 
 if TYPE_CHECKING:
     from torchshim.ddp.recording.ddp_recording import DdpRecording
@@ -49,7 +49,7 @@ class Recorder:
         every: int | None = None,
         hang_after: float | None = HANG_AFTER_SECONDS,
     ) -> None:
-        model = _torch.unwrap_ddp(ddp_model)
+        model = unwrap_ddp(ddp_model)
         from torchshim.ddp.recording.ddp_recording import default_every
 
         self._model = weakref.ref(model)
@@ -64,7 +64,7 @@ class Recorder:
     def __enter__(self) -> Recorder:
         import torch.distributed as dist
 
-        from torchshim.ddp.recording import automatic
+        from torchshim.ddp.recording import process_recorder
         from torchshim.ddp.recording.ddp_recording import DdpRecording
         from torchshim.ddp.recording.session import Session
 
@@ -73,7 +73,7 @@ class Recorder:
             raise ValueError("this model is already being recorded, or no longer exists")
         if not dist.is_initialized():
             raise ValueError("the process group is destroyed, so there is nothing to record")
-        automatic.give_way(model, self._folder)
+        process_recorder.give_way(model, self._folder)
         self._session = session = Session(self._folder, self._hang_after)
         _active.append(self)
         try:

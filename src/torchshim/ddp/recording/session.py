@@ -16,7 +16,7 @@ from torchshim.ddp.recording.collective_log import Entry, Ring
 from torchshim.ddp.recording.ending import end_marker
 from torchshim.ddp.recording.identity import Place
 from torchshim.ddp.recording.record_file import Maps, RecordFile, uptime_ms
-from torchshim.ddp.recording.sampler import Sampler
+from torchshim.ddp.recording.stack_sampler import StackSampler
 from torchshim.ddp.recording.timeline import Track
 from torchshim.ddp.recording.watch import Watch
 
@@ -185,7 +185,7 @@ class Recording:
         self.track, self.file, self._session = track, file, session
         self._thread = threading.get_native_id()
         _, self._cpu_wait_s = process.scheduler_seconds(self._thread)
-        self._sampler = Sampler(track, self._write_samples, uptime_ms())
+        self._sampler = StackSampler(track, self._write_samples, uptime_ms())
         self._watch: Watch | None = None
 
     def start(self) -> None:

@@ -8,7 +8,7 @@ import threading
 from typing import Any
 
 from torchshim.ddp.recording.observations import Observations
-from torchshim.ddp.recording.patching import Patches, pass_through_compiler
+from torchshim.ddp.recording.patches import Patches, pass_through_compiler
 from torchshim.ddp.recording.record_file import uptime_ms
 
 # Schedulers announce a preemption with any of these.

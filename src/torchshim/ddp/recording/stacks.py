@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from torchshim._frames import package_prefix
+from torchshim._common.stack_frames import package_prefix
 
 _MAX_DEPTH = 100
 _MACHINERY = re.compile(

@@ -7,13 +7,14 @@ import os
 import weakref
 from typing import Any
 
-from torchshim import _torch
+from torchshim._common.torch_internals import hidden_from_dynamo
 from torchshim.ddp.recording.failure import guarded
-from torchshim.ddp.recording.gradient_sync import SyncCheck, gradient_bytes
 from torchshim.ddp.recording.probes import Probes
 from torchshim.ddp.recording.record_file import Maps, RecordFile
 from torchshim.ddp.recording.record_format import GRADIENTS
+from torchshim.ddp.recording.sync_check import SyncCheck, gradient_bytes
 from torchshim.ddp.recording.timeline import Timeline, Track
+from torchshim.ddp.torch_internals import logger_maps, set_ddp_sample_rate, uses_python_reducer
 
 DDP_SAMPLE_RATE = 100  # DDP has a setter for its rate, but no getter
 _ALWAYS_SAMPLED = 10
@@ -28,7 +29,7 @@ class _SamplingLogger:
     def __init__(self, logger: Any, tap: Tap) -> None:
         self.logger, self.tap = logger, tap
 
-    @_torch.hidden_from_dynamo
+    @hidden_from_dynamo
     def set_runtime_stats_and_log(self) -> None:
         self.logger.set_runtime_stats_and_log()
         self.tap.begin_iteration(self.logger)
@@ -38,7 +39,7 @@ class _SamplingLogger:
         if self.tap.has_lost_its_model:
             self.tap.finish_last_step(self.logger)
 
-    @_torch.hidden_from_dynamo
+    @hidden_from_dynamo
     def __getattr__(self, name: str) -> Any:
         return getattr(self.logger, name)
 
@@ -54,7 +55,7 @@ class Tap:
 
     def __init__(self, model: Any, probes: Probes, is_replicate: bool) -> None:
         self.files: dict[RecordFile, int] = {}  # with the steps from one sample to the next
-        self.maps: Maps = _torch.logger_maps(model.logger)
+        self.maps: Maps = logger_maps(model.logger)
         self.is_replicate = is_replicate
         self.track = Track(model.device if model.device.type == "cuda" else None)
         self.track.iteration = self.track.done = self._sampled = self.maps[1]["iteration"]
@@ -66,7 +67,7 @@ class Tap:
         # Another object may come to have a dead model's id.
         self._model = weakref.ref(model, lambda _: self._stop_probing())
         # The compiler traces through all of a model that uses the Python reducer.
-        self._is_probed = not _torch.uses_python_reducer(model)
+        self._is_probed = not uses_python_reducer(model)
         log = probes.seen.collectives
         self._channel = log.channel(model.process_group)
         self._sync_check = SyncCheck(gradient_bytes(model.parameters()), log, self._write_to_all)
@@ -92,7 +93,7 @@ class Tap:
             if model is not None:
                 if has_succeeded:
                     self.finish_last_step(model.logger.logger)
-                self.maps = _torch.logger_maps(model.logger)
+                self.maps = logger_maps(model.logger)
             self.write()
         finally:
             del self.files[file]
@@ -137,7 +138,7 @@ class Tap:
         self._rate = math.gcd(*self.files.values()) if self._knows_iteration else 1
         if (model := self._model()) is not None:
             self.track.is_always_sampled = self._rate == 1 and model.device_type == "cpu"
-            _torch.set_ddp_sample_rate(model, self._rate if self.files else DDP_SAMPLE_RATE)
+            set_ddp_sample_rate(model, self._rate if self.files else DDP_SAMPLE_RATE)
 
     def write(self, sample: Maps | None = None) -> None:
         """A step's row is written as the next step begins, which it thereby shows too."""
@@ -152,7 +153,7 @@ class Tap:
     def _new_sample(self, logger: Any) -> Maps | None:
         if self.track.iteration % self._rate:
             return None
-        _, ints = self.maps = _torch.logger_maps(logger)
+        _, ints = self.maps = logger_maps(logger)
         before, self._sampled = self._sampled, ints["iteration"]
         if not self._knows_iteration:
             self._knows_iteration = True

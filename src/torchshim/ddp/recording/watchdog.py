@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torchshim.ddp.recording.failure import guarded
-from torchshim.ddp.recording.sampler import Sampler, site_of
 from torchshim.ddp.recording.signal_stacks import SignalStacks
 from torchshim.ddp.recording.sites import Sites
+from torchshim.ddp.recording.stack_sampler import StackSampler, site_of
 from torchshim.ddp.recording.watch import Watch
 
 _POLL_SECONDS = 0.25
@@ -24,7 +24,7 @@ class Watchdog:
 
     def __init__(self, sites: Sites) -> None:
         self.watches: list[Watch] = []
-        self.samplers: list[Sampler] = []
+        self.samplers: list[StackSampler] = []
         self.checks: list[Callable[[], None]] = []  # called at each look
         self.stacks: SignalStacks | None = None
         self.lock = threading.RLock()

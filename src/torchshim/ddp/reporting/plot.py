@@ -13,10 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from torchshim._files import replacing
-from torchshim._text import printable
+from torchshim._common.atomic_files import replacing
+from torchshim._common.text import printable
 from torchshim.ddp.diagnosing.analyses.spikes import Spike, spikes
-from torchshim.ddp.diagnosing.examination import Diagnosis
+from torchshim.ddp.diagnosing.diagnosis import Diagnosis
 from torchshim.ddp.diagnosing.findings import name_ranks
 from torchshim.ddp.diagnosing.timings import SHARES
 from torchshim.ddp.reporting.report import rank_means, slow_phases, title

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from torchshim._text import printable
-from torchshim.ddp.diagnosing.examination import Diagnosis
+from torchshim._common.text import printable
+from torchshim.ddp.diagnosing.diagnosis import Diagnosis
 from torchshim.ddp.diagnosing.findings import Summary, ms
 from torchshim.ddp.diagnosing.timings import SHARES
 

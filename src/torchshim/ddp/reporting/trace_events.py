@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from torchshim._files import replacing
-from torchshim.ddp.diagnosing.examination import Diagnosis
+from torchshim._common.atomic_files import replacing
+from torchshim.ddp.diagnosing.diagnosis import Diagnosis
 
 MAX_RANK_STEPS = 100_000
 """Of each job. Perfetto opens a file of about this size in a browser."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from torchshim._common.text import printable
 from torchshim._formats import kinds
 from torchshim._formats.kinds import Kind
-from torchshim._text import printable
 from torchshim.migrate.audit.contents import Contents
 from torchshim.migrate.audit.source.files import Source
 

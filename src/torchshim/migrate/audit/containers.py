@@ -12,8 +12,8 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import IO
 
+from torchshim._formats.detection import HEAD_SIZE, kind_of_head
 from torchshim._formats.kinds import Kind
-from torchshim._formats.recognising import HEAD_SIZE, kind_of_head
 from torchshim.migrate.audit.contents import Contents, Damaged
 from torchshim.migrate.audit.limits import Budget, open_member, size_of, window
 from torchshim.migrate.audit.pickles import Pickled

@@ -11,8 +11,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from torchshim._formats.detection import HEAD_SIZE, kind_of_head
 from torchshim._formats.kinds import Kind
-from torchshim._formats.recognising import HEAD_SIZE, kind_of_head
 from torchshim._formats.zips import ZIP_ERRORS, open_zip
 from torchshim.migrate.audit.contents import Contents, Damaged
 from torchshim.migrate.audit.limits import MAX_INDEX_MIB, Budget, PastLimit, size_of, window

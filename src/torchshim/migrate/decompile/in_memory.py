@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from torchshim._memory import reporting_out_of_memory
-from torchshim._text import one_line
+from torchshim._common.out_of_memory import reporting_out_of_memory
+from torchshim._common.text import one_line
 from torchshim.jit.module import Module
 from torchshim.migrate.copies import deep_copy
-from torchshim.migrate.decompile.formatting import formatted
 from torchshim.migrate.decompile.ir import NotDecompilable
 from torchshim.migrate.decompile.pipeline import translate
 from torchshim.migrate.decompile.recursion import room_to_recurse
+from torchshim.migrate.decompile.source_text import formatted
 from torchshim.migrate.revival.loader import revive_module
 
 

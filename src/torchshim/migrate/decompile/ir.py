@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchshim._text import one_line
+from torchshim._common.text import one_line
 from torchshim.errors import TorchError
 from torchshim.jit.schema import Schema
 from torchshim.jit.source import SourceLocation

@@ -12,8 +12,8 @@ from torchshim.jit.module import Module
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.analyses.effects import is_custom
 from torchshim.migrate.decompile.ir import Program
+from torchshim.migrate.decompile.ir_reader import read_program
 from torchshim.migrate.decompile.printer import printed
-from torchshim.migrate.decompile.reading import read_program
 from torchshim.migrate.decompile.recursion import room_to_recurse
 from torchshim.migrate.decompile.rewrites.boundary import convert_at_the_boundary
 from torchshim.migrate.decompile.rewrites.conditions import share_conditions

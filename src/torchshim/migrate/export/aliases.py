@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchshim import _torch
-from torchshim._trees import leaves
+from torchshim._common.trees import leaves
 from torchshim.jit.source import SourceLocation
 from torchshim.migrate.export.refusal import BRANCH, refusal
+from torchshim.migrate.torch_internals import memory_of, version_of
 
 SHARED = (
     f"{BRANCH} passes on something that is later changed in place, "
@@ -41,19 +41,19 @@ class Aliases:
         """Takes each output with what the two sides give for it."""
         self._conds += 1
         for output, first, second in outputs:
-            memory = _torch.memory_of(output)
+            memory = memory_of(output)
             given = (self._origins(x) for x in (first, second) if isinstance(x, torch.Tensor))
             origins = frozenset([memory]).union(*given)
             self._choices[memory] = _Choice(self._conds, output, (first, second), origins)
             for each in (output, first, second):
                 if isinstance(each, torch.Tensor):
-                    self._parted.setdefault(_torch.memory_of(each), (each, place))
+                    self._parted.setdefault(memory_of(each), (each, place))
 
     def require_current(self, value: Any) -> list[torch.Tensor]:
         """Refuses a tensor that has missed a write to its copy. Returns those that have copies."""
         found = []
         for _, leaf in leaves(value) if self._parted else ():
-            memory = _torch.memory_of(leaf) if isinstance(leaf, torch.Tensor) else None
+            memory = memory_of(leaf) if isinstance(leaf, torch.Tensor) else None
             if memory in self._stale:
                 raise refusal(SHARED, self._stale[memory])
             found += [leaf] if memory in self._parted else []
@@ -62,13 +62,13 @@ class Aliases:
     @contextlib.contextmanager
     def using(self, arguments: Any) -> Iterator[None]:
         """Around an operator. A write makes the other copies stale, which is harmless if unused."""
-        tensors = [(each, _torch.version_of(each)) for each in self.require_current(arguments)]
+        tensors = [(each, version_of(each)) for each in self.require_current(arguments)]
         yield
         for tensor, version in tensors:
-            if _torch.version_of(tensor) != version:
-                memory = _torch.memory_of(tensor)
+            if version_of(tensor) != version:
+                memory = memory_of(tensor)
                 others = (each for key, (each, _) in self._parted.items() if key != memory)
-                stale = map(_torch.memory_of, self._among(others, tensor))
+                stale = map(memory_of, self._among(others, tensor))
                 self._stale |= dict.fromkeys(stale, self._parted[memory][1])
 
     def may_share(self, first: Any, second: Any) -> bool:
@@ -78,7 +78,7 @@ class Aliases:
             pair = pending.pop()
             if not all(isinstance(each, torch.Tensor) for each in pair):
                 continue
-            memories = tuple(map(_torch.memory_of, pair))
+            memories = tuple(map(memory_of, pair))
             if memories[0] == memories[1]:
                 return True
             choices = [self._choices.get(memory) for memory in memories]
@@ -103,5 +103,5 @@ class Aliases:
 
     def _origins(self, tensor: torch.Tensor) -> frozenset[int]:
         """The memories that it has on any path."""
-        memory = _torch.memory_of(tensor)
+        memory = memory_of(tensor)
         return self._choices[memory].origins if memory in self._choices else frozenset([memory])

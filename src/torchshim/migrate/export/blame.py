@@ -8,16 +8,19 @@ from traceback import walk_tb
 
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from torchshim import _torch
+from torchshim._common import dispatcher
 from torchshim.jit.source import SourceLocation
+from torchshim.migrate import torch_internals
 from torchshim.migrate.export import quantized, recurrent, state, tensor_list, torch_calls
-from torchshim.migrate.export.branching import ModelRaises
+from torchshim.migrate.export.branch import ModelRaises
 from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import TOO_DEEP, NotExportable, Unsupported, named, refusal
 
 # How torch names the symbols for ints and floats that values decide.
 _UNKNOWN = re.compile(r"\b(?:u|zuf)\d+\b")
-_STAND_FOR_OPERATORS = {each.__name__ for each in (recurrent, tensor_list, torch_calls, _torch)}
+_STAND_FOR_OPERATORS = {
+    each.__name__ for each in (recurrent, tensor_list, torch_calls, dispatcher, torch_internals)
+}
 
 
 def _modules(error: BaseException) -> list[str]:

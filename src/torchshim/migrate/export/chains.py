@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import itertools
 
-from torchshim.migrate.decompile.editing import resolved, substitute, users
 from torchshim.migrate.decompile.ir import BOOL, UNDEFINED, Block, Op, Var, constant
+from torchshim.migrate.decompile.ir_edits import resolved, substitute, users
 
 # A cut costs a few more operators, so only a chain with more links than LONGEST is cut.
 LONGEST, LINKS = 16, 6

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from torchshim import _torch
 from torchshim.migrate.export.internals import torch_graphs
+from torchshim.migrate.torch_internals import memory_of
 
 
 class Recording:
@@ -98,7 +98,7 @@ def cond(flag: torch.Tensor, then: Side, otherwise: Side) -> Made:
     for position, operand in enumerate(operands):
         if isinstance(operand, torch.Tensor):
             # Torch lowers no cond that has two views of one tensor as operands.
-            memory = _torch.memory_of(operand)
+            memory = memory_of(operand)
             operands[position] = operand.clone() if memory in memories else operand
             memories.add(memory)
     sides = then.outputs, otherwise.outputs

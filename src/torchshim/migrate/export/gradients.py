@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from torchshim import _torch
-from torchshim._trees import leaves, map_leaves
+from torchshim._common.trees import leaves, map_leaves
 from torchshim.jit.module import Module
 from torchshim.migrate.export import cond
 from torchshim.migrate.export.internals import torch_graphs
 from torchshim.migrate.export.refusal import BRANCH, Unsupported
 from torchshim.migrate.export.state import Contents
+from torchshim.migrate.torch_internals import version_of
 
 NOTE = "the program has the model's backward pass in it, and its own results have no gradients"
 CUT = f"{BRANCH} that itself uses autograd, no_grad or detach"
@@ -42,10 +42,10 @@ def call(function: Callable[[Any], Any], arguments: Any) -> Any:
     with torch_graphs.recording_below_autograd(), torch.enable_grad():
         for key, copy in copies.items():
             copy.requires_grad_(given[key].requires_grad)
-        versions = {key: _torch.version_of(copy) for key, copy in copies.items()}
+        versions = {key: version_of(copy) for key, copy in copies.items()}
         result = function(map_leaves(lambda leaf: copies.get(id(leaf), leaf), arguments))
     for key, copy in copies.items():
-        if _torch.version_of(copy) != versions[key]:
+        if version_of(copy) != versions[key]:
             given[key].detach().copy_(copy.detach())
     return map_leaves(_detached, result)
 

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from torchshim import _torch
-from torchshim._trees import leaves, map_leaves
+from torchshim._common.trees import leaves, map_leaves
 from torchshim.jit.source import SourceLocation
-from torchshim.migrate.export import layouts, numbers, state
+from torchshim.migrate.export import numbers, state, state_layouts
 from torchshim.migrate.export.aliases import Aliases
-from torchshim.migrate.export.branching import ModelRaises
-from torchshim.migrate.export.cells import Buffer, Cell
+from torchshim.migrate.export.branch import ModelRaises
+from torchshim.migrate.export.dynamic_sizes import DynamicSizes
 from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import NotExportable, Unsupported, named, refusal
-from torchshim.migrate.export.sizes import DynamicSizes
+from torchshim.migrate.export.state_cells import Buffer, Cell
 from torchshim.migrate.export.tensor_list import TensorList
+from torchshim.migrate.torch_internals import buffers_of, version_of
 
 
 class Wanted(NamedTuple):
@@ -120,7 +120,10 @@ class KeptState:
             for name in dict.fromkeys(name for cell in cells for name in cell.input_sizes())
         }
         self._is_set_up: Buffer | None = None
-        if all(layouts.has_room(c.layout, layouts.described(c.initial, {}), {}) for c in cells):
+        if all(
+            state_layouts.has_room(c.layout, state_layouts.described(c.initial, {}), {})
+            for c in cells
+        ):
             for cell in cells:
                 cell.store(cell.initial)
         else:
@@ -193,7 +196,7 @@ class KeptState:
         return result
 
     def _require_room(self, run: Host, before: list[state.Contents], values: list[Any]) -> None:
-        buffers = {id(holder) for holder in map(_torch.buffers_of, self._model.modules())}
+        buffers = {id(holder) for holder in map(buffers_of, self._model.modules())}
         wanted, sizes = dict(self.layouts), run.sizes.named
         for key, (holder, name) in enumerate(self._addresses):
             old, new = before[key], values[key]
@@ -204,9 +207,9 @@ class KeptState:
             try:
                 if key not in wanted and any(map(state.is_object, old.leaves.values())):
                     raise Unsupported("a program cannot replace an object that the model came with")
-                layout = layouts.described(new, sizes)
+                layout = state_layouts.described(new, sizes)
                 if key in wanted:
-                    layout = layouts.widened(wanted[key].layout, layout, sizes)
+                    layout = state_layouts.widened(wanted[key].layout, layout, sizes)
                     if repr(layout) == repr(wanted[key].layout):
                         continue
                 wanted[key] = Wanted(layout, run.changed_at(name))
@@ -225,7 +228,7 @@ class KeptState:
         uses.shared |= _sharers(values, list(self._cells), run.aliases)
         for key, old in enumerate(before):
             listed = itertools.chain(_seen_in_lists(old.value), _seen_in_lists(values[key]))
-            if any(_torch.version_of(tensor) != version for tensor, version in listed):
+            if any(version_of(tensor) != version for tensor, version in listed):
                 uses.shared.add(key)
                 uses.written.add(key)
             uses.written |= {key} if old.has_written_tensors() else set()

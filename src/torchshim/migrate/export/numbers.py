@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from torchshim._trees import leaves
+from torchshim._common.trees import leaves
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.export import tensor_list
 from torchshim.migrate.export.internals import torch_symbols

@@ -73,7 +73,7 @@ class Quantized:
 
 
 @dataclass(frozen=True, eq=False)
-class Weights:
+class PackedWeights:
     """What a layer had packed. `scales` has one number, or one for each output channel."""
 
     steps: torch.Tensor
@@ -82,7 +82,7 @@ class Weights:
     options: tuple[Any, ...]
 
 
-def unpacked(native: Any) -> Weights | None:
+def unpacked(native: Any) -> PackedWeights | None:
     """None for any other object of a C++ class, and for weights that are not symmetric int8."""
     kind, options = str(native), tuple[Any, ...]()
     if "quantized.LinearPackedParamsBase" in kind:
@@ -100,10 +100,10 @@ def unpacked(native: Any) -> Weights | None:
         scales, is_shifted = weight.q_per_channel_scales(), weight.q_per_channel_zero_points().any()
     bias = None if bias is None else bias.detach()
     steps = weight.int_repr().contiguous()  # or torch.export.save warns about their layout
-    return None if is_shifted else Weights(steps, scales.float(), bias, options)
+    return None if is_shifted else PackedWeights(steps, scales.float(), bias, options)
 
 
-def _known(weights: Weights | None) -> Weights:
+def _known(weights: PackedWeights | None) -> PackedWeights:
     if weights is None:
         raise Unsupported("its packed weights are not symmetric int8 ones")
     return weights
@@ -121,7 +121,7 @@ def _quantize(x: torch.Tensor, scale: Any, zero_point: Any, dtype: Any = torch.q
     return Quantized(_rounded(x * scale.reciprocal(), zero_point), scale)
 
 
-def _layer(x: Quantized, packed: Weights | None, scale: Any, zero_point: Any) -> Quantized:
+def _layer(x: Quantized, packed: PackedWeights | None, scale: Any, zero_point: Any) -> Quantized:
     weights, scale = _known(packed), as_tensor(scale).float()
     function, channels = (F.conv2d, (-1, 1, 1)) if weights.options else (F.linear, (-1,))
     sums = function(x.steps.double(), weights.steps.double(), None, *weights.options).float()
@@ -135,7 +135,9 @@ def _add(a: Quantized, b: Quantized, scale: Any, zero_point: Any) -> Quantized:
     return _quantize(a.dequantize() + b.dequantize(), scale, zero_point)
 
 
-def _dynamic_linear(x: torch.Tensor, packed: Weights | None, reduce_range: bool) -> torch.Tensor:
+def _dynamic_linear(
+    x: torch.Tensor, packed: PackedWeights | None, reduce_range: bool
+) -> torch.Tensor:
     weights = _known(packed)
     low, high = x.min().clamp(max=0).double(), x.max().clamp(min=0).double()
     step = (high - low) / (127 if reduce_range else 255)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchshim._text import one_line
+from torchshim._common.text import one_line
 from torchshim.errors import TorchError
 from torchshim.jit.source import SourceLocation
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
-from torchshim import _torch
-from torchshim._trees import leaves, map_leaves
+from torchshim._common.torch_internals import is_nn_module
+from torchshim._common.trees import leaves, map_leaves
 from torchshim.migrate.export.aliases import Aliases
 from torchshim.migrate.export.numbers import SYMBOLIC
 from torchshim.migrate.export.tensor_list import TensorList
+from torchshim.migrate.torch_internals import memory_of, version_of
 
 GENERATED = "torchshim_exported_model"
 """The `__module__` of the generated classes."""
@@ -50,7 +51,7 @@ class Contents:
         return [leaf for leaf in self.leaves.values() if isinstance(leaf, torch.Tensor)]
 
     def _current_versions(self) -> list[int]:
-        return list(map(_torch.version_of, self.tensors))
+        return list(map(version_of, self.tensors))
 
     def equals(self, value: Any) -> bool:
         now = dict(leaves(value))
@@ -98,7 +99,7 @@ def is_object(value: object) -> bool:
 
 def _own_slots(owner: object) -> Iterator[Slot]:
     attributes = vars(owner)
-    for group in ("_parameters", "_buffers", "_modules") if _torch.is_nn_module(owner) else ():
+    for group in ("_parameters", "_buffers", "_modules") if is_nn_module(owner) else ():
         for name, value in attributes[group].items():
             yield Slot(owner, attributes[group], name, group == "_buffers", Contents(value))
     # What torch's own layers keep beside their tensors is only a cache.
@@ -113,7 +114,7 @@ def slots_below(*values: Any) -> list[Slot]:
     pending, seen = [leaf for _, leaf in leaves(values)], set()
     while pending:
         owner = pending.pop()
-        if (is_object(owner) or _torch.is_nn_module(owner)) and id(vars(owner)) not in seen:
+        if (is_object(owner) or is_nn_module(owner)) and id(vars(owner)) not in seen:
             seen.add(id(vars(owner)))
             slots += (own := list(_own_slots(owner)))
             pending += [leaf for slot in own for leaf in slot.before.leaves.values()]
@@ -190,10 +191,10 @@ def update_buffers(slots: list[Slot], result: Any) -> Any:
     """
     rebound = [slot for slot in slots if slot.is_buffer and slot.value is not slot.before.value]
 
-    memories = {_torch.memory_of(slot.before.value) for slot in rebound}
+    memories = {memory_of(slot.before.value) for slot in rebound}
 
     def preserved(leaf: Any) -> Any:
-        is_view = isinstance(leaf, torch.Tensor) and _torch.memory_of(leaf) in memories
+        is_view = isinstance(leaf, torch.Tensor) and memory_of(leaf) in memories
         return leaf.clone() if is_view else leaf
 
     result, values = map_leaves(preserved, (result, [slot.value for slot in rebound]))

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torchshim import _torch
 from torchshim.migrate.export.internals import torch_symbols
 from torchshim.migrate.export.refusal import Unsupported
+from torchshim.migrate.torch_internals import version_of
 
 
 def _no_form(*_: Any) -> NoReturn:
@@ -39,7 +39,7 @@ class TensorList:
         _no_form()
 
     def _shared(self, item: torch.Tensor) -> torch.Tensor:
-        self.seen.append((item, _torch.version_of(item)))
+        self.seen.append((item, version_of(item)))
         return item
 
     def _require_items(self, count: int) -> None:

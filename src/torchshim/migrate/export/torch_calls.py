@@ -10,8 +10,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sym_eq
 from torch.overrides import TorchFunctionMode
 
-from torchshim import _torch
-from torchshim._trees import leaves, map_leaves
+from torchshim._common.dispatcher import dispatcher_schema
+from torchshim._common.trees import leaves, map_leaves
 from torchshim.migrate.export import recurrent
 from torchshim.migrate.export.aliases import Aliases
 from torchshim.migrate.export.internals import torch_symbols
@@ -37,7 +37,7 @@ def _by_position(name: str, args: Any, kwargs: Any) -> tuple[Any, ...]:
     second = args[1] if len(args) > 1 else kwargs.get("batch_sizes")
     is_packed = isinstance(second, torch.Tensor) and not second.is_floating_point()
     overload = "default" if "default" in packet.overloads() else "data" if is_packed else "input"
-    declared = _torch.dispatcher_schema(f"aten::{name}", overload.replace("default", "")).arguments
+    declared = dispatcher_schema(f"aten::{name}", overload.replace("default", "")).arguments
     return *args, *(kwargs[each.name] for each in declared[len(args) :])
 
 

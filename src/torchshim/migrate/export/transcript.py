@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchshim._trees import leaves
+from torchshim._common.trees import leaves
 from torchshim.jit.source import SourceLocation
 from torchshim.migrate.export.numbers import SYMBOLIC
 

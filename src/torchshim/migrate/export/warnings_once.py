@@ -5,8 +5,8 @@ A program never warns, and such a flag would be state that its caller has to car
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile.editing import users
 from torchshim.migrate.decompile.ir import Op, Program
+from torchshim.migrate.decompile.ir_edits import users
 
 ONLY_TALK = ("prim::Print", "aten::warn")
 

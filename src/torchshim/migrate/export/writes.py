@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torchshim import _torch
 from torchshim.migrate.export.internals import torch_graphs, torch_symbols
 from torchshim.migrate.export.refusal import BRANCH, Unsupported
+from torchshim.migrate.torch_internals import is_view, memory_of, version_of
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -29,7 +29,7 @@ class Watch:
 
     def __init__(self, values: Iterable[Any], keeps_histories: bool) -> None:
         tensors = (each for each in values if isinstance(each, torch.Tensor))
-        self._before = [(x, _torch.version_of(x), _geometry(x)) for x in tensors]
+        self._before = [(x, version_of(x), _geometry(x)) for x in tensors]
         self._keeps_histories = keeps_histories
         with torch_graphs.not_recording():
             followed = (x for x, _, _ in self._before if keeps_histories and not x.is_leaf)
@@ -38,7 +38,7 @@ class Watch:
     def _restore_history(self, tensor: torch.Tensor) -> None:
         if tensor.is_leaf or not self._keeps_histories:
             return
-        if _torch.is_view(tensor):
+        if is_view(tensor):
             raise Unsupported(f"{BRANCH} changes a view in place that autograd follows")
         with torch_graphs.not_recording():
             tensor.detach_()
@@ -49,23 +49,23 @@ class Watch:
         """Those of the side's `reads` that it has changed. `updated` shows in no version."""
         changed = [x for x in updated if isinstance(x, torch.Tensor)]
         for tensor, version, geometry in self._before:
-            if _torch.version_of(tensor) != version:
+            if version_of(tensor) != version:
                 if not statically_known_true(sym_eq(_geometry(tensor), geometry)):
                     raise Unsupported(f"{BRANCH} changes a tensor's shape in place")
                 torch_symbols.forget_values(tensor)
                 self._restore_history(tensor)
                 changed.append(tensor)
-        memories = set(map(_torch.memory_of, changed))
+        memories = set(map(memory_of, changed))
         tensors = {id(x): x for x in reads if isinstance(x, torch.Tensor)}.values()
-        return [x for x in tensors if _torch.memory_of(x) in memories]
+        return [x for x in tensors if memory_of(x) in memories]
 
 
 def require_apart(written: Sequence[torch.Tensor], reads: Sequence[Any]) -> None:
     """A side's other views of a tensor would not see what it writes to its copy."""
     tensors = [x for x in reads if isinstance(x, torch.Tensor)]
     for target in written:
-        memory = _torch.memory_of(target)
-        if any(x is not target and _torch.memory_of(x) == memory for x in tensors):
+        memory = memory_of(target)
+        if any(x is not target and memory_of(x) == memory for x in tensors):
             raise Unsupported(
                 f"{BRANCH} changes a tensor in place, and also uses another view of it "
                 "that was made before the branch"
@@ -76,7 +76,7 @@ def copy_back(
     flag: torch.Tensor, targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor], then: Any
 ) -> None:
     """`then` lists the targets of the first side."""
-    memories = list(map(_torch.memory_of, targets))
+    memories = list(map(memory_of, targets))
     for target, value, memory in zip(targets, values, memories, strict=True):
         if memories.count(memory) > 1:
             # Each side writes to its own view, and the idle side's value would undo the other's.

@@ -7,9 +7,9 @@ import functools
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from torchshim._files import Path
+from torchshim._common.atomic_files import Path
+from torchshim._common.text import one_line
 from torchshim._formats.zips import read_record, records_of, zip_of
-from torchshim._text import one_line
 from torchshim.jit.archive import OpenArchive, archive_in_memory, open_archive
 from torchshim.jit.bad_archives import BadArchive, reporting_damage
 from torchshim.jit.module import Module

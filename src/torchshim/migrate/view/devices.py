@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from torchshim._text import one_line
+from torchshim._common.text import one_line
 from torchshim.jit.ir import Node
 from torchshim.jit.objects import Method
 from torchshim.tensor import Tensor

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchshim._checks import wrong_type
-from torchshim._torch import script_type
+from torchshim._common.argument_checks import wrong_type
 from torchshim.jit.ir import Block, Graph, Node, Use, Value
 from torchshim.jit.objects import Method
+from torchshim.migrate.torch_internals import script_type
 from torchshim.tensor import Tensor
 
 T = TypeVar("T")

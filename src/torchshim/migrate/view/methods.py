@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torchshim._torch import hidden_from_dynamo, script_error_class, script_type
+from torchshim._common.torch_internals import hidden_from_dynamo, script_error_class
 from torchshim.errors import RaisedByScript, TorchError
 from torchshim.jit.module import Module
 from torchshim.jit.objects import Method
+from torchshim.migrate.torch_internals import script_type
 from torchshim.migrate.view.graphs import GraphView, graph_view
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torchshim._checks import integer, wrong_type
+from torchshim._common.argument_checks import integer, wrong_type
 from torchshim.errors import TraceError
 from torchshim.jit.sharing import compiled_module
 from torchshim.jit.tracing_state import TracingState
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.trace import require_traceable
 from torchshim.tracing.trace_finding import TraceFinding
 

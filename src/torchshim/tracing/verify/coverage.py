@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from torchshim._text import one_line
-from torchshim._trees import leaves
-from torchshim.tracing.compare import difference
-from torchshim.tracing.example import Arguments
+from torchshim._common.text import one_line
+from torchshim._common.trees import leaves
+from torchshim.tracing.agreement import difference
+from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.verify.other_inputs import can_vary
 
 _MAX_ERROR_LENGTH = 150

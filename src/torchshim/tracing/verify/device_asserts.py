@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchshim._torch import call_watching_operators
-from torchshim._trees import leaves, map_leaves
+from torchshim._common.dispatcher import call_watching_operators
+from torchshim._common.trees import leaves, map_leaves
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torchshim.jit.ir import Graph, Node
 from torchshim.jit.source import SourceLocation
-from torchshim.tracing.compare import difference
-from torchshim.tracing.session import TracingSession
+from torchshim.tracing.agreement import difference
 from torchshim.tracing.trace_finding import TraceFinding
+from torchshim.tracing.tracing_session import TracingSession
 
 _VARIABLE = object()
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.verify.axis_groups import Axis, Group, axis_groups
 
 Change = Callable[[torch.Tensor], torch.Tensor]

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torchshim._interrupts import call_then_clean_up
+from torchshim._common.uninterrupted_exit import call_then_clean_up
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from torchshim.jit.module import Module
 from torchshim.jit.objects import Object
 from torchshim.jit.sharing import native_module
 from torchshim.tensor import Tensor
-from torchshim.tracing.randomness import global_torch_generators
+from torchshim.tracing.random_replay import global_torch_generators
 
 
 def _variables_of(function: Any) -> list[Any]:

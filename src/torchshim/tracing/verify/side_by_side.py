@@ -7,15 +7,15 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from torchshim._interrupts import call_then_clean_up
-from torchshim._text import one_line
+from torchshim._common.text import one_line
+from torchshim._common.uninterrupted_exit import call_then_clean_up
 from torchshim.jit.module import Module
+from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.comparison import Comparison, Mismatch
-from torchshim.tracing.example import Arguments
-from torchshim.tracing.randomness import SEEDS_ITSELF, Replay
-from torchshim.tracing.session import TracingSession
+from torchshim.tracing.random_replay import SEEDS_ITSELF, RandomReplay
 from torchshim.tracing.trace import model_of, record
 from torchshim.tracing.trace_finding import TraceFinding
+from torchshim.tracing.tracing_session import TracingSession
 from torchshim.tracing.verify.coverage import Coverage
 from torchshim.tracing.verify.device_asserts import call_without_asserts, uses_accelerator
 from torchshim.tracing.verify.graph_checks import (
@@ -78,7 +78,7 @@ class SideBySide:
         parts = parts_of(module, original)
         self._state = SavedState(parts)
         self._on_accelerator = uses_accelerator([*parts.tensors, *example.fresh().arrays()])
-        self._replay = Replay(seed)
+        self._replay = RandomReplay(seed)
         self.coverage = Coverage(example)
         self._example_trace: Recording | None = None
         self._findings: dict[object, TraceFinding] = {}

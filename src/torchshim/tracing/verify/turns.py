@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Hashable, Set
 from typing import TypeVar
 
-from torchshim._interrupts import call_then_clean_up
+from torchshim._common.uninterrupted_exit import call_then_clean_up
 
 T = TypeVar("T")
 

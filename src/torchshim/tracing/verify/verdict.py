@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchshim._frames import user_stacklevel
+from torchshim._common.stack_frames import user_stacklevel
 from torchshim.jit.module import Module
-from torchshim.tracing.example import Arguments
+from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.trace_finding import TraceFinding
 from torchshim.tracing.verify.quiet import call_quietly
 from torchshim.tracing.verify.side_by_side import SideBySide, parts_of

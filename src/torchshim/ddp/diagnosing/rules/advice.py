@@ -7,8 +7,8 @@ import itertools
 import re
 from collections.abc import Collection, Sequence
 
-from torchshim._text import byte_size, one_line
-from torchshim.ddp.diagnosing.analyses.collectives import Calls
+from torchshim._common.text import byte_size, one_line
+from torchshim.ddp.diagnosing.analyses.collective_order import Calls
 from torchshim.ddp.diagnosing.analyses.lines import Blame
 from torchshim.ddp.diagnosing.analyses.memory import Growth
 from torchshim.ddp.diagnosing.findings import name_ranks

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchshim.ddp.diagnosing.analyses.collectives import Mismatch, place_of
+from torchshim.ddp.diagnosing.analyses.collective_order import Mismatch, place_of
 from torchshim.ddp.diagnosing.case import Case
 from torchshim.ddp.diagnosing.rules.advice import (
     SAME_BATCHES,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from torchshim._text import byte_size
+from torchshim._common.text import byte_size
 from torchshim.ddp.diagnosing.analyses.input_times import is_most, shows_all_ranks
 from torchshim.ddp.diagnosing.analyses.lines import costliest_line, profile
 from torchshim.ddp.diagnosing.case import Case

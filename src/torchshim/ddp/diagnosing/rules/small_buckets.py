@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchshim._text import byte_size
+from torchshim._common.text import byte_size
 from torchshim.ddp.diagnosing.case import Case
 from torchshim.ddp.diagnosing.rules.rule import Claim, Rule
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchshim.ddp.diagnosing.analyses.collectives import Mismatch
+from torchshim.ddp.diagnosing.analyses.collective_order import Mismatch
 from torchshim.ddp.diagnosing.analyses.culprits import Fates, those
 from torchshim.ddp.diagnosing.analyses.fates import Fate, State, progress_of
 from torchshim.ddp.diagnosing.analyses.memory import Growth

@@ -25,7 +25,7 @@ SETTINGS = "TORCHSHIM_RECORD"
 UNSEEN_STATUS = "torchshim: unseen"
 """Stands for the code of a `raise SystemExit`, which Python shows to no hook."""
 
-_AUTOMATIC = "torchshim.ddp.recording.automatic"
+_AUTOMATIC = "torchshim.ddp.recording.process_recorder"
 _exits = [SystemExit(UNSEEN_STATUS)]  # the latest
 _outermost_frames: list[FrameType] = []  # of the main thread
 

@@ -14,9 +14,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import IO
 
+from torchshim._common.text import one_line
+from torchshim._formats.detection import HEAD_SIZE, kind_of_head
 from torchshim._formats.kinds import Kind
-from torchshim._formats.recognising import HEAD_SIZE, kind_of_head
-from torchshim._text import one_line
 from torchshim.migrate.audit.limits import size_of
 from torchshim.migrate.audit.source.notebooks import python_cells
 from torchshim.migrate.audit.source.uses import Unit, find_uses, may_have_uses

@@ -14,8 +14,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from torchshim.migrate.audit.file_walk import File, open_file
 from torchshim.migrate.audit.source.files import Source, read_source
-from torchshim.migrate.audit.walking import File, open_file
 
 _LEAST_BYTES_EACH = 4 * 2**20  # which take about as long as starting a worker
 _MOST_WORKERS = 8

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable, Iterable
 
-from torchshim import _torch
+from torchshim._common.dispatcher import dispatcher_schema
 from torchshim.migrate.decompile import traits
 from torchshim.migrate.decompile.analyses.effects import is_mutable
 from torchshim.migrate.decompile.analyses.flows import Attribute, Groups, Place, Read, flows
@@ -19,7 +19,7 @@ def makes_new_tensors(op: Op) -> bool:
     """Whether it neither keeps its inputs nor gives a view of one."""
     if op.operator is None or op.operator.aliased or op.kind in traits.MAY_VIEW:
         return False
-    return _torch.dispatcher_schema(op.kind, op.operator.schema.overload) is not None
+    return dispatcher_schema(op.kind, op.operator.schema.overload) is not None
 
 
 def takes_tuple(user: Op | Block, items: Var) -> bool:

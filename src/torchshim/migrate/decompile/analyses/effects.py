@@ -6,7 +6,7 @@ import functools
 
 import torch
 
-from torchshim import _torch
+from torchshim._common.dispatcher import operator_packet
 from torchshim.migrate.decompile import traits
 from torchshim.migrate.decompile.analyses.call_graph import executed
 from torchshim.migrate.decompile.ir import Block, Effect, Op, Program, Type, Var
@@ -21,7 +21,7 @@ def is_mutable(type: Type) -> bool:
 
 @functools.cache
 def _tags(kind: str, overload: str) -> tuple[torch.Tag, ...]:
-    packet = _torch.operator_packet(kind)
+    packet = operator_packet(kind)
     return tuple(getattr(getattr(packet, overload or "default", None), "tags", ()))
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Hashable
 
 from torchshim.migrate.decompile.analyses.effects import is_mutable
-from torchshim.migrate.decompile.editing import identity
 from torchshim.migrate.decompile.ir import Block, Class, Function, Op, Program, Type, Var, constant
+from torchshim.migrate.decompile.ir_edits import identity
 
 
 class Equality:

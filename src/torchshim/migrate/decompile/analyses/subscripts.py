@@ -6,8 +6,8 @@ import itertools
 from typing import Any, NamedTuple
 
 from torchshim.migrate.decompile.analyses.index_kinds import holds_positions
-from torchshim.migrate.decompile.editing import identity
 from torchshim.migrate.decompile.ir import Op, Var
+from torchshim.migrate.decompile.ir_edits import identity
 
 _VIEWS = ("aten::slice", "aten::select", "aten::unsqueeze")
 _END = 2**63 - 1

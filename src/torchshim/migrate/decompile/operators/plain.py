@@ -12,14 +12,14 @@ from torchshim.migrate.decompile.ir import Op
 from torchshim.migrate.decompile.operators import (
     containers,
     conversions,
-    formatting,
     numbers,
     python,
+    string_formats,
     strings,
     type_checks,
 )
 
-_TOPICS = (python, formatting, type_checks, conversions, numbers, strings, containers)
+_TOPICS = (python, string_formats, type_checks, conversions, numbers, strings, containers)
 # `torch.ops` cannot convert an argument that a schema declares so.
 _TYPE_VARIABLE = re.compile(r"\bt(\d|Val)?\b")
 

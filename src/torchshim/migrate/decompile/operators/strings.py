@@ -10,8 +10,8 @@ import ast
 import re
 
 from torchshim.migrate.decompile import support
-from torchshim.migrate.decompile.editing import identity
 from torchshim.migrate.decompile.ir import Op, Var
+from torchshim.migrate.decompile.ir_edits import identity
 from torchshim.migrate.decompile.operators.containers import slice_of
 from torchshim.migrate.decompile.operators.numbers import COMPARISONS
 from torchshim.migrate.decompile.syntax import attribute, call, template

@@ -9,7 +9,7 @@ import torch
 
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.ir import NOT_CONSTANT, Op
-from torchshim.migrate.decompile.operators.probing import BACKEND_FLAGS, literal_of
+from torchshim.migrate.decompile.operators.probe import BACKEND_FLAGS, literal_of
 
 _POSITIONAL = {"flatten": ("end_dim",)}
 _ALWAYS_NAMED = {"min", "max", "dtype", "attn_mask", "diagonal", "window", "prepend", "weights"}

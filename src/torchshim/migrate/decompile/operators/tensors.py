@@ -10,10 +10,10 @@ from collections.abc import Hashable
 
 import torch
 
-from torchshim import _torch
+from torchshim._common.dispatcher import dispatcher_schema, operator_packet
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.ir import NOT_CONSTANT, TENSOR, Op, Operator, Type, Var, constant
-from torchshim.migrate.decompile.operators.probing import Probe, literal_of
+from torchshim.migrate.decompile.operators.probe import Probe, literal_of
 from torchshim.migrate.decompile.operators.tensor_calls import (
     Argument,
     arguments_of,
@@ -67,7 +67,7 @@ def _confirmed(form: _Form) -> tuple[ast.expr | ast.stmt, ...]:
     """The best spelling that a probe confirms and, if that is a statement, the best expression."""
     op, operator = form.op, form.op.operator
     assert operator is not None
-    schema = _torch.dispatcher_schema(op.kind, operator.schema.overload)
+    schema = dispatcher_schema(op.kind, operator.schema.overload)
     if schema is None or len(schema.arguments) != len(op.inputs):
         return ()
     arguments = arguments_of(op, schema)
@@ -121,7 +121,7 @@ def _check_conversions(op: Op, operator: Operator) -> None:
             is_native = part.cls is not None and part.cls.is_native
             if (part.kind in _UNCONVERTIBLE and not is_native) or part.fields:
                 raise op.refusal(f"Python cannot pass its {part.name or part.kind} to libtorch")
-    if _torch.dispatcher_schema(op.kind, operator.schema.overload) is not None:
+    if dispatcher_schema(op.kind, operator.schema.overload) is not None:
         # The dispatcher's operators change the tensors in a list, never the list.
         return
     shared = op.written + [op.inputs[position] for position in operator.aliased]
@@ -130,7 +130,7 @@ def _check_conversions(op: Op, operator: Operator) -> None:
 
 
 def _callable_overloads(op: Op) -> list[str]:
-    packet = _torch.operator_packet(op.kind)
+    packet = operator_packet(op.kind)
     return [] if packet is None else packet.overloads()
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torchshim.migrate.decompile.analyses.aliases import takes_tuple
 from torchshim.migrate.decompile.analyses.call_graph import executed
-from torchshim.migrate.decompile.editing import substitute, users
 from torchshim.migrate.decompile.ir import Conversion, Function, Op, Program, Type, Var, pure_call
+from torchshim.migrate.decompile.ir_edits import substitute, users
 from torchshim.migrate.decompile.operators.python import is_converted
 
 _CONTAINERS = ("List", "Dict")

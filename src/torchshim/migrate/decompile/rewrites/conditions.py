@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchshim.migrate.decompile.editing import Matching, Readers, identity, users
 from torchshim.migrate.decompile.ir import Block, Op, Program, Var, constant
+from torchshim.migrate.decompile.ir_edits import Matching, Readers, identity, users
 
 _LONGEST_CONDITION = 40
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from torchshim.migrate.decompile.analyses.effects import tags_of
-from torchshim.migrate.decompile.editing import identity, reached
 from torchshim.migrate.decompile.ir import Class, Instance, Op, Program, Var, leaves
+from torchshim.migrate.decompile.ir_edits import identity, reached
 from torchshim.migrate.decompile.names import Names
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile.editing import identity
 from torchshim.migrate.decompile.ir import TENSOR, Class, Function, Program, Var
+from torchshim.migrate.decompile.ir_edits import identity
 
 _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
 

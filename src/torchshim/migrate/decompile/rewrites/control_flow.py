@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 
 from torchshim.migrate.decompile.analyses.effects import effect_of
-from torchshim.migrate.decompile.editing import Replacements, resolved, rewrite
 from torchshim.migrate.decompile.ir import (
     EXITS,
     UNDEFINED,
@@ -20,6 +19,7 @@ from torchshim.migrate.decompile.ir import (
     Var,
     constant,
 )
+from torchshim.migrate.decompile.ir_edits import Replacements, resolved, rewrite
 from torchshim.migrate.decompile.rewrites.simplification import drop_dead_code, fold_constants
 
 _JUMPS = EXITS - {"prim::RaiseException"}

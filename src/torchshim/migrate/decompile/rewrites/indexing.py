@@ -12,7 +12,6 @@ from torchshim.migrate.decompile.analyses.aliases import Aliases, makes_new_tens
 from torchshim.migrate.decompile.analyses.effects import effect_of
 from torchshim.migrate.decompile.analyses.index_kinds import has_dimensions, is_mask
 from torchshim.migrate.decompile.analyses.subscripts import Subscript, is_view
-from torchshim.migrate.decompile.editing import Replacements, identity, rewrite, users
 from torchshim.migrate.decompile.ir import (
     Block,
     Effect,
@@ -23,6 +22,7 @@ from torchshim.migrate.decompile.ir import (
     Var,
     constant,
 )
+from torchshim.migrate.decompile.ir_edits import Replacements, identity, rewrite, users
 from torchshim.migrate.decompile.operators.python import UPDATES
 from torchshim.migrate.decompile.rewrites.simplification import drop_dead_code
 

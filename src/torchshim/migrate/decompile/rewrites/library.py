@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from torchshim.migrate.decompile import syntax
-from torchshim.migrate.decompile.editing import Replacements, copy_of, rewrite
 from torchshim.migrate.decompile.ir import (
     Block,
     Call,
@@ -21,7 +20,8 @@ from torchshim.migrate.decompile.ir import (
     Var,
     constant,
 )
-from torchshim.migrate.decompile.reading import plain_name
+from torchshim.migrate.decompile.ir_edits import Replacements, copy_of, rewrite
+from torchshim.migrate.decompile.ir_reader import plain_name
 from torchshim.migrate.decompile.rewrites.normal_form import freeze_constant_lists
 from torchshim.migrate.decompile.rewrites.simplification import simplify
 

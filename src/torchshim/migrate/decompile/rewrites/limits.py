@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from torchshim.migrate.decompile import traits
-from torchshim.migrate.decompile.editing import Replacements, rewrite
 from torchshim.migrate.decompile.ir import FLOAT, TENSOR, Op, Program, Var, constant, pure_call
-from torchshim.migrate.decompile.reading import new_op
+from torchshim.migrate.decompile.ir_edits import Replacements, rewrite
+from torchshim.migrate.decompile.ir_reader import new_op
 from torchshim.migrate.decompile.rewrites.placement import is_baked
 from torchshim.migrate.decompile.rewrites.simplification import drop_dead_code
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 
 from torchshim.migrate.decompile.analyses.effects import changed_containers
-from torchshim.migrate.decompile.editing import Readers, identity, substitute, users
 from torchshim.migrate.decompile.ir import (
     ANY,
     BOOL,
@@ -17,6 +16,7 @@ from torchshim.migrate.decompile.ir import (
     Var,
     constant,
 )
+from torchshim.migrate.decompile.ir_edits import Readers, identity, substitute, users
 
 _ENDLESS = 2**63 - 1
 

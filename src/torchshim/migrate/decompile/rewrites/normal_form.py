@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from torchshim.migrate.decompile.analyses.effects import is_mutable
-from torchshim.migrate.decompile.editing import Replacements, copy_of, reached, rewrite, users
 from torchshim.migrate.decompile.ir import Function, Op, Program, constant
+from torchshim.migrate.decompile.ir_edits import Replacements, copy_of, reached, rewrite, users
 
 _CASTS = ("prim::unchecked_cast", "prim::unchecked_unwrap_optional", "aten::wait")
 

@@ -5,8 +5,8 @@ Torch's compiler narrows the type of a variable after `is not None`, but never o
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile.editing import reached, substitute
 from torchshim.migrate.decompile.ir import Block, Op, Program, Type, Var
+from torchshim.migrate.decompile.ir_edits import reached, substitute
 
 _Attribute = tuple[Var, tuple[str, ...]]
 

@@ -10,8 +10,8 @@ from collections.abc import Hashable, Iterable
 
 from torchshim.migrate.decompile.analyses.flows import Read, flows, reachable
 from torchshim.migrate.decompile.analyses.signs import is_size
-from torchshim.migrate.decompile.editing import Replacements, rewrite, users
 from torchshim.migrate.decompile.ir import INT, Block, Function, Op, Program, Var, pure_call
+from torchshim.migrate.decompile.ir_edits import Replacements, rewrite, users
 
 _GROWING = ("aten::mul", "aten::__lshift__")
 _OVERFLOWING = (*_GROWING, "aten::add", "aten::sub")

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import torch
 
 from torchshim.migrate.decompile import traits
-from torchshim.migrate.decompile.editing import reached
 from torchshim.migrate.decompile.ir import TENSOR, Class, Function, Op, Program, Type, Var
+from torchshim.migrate.decompile.ir_edits import reached
+from torchshim.migrate.decompile.ir_reader import is_authored
 from torchshim.migrate.decompile.names import Names
-from torchshim.migrate.decompile.reading import is_authored
 
 _ON_THE_CPU = ("lengths", "batch_sizes", "tensor_indices_or_sections")
 _UNPACK = traits.kinds("values __getitem__", prim="TupleUnpack ListUnpack")

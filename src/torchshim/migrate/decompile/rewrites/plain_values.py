@@ -6,8 +6,8 @@ The spellings are right without this pass, only longer.
 from __future__ import annotations
 
 from torchshim.migrate.decompile.analyses.effects import changed_containers
-from torchshim.migrate.decompile.editing import Replacements, rewrite, users
 from torchshim.migrate.decompile.ir import Block, Function, Op, Program
+from torchshim.migrate.decompile.ir_edits import Replacements, rewrite, users
 from torchshim.migrate.decompile.operators import strings
 from torchshim.migrate.decompile.operators.containers import DICT_VIEWS
 from torchshim.migrate.decompile.rewrites.simplification import drop_dead_code

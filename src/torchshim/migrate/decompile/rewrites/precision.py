@@ -19,7 +19,6 @@ from torchshim.migrate.decompile.analyses.precision import (
     is_layer,
     may_not_be_floating,
 )
-from torchshim.migrate.decompile.editing import Replacements, rewrite, users
 from torchshim.migrate.decompile.ir import (
     TENSOR,
     Class,
@@ -32,7 +31,8 @@ from torchshim.migrate.decompile.ir import (
     leaves,
     pure_call,
 )
-from torchshim.migrate.decompile.reading import new_op
+from torchshim.migrate.decompile.ir_edits import Replacements, rewrite, users
+from torchshim.migrate.decompile.ir_reader import new_op
 from torchshim.migrate.decompile.rewrites.placement import (
     is_baked,
     module_methods,

@@ -12,8 +12,8 @@ from torchshim.migrate.decompile.analyses.call_graph import (
 )
 from torchshim.migrate.decompile.analyses.effects import effect_of, is_mutable, shapes_change
 from torchshim.migrate.decompile.analyses.equality import Equality
-from torchshim.migrate.decompile.editing import Replacements, identity, rewrite, users
 from torchshim.migrate.decompile.ir import TENSOR, Effect, Function, Op, Program, Var
+from torchshim.migrate.decompile.ir_edits import Replacements, identity, rewrite, users
 from torchshim.migrate.decompile.rewrites.simplification import drop_dead_code
 
 

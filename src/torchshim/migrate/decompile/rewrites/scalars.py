@@ -13,7 +13,7 @@ import torch
 from torchshim.migrate.decompile.analyses.call_graph import outermost_traces, private_callees
 from torchshim.migrate.decompile.analyses.tensor_facts import TensorFacts, weighted_inputs
 from torchshim.migrate.decompile.ir import Function, Op, Program, Var, constant
-from torchshim.migrate.decompile.reading import new_op
+from torchshim.migrate.decompile.ir_reader import new_op
 from torchshim.migrate.decompile.scaffolding import DTYPES, from_code
 from torchshim.migrate.decompile.traits import kinds
 

@@ -9,8 +9,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from torchshim.migrate.decompile.analyses.equality import Equality
-from torchshim.migrate.decompile.editing import identity, reached
 from torchshim.migrate.decompile.ir import Class, Op, Program, Var
+from torchshim.migrate.decompile.ir_edits import identity, reached
 from torchshim.migrate.decompile.names import Names
 
 _MOST_SETTINGS = 6

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from torchshim.migrate.decompile.analyses.call_graph import outermost_traces, private_callees
-from torchshim.migrate.decompile.editing import reached, substitute
 from torchshim.migrate.decompile.ir import Function, Instance, Member, Op, Program, Type, Var
+from torchshim.migrate.decompile.ir_edits import reached, substitute
 
 Path = tuple[str, ...]
 

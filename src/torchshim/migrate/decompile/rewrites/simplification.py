@@ -8,7 +8,6 @@ from typing import Any
 
 from torchshim.migrate.decompile.analyses.effects import effect_of
 from torchshim.migrate.decompile.analyses.flows import Read, merges
-from torchshim.migrate.decompile.editing import Replacements, identity, reached, resolved, rewrite
 from torchshim.migrate.decompile.ir import (
     TENSOR,
     UNDEFINED,
@@ -19,6 +18,7 @@ from torchshim.migrate.decompile.ir import (
     Var,
     constant,
 )
+from torchshim.migrate.decompile.ir_edits import Replacements, identity, reached, resolved, rewrite
 
 _COMPARISONS: dict[str, Callable[..., Any]] = {
     **{f"aten::{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},

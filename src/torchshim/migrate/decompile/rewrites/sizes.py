@@ -6,9 +6,9 @@ import torch
 
 from torchshim.migrate.decompile.analyses.call_graph import outermost_traces, private_callees
 from torchshim.migrate.decompile.analyses.signs import Sign, sign
-from torchshim.migrate.decompile.editing import Replacements, resolved, users
 from torchshim.migrate.decompile.ir import INT, Function, Op, Program, Var, constant
-from torchshim.migrate.decompile.reading import new_op
+from torchshim.migrate.decompile.ir_edits import Replacements, resolved, users
+from torchshim.migrate.decompile.ir_reader import new_op
 
 _TO_NUMBER = ("aten::Int", "aten::IntImplicit", "aten::ScalarImplicit")
 _ON_INTS = {

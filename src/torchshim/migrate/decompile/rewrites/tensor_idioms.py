@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from torchshim.migrate.decompile import traits
-from torchshim.migrate.decompile.editing import Readers, users
 from torchshim.migrate.decompile.ir import FLOAT, INT, Block, Call, Op, Program
+from torchshim.migrate.decompile.ir_edits import Readers, users
 
 _REDUCTIONS = traits.kinds("sum mean amax amin std var norm")
 _UNIQUE = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from torchshim.migrate.decompile.editing import Readers, Replacements, reached, rewrite, users
 from torchshim.migrate.decompile.ir import (
     BOOL,
     FLOAT,
@@ -14,7 +13,8 @@ from torchshim.migrate.decompile.ir import (
     Var,
     constant,
 )
-from torchshim.migrate.decompile.reading import is_authored, new_op
+from torchshim.migrate.decompile.ir_edits import Readers, Replacements, reached, rewrite, users
+from torchshim.migrate.decompile.ir_reader import is_authored, new_op
 
 _FLAGS = ("train", "training", "use_input_stats")
 _COUNTER = "num_batches_tracked"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from torchshim.migrate.decompile.analyses.aliases import takes_tuple
-from torchshim.migrate.decompile.editing import Replacements, rewrite, users
 from torchshim.migrate.decompile.ir import Function, Op, Var, constant, pure_call
+from torchshim.migrate.decompile.ir_edits import Replacements, rewrite, users
 from torchshim.migrate.decompile.operators.conversions import gives_sizes
 
 _REWRITTEN = {"aten::slice", "aten::add", "aten::eq", "aten::ne"}

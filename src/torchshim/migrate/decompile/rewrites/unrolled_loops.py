@@ -5,15 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from torchshim.migrate.decompile.editing import (
-    Matching,
-    Readers,
-    identity,
-    reached,
-    resolved,
-    substitute,
-    users,
-)
 from torchshim.migrate.decompile.ir import (
     ANY,
     INT,
@@ -27,6 +18,15 @@ from torchshim.migrate.decompile.ir import (
     Type,
     Var,
     constant,
+)
+from torchshim.migrate.decompile.ir_edits import (
+    Matching,
+    Readers,
+    identity,
+    reached,
+    resolved,
+    substitute,
+    users,
 )
 
 Path = tuple[str, ...]

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torchshim.migrate.decompile.ir import Instance
 from torchshim.migrate.decompile.stock.attention_steps import (
     ROLES,
+    AttentionSteps,
     Held,
     Mask,
-    Steps,
     projected_argument,
     projected_roles,
 )
@@ -80,7 +80,7 @@ def _fused_masks(attention: nn.Module, expression: Expression, kernel: Term) -> 
     require(isinstance(source, Argument))
     for masks in _mask_choices(expression, source):
         with contextlib.suppress(Mismatch):
-            steps = Steps(attention, dict.fromkeys(ROLES, source), masks)
+            steps = AttentionSteps(attention, dict.fromkeys(ROLES, source), masks)
             if mask is None or kind == 2:
                 steps.require_merged(mask, "mask", "flags")
             else:
@@ -183,7 +183,7 @@ def _plain_call(
     require(len(_named(expression, "dropout")) <= 1)
     for masks in _mask_choices(expression, *sources.values()):
         with contextlib.suppress(Mismatch):
-            steps = Steps(stock, sources, masks)
+            steps = AttentionSteps(stock, sources, masks)
             output = steps.sequence(steps.steps["query"], "output", stock.embed_dim)
             mean = [steps.scores[0], *steps.scores[2:]]
             known = [Held("output", output), Held("mean", mean), Held("weights", steps.scores)]

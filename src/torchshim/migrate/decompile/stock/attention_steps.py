@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from torchshim.migrate.decompile.stock.layouts import (
+from torchshim.migrate.decompile.stock.attention_layouts import (
     BATCH,
     KEYS,
     QUERIES,
@@ -58,7 +58,7 @@ def projected_roles(value: Any, kind: str) -> tuple[str, ...]:
     return ()
 
 
-class Steps:
+class AttentionSteps:
     """Gives each term its `Held`, on the assumption that the arguments have these roles."""
 
     def __init__(self, stock: Any, sources: dict[str, Argument], masks: dict[Argument, Mask]):

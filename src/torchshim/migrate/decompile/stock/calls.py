@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torchshim.migrate.decompile.editing import Replacements, rewrite
 from torchshim.migrate.decompile.ir import TENSOR, Class, Function, Op, Program, Type, Var, constant
+from torchshim.migrate.decompile.ir_edits import Replacements, rewrite
 from torchshim.migrate.decompile.rewrites.simplification import simplify
 from torchshim.migrate.decompile.stock.terms import Argument
 

@@ -14,7 +14,7 @@ from typing import Any
 from torchshim.jit.declarations import Function
 from torchshim.jit.ir import Block, Graph, Node, Value
 from torchshim.jit.objects import ClassType
-from torchshim.migrate.decompile.reading import plain_name
+from torchshim.migrate.decompile.ir_reader import plain_name
 from torchshim.migrate.decompile.stock.terms import is_literal, require
 
 Path = tuple[str, ...]

@@ -9,8 +9,8 @@ from torchshim.migrate.decompile.ir import Class, Instance, Program
 from torchshim.migrate.decompile.stock.attention import LOST_DROPOUT
 from torchshim.migrate.decompile.stock.calls import StockCall, passing_on, redirect_calls
 from torchshim.migrate.decompile.stock.constructors import is_library, stock_name
+from torchshim.migrate.decompile.stock.layer_matching import Finding, find_stock_layers, forwards
 from torchshim.migrate.decompile.stock.outlining import restore_calls
-from torchshim.migrate.decompile.stock.proving import Finding, find_stock_layers, forwards
 from torchshim.migrate.decompile.stock.uses import Use, has_attribute, uses_in
 
 Findings = dict[Instance, Finding]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
-from torchshim.migrate.decompile.editing import Replacements, reached, rewrite
 from torchshim.migrate.decompile.ir import Block, Class, Function, Op, Program, Type, Var
+from torchshim.migrate.decompile.ir_edits import Replacements, reached, rewrite
 from torchshim.migrate.decompile.stock.constructors import stock_name
 from torchshim.migrate.decompile.stock.terms import Expression, Mismatch
 from torchshim.migrate.decompile.stock.traced import match_operator

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torchshim.migrate.decompile.editing import users
 from torchshim.migrate.decompile.ir import Function, Op, Var
+from torchshim.migrate.decompile.ir_edits import users
 
 _CONVERSIONS = ("prim::NumToTensor", "aten::Int")
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torchshim.migrate.decompile import syntax
-from torchshim.migrate.decompile.editing import identity
 from torchshim.migrate.decompile.ir import Class, Op, Program, constant, owners
+from torchshim.migrate.decompile.ir_edits import identity
 
 _SPECIAL_METHODS = {
     "__len__": "len(_0)",

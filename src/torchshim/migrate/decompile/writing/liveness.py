@@ -11,7 +11,7 @@ from torchshim.migrate.decompile.writing.draft import local_names, parts
 _MOST_COMPARED = 200
 
 
-class Conflicts:
+class Liveness:
     def __init__(self, statements: list[ast.stmt], parameters: list[str]) -> None:
         self.of: dict[str, set[str]] = collections.defaultdict(set)
         self.alone: set[str] = set()

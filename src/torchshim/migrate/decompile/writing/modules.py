@@ -13,9 +13,9 @@ from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.analyses.equality import Equality
 from torchshim.migrate.decompile.ir import TENSOR, Class, Instance, Type
 from torchshim.migrate.decompile.writing import recipes
+from torchshim.migrate.decompile.writing.constructor import Constructor
 from torchshim.migrate.decompile.writing.declarations import attribute_declarations
 from torchshim.migrate.decompile.writing.functions import Functions
-from torchshim.migrate.decompile.writing.parameters import Constructor
 from torchshim.migrate.decompile.writing.recipes import Recipe
 from torchshim.migrate.decompile.writing.storage import Storage
 from torchshim.migrate.decompile.writing.symbols import (

@@ -19,7 +19,7 @@ from torchshim.migrate.decompile.writing.draft import (
     local_names,
     parts,
 )
-from torchshim.migrate.decompile.writing.liveness import Conflicts
+from torchshim.migrate.decompile.writing.liveness import Liveness
 
 _GENERIC = {"x", "input", "inputs", "out", "output", "h", "y", "hidden_states", "features"}
 _BY_KIND = {
@@ -121,7 +121,7 @@ def _suggestions(statements: list[ast.stmt], draft: Draft) -> dict[str, str]:
 
 def _variables(statements: list[ast.stmt], draft: Draft) -> dict[str, _Variable]:
     """Joins the two sides of each copy, unless they conflict or the author told them apart."""
-    conflicts = Conflicts(statements, [key for key, local in draft.locals.items() if local.fixed])
+    conflicts = Liveness(statements, [key for key, local in draft.locals.items() if local.fixed])
     variables = {
         key: _Variable(
             {key}, conflicts.of[key], local.hint, local.fixed, key in conflicts.alone, {local.type}

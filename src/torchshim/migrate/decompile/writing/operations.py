@@ -8,8 +8,8 @@ import torch
 
 from torchshim.migrate.decompile import syntax
 from torchshim.migrate.decompile.analyses.effects import effect_of
-from torchshim.migrate.decompile.editing import users
 from torchshim.migrate.decompile.ir import Conversion, Function, Op, Program, Var
+from torchshim.migrate.decompile.ir_edits import users
 from torchshim.migrate.decompile.operators import plain, tensors
 from torchshim.migrate.decompile.operators.python import converted
 from torchshim.migrate.decompile.writing import calls

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchshim._trees import map_leaves
+from torchshim._common.trees import map_leaves
 
 
 def decomposition_of(operator: Any) -> Callable[..., Any]:

@@ -1,0 +1,1 @@
+"""Small helpers that the wrappers and the tools share."""

@@ -1,0 +1,35 @@
+"""What a `DataLoader`'s state holds."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from torchshim.data.dropin.order import Mark
+from torchshim.data.variables import Snapshot
+
+
+@dataclasses.dataclass
+class ResumeState:
+    randomness: dict[str, Any]  # as `Randomness.saved` gives it
+    order: Mark | None = None  # of the pass, unless that has come to its end
+    reader: Mark = dataclasses.field(default_factory=dict)
+    batches: int = 0  # that the user has had of that pass
+    is_left: bool = False  # the loop is done with that pass all the same
+    epoch: int | None = None  # of the latest pass, if a sampler or the dataset has one
+    next_epoch: int | None = None  # if that has been set since
+    part_length: int = 0  # see `Cursor`
+    splits: list[dict[str, int]] = dataclasses.field(default_factory=lambda: [{}])
+    # What samplers without a state have changed in themselves. An order's mark has it otherwise.
+    attributes: list[dict[str, str]] | None = None
+    place: tuple[int, int] | None = None  # in one of our samplers
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.order is not None and not self.is_left
+
+
+def replayed_order(opened: Snapshot, first: Snapshot, batches: int, drawn: int) -> Mark:
+    """For a state that has only counts, so that its order must be drawn again from the start."""
+    pending = range(batches, drawn)
+    return {"opened": opened, "first": first, "drawn": drawn, "pending": pending, "uses": []}

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, run, run_cli
 from warm import warm_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):

@@ -1,7 +1,9 @@
 """Files that a release wrote. Every later release must open them, so they are never regenerated."""
 
+import dataclasses
 import json
 import pickle
+import re
 import runpy
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from support import FIXTURES
 
 import torchshim as ts
+from torchshim._common.moved import MOVES
 
 STORED = FIXTURES / "format-1"
 
@@ -131,6 +134,27 @@ def test_pickled_records_findings_and_errors():
     assert unpickled("trace_finding") == expected
     assert unpickled("instruction").operator == "aten::relu"
     assert isinstance(error := unpickled("error"), ts.TorchError) and "is empty" in str(error)
+
+
+def test_pickled_errors_of_two_kinds_at_once():
+    timeout, refusal = (
+        unpickled(n, "format-1-errors") for n in ("loader_timeout", "not_exportable")
+    )
+    assert isinstance(timeout, ts.TorchError) and isinstance(timeout, TimeoutError)
+    assert isinstance(refusal, ts.TorchError) and isinstance(refusal, ValueError)
+    assert (str(timeout), str(refusal)) == ("no batch came in time", "the model cannot be exported")
+
+
+def test_pickled_audit_entries():
+    (entry,), (today,) = unpickled("entries", "format-2-audit"), ts.audit(STORED / "module.pt")
+    assert entry == dataclasses.replace(today, path="format-1/module.pt", advice=entry.advice)
+
+
+def test_each_old_module_path_is_named_by_a_stored_pickle():
+    stored = b"".join(path.read_bytes() for path in FIXTURES.glob("format-*/*.pkl"))
+    for old, (name, _) in MOVES.items():
+        # Between the two strings are the instructions that memoize one and announce the other.
+        assert re.search(rf"torchshim\.{old}\W.{{0,8}}{name}".encode(), stored, re.DOTALL), old
 
 
 def test_a_view_pickled_with_its_parameters():

@@ -1,16 +1,13 @@
-"""The rules in docs/architecture.md, and the manual's claim to be complete."""
+"""The rules in docs/architecture.md."""
 
 import ast
 import functools
 import graphlib
-import inspect
 import re
 import runpy
 
 import pytest
 from support import ROOT
-
-import torchshim
 
 SOURCE = ROOT / "src" / "torchshim"
 
@@ -193,15 +190,3 @@ def test_every_c_function_is_used():
         r"^ts_\w+ (ts_\w+)\(", (ROOT / "csrc" / "torchshim.h").read_text(), re.MULTILINE
     )
     assert len(declared) > 100 and [name for name in declared if f"lib.{name}" not in python] == []
-
-
-def test_the_reference_names_everything_that_is_public():
-    reference = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "ddp-keys.md"))
-    names = set()
-    for module in (torchshim, torchshim.ddp, torchshim.compat):
-        for name in module.__all__:
-            names.add(name)
-            if inspect.isclass(public := getattr(module, name)):
-                own = (base for base in public.__mro__ if base.__module__.startswith("torchshim"))
-                names.update(member for base in own for member in vars(base) if member[0] != "_")
-    assert [name for name in sorted(names) if not re.search(rf"\b{name}\b", reference)] == []

@@ -1,1 +1,1 @@
-"""Datasets, samplers and the loader. The public names are in `torchshim`."""
+"""Datasets, samplers and the two loaders. The public names are in `torchshim`."""

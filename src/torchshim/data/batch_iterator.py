@@ -24,12 +24,12 @@ def transformed(batch: Any, transform: Transform) -> Any:
     try:
         return transform(batch)
     except StopIteration as error:
-        # As itself, it would end the user's loop in silence.
+        # An escaping StopIteration would silently end the user's loop.
         raise RuntimeError("the transform raised StopIteration") from error
 
 
 class BatchIterator:
-    """After an error it goes on with the next batch, and after Ctrl-C with the same one.
+    """One loop over a loader. After an error it skips that batch; after Ctrl-C it retries it.
 
     Threads may share it. Each batch is transformed only as it goes out, so that a random transform
     resumes exactly.
@@ -50,7 +50,7 @@ class BatchIterator:
     def _fetch(self) -> None:
         """Adds the next batches to `_fetched` and counts them, or raises StopIteration.
 
-        It may return without a batch, so that Ctrl-C and other threads get their turn.
+        It may return without a batch, so that Ctrl-C is handled and other threads can run.
         """
         raise NotImplementedError
 

@@ -1,4 +1,4 @@
-"""Arrays as the shim's gather takes them."""
+"""Describes arrays to the C++ code that gathers batches (copies their rows out of a dataset)."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 
 class Column(NamedTuple):
-    parts: tuple[Any, ...]  # arrays with like rows, laid end to end
-    route: Array | None = None  # for each row of the dataset, its place in them, as int64
-    dtype: Any = None  # of torch's, if the numbers are converted
+    parts: tuple[Any, ...]  # arrays with the same dtype and row shape, read as if concatenated
+    route: Array | None = None  # the int64 position in `parts` of each dataset row
+    dtype: Any = None  # the torch dtype to convert to, if any
 
     def copied(self, snapshot: DatasetSnapshot) -> Column:
         return self._replace(parts=tuple(map(snapshot.array, self.parts)))
@@ -31,7 +31,7 @@ class DatasetChanged(Exception):
 
 
 def _describe(part: Any) -> object:
-    """A NumPy array crosses as raw memory, so that no layout needs a copy."""
+    """Passes a NumPy array as raw memory, so that it needs no copy whatever its strides."""
     if not is_numpy(part):
         return part
     from torchshim._common.numpy_arrays import torch_dtype_name
@@ -45,7 +45,7 @@ def _describe(part: Any) -> object:
 
 
 class NativeColumns(Handle, struct="ts_dataset"):
-    """`fix_sizes` forbids resizing the tensors, which worker threads may be reading."""
+    """Columns held in C++. `fix_sizes` forbids resizing tensors that worker threads may read."""
 
     _ptr: _ffi.ts_dataset
 
@@ -75,10 +75,11 @@ class ColumnReader:
         self._columns, self._rows = columns, rows
         self._native: NativeColumns | None = None  # made for the first batch
         self._gatherers: dict[tuple[int, bool], Gatherer] = {}
-        self.latest: tuple[int, bool, Any] = -1, False, None  # a size in bytes, pinning, a gatherer
+        # The latest read's size in bytes, whether it pinned, and its gatherer.
+        self.latest: tuple[int, bool, Any] = -1, False, None
 
     def _gatherer_for(self, size: int, pin_memory: bool) -> Any:
-        """Batches share a pool for each power of two. A larger one frees the pools before it."""
+        """Keeps a gatherer for each power-of-two batch size. A new largest size drops the rest."""
         self._native = self._native or NativeColumns(self._columns, self._rows, fix_sizes=False)
         key = (size // 8 - 1).bit_length(), pin_memory
         if (gatherer := self._gatherers.get(key)) is None:
@@ -89,7 +90,7 @@ class ColumnReader:
         return gatherer._ptr
 
     def read(self, rows: bytes, pin_memory: bool = False) -> list[Any]:
-        """A tensor for each column, from the bytes of int64 rows. Raises IndexError."""
+        """Returns a tensor for each column. `rows` holds int64 indices. May raise IndexError."""
         size, pins, gatherer = self.latest
         if size != len(rows) or pins != pin_memory:
             gatherer = self._gatherer_for(len(rows), pin_memory)

@@ -1,4 +1,8 @@
-"""The position of a loader or sampler: how far each pass has come, and where the next starts."""
+"""The position of a loader or sampler: how far each pass has come, and where the next starts.
+
+A pass is one loop over a loader or sampler. A peek is a pass that takes one batch. A part is a
+longer pass that is left early, as by `islice`.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +12,10 @@ from typing import Any, NamedTuple
 
 from torchshim._native import _bridge
 
-# Passes in a row that may take one batch each and still count as a look at the data.
+# How many peeks in a row leave the epoch unchanged.
 _FREE_PEEKS = 2
 _FREE_PEEKS_AMONG_RANKS = 8
-# Passes of varying lengths after which a loop is taken to use a part of each epoch.
+# After this many parts of varying lengths, the loop is assumed to take a part of every epoch.
 _UNEVEN_PARTS = 3
 
 
@@ -33,13 +37,13 @@ class Resume(NamedTuple):
 
 
 class _Batches(list[Any]):
-    # Python looks for Ctrl-C after each call, but not after reading an attribute. So nothing can
-    # come between taking a batch in this way and returning it.
+    # Python checks for Ctrl-C after each call, but not after reading an attribute. As a property,
+    # `pop` cannot be interrupted between removing a batch and returning it.
     popped = property(list.pop)
 
 
 class _Planned(list[Any]):
-    """A job for the native gather, and then its batches. Each is gathered as it is taken."""
+    """Holds a C++ gather job, then the offsets of its batches. Each is gathered when taken."""
 
     gathered = property(_bridge.gather_planned)
 
@@ -47,7 +51,7 @@ class _Planned(list[Any]):
 class Progress:
     """How far one pass has come. It outlives the iterator, without holding its loader.
 
-    Whatever must change together changes in one assignment, which Ctrl-C cannot part.
+    Fields that must change together are set in one assignment, which Ctrl-C cannot interrupt.
     """
 
     def __init__(self) -> None:
@@ -60,13 +64,14 @@ class Progress:
         self.finished = False  # the user's loop has ended
         self.iterating = True  # the iterator still exists
         self.cut_short = False
-        self.span: Span | None = None  # in one of our samplers, once a batch has been asked for
-        # For a framework that reads ahead: what a state needs from before the latest reads.
+        self.span: Span | None = None  # only with a torchshim sampler, once a batch was asked for
+        # Pairs of (batches handed out, state) from before the latest reads, for frameworks that
+        # read ahead of the training step.
         self.history = collections.deque[tuple[int, Any]](maxlen=3)
 
     @property
     def handed(self) -> int:
-        """Batches that the user has had. One that failed counts once the loop goes on."""
+        """The number of batches handed to the user. A failed one counts once the loop goes on."""
         waiting = len(self.untransformed) + len(self.ready) + max(len(self.planned) - 1, 0)
         return self.fetched - self.failed - waiting
 
@@ -97,7 +102,7 @@ class Span(NamedTuple):
     is_shuffled: bool = False
 
     def place_after(self, rows: int, is_over: bool) -> Place:
-        """Where all ranks stand once each has had that many rows."""
+        """The position in the epoch once every rank has received that many rows."""
         position = self.start.position + rows * self.replicas
         if is_over or (rows and position >= self.size):
             return Place(self.start.epoch + 1, 0)
@@ -105,13 +110,16 @@ class Span(NamedTuple):
 
 
 class EpochShift:
-    """Keeps a loop that counts its epochs from 0 in every run from replaying the saved run's."""
+    """Offsets `set_epoch` so that a loop that restarts at 0 does not repeat the saved epochs."""
 
     def __init__(self) -> None:
         self._named = self._epoch = 0
 
     def epoch_for(self, named: int, first_unfinished: int | None) -> int:
-        """`first_unfinished` is the epoch that a state goes on with, if one was just loaded."""
+        """The epoch that `set_epoch(named)` stands for.
+
+        `first_unfinished` is the epoch at which a state resumes, if one was just loaded.
+        """
         if first_unfinished is not None:
             return max(named, first_unfinished)
         counts_on = named - self._named in (0, 1)
@@ -123,18 +131,18 @@ class EpochShift:
 
 
 class Cursor:
-    """The passes of a loader or sampler. A loop may peek at its own loader, or evaluate on it."""
+    """Tracks the passes of a loader or sampler. Several may be open, as when a loop peeks."""
 
     def __init__(self) -> None:
         self.load(Resume())
 
     def load(self, resume: Resume, part_length: int = 0, epoch: int | None = None) -> None:
         self.newest: Progress | None = None
-        # Open passes, each with the batches that it had given as the newest began, and whether
-        # that looked like a loop at work rather than an iterator that was left lying.
+        # Older passes that are still open. Each comes with its batch count when the newest began,
+        # and with whether it was being read then, as opposed to being an abandoned iterator.
         self._earlier: list[tuple[Progress, int, bool]] = []
         self._epoch, self._resume = resume.epoch if epoch is None else epoch, resume
-        self.named: int | None = None  # by a `set_epoch` that no pass has used yet
+        self.named: int | None = None  # the argument of a `set_epoch` that no pass has used yet
         self.shift = EpochShift()
         self._is_unnamed_since_load = resume.is_loaded
         self._after_finished = 0  # the epoch after the latest that a pass has completed
@@ -150,7 +158,7 @@ class Cursor:
             if left.is_complete or any(each.is_complete for each, *_ in self._earlier):
                 self.part_length = self._peeks = self._parts = 0
             elif left.handed > 1:
-                # Beside the parts that a loop takes, a much shorter pass is a look.
+                # A pass much shorter than the loop's usual part is only a look at the data.
                 if left.span is None or left.handed * 2 > self.part_length:
                     self.part_length, self._parts = left.handed, self._parts + 1
                 self._peeks = 0
@@ -164,8 +172,8 @@ class Cursor:
     def _was_a_part_of_its_epoch(self, left: Progress) -> bool:
         """Whether a pass was left early by a loop such as one over `islice`, which needs new rows.
 
-        A look at the data on one rank must instead leave that rank on the others' epoch. With
-        several ranks, a pass is therefore taken for a look until the loop has repeated it.
+        A rank that only looks at its data must instead stay on the other ranks' epoch. So with
+        several ranks, a pass counts as a look until the loop has repeated it.
         """
         span = left.span
         if span is None or not (span.moves_on and span.is_shuffled):
@@ -179,7 +187,7 @@ class Cursor:
         return span.replicas == 1 or is_repeated or is_like_the_others
 
     def current(self) -> Progress | None:
-        """The pass that a state is about."""
+        """The pass that `state_dict` describes: an older one that is in use, or else the newest."""
         for progress, handed, was_at_work in reversed(self._earlier):
             is_resting = was_at_work and not (self.newest is not None and self.newest.is_open)
             if progress.is_open and (progress.handed > handed or is_resting):
@@ -187,7 +195,7 @@ class Cursor:
         return self.newest
 
     def was_left_as_usual(self, progress: Progress) -> bool:
-        """Whether the loop has left this pass where it left the one before, and so is done."""
+        """Whether the loop left this pass at the same batch as the one before, and so ended it."""
         return not progress.iterating and progress.handed == self.part_length > 0
 
     def _after_newest(self) -> tuple[int, Resume]:
@@ -206,7 +214,7 @@ class Cursor:
         """The epoch of the next pass, and the place that it may resume at."""
         epoch, resume = self._after_newest()
         if self.named is not None:
-            # A loop that saved its own counter with the state comes back to the finished epoch.
+            # A loop that saved its own epoch counter may name the finished epoch again.
             is_first = self._is_unnamed_since_load and not resume.follows(self.named)
             epoch = self.shift.epoch_for(self.named, self._first_unfinished() if is_first else None)
         return epoch, resume
@@ -218,7 +226,7 @@ class Cursor:
         return Place(epoch, size if resume.follows(epoch) else 0)
 
     def settle(self, progress: Progress, span: Span) -> None:
-        """Fixes a pass's rows. Until then it follows `set_epoch`, as one of torch's does."""
+        """Decides a pass's rows. Until then `set_epoch` can change them, as with torch's loader."""
         if self.named is not None:
             self.shift.note(self.named, span.start.epoch)
             self._is_unnamed_since_load = False
@@ -227,14 +235,14 @@ class Cursor:
         progress.span, self._epoch, self._resume, self.named = span, epoch, resume, None
 
     def place(self, size: int, handed: int | None = None) -> Place:
-        """After the batches that the user has had, or after the first `handed` of them."""
+        """The position after the batches handed out so far, or after the first `handed` of them."""
         progress = self.current()
         if progress is None or (span := progress.span) is None:
             return self.next_start(size)
         if handed is None or handed >= progress.handed:
             handed = progress.handed
             is_renamed = self.named is not None and self.upcoming()[0] != span.start.epoch
-            # With uneven ranks, this one's last batch need not be the last of all.
+            # With uneven shards, another rank may have one more batch than this one.
             is_over = progress.finished or handed >= span.longest
             if self.named is not None and (is_over or (is_renamed and not progress.iterating)):
                 return self.next_start(size)

@@ -20,7 +20,7 @@ _ALIGNMENT = 64
 
 
 class NoSnapshot(Exception):
-    """Its message is a clause that says why."""
+    """The dataset cannot be copied. The message is a clause that says why."""
 
 
 def _shared_spans() -> list[tuple[int, int]]:
@@ -45,15 +45,15 @@ class _Lease:
 
 
 class DatasetSnapshot:
-    """What reads a dataset has a method `copied(snapshot)`, which is called twice.
+    """A copy of a dataset's memory, made by calling each reader's `copied(snapshot)` twice.
 
-    The first call only measures. So views of one array share a copy, and a dataset that is too
-    large costs nothing.
+    The first call only records which memory is read. That lets views of one array share a copy, and
+    finds a dataset too large before anything is copied.
     """
 
     def __init__(self) -> None:
         self.is_measuring = True
-        self.list_bytes = 0  # that the numbers in Python lists take as arrays
+        self.list_bytes = 0  # the size that Python lists will have once copied into arrays
         self._spans: list[tuple[int, int]] = []
         self._copies: list[Array] = []
         self._sources: dict[tuple[int, bool], Any] = {}
@@ -73,7 +73,7 @@ class DatasetSnapshot:
         return is_plain and 0 not in array.shape and not self.is_shared(array)
 
     def of(self, source: Any) -> Any:
-        """What `source.copied` gives, which several programs may share."""
+        """Returns `source.copied(self)`, cached because several programs may share a source."""
         key = id(source), self.is_measuring
         if key not in self._sources:
             self._sources[key] = source.copied(self)
@@ -93,7 +93,7 @@ class DatasetSnapshot:
             raise NoSnapshot(f"the dataset holds over {MAX_BYTES >> 20} MiB, too much to copy")
 
     def take(self, spares: list[Array]) -> None:
-        """`spares` is the memory that the same dataset's earlier snapshots no longer need."""
+        """Makes the copy, reusing `spares`: memory from this dataset's earlier snapshots."""
         self.require_small()
         for low, high in self._spans:
             lease = _Lease(high - low + _ALIGNMENT, spares)

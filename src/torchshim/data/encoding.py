@@ -1,4 +1,4 @@
-"""The details of a loader's state as one value, under a key that older states have too.
+"""Packs the details of a loader's state into one value, under a key that older states have too.
 
 torch.distributed.checkpoint loads into the state of a new loader, and fails on a key that the
 checkpoint lacks. So a state's keys may depend neither on how far the loader has come nor on the
@@ -16,12 +16,12 @@ from torchshim.data.variables import Frozen
 
 
 def checksum(value: object) -> int:
-    """The same for a value and for what `unpacked` makes of it."""
+    """A checksum that stays the same when the value is packed and unpacked."""
     return zlib.crc32(json.dumps(value, default=bytes.hex).encode())
 
 
 def packed(details: dict[str, Any]) -> Any:
-    """Text. With states from the user's objects, which may hold anything, a tuple of both."""
+    """Returns text, or a tuple of the text and any states that the user's own objects gave."""
     objects: list[Any] = []
 
     def encode(value: bytes) -> dict[str, Any]:

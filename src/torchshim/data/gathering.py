@@ -1,4 +1,4 @@
-"""A dataset's plans, kept for as long as the dataset stays as it is."""
+"""Gathers a dataset's batches by a `Plan`, and makes a new plan when the dataset changes."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ from torchshim.data.guards import Guards
 from torchshim.data.indices import index_example, index_type_of, packed_rows
 from torchshim.data.layout_reader import LayoutReader
 
-# Translating takes as long as many batches. So if a dataset changes again within so many batches,
-# so many more are read in Python.
+# Translating a dataset costs as much as many batches. So if it changes again within _SHORT_LIFE
+# batches, the next _REST batches that would need a new plan are read in Python instead.
 _SHORT_LIFE, _REST = 16, 128
 
 
 class Gathering:
-    """It reads the dataset as it is at each batch, as torch does without workers.
+    """Gathers each batch from the dataset's current contents, as torch does without workers.
 
-    Rows are what `packed_rows` gives. A batch of None is left, with any error, to torch.
+    `rows` arguments come from `packed_rows`. A result of None means that the caller must read the
+    batch with torch's code, which also raises any error.
     """
 
     def __init__(self, dataset: Any, collate_fn: Any) -> None:
@@ -39,7 +40,7 @@ class Gathering:
         return plan
 
     def plan(self, index_type: object = None) -> Plan:
-        """Up to date for a new pass."""
+        """Returns a plan that is up to date for a new pass."""
         index_type = self._index_type = index_type or self._index_type
         self._served, self._resting, plan = _SHORT_LIFE, 0, self._plans.get(index_type)
         return plan if plan and plan.guards.hold_for_a_new_pass() else self._new_plan(index_type)
@@ -75,9 +76,9 @@ class Gathering:
 
 
 class FrozenGathering:
-    """It reads the dataset as it was when this was made, as torch's workers do.
+    """Gathers from a copy of the dataset made at construction, as torch's forked workers do.
 
-    Raises `NoSnapshot` if it cannot.
+    Raises `NoSnapshot` if the dataset cannot be copied.
     """
 
     def __init__(self, live: Gathering) -> None:
@@ -96,7 +97,7 @@ class FrozenGathering:
         except NoSnapshot:
             if not plan.is_stock:
                 raise
-            snapshot.leave_in_place()  # a loader of plain tensors never starts workers
+            snapshot.leave_in_place()  # plain tensors are read in place instead of by workers
         try:
             self._readers[index_type] = LayoutReader(layout.copied(snapshot))
         except NoSnapshot as error:
@@ -106,7 +107,7 @@ class FrozenGathering:
         self.row_bytes, self.draws = layout.bytes_per_row(), layout.program and layout.program.draws
 
     def prepare_for(self, rows: object) -> None:
-        """Only the first batch shows what type the sampler's indices have."""
+        """Adds a reader for these indices' type, which is known only once a batch is drawn."""
         if isinstance(rows, bytes) and (index_type := index_type_of(rows)) not in self._readers:
             with contextlib.suppress(NoSnapshot):
                 self._add(index_type)
@@ -126,7 +127,7 @@ class FrozenGathering:
         return reader and reader.job_for(guards.lists, rows, size, pins)
 
     def require_unchanged(self) -> None:
-        """For a batch that is left to torch, which can only read the dataset as it is now."""
+        """Raises if the dataset changed since the copy, which torch's code cannot read."""
         if not (
             self._plan.is_stock
             or (self._plan.guards.hold_for_a_new_pass() and self._snapshot.is_current())

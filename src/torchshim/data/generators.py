@@ -16,11 +16,11 @@ from torchshim._common.argument_checks import is_from
 GLOBAL_NAMES = "torch", "numpy", "random", "cuda"
 
 _TWISTER_WORDS = 624
-_latest_numpy_state: dict[bytes, Any] = {}  # by the memory of its words
+_latest_numpy_state: dict[bytes, Any] = {}  # keyed by the raw bytes of the generator's state
 
 
 def global_generators(names: Iterable[str] = GLOBAL_NAMES) -> dict[str, Any]:
-    """Those of the process's generators that are in use."""
+    """The process's global generators, by name. Those of torch and CUDA only if in use."""
     found: dict[str, Any] = {"numpy": np.random.mtrand._rand, "random": vars(random)["_inst"]}
     if (torch := sys.modules.get("torch")) is not None:
         found["torch"] = torch.default_generator
@@ -41,13 +41,13 @@ def _listed(state: Any) -> Any:
 
 
 def _global_numpy_state() -> Any:
-    """NumPy takes 60 µs to give a state, so the latest is kept while its memory is unchanged."""
+    """NumPy's `get_state` takes 60 µs, so its result is cached while the raw state is unchanged."""
     bits = np.random.mtrand.get_bit_generator()
     if type(bits) is not np.random.MT19937:
         return _listed(np.random.get_state(False))
     memory = ctypes.string_at(bits.ctypes.state_address, 4 * (_TWISTER_WORDS + 1))
     state = _latest_numpy_state.get(memory)
-    if state is None or state["has_gauss"]:  # using up a spare normal value changes no word
+    if state is None or state["has_gauss"]:  # the raw state does not show `has_gauss`
         _latest_numpy_state.clear()
         _latest_numpy_state[memory] = state = _listed(np.random.get_state(False))
     return state
@@ -90,7 +90,7 @@ def copy_with_state(generator: Any, state: Any) -> Any:
 
 
 def was_seeded_since(generator: Any, earlier: Any) -> bool:
-    """Whether a global generator has been seeded since it had this state, as far as that shows."""
+    """Whether a global generator was visibly seeded again since it had the state `earlier`."""
     state = state_of(generator)
     if isinstance(generator, random.Random):
         return bool(state[1][-1] == _TWISTER_WORDS and state[1] != tuple(earlier[1]))

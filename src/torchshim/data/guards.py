@@ -1,4 +1,4 @@
-"""All that a plan has read of a dataset, so that a change can be noticed."""
+"""Records everything that a plan has read from a dataset, so that a change can be noticed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ MISSING = object()
 
 
 class Guards:
-    """Each method reads something, and notes it. `bridge/guards.c` reads it again at each batch."""
+    """Each method reads a value and records it. `bridge/guards.c` rechecks all at each batch."""
 
     def __init__(self) -> None:
         self.lists: tuple[list[Any], ...] = [], [], [], []
@@ -20,7 +20,7 @@ class Guards:
         self._noted: set[tuple[Any, ...]] = set()
 
     def _note(self, kind: int, key: tuple[Any, ...], guard: tuple[Any, Any, Any]) -> None:
-        if (kind, *key) not in self._noted:  # the guard keeps its objects, and so their ids
+        if (kind, *key) not in self._noted:  # the guard keeps its objects alive, so ids are stable
             self._noted.add((kind, *key))
             self.lists[kind].append(guard)
 
@@ -30,7 +30,7 @@ class Guards:
         return value
 
     def items(self, container: Any) -> Any:
-        """The items of a short list, tuple or dict, and their order."""
+        """Guards the items of a short list or dict, and their order. Returns the container."""
         if isinstance(container, list):
             self._note(1, (id(container),), (container, tuple(container), None))
         elif isinstance(container, dict):
@@ -39,13 +39,13 @@ class Guards:
         return container
 
     def same(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """A call that must give the same object again."""
+        """Calls the function, and guards that it keeps returning the same object."""
         value = function(*arguments)
         self._note(2, (function, *map(id, arguments)), (function, arguments, value))
         return value
 
     def equal(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """A call that must give an equal value again."""
+        """Calls the function, and guards that it keeps returning an equal value."""
         value = function(*arguments)
         self._note(3, (function, *map(id, arguments)), (function, arguments, value))
         return value

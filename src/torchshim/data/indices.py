@@ -19,7 +19,7 @@ MAX_SPELLED_OUT_ROWS = 2**28  # a range takes no memory, but its rows as an arra
 
 
 def is_row_number(index: Any) -> bool:
-    """A bool, or a tensor with dimensions or of bytes, is not: it adds a dimension to the row."""
+    """Whether an index picks one row. Bools, and uint8 or non-scalar tensors, add a dimension."""
     if type(index) is int or isinstance(index, np.integer):
         return True
     return is_torch(index) and index.ndim == 0 and _holds_row_numbers(index)
@@ -41,7 +41,8 @@ def as_rows(indices: Any) -> Array | None:
     if isinstance(indices, range) and len(indices) <= MAX_SPELLED_OUT_ROWS:
         return np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
     if is_torch(indices) and _holds_row_numbers(indices):
-        indices = indices.to("cpu", copy=True).numpy()  # numpy() would fix the original's size
+        # Numpy() would make the original unresizable.
+        indices = indices.to("cpu", copy=True).numpy()
     is_rows = isinstance(indices, np.ndarray) and indices.ndim == 1 and indices.dtype.kind in "iu"
     return indices.astype(np.int64) if is_rows else None
 
@@ -51,7 +52,7 @@ class _TypedRows(bytes):
 
 
 def type_of_index(index: Any) -> Any:
-    """A class, or the dtype of a tensor."""
+    """The index's class, or its dtype if it is a tensor."""
     return index.dtype if is_torch(index) else type(index)
 
 
@@ -77,7 +78,7 @@ def with_type(rows: bytes, index_type: Any) -> bytes:
 
 
 def packed_rows(indices: Any) -> bytes | None:
-    """A batch's indices as the bytes of int64s, which remember the type that all of them had."""
+    """Packs indices as int64 bytes that record their common type. None if that is impossible."""
     if type(indices) is list and (rows := _bridge.look_up(indices, b"", _first(len(indices)))):
         return rows
     if (numbers := as_rows(indices)) is None or not len(numbers):
@@ -92,7 +93,7 @@ def _first(count: int) -> bytes:
 
 
 def unpacked_rows(indices: Any) -> Any:
-    """Indices as torch's fetcher takes them, also if they were packed."""
+    """Undoes `packed_rows`, for torch's fetcher. Other indices are returned unchanged."""
     if not isinstance(indices, bytes):
         return indices
     rows, index_type = np.frombuffer(indices, np.int64), index_type_of(indices)
@@ -124,10 +125,10 @@ def look_up(indices: Any, rows: bytes) -> bytes | None:
 
 
 def look_up_in(indices: Any) -> Callable[[bytes], bytes | None]:
-    """`look_up` for indices that are read at every batch. For a list it takes 16 bytes a row."""
+    """A faster `look_up` for indices used at every batch. For a list it takes 16 bytes a row."""
     if type(indices) is not list or type(indices[0] if indices else None) is not int:
         return functools.partial(look_up, indices)
     items = tuple(indices)
     find = functools.partial(_bridge.look_up, indices, _bridge.index_table(items))
-    vars(find)["items"] = items  # the table holds their addresses
+    vars(find)["items"] = items  # keeps them alive, since the table holds their addresses
     return find

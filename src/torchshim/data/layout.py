@@ -20,13 +20,13 @@ _PROOF_BYTES = 4 << 20
 
 
 class Record(NamedTuple):
-    """A container of another class than list and dict, which `make` makes of one of those."""
+    """A container other than a list or dict. `make` builds it from a list or dict of fields."""
 
     make: Callable[[Any], Any]
     fields: Structure
 
 
-# A batch with the number of a field in the place of each tensor.
+# The nesting of a batch, with a field's number in place of each tensor.
 Structure = int | list["Structure"] | dict[Hashable, "Structure"] | Record
 RowCheck = Callable[[Array], bool]
 
@@ -38,14 +38,14 @@ class Layout(NamedTuple):
     # The indices of the `Subset`s around the columns, the outermost first. They are the user's own
     # objects, to be read at each batch.
     picks: tuple[Any, ...] = ()
-    # Whether the indices that were copied into the columns' routes still hold for these rows.
+    # Each checks, for a batch's rows, that indices copied into the columns' routes are unchanged.
     checks: tuple[RowCheck, ...] = ()
     program: Program | None = None  # without one, the fields are the columns
-    # The type, dtype and shape that each field has in a row, where the columns do not tell.
+    # Each field's type, dtype and shape in one row, if these cannot be read from the columns.
     kinds: tuple[Any, ...] | None = None
-    # Layouts without fields. Each runs the steps of a program that may fail for some row.
+    # Layouts that run only the program's steps that can fail, to check all rows in advance.
     proofs: tuple[Layout, ...] = ()
-    row_bytes: int = 0  # of a batch, where the columns do not tell
+    row_bytes: int = 0  # bytes per row of a batch, if the columns do not show it
 
     def holds_for(self, rows: bytes) -> bool:
         return all(check(np.frombuffer(rows, np.int64)) for check in self.checks)
@@ -66,7 +66,7 @@ class Layout(NamedTuple):
             raise NoSnapshot("some rows must be read in Python") from None
 
     def copied(self, snapshot: DatasetSnapshot) -> Layout:
-        """A layout that no later change to the dataset affects, and that fails for no row.
+        """A layout over a private copy of the data, checked in advance not to fail for any row.
 
         A batch that fails is read in Python, which cannot use the copy or a worker's generators.
         """
@@ -96,7 +96,7 @@ def _built(structure: Structure, fields: Sequence[Any]) -> Any:
 
 
 def builder_of(structure: Structure) -> Callable[[Sequence[Any]], Any]:
-    """The two flat cases would otherwise take longer than gathering a small batch."""
+    """A function that nests fields into a batch, with fast paths for a flat list or dict."""
     if isinstance(structure, list) and structure == list(range(len(structure))):
         return list
     if isinstance(structure, dict) and list(structure.values()) == list(range(len(structure))):
@@ -105,6 +105,6 @@ def builder_of(structure: Structure) -> Callable[[Sequence[Any]], Any]:
 
 
 def kind_of(field: Any) -> tuple[Any, ...]:
-    """What the rows of a field must agree in for torch to collate them alike in every batch."""
+    """The type, dtype and shape, which all rows of a field must share to be collated alike."""
     cls = np.ndarray if isinstance(field, np.ndarray) else type(field)
     return cls, getattr(field, "dtype", None), tuple(getattr(field, "shape", ()))

@@ -31,7 +31,7 @@ def _drawn(generator: torch.Generator, shape: tuple[int, ...]) -> Array:
 
 
 class LayoutReader:
-    """Rows are the bytes of int64s. It raises an error for a batch that must be left to torch."""
+    """Reads batches by rows given as int64 bytes. Raises for one that torch's code must read."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.build = layout, builder_of(layout.structure)
@@ -59,7 +59,7 @@ class LayoutReader:
         return self._fields_of(self._picked(rows), draws, False)
 
     def batch(self, rows: bytes, generator: torch.Generator, pin_memory: bool) -> Any:
-        """The generator is moved on as torch's code would move it, unless this fails."""
+        """Advances the generator as torch's code would. If the batch fails, it is restored."""
         rows, program = self._picked(rows), self.layout.program
         if program is None:
             return self.build(self._fields_of(rows, None, pin_memory))
@@ -79,7 +79,7 @@ class LayoutReader:
             raise
 
     def job_for(self, guards: Any, rows: Array, size: int, pins: bool) -> tuple[Any, ...] | None:
-        """The same steps for `bridge/planned_batches.c`, for more batches like the latest."""
+        """A job for `bridge/planned_batches.c` to read more batches like the latest, or None."""
         program, (latest, _, gatherer) = self.layout.program, self._columns.latest
         if self.layout.checks or latest != 8 * size or (program and (program.draws or pins)):
             return None
@@ -93,5 +93,5 @@ class LayoutReader:
             torch_wrapper(),
             program,
             None if self.build is list else self.build,
-            (rows, gatherer, self),  # which own those addresses
+            (rows, gatherer, self),  # keeps alive what the addresses above point to
         )

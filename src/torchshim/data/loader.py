@@ -1,4 +1,7 @@
-"""libtorch's `StatelessDataLoader`, as Java's `JavaDistributedRandomTensorDataLoader` has it."""
+"""The bound loader: libtorch's `StatelessDataLoader`, which `make_data_loader` returns.
+
+JavaCPP binds the same class as `JavaDistributedRandomTensorDataLoader`.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,7 @@ class LoaderTimeout(TorchError, TimeoutError):
 
 @dataclasses.dataclass
 class _Parts:
-    """What a loader's aliases share."""
+    """The state that all Python handles of one C++ loader share."""
 
     source: Source
     reading: Reading
@@ -46,7 +49,7 @@ class _Parts:
     options: DataLoaderOptions
     details: LoaderDetails
     progress: Progress | None = None  # of the latest pass
-    begun_by: int | None = None  # which alias
+    begun_by: int | None = None  # the id of the handle that began that pass
 
     def end_pass(self) -> None:
         if self.progress is not None:
@@ -164,7 +167,7 @@ class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
     def close(self) -> None:
         """Drops the loader, which ends its pass and its workers. Batches stay valid."""
         parts, self._open_parts = self._open_parts, None
-        if parts is not None and parts.begun_by == id(self):  # an alias keeps its own
+        if parts is not None and parts.begun_by == id(self):  # another handle's pass goes on
             parts.end_pass()
         super().close()
 
@@ -182,7 +185,7 @@ class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
         dataset, native, *_ = self._parts.source
         return TensorDataset.cast(dataset) if dataset is native else dataset
 
-    if not TYPE_CHECKING:  # or a type checker would take any attribute for one that exists
+    if not TYPE_CHECKING:  # a type checker would otherwise accept any attribute
 
         def __getattr__(self, name: str) -> Any:
             if name != "batch_sampler":  # which Accelerate asks for in order to rebuild a loader
@@ -193,14 +196,14 @@ class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
             )
 
     def set_epoch(self, epoch: int) -> None:
-        """Names the next pass that is asked for a batch. It keeps a loaded state's place."""
+        """Sets the epoch of the next pass to be read. A loaded position in that epoch is kept."""
         self._parts.sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the batches handed out so far, as JSON-safe values.
+        """The position after the batches handed out so far, as JSON-safe values.
 
-        It assumes that every rank has had as many. Raises ValueError in the middle of an
-        unordered pass.
+        It assumes that every rank has received as many batches. Raises ValueError in the middle of
+        an unordered pass.
         """
         return self._state_after(None)
 
@@ -226,7 +229,7 @@ class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
         self._parts.details.keeps_history = True
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass finish the epoch of any rank's state.
+        """Makes the next pass finish the saved epoch. The state may come from any rank.
 
         On the rank that saved it, it restores the generators that the data may draw from. Raises
         ValueError if the state is for another order of rows, or another split.
@@ -240,7 +243,7 @@ class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
         parts.sampler._shared.is_loaders = True
 
     def join(self) -> None:
-        """Waits for the batches in progress and ends the workers. The loader is then spent."""
+        """Waits for the batches in progress and ends the workers. No further pass can start."""
         self._parts.end_pass()
         while not check(lib.ts_loader_join(self._ptr)):
             pass
@@ -302,7 +305,8 @@ class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
 
     def _rebuild(self, settings: dict[str, Any]) -> None:
         sampler, reading = settings["sampler"], Reading(*settings["reading"])
-        # In pickles of version 1, the loader holds these two in place of its sampler.
+        # Version 1 pickles store the given ranks and the resume position in the loader, not in its
+        # sampler.
         if given := settings.get("given_ranks"):
             sampler._shared.given = GivenRanks(*given)
         if (resume := Resume(*settings.get("resume", ()))) != Resume():

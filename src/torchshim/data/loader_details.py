@@ -1,4 +1,4 @@
-"""What the bound loader's state holds beside its sampler's place: splits and generators."""
+"""The parts of a `make_data_loader` state other than its position: splits and generators."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class LoaderDetails:
         self.randomness.variables = self._variables()
 
     def saved(self, sampler: Sampler, place: Place, earlier: Snapshot | None) -> dict[str, Any]:
-        """Empty if the place alone decides all later batches."""
+        """The details to store. They are empty if the position alone decides all later batches."""
         details = {"splits": self._splits.saved(), "part_length": sampler._cursor.part_length}
         details = {key: value for key, value in details.items() if value not in (0, [{}])}
         if "splits" in details and sampler.num_replicas == 1:

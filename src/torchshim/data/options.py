@@ -88,7 +88,7 @@ class DataLoaderOptions(Rebuildable, struct="ts_options"):
 
     @property
     def max_jobs(self) -> int | None:
-        """Jobs that workers may be ahead by. None is two for each; without workers it is unused."""
+        """How many jobs are loaded ahead. None means two per worker. Unused without workers."""
         jobs = check(lib.ts_options_max_jobs(self._ptr))
         return None if jobs == _UNSET else jobs
 

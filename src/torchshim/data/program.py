@@ -1,4 +1,4 @@
-"""The steps that make a batch of the columns that were gathered for it."""
+"""The steps that turn gathered columns into a batch."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Source:
         raise NotImplementedError
 
     def copied(self, snapshot: DatasetSnapshot) -> Callable[..., Any]:
-        """The same step on a private copy of what it reads. Raises `NoSnapshot`."""
+        """Returns this step, reading from a private copy of its data. Raises `NoSnapshot`."""
         raise NotImplementedError
 
 
@@ -35,7 +35,7 @@ def _facts(constant: Any) -> object:
 
 @dataclasses.dataclass
 class Program:
-    """Values are numbered: the rows, the draws, the columns, the constants, the steps' results.
+    """Steps over numbered values: the rows, random draws, columns, constants, then step results.
 
     A step raises an error for any batch that it cannot make exactly as torch would.
     """
@@ -43,8 +43,9 @@ class Program:
     constants: list[Any]
     steps: Sequence[Step]
     outputs: Sequence[int]
-    draws: int = 0  # words of torch's generator for each row, at most
-    count_draws: Callable[[Array], Array] | None = None  # for each row, if they differ
+    draws: int = 0  # the most 32-bit random words that one row uses
+    # The words for each row, if rows differ in that.
+    count_draws: Callable[[Array], Array] | None = None
 
     ROWS, DRAWS, FIRST_COLUMN = 0, 1, 2
 
@@ -61,7 +62,7 @@ class Program:
         return [values[slot] for slot in self.outputs]
 
     def does_the_same_as(self, other: Program) -> bool:
-        """Whether the other could run on this one's columns, whichever rows they are of."""
+        """Whether both compute the same from their columns, without using row numbers or draws."""
         if (
             self.uses_rows
             or self.draws

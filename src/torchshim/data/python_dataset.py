@@ -27,7 +27,10 @@ _fetching_threads: list[int] = []
 
 
 def abandon_batches_in_progress() -> None:
-    """Python kills threads at exit, which aborts the process if one is inside a torch operator."""
+    """Raises SystemExit in workers that are reading a batch.
+
+    Python kills threads at exit, which aborts the process if one is inside a torch operator.
+    """
     for thread in set(_fetching_threads) - {threading.get_ident()}:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(
             ctypes.c_ulong(thread), ctypes.py_object(SystemExit)
@@ -45,7 +48,7 @@ def examples_of(dataset: Any, rows: list[int]) -> Any:
 
 
 def _is_columns(batch: Any, examples: Any) -> bool:
-    """A list may also hold the examples themselves, as the default collation of strings does."""
+    """Whether a batch is a sequence of columns, not of examples such as collated strings."""
     if isinstance(batch, list) and isinstance(examples, list):
         return len(batch) != len(examples) or set(map(id, batch)) != set(map(id, examples))
     if isinstance(batch, list) and examples is None:
@@ -54,7 +57,7 @@ def _is_columns(batch: Any, examples: Any) -> bool:
 
 
 def _mask_for(batch: Any, rows: int, unpadded: int) -> Any:
-    """NumPy beside NumPy columns or where torch is not in use, and torch otherwise."""
+    """The padding mask: a NumPy array if only NumPy is used, and otherwise a torch tensor."""
     parts = batch if isinstance(batch, (tuple, list)) else [batch]
     use_torch = "torch" in sys.modules and (
         any(map(is_torch, parts)) or not any(map(is_numpy, parts))
@@ -88,7 +91,8 @@ class PythonDataset(Handle, struct="ts_dataset"):
         self.dataset = dataset
         self._with_mask, self._pin_memory = with_mask, pin_memory
         self._collate, self._gather = collate_fn, gather
-        # Held strongly from C++, a dataset that refers to its loader could never be collected.
+        # If C++ held a strong reference, a dataset that refers to its loader could never be
+        # collected.
         fetch = weakref.WeakMethod(self._fetch)
 
         def fetch_if_alive(rows: list[int], unpadded: int) -> Any:
@@ -104,7 +108,7 @@ class PythonDataset(Handle, struct="ts_dataset"):
                 examples = examples_of(self.dataset, rows)
                 batch = self._collate(examples)
         except StopIteration as error:
-            # As itself, it would end the user's loop in silence.
+            # An escaping StopIteration would silently end the user's loop.
             raise RuntimeError("the dataset or its collate_fn raised StopIteration") from error
         finally:
             _fetching_threads.remove(thread)

@@ -1,4 +1,4 @@
-"""When a loaded state may set the process's generators, which all loaders and the loop share."""
+"""Decides when a loaded state may set the global generators, which loaders and the loop share."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torchshim.data.encoding import checksum
 from torchshim.data.generators import GLOBAL_NAMES, was_seeded_since
 from torchshim.data.variables import Snapshot, Variables, only, only_generators
 
-# Those that have loaded a state and begun no pass since. Only the first of them to begin one sets
+# The loaders that have loaded a state and not yet begun a pass. Only the first to begin one sets
 # the global generators again, so that a second loader cannot undo the draws of the first.
 _waiting = weakref.WeakSet["Randomness"]()
 
@@ -26,7 +26,7 @@ def saved_randomness(rank: int, now: Snapshot) -> dict[str, Any]:
 
 
 class Randomness:
-    """What a loader has seen of how its program uses the generators."""
+    """What a loader has observed about the program's use of random generators."""
 
     def __init__(self, variables: Variables) -> None:
         self.variables = variables
@@ -54,7 +54,10 @@ class Randomness:
         return saved_randomness(rank, self.variables.snapshot()) | observed
 
     def load(self, saved: dict[str, Any], rank: int) -> None:
-        """Another rank's generators wait for `resume`, since the program may yet seed its own."""
+        """Restores this rank's state. Another rank's generators are left for `resume`.
+
+        The program may still seed its own, and only then is it known whether the seeds agree.
+        """
         is_own = saved["rank"] == rank
         self.variables.restore(saved["now"] if is_own else only(saved["now"], "epoch"))
         self._origins = (is_own and saved["origins"]) or self._origins
@@ -64,10 +67,11 @@ class Randomness:
     def resume(
         self, saved: dict[str, Any], rank: int, is_same_pass: bool, is_after_a_peek: bool
     ) -> set[str]:
-        """Readies the generators for the first pass after `load`, and returns those that it could.
+        """Sets the generators for the first pass after `load`. Returns the names of those restored.
 
-        Draws since `load` belong to the program's set-up and are undone, unless the saved run may
-        have made them too: before a new pass, in a loop that was not seen to be quiet there.
+        Draws since `load` count as the program's set-up and are undone. The exception is a new pass
+        in a run that was not seen to be "quiet" between passes, since the saved run may have made
+        the same draws.
         """
         now, generators = only_generators(saved["now"]), self.variables.generators
         is_first = self in _waiting or is_after_a_peek
@@ -88,13 +92,14 @@ class Randomness:
         return self._restored
 
     def _seeded_alike(self, saved: dict[str, Any]) -> set[str]:
-        """The generators that the program gives one stream on both ranks, and may rely on that."""
+        """The generators that this rank and the saving rank seed alike."""
         ours = self._checksums()
         self._origins = self._origins or ours
         alike = {
             name for name, check in self._origins.items() if check == saved["origins"].get(name)
         }
-        for moment in (only_generators(saved["now"]), *saved["later"]):  # restored by hand
+        # The program may have restored them itself.
+        for moment in (only_generators(saved["now"]), *saved["later"]):
             alike.update(
                 name for name, state in moment.items() if checksum(state) == ours.get(name)
             )

@@ -18,14 +18,17 @@ def _from_environment(name: str, default: int) -> int:
 
 
 def this_rank(samplers_rank: int | None) -> int:
-    """Whose state this process saves. Without a process group, a sampler may know."""
+    """The rank under which this process saves its state.
+
+    It comes from the process group, or else from the sampler, or else from RANK.
+    """
     if (ranks := GivenRanks(None, None).in_process_group()) is not None:
         return ranks[1]
     return _from_environment("RANK", 0) if samplers_rank is None else samplers_rank
 
 
 class GivenRanks(NamedTuple):
-    """What the user said. None is left to the job."""
+    """The user's `num_replicas` and `rank`. None is filled in from the job."""
 
     num_replicas: int | None
     rank: int | None

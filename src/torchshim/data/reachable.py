@@ -1,4 +1,4 @@
-"""The objects that a dataset, a sampler or a function holds, such as generators and splits."""
+"""Finds the objects that a dataset, sampler or function holds, such as generators and splits."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from torchshim._common.argument_checks import is_from
 
-# A dataset may hold millions of records, or the whole program.
+# Limits on the search, since a dataset may refer to millions of records or to the whole program.
 _MAX_OBJECTS = 5000
 _MAX_ITEMS = 32
 _LEAVES = str, bytes, int, float, type(None), type, types.ModuleType
@@ -76,7 +76,7 @@ def _held_by(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def reachable(roots: Mapping[str, Any], skipped: Iterable[Any] = ()) -> dict[str, Any]:
-    """Objects by a path that is the same in every run, the nearest first."""
+    """The objects reachable from the roots, nearest first, by paths that are stable across runs."""
     found: dict[str, Any] = {}
     seen = set(map(id, skipped))
     waiting = collections.deque(roots.items())

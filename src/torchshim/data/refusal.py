@@ -1,4 +1,4 @@
-"""Why a dataset is left to torch's own code, as `DataLoader.explain` tells it."""
+"""Why a dataset is not native, in the words of `DataLoader.explain`."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ _BEFORE_DETAILS = "; "
 
 
 class OtherSettings(ValueError):
-    """A state is sound, but for other batches."""
+    """The state is intact, but was saved by a loader with other settings."""
 
 
 class AnotherSplit(ValueError):
@@ -33,7 +33,7 @@ def require_state(state: object, newest_version: int) -> None:
 def state_at(
     place: Place, order_key: Mapping[str, object], details: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    """A loader's details follow the sampler's name: `encoding.py` says why they have no key."""
+    """Builds a state. Details are appended to the sampler's name; `encoding.py` says why."""
     state: dict[str, Any] = {"version": 1, **order_key, **place._asdict()}
     if details:
         from torchshim.data.encoding import packed

@@ -28,11 +28,11 @@ _REMAINDERS = {"pad": constants.TS_PAD, "drop": constants.TS_DROP, "uneven": con
 
 @dataclasses.dataclass
 class _Shared:
-    """What changes in a sampler, for all its aliases."""
+    """The mutable state that all Python handles of one C++ sampler share."""
 
     ranks: tuple[int, int]  # how many, and this one
-    given: GivenRanks | None = None  # if the process group decides the rest
-    is_loaders: bool = False  # the cursor is a bound loader's, which an iteration must not move
+    given: GivenRanks | None = None  # set if the process group fills in either value
+    is_loaders: bool = False  # a loader owns the cursor, so iterating the sampler must not move it
     cursor: Cursor = dataclasses.field(default_factory=Cursor)
 
 
@@ -75,7 +75,7 @@ class Sampler(Rebuildable):
 
     @property
     def _ranks(self) -> tuple[int, int]:
-        """A launcher or trainer may start the process group only after the sampler was made."""
+        """(num_replicas, rank), looked up each time, as the process group may start later."""
         self._require_open()
         shared = self._shared
         if (ranks := shared.given and shared.given.in_process_group()) and ranks != shared.ranks:
@@ -98,7 +98,7 @@ class Sampler(Rebuildable):
 
         @property
         def __class__(self) -> type:
-            """For several ranks it passes for a `DistributedSampler`, to be left unsharded."""
+            """With several ranks, poses as a `DistributedSampler` so that frameworks keep it."""
             if self.closed or "torch" not in sys.modules or self.num_replicas == 1:
                 return type(self)
             from torchshim.data.frameworks.sharding import as_distributed_sampler
@@ -120,7 +120,7 @@ class Sampler(Rebuildable):
 
     @property
     def index(self) -> int:
-        """Where `next` stands, counted over all ranks as libtorch does: from `rank * len(self)`."""
+        """The position of `next`. As in libtorch, it starts at `rank * len(self)`."""
         return check(lib.ts_sampler_index(self._in_step()))
 
     @property
@@ -128,7 +128,7 @@ class Sampler(Rebuildable):
         return self._cursor.upcoming()[0]
 
     def set_epoch(self, epoch: int) -> None:
-        """Goes to the start of an epoch's order, and names a loader's next pass."""
+        """Goes to the start of an epoch's order, and sets the epoch of a loader's next pass."""
         self._cursor.named = integer("epoch", epoch, 0, MAX_EPOCH)
         check(lib.ts_sampler_set_epoch(self._ptr, self.epoch))
 
@@ -183,15 +183,15 @@ class Sampler(Rebuildable):
             progress.iterating = False
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the rows that the latest iteration has given, as a loader's state.
+        """The position after the rows that the latest iteration gave, in a loader's state format.
 
-        It assumes that every rank has had as many. `next` has a cursor of its own, which is not
+        It assumes that every rank has received as many rows. Rows taken with `next` are not
         counted.
         """
         return state_at(self._cursor.place(self.size), self._order_key())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iteration finish the epoch of any rank's state.
+        """Makes the next iteration finish the saved epoch. The state may come from any rank.
 
         Raises ValueError if the state is for another order of rows.
         """
@@ -230,7 +230,7 @@ class Sampler(Rebuildable):
         raise NotImplementedError
 
     def _order_key(self) -> dict[str, object]:
-        """All that a position in an epoch depends on, as a loader's state stores it."""
+        """The settings that must match for a saved position to be valid, as a state stores them."""
         raise NotImplementedError
 
     def _summary(self) -> str:

@@ -13,10 +13,10 @@ _EXIT_WAIT_MS = 3000
 
 
 class _WorkerStopper:
-    """Acts when `atexit` drops it, which is after all exit functions have run.
+    """Stops the workers when `atexit` releases this object, after all exit functions have run.
 
-    As an exit function itself, it would run before those that were registered earlier, and they
-    could then not use a loader.
+    An ordinary exit function would run before those that were registered earlier, and they could
+    then not use a loader.
     """
 
     def __del__(self) -> None:

@@ -1,4 +1,4 @@
-"""How the bound loader reads a dataset: in C++ where it can, and else through Python."""
+"""How `make_data_loader` reads a dataset: in C++ where it can, and otherwise through Python."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Source(NamedTuple):
     dataset: Any
     native: TensorDataset | NativeColumns | PythonDataset
     wrap: Wrapper = as_tensor
-    build: Build | None = None  # makes a batch of what the shim gives
+    build: Build | None = None  # builds a batch from the tensors that C++ returns
     is_current: Callable[[], bool] = lambda: True
 
 
@@ -71,7 +71,8 @@ def source_for(dataset: Any, reading: Reading, has_workers: bool) -> Source:
     )
     plan = gathering.plan()
     if (layout := plan.for_threads()) is None:
-        # The dataset's own code may depend on the moment, so its batches are made one by one.
+        # A dataset with code of its own is read through Python. If it is native, its guards are
+        # checked there before each batch.
         gather = gathering.gather_indices if plan.reader else None
         return Source(dataset, PythonDataset(dataset, *reading, gather))
     build = builder_of(layout.structure)

@@ -30,9 +30,10 @@ def _checksum(indices: Any) -> int | None:
 
 
 class Splits:
-    """Checksums of the splits' indices, as the loader was made and as last seen.
+    """Checksums of the splits' indices, both from when the loader was made and as last seen.
 
-    Both count, since a program may change the indices as it goes, and again after resuming.
+    A state may match either, since a program may change the indices as it runs, and make the same
+    changes after resuming.
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
@@ -42,7 +43,7 @@ class Splits:
         self._first = self.latest
 
     def refresh(self, roots: Mapping[str, Any]) -> None:
-        """A checksum is computed again only if a few of its indices show a change."""
+        """Updates the checksums, recomputing one only if a sample of its indices has changed."""
         known = {}
         for path, value in reachable(roots).items():
             if isinstance(indices := _indices_of(value), Mapping) or not hasattr(

@@ -1,6 +1,4 @@
-"""The columns of a dict, a pandas frame or an Arrow table as arrays, on their own memory if it
-holds plain numbers.
-"""
+"""Turns the columns of a dict, pandas frame or Arrow table into arrays, uncopied if possible."""
 
 from __future__ import annotations
 
@@ -64,7 +62,8 @@ def numbers_in_arrow(array: Any) -> Any:
         raise _nulls(array.null_count)
     kind = array.type
     if isinstance(kind, pa.FixedShapeTensorType):
-        numbers_in_arrow(array.storage)  # for its checks: the conversion takes nulls for numbers
+        # Only to check: the conversion would turn nulls into numbers.
+        numbers_in_arrow(array.storage)
         return array.to_numpy_ndarray()
     if isinstance(kind, pa.ExtensionType):
         return numbers_in_arrow(array.storage)

@@ -21,7 +21,7 @@ def is_frame(value: object) -> bool:
 
 
 def is_table(value: object) -> bool:
-    """A mapping that takes row numbers for keys, as a TensorDict does, is a dataset instead."""
+    """Whether it is a table of columns. A mapping indexed by row, like a TensorDict, is not."""
     if isinstance(value, dict) and not overrides(value, dict, "__getitem__", "__len__"):
         return bool(value) and all(isinstance(key, str) for key in value)
     return is_frame(value) or is_from("numpy.lib.npyio", "NpzFile", value)
@@ -44,7 +44,7 @@ def _check_column(label: str, column: Any) -> None:
 
 
 def _alias(column: Any) -> Any:
-    """Stays on the memory that the loader reads, even if the user points theirs elsewhere."""
+    """A view that stays on the loader's memory, even if the user rebinds the column's storage."""
     if isinstance(column, Tensor):
         return Tensor.cast(column)
     return column.view() if is_numpy(column) else column.detach()
@@ -88,7 +88,7 @@ class TensorDataset(Rebuildable, struct="ts_dataset"):
 
     @classmethod
     def from_table(cls: type[D], table: Any) -> D:
-        """The columns of a dict, a pandas frame or an Arrow table, for dicts of torch tensors.
+        """Wraps a dict, a pandas frame or an Arrow table. Its rows are dicts of torch tensors.
 
         Raises TypeError for a column that does not hold numbers, and ValueError for one with nulls.
         """
@@ -122,12 +122,12 @@ class TensorDataset(Rebuildable, struct="ts_dataset"):
         self._columns = []
 
     def _wrappers(self, with_mask: bool) -> list[Wrapper]:
-        """How each column of a batch reaches Python."""
+        """For each column, the wrapper that makes its batch a torch, NumPy or `Tensor` object."""
         wrappers = [
             torch_wrapper() if self._gives_torch else wrapper_for(column)
             for column in self._columns
         ]
-        # The mask follows the columns as a call's results do: torch wins a mix, then NumPy.
+        # The mask is a torch tensor if any column is one, else a NumPy array if any column is one.
         for_mask = max(wrappers, key=lambda wrap: (wrap is not as_tensor, isinstance(wrap, int)))
         return wrappers + [for_mask] * with_mask
 

@@ -1,4 +1,4 @@
-"""What changes as batches are read, and decides later ones: generators, epochs and states."""
+"""The mutable state that decides later batches: generators, epochs and `state_dict`s."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Snapshot = dict[str, Any]
 
 
 class Frozen(bytes):
-    """A copy of what a user's `state_dict()` gave."""
+    """A pickled copy of what a user's `state_dict()` returned."""
 
     @classmethod
     def of(cls, state: object) -> Frozen:
@@ -37,13 +37,13 @@ class Frozen(bytes):
 
 
 def has_state(value: object) -> bool:
-    """That of an `nn.Module` is its tensors, which for a dataset are the data."""
+    """Whether it has a state to save. An `nn.Module` does not count: its state is the data."""
     has_methods = hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
     return has_methods and not is_nn_module(value)
 
 
 def frozen_state(value: Any) -> Frozen | None:
-    """Torch never asks for a state, so an object that has none yet must not stop a loop."""
+    """The object's state, or None if it raises: torch never asks, so that must not stop a loop."""
     try:
         return Frozen.of(value.state_dict())
     except Exception:
@@ -80,9 +80,10 @@ class Variables:
     generators: dict[str, Any] = dataclasses.field(default_factory=dict)
     epoch_holders: dict[str, Any] = dataclasses.field(default_factory=dict)
     stateful: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # Where generators were looked for, since a dataset may make one as it is first read.
+    # The objects to search for generators again, since a dataset may make one on its first read.
     roots: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    unplaced: Snapshot = dataclasses.field(default_factory=dict)  # restored before they existed
+    # Saved states of generators that do not exist yet.
+    unplaced: Snapshot = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -100,7 +101,7 @@ class Variables:
                 self.generators[shared.get(id(value), f"generator {path}")] = value
 
     def __or__(self, other: Variables) -> Variables:
-        """Only the right side is searched again."""
+        """The union. Later searches for generators start only from the roots of `other`."""
         known = set(map(id, self.generators.values()))
         return Variables(
             self.generators | {k: v for k, v in other.generators.items() if id(v) not in known},
@@ -125,12 +126,12 @@ class Variables:
         return snapshot
 
     def require_restorable(self, snapshot: Snapshot) -> None:
-        """Raises ValueError now for what would otherwise fail halfway, or in the next pass."""
+        """Raises ValueError if a saved generator state does not fit, before anything is changed."""
         for name in snapshot.keys() & self.generators.keys():
             copy_with_state(self.generators[name], snapshot[name])
 
     def restore(self, snapshot: Snapshot) -> None:
-        """An object's own state comes last, so that it has the last word."""
+        """Sets generators, then epochs, then objects' own states, which so take precedence."""
         for name, value in snapshot.items():
             if (generator := self.generators.get(name)) is not None:
                 set_state(generator, value)
@@ -144,7 +145,7 @@ class Variables:
                 owner.load_state_dict(state.thawed())
 
     def make_missing_generators(self, read: Callable[[], object]) -> None:
-        """Restores the generators that the dataset makes as it is first read, by reading it."""
+        """Reads the dataset once, so that it creates its lazy generators, and restores them."""
         if self.unplaced:
             snapshot = self.snapshot()
             with contextlib.suppress(Exception):  # the real read will raise it
@@ -163,11 +164,12 @@ class Variables:
 
 
 def variables_of_dataset(dataset: Any, collate_fn: Any, is_stream: bool = False) -> Variables:
-    """What reading a dataset in Python may change. A stream's own state is its reader's concern."""
+    """What reading a dataset in Python may change. `Stream` handles a stream's own state."""
     variables = Variables.of({"dataset": dataset, "collate_fn": collate_fn}, GLOBAL_NAMES)
     if has_state(dataset) and not is_stream:
         variables.stateful["state dataset"] = dataset
-    # Hugging Face keeps its epoch in shared memory instead, where a worker must not set it.
+    # Only a plain int counts. Hugging Face keeps its epoch in shared memory, where a worker must
+    # not set it.
     if isinstance(inspect.getattr_static(dataset, "epoch", None), int):
         variables.epoch_holders["epoch dataset"] = dataset
     return variables

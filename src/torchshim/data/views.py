@@ -1,4 +1,4 @@
-"""Where the numbers of a tensor or NumPy array lie, and other views of them."""
+"""Addresses, strides and strided views, for both tensors and NumPy arrays."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ def span_of(array: Any) -> tuple[int, int]:
 
 
 def overlap(first: Any, second: Any) -> bool:
-    """Whether they may share memory. An empty one counts as sharing it with its neighbour."""
+    """Whether they may share memory. Two that start at one address do, even if one is empty."""
     (low, high), (other_low, other_high) = span_of(first), span_of(second)
     return low == other_low or max(low, other_low) < min(high, other_high)
 
 
 def view_of(array: Any, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Any:
-    """Of the same kind and dtype. The strides and the offset from its first item are in bytes."""
+    """A view of the same kind and dtype. `strides` and `offset` are in bytes."""
     if isinstance(array, torch.Tensor):
         size = array.itemsize
         first = int(array.storage_offset()) + offset // size

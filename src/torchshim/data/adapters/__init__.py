@@ -1,1 +1,1 @@
-"""Datasets as columns that can be gathered in C++, with one adapter for each kind of dataset."""
+"""Describes datasets as columns that C++ can gather, with one adapter for each kind of dataset."""

@@ -1,7 +1,7 @@
 """A tensor or a NumPy array, which is a dataset of its rows.
 
-Whatever `default_collate` would treat in a way of its own, such as a tensor that needs gradients,
-is left to it.
+Cases that `default_collate` treats specially, such as a tensor that needs gradients, are refused
+here and so read in Python.
 """
 
 from __future__ import annotations

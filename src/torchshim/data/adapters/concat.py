@@ -20,12 +20,12 @@ from torchshim.data.layout_reader import LayoutReader
 from torchshim.data.program import Program, Source
 from torchshim.data.refusal import NotNative
 
-_MAX_UNLIKE_PIECES = 16  # each has its own cost in every batch
+_MAX_UNLIKE_PIECES = 16  # each adds a fixed cost to every batch
 _SAME_FIELDS = "Give all of them the same fields, types, dtypes and shapes."
 
 
 def _row_kind(part: Any) -> object:
-    """What the parts of one column must agree in."""
+    """The properties that all parts of one column must share."""
     if isinstance(part, np.ndarray):
         return part.dtype.name, part.shape[1:], "cpu", False
     is_lazy = part.is_conj() or part.is_neg()
@@ -87,7 +87,7 @@ def _with_joined_columns(pieces: Sequence[Layout], starts: Array) -> Layout:
 
 
 class _Pieces(Source):
-    """Has each piece make its rows of a batch, and puts those in the batch's order."""
+    """Lets each concatenated dataset build its rows of a batch, and merges them in batch order."""
 
     def __init__(self, pieces: Sequence[Layout], starts: Array) -> None:
         self._readers, self._starts = list(map(LayoutReader, pieces)), starts

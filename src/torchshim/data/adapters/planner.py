@@ -1,4 +1,4 @@
-"""What an adapter is given: the guards to fill, and the way to the datasets inside its own."""
+"""The `Planner`, through which an adapter records guards and describes nested datasets."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MAX_TRANSLATED = 256  # each takes time to translate, and has guards to check a
 
 
 class Planner(Guards):
-    """`index` is a zero of the type that indices have, since a user's code can tell."""
+    """`index` is a zero of the sampler's index type, which a dataset's code may depend on."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Planner(Guards):
             )
 
     def members(self, dataset: object, name: str) -> Any:
-        """An attribute that is a short list, tuple or dict."""
+        """Reads an attribute that is a short list, tuple or dict, and guards its items."""
         container = self.attribute(dataset, name)
         if not isinstance(container, (list, tuple, dict)):
             kind = type(container).__name__

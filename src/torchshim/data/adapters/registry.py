@@ -1,4 +1,4 @@
-"""Which adapter reads which dataset, and the plan that they make of a whole one."""
+"""Picks the adapter for each dataset, and builds the `Plan` for reading a whole one."""
 
 from __future__ import annotations
 
@@ -71,8 +71,8 @@ def _describe(dataset: Any, planner: Planner) -> Layout:
 class Plan:
     """How to read a dataset for as long as its guards hold. Without a reader, it is not native.
 
-    It `is_stock` if it holds only arrays in torch's classes and ours, so that no change to the
-    dataset's settings can make a batch depend on a generator.
+    `is_stock` means that the dataset has no code of its own, only arrays inside torch's or
+    torchshim's dataset classes. Its batches then never depend on a random generator.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Plan:
         self.guards = planner = Planner(_describe, index, collate_fn, makes_trials)
         self.reader: LayoutReader | None = None
         self.refusal: NotNative | None = None
-        self.why_no_snapshot: str | None = None  # once taking one has failed
+        self.why_no_snapshot: str | None = None  # set once a snapshot has failed
         is_usual = collates_tensors_as_usual()
         planner.at_each_pass.append(lambda: collates_tensors_as_usual() == is_usual)
         try:
@@ -91,11 +91,12 @@ class Plan:
                 raise NotNative("default_collate_fn_map has been changed", "Use a transform.")
             self.reader = LayoutReader(planner.layout_of(dataset))
         except NotNative as refusal:
-            self.refusal = NotNative(refusal.cause, refusal.advice, refusal.line)  # holds no frames
+            # Drops the traceback.
+            self.refusal = NotNative(refusal.cause, refusal.advice, refusal.line)
         self.is_stock = self.reader is not None and not planner.translated
 
     def for_threads(self) -> Layout | None:
-        """Its columns without Python objects, for threads that do not hold the GIL."""
+        """A layout that C++ threads can read without the GIL, or None if there is none."""
         if self.reader is None or not self.is_stock:
             return None
         try:

@@ -1,4 +1,4 @@
-"""Layouts as parts of a larger one, whose columns each have their own route to their rows."""
+"""Combines layouts, by giving each column a route: an array from dataset rows to its own rows."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _with_route(whole: Layout, indices: Any, planner: Planner) -> Layout:
     if not isinstance(indices, (tuple, range)):
         checks.append(lambda batch: look_up(indices, batch.tobytes()) == given[batch].tobytes())
         if isinstance(indices, list) and all(type(index) is int for index in indices[:1]):
-            copy = indices.copy()  # ten times as quick to compare as to convert again
+            copy = indices.copy()  # comparing lists is ten times as fast as converting again
             planner.at_each_pass.append(lambda: indices == copy)
         else:
             planner.at_each_pass.append(lambda: np.array_equal(as_rows(indices), given))  # type: ignore[arg-type]
@@ -38,7 +38,7 @@ def _with_route(whole: Layout, indices: Any, planner: Planner) -> Layout:
 
 
 def with_routes(layout: Layout, planner: Planner) -> Layout:
-    """Copies the picks into the columns' routes, as joining datasets or using threads needs."""
+    """Copies the `Subset` indices into the columns' routes, as joins and C++ threads require."""
     for indices in reversed(layout.picks):
         layout = _with_route(layout, indices, planner)
     return layout
@@ -57,7 +57,7 @@ def _renumbered(structure: Structure, first: int) -> Structure:
 def side_by_side(
     datasets: Sequence[Any], names: Sequence[Hashable] | None, planner: Planner
 ) -> Layout:
-    """Datasets of equal length as the fields of one."""
+    """One layout whose fields are these datasets, which must have equal lengths."""
     layouts = list(map(planner.layout_of, datasets))
     if any(layout.program for layout in layouts):
         raise NotNative(

@@ -1,1 +1,1 @@
-"""`torchshim.DataLoader`: the one part of `data` that imports torch as it is imported."""
+"""`torchshim.DataLoader`, the drop-in subclass of torch's loader."""

@@ -38,5 +38,5 @@ def _samples(value: Any, depth: int) -> Iterator[bytes]:
 
 
 def batch_checksum(batch: Any) -> int:
-    """0 if no value in it could be read."""
+    """Returns 0 if the batch holds no value that can be read."""
     return zlib.crc32(b"".join(_samples([batch], _DEPTH)))

@@ -1,4 +1,4 @@
-"""Drawing a `RandomSampler` in chunks where a framework has wrapped or subclassed it.
+"""Draws a `RandomSampler`'s indices in chunks, when a framework has wrapped or subclassed it.
 
 The framework's own code still decides the batches. It runs on a view of each sampler, which shares
 the original's attributes.

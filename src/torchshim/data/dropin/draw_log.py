@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class DrawLog:
-    """The generators' states before each of the latest steps that drew after other code had."""
+    """Logs a generator's state before each step that draws from it after other code has."""
 
     def __init__(self, variables: Variables, length: int) -> None:
         self._variables = variables

@@ -1,4 +1,4 @@
-"""The epoch of a loader's samplers and dataset, which the user's loop sets behind its back."""
+"""Tracks the epoch of a loader's samplers and dataset, which the user's loop sets directly."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torchshim.data.variables import epoch_of, has_state, set_epoch
 
 
 class _Watch:
-    """Stands in for one object's `set_epoch`, since a call may leave the epoch as it was."""
+    """Wraps one object's `set_epoch`, to notice even a call that leaves the epoch unchanged."""
 
     def __init__(self, holder: Any) -> None:
         self._holder = weakref.ref(holder)
@@ -33,11 +33,11 @@ class _Watch:
 
 
 class Epochs:
-    """It touches no sampler unless a state has been loaded."""
+    """Maps the epochs that the loop sets to those of a loaded state. Without one, it only reads."""
 
     def __init__(self) -> None:
         self.holders: Iterable[Any] = ()
-        self._claimed: int | None = None  # an epoch that the loader has set, and not the loop
+        self._claimed: int | None = None  # the epoch, if the loader set it and not the loop
         self._watch: _Watch | None = None
         self.load(None, None)
 
@@ -54,9 +54,9 @@ class Epochs:
         return epoch_of(self._leader)
 
     def claim(self) -> None:
-        """Notes that the current epoch is the loader's doing, and watches for the loop's next."""
+        """Records that the loader set the current epoch, and watches for the loop's `set_epoch`."""
         self._claimed, leader = self.current, self._leader
-        # A sampler's own state may be a copy of all its attributes.
+        # A sampler's `state_dict` may copy all its attributes, which would include the wrapper.
         is_exposed = has_state(leader) and not is_from("datasets", "IterableDataset", leader)
         can_watch = hasattr(leader, "__weakref__") and not is_exposed
         if can_watch and hasattr(type(leader), "set_epoch"):
@@ -68,7 +68,7 @@ class Epochs:
         self._claimed = self._watch = None
 
     def claim_again(self) -> None:
-        """For after a replay, which sets epochs too."""
+        """Renews the claim after a replay, whose own `set_epoch` calls are not the loop's."""
         if self._claimed is not None:
             self.claim()
 
@@ -78,7 +78,7 @@ class Epochs:
         return self.current if was_called or self.current != self._claimed else None
 
     def meant(self) -> int | None:
-        """What that epoch stands for, in a loop that may count from 0 again in each run."""
+        """The epoch that the loop means by `named()`, as it may count from 0 in each run."""
         if (named := self.named()) is None:
             return None
         # A loop that names the finished epoch itself has not started counting again.
@@ -86,7 +86,7 @@ class Epochs:
         return self._shift.epoch_for(named, named if is_repeat else self.first_unfinished)
 
     def settle(self) -> None:
-        """Puts the epoch that the loop means in the place of the one that it has named."""
+        """Replaces the epoch that the loop has set with the one that it means."""
         if self._claimed is None or (named := self.named()) is None:
             return
         epoch = self.meant() or 0
@@ -101,6 +101,6 @@ class Epochs:
         self.claim()
 
     def note_pass(self) -> None:
-        """A loop may call `set_epoch` only after each pass, and then means the next epoch."""
+        """Notes a pass that began without `set_epoch`: a later call then means the next epoch."""
         if self.first_unfinished is not None and self._claimed is not None and self.named() is None:
             self.first_unfinished, self._finished = self._claimed + 1, None

@@ -1,4 +1,4 @@
-"""Where the state of a Hugging Face `IterableDataset` needs help."""
+"""Workarounds for the `state_dict` of a Hugging Face `IterableDataset`."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ def _steps_in(dataset: Any, class_name: str) -> list[Any]:
 
 
 def forget_loaded_state(dataset: Any) -> None:
-    """It would start every later pass of the epoch from a state that it was given."""
+    """Clears a loaded state, from which the stream would start every later pass of the epoch."""
     for stream in _streams_in(dataset):
         stream.load_state_dict(None)
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:
-    """Its state leaves out the rows in that buffer."""
+    """Whether the stream has a shuffle buffer, whose rows its state leaves out."""
     return bool(_steps_in(dataset, "BufferShuffledExamplesIterable"))
 
 
 def maps_in_batches(dataset: Any) -> bool:
-    """It resumes by mapping the latest of those again, which would draw other random numbers."""
+    """Whether it has a batched `map`, which it reruns on resuming, with other random numbers."""
     return any(step.batched for step in _steps_in(dataset, "MappedExamplesIterable"))

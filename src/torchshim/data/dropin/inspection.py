@@ -21,7 +21,8 @@ from torchshim.data.samplers import Sampler
 from torchshim.data.variables import Variables, epoch_of, has_state, variables_of_dataset
 
 _BATCHING = "batch_size", "drop_last", "num_replicas"
-_SHUFFLING = "seed", "shuffle", "replacement"  # which a user's sampler may change as it goes
+# Compared only for torch's samplers; a user's may change them.
+_SHUFFLING = "seed", "shuffle", "replacement"
 _FRAMEWORKS = "accelerate", "lightning", "lightning_fabric", "pytorch_lightning"
 
 
@@ -36,7 +37,7 @@ def _draws_unseen(sampler: Any) -> bool:
 
 
 class Inspection:
-    """A loader as it is now. It does not hold the loader."""
+    """What a loader's batches depend on at this moment. It keeps no reference to the loader."""
 
     def __init__(self, loader: Any, mode: Mode, transform: Transform | None) -> None:
         self.mode, self.transform, self.is_stream = mode, transform, is_stream(loader)
@@ -46,11 +47,11 @@ class Inspection:
         self._sampler = batching.sampler if known_samplers.is_stock_batching(batching) else batching
         is_ours = isinstance(self._sampler, Sampler) and not _draws_unseen(self._sampler)
         self.our_sampler: Sampler | None = self._sampler if is_ours else None
-        # Those of the user's own that have no `state_dict`.
+        # The user's own samplers that have no `state_dict`.
         self.stateless_samplers = [
             s for s in self.samplers if _draws_unseen(s) and not has_state(s)
         ]
-        self.sampler_attributes: list[SamplerAttributes] = []  # of those, kept by the resumer
+        self.sampler_attributes: list[SamplerAttributes] = []  # one for each, set by the resumer
         self.loaders_generator = loader.generator
         self.order_variables = self._find_order_variables(loader)
         self.seed_generator = self.order_variables.name_of(seed_generator_of(loader))
@@ -102,7 +103,7 @@ class Inspection:
 
     @property
     def samplers_rank(self) -> int | None:
-        """The rank for which a sampler picks rows of a dataset that all ranks have."""
+        """The rank of the sampler that shards the dataset, or None if no sampler does."""
         for sampler in self.samplers:
             rank, replicas = (getattr(sampler, name, None) for name in ("rank", "num_replicas"))
             if type(rank) is int and type(replicas) is int and replicas > 1:

@@ -27,8 +27,8 @@ class KnownOrder(Order):
     def _open_sampler(self) -> None:
         self._rows, self._offset = _NO_ROWS, 0  # `_rows[_offset:]` are drawn but in no batch yet
         self._has_ended = False
-        # The chunks with rows that may be needed: the first row, the length, the generator's
-        # state before it, and a checksum.
+        # For each chunk that may still be needed: its first row, its length, the generator's state
+        # before it, and a checksum.
         self._chunks: list[tuple[int, int, Any, int]] = []
         self._draws: known_samplers.Draws | None = None
         self._fixed_size = 0
@@ -60,9 +60,9 @@ class KnownOrder(Order):
         return True
 
     def whole_batches(self, number: int) -> tuple[Array, int, int] | None:
-        """The rows from batch `number` on, if reading more of them draws nothing new for a while.
+        """Returns (rows from batch `number` on, batch size, count of full batches), or None.
 
-        It also gives the batch size, and for how many batches that holds.
+        The count says how many more batches can be read without drawing another chunk.
         """
         size = self._fixed_size or self.sampler.batch_size
         start = self._offset - (self.drawn - number) * size
@@ -182,14 +182,14 @@ def _drawn_by_us(batching: Any) -> list[Any]:
 
 @functools.cache
 def torch_draws_as_known() -> bool:
-    """A later torch may draw in another way, and is then read index by index."""
+    """Whether torch's samplers draw as we expect. If not, they are read index by index."""
 
     def outcome(read: Any) -> object:
         rows: Any = range(41)
         with torch.device("cpu"):
             generator = torch.Generator().manual_seed(0)
             samplers = [
-                data.RandomSampler(range(200), generator=generator),  # past a block of its numbers
+                data.RandomSampler(range(200), generator=generator),  # more than one block of draws
                 data.RandomSampler(rows, True, 70, generator),
                 data.SubsetRandomSampler(rows, generator),
                 data.WeightedRandomSampler(rows, 50, generator=generator),

@@ -37,7 +37,7 @@ class Draws:
 
 
 Chunks = Callable[[Draws, int, int], Array | None]
-"""From the rows drawn so far, and how many more are needed. None is the end."""
+"""Takes the counts of rows drawn so far and still needed. Returns a chunk, or None at the end."""
 
 
 def _array(rows: torch.Tensor) -> Array:

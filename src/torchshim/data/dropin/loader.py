@@ -65,7 +65,7 @@ class Collation:
 
 
 class _Timeout(float):
-    """A loader's `timeout`, which tells a copy that a framework makes whose copy it is."""
+    """A `timeout` that refers to its loader, so that a framework's copy can find the original."""
 
     loader: weakref.ref[DataLoader[Any]]
 
@@ -80,8 +80,8 @@ class _Extras:
     gathering: Gathering
     transform: Transform | None
     resumer: Resumer = dataclasses.field(init=False)
-    copy: weakref.ref[DataLoader[Any]] | None = None  # that a framework reads in its place
-    is_read_ahead: bool = False  # by one batch, by Accelerate
+    copy: weakref.ref[DataLoader[Any]] | None = None  # the copy that a framework reads instead
+    is_read_ahead: bool = False  # Accelerate reads one batch ahead of the loop
     why_not_resumable: str | None = None
 
 
@@ -92,7 +92,7 @@ def _add_extras(loader: DataLoader[Any], transform: Transform | None) -> None:
 
 
 def _transform_of(loader: DataLoader[Any]) -> Transform | None:
-    """A subclass that was written for torch's loader may have a `transform` that it applies."""
+    """The transform to apply. A subclass's own `transform` attribute is left to the subclass."""
     return loader.transform if type(loader) is DataLoader else loader._torchshim.transform
 
 
@@ -175,17 +175,18 @@ class DataLoader(data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        # Lightning notes assignments, and repeats them on the loader that it builds from this one.
+        # Lightning records attribute assignments, and repeats them on its copy of this loader.
         if transform is not None:
             self.transform = checked_transform(transform)
         _add_extras(self, transform)
-        # Fabric's wrapper shows only what is stored here.
+        # Fabric's wrapper copies only the instance's `__dict__`, and would not see the property.
         if type(self).native is DataLoader.native:
             vars(self)["native"] = self._torchshim.resumer.inspection.mode.refusal is None
         original = timeout.loader() if isinstance(timeout, _Timeout) else None
         is_sharded = isinstance(self.sampler, data.DistributedSampler)
         if original is not None and original.dataset is self.dataset and is_sharded:
-            original._torchshim.copy = weakref.ref(self)  # as Lightning and Fabric make one
+            # This is Lightning's or Fabric's sharded copy.
+            original._torchshim.copy = weakref.ref(self)
 
     @property
     def native(self) -> bool:
@@ -215,7 +216,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     @property
     def timeout(self) -> float:
-        watch_accelerate()  # which reads this just before it copies a loader
+        watch_accelerate()  # Accelerate reads `timeout` just before it copies a loader
         timeout: float = vars(self)["timeout"]
         return timeout
 
@@ -235,8 +236,8 @@ class DataLoader(data.DataLoader[T_co]):
         return extras.resumer.begin(opener, progress)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the batches handed out so far, in values that JSON can hold."""
-        watch_distributed_checkpoint()  # which asks for a state in order to load into it
+        """The position after the batches handed out so far, in values that JSON can hold."""
+        watch_distributed_checkpoint()  # `dcp.load` calls this first, to fill in the result
         loader = _in_use(self)
         if (progress := loader._latest_progress) is None:
             loader._torchshim.resumer.follow(_inspected(loader))
@@ -251,7 +252,7 @@ class DataLoader(data.DataLoader[T_co]):
         """
         loader = _in_use(self)
         loader._torchshim.resumer.follow(_inspected(loader))
-        if hasattr(state, "load_into"):  # a framework's, which knows more than the state says
+        if hasattr(state, "load_into"):  # from the Lightning callback, which decides how to load it
             state.load_into(loader)
         else:
             loader._torchshim.resumer.load_state_dict(state)
@@ -282,7 +283,7 @@ class DataLoader(data.DataLoader[T_co]):
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        """Our part is stored as a state, so that a pickle names none of our inner classes."""
+        """Stores torchshim's part as a `state_dict`, so that pickles name no internal class."""
         extras = self._torchshim
         is_loaded = extras.resumer.loaded and extras.resumer.inspection.our_sampler is None
         state = extras.resumer.state_dict() if is_loaded else None

@@ -36,7 +36,7 @@ class LoaderPass(BatchIterator):
         progress, resumer = self._progress, self._resumer
         is_unread = not (progress.fetched or progress.finished)
         if is_unread and self._loads != resumer.loads and (loader := self._loader()) is not None:
-            self._begin(loader)  # a state was loaded since, as into a loader that repeats one pass
+            self._begin(loader)  # a state was loaded after this pass was opened
         if callable(self._reader):
             self._reader = self._reader()
         assert self._reader is not None
@@ -56,7 +56,8 @@ class LoaderPass(BatchIterator):
         if resumer.keeps_history and not may_draw:
             resumer.before_step = resumer.randomness.global_states()
         if not (resumer.later or is_watched or resumer.before_step):
-            # Nothing remains to be done around a read, and this call would show in a small batch.
+            # Later reads need none of the steps above, so skip this method, whose cost shows in
+            # small batches.
             read = self._reader.read if self._transform else self._reader.read_and_plan
             vars(self)["_fetch"] = functools.partial(read, progress, self._fetched)
 
@@ -76,7 +77,7 @@ class LoaderPass(BatchIterator):
         return getattr(getattr(vars(self).get("_reader"), "iterator", None), name)
 
     def __reduce__(self) -> NoReturn:
-        # The class of error is torch's.
+        # Torch's iterators raise NotImplementedError here too.
         raise NotImplementedError(
             "a pass cannot be copied or pickled: save the loader's state_dict()"
         )

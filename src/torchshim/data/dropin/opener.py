@@ -22,7 +22,7 @@ from torchshim.data.variables import Variables, only
 
 
 class Opener:
-    """Its `restored` arguments name the generators that have taken the saved state's values."""
+    """Opens passes. `restored` arguments name the generators that were set from the state."""
 
     def __init__(
         self, loader: Any, inspection: Inspection, epochs: Epochs, gathering: Gathering
@@ -61,12 +61,13 @@ class Opener:
         return self._new_reader(self._new_order(), Start({}, previous_stream=stream))
 
     def open_after(self, saved: ResumeState, restored: set[str]) -> Reader:
-        """A new pass, in which persistent workers and streams go on from the saved one."""
+        """Opens the pass after the saved one. Persistent workers and streams carry on from that."""
         loader, seen, order = self._loader, self._inspection, self._new_order()
         mark = other_ranks.usable_mark(saved, seen, restored)
         drop_kept_iterator(loader)
         if isinstance(order, CheckedOrder):
-            if saved.randomness["rank"] == seen.rank:  # another's may hold that rank's rows
+            # Another rank's sampler may hold that rank's rows.
+            if saved.randomness["rank"] == seen.rank:
                 self._epochs.settle()
                 self._restore_samplers(saved)
             order.may_be_spent = bool(seen.order_variables.stateful)
@@ -81,7 +82,7 @@ class Opener:
         return self._new_reader(order, Start(mark, may_have_ended=saved.is_under_way))
 
     def _restore_samplers(self, saved: ResumeState) -> None:
-        """Leaves the user's own samplers as the saved pass left them."""
+        """Puts the user's own samplers in the state in which the saved pass left them."""
         seen, now = self._inspection, saved.randomness["now"]
         if saved.attributes is not None:
             for attributes, changed in zip(seen.sampler_attributes, saved.attributes, strict=False):
@@ -96,7 +97,7 @@ class Opener:
             seen.order_variables.restore(only(now, "state sampler"))
 
     def _finish_saved_tasks(self, saved: ResumeState, restored: set[str], mark: Mark) -> None:
-        """Persistent workers do the tasks that they were given, also if the loop has left."""
+        """Runs the saved pass's pending tasks, as persistent workers do after the loop leaves."""
         self._epochs.settle()
         holders = Variables(epoch_holders=self._inspection.variables.epoch_holders)
         epochs = holders.snapshot()
@@ -112,7 +113,7 @@ class Opener:
         self._epochs.claim_again()
 
     def reopen(self, saved: ResumeState, restored: set[str], progress: Progress) -> Reader:
-        """The saved pass, from the first batch that the user had not had."""
+        """Opens the saved pass at the first batch that the user had not received."""
         loader, seen, order = self._loader, self._inspection, self._new_order()
         mark, now = saved.order or replayed_order({}, {}, 0, 0), saved.randomness["now"]
         is_own = saved.randomness["rank"] == seen.rank
@@ -120,8 +121,8 @@ class Opener:
             other_ranks.require_same_order(saved, mark, seen, restored)
         start = Start(other_ranks.usable_mark(saved, seen, restored), is_same_pass=True)
         drop_kept_iterator(loader)
-        # Replaying draws again what the saved run drew. But a stream's own state decides about
-        # the stream's generators, which it may take up only as it is read.
+        # Replaying repeats the saved run's draws, so they are undone afterwards. The exception is
+        # the generators of a stream with a state, which may apply that state only once it is read.
         has_state = start.mark.get("stream", {}).get("anchor") is not None
         left_alone = only(seen.variables.generators, "generator dataset") if has_state else {}
         undone = {k: v for k, v in seen.variables.generators.items() if k not in left_alone}
@@ -142,7 +143,7 @@ class Opener:
     def _read_again(
         self, order: Order, mark: Mark, start: Start, progress: Progress, batches: int
     ) -> Reader:
-        """Opens the pass as it was opened then. Without a reader's marks, it drops `batches`."""
+        """Reopens the saved pass. If the state has no reader's mark, reads and drops `batches`."""
         if self._inspection.is_stream:
             forget_loaded_state(self._inspection.dataset)
         order.reopen(mark)

@@ -49,7 +49,8 @@ class Order:
     def __init__(self, sampler: Any, variables: Variables, epochs: Epochs, is_native: bool) -> None:
         self.sampler, self.variables, self._epochs = sampler, variables, epochs
         self._is_native = is_native
-        self.is_open_for_good = False  # torch's workers open their sampler twice
+        # Makes `open` do nothing, as torch's worker iterator opens its sampler twice.
+        self.is_open_for_good = False
         self._is_replaying = False
 
     def open(self) -> None:
@@ -79,7 +80,7 @@ class Order:
         return only(self._first or self._opened, "epoch")
 
     def note_epoch(self) -> None:
-        """A sampler or stream may count epochs itself, which is no call of `set_epoch`."""
+        """Records the epoch after a read, as a sampler or stream may advance it by itself."""
         if self.epoch is not None:
             self.epoch_as_left = self._epochs.current
 
@@ -87,7 +88,7 @@ class Order:
         return next(self._batches, _END)
 
     def _took(self, indices: Any) -> Any:
-        """Accounts for a batch, and returns the form in which it waits."""
+        """Counts a batch of indices, and returns it in the form that `waiting` stores."""
         return (self._is_native and packed_rows(indices)) or indices
 
     def draw(self) -> bool:
@@ -105,7 +106,7 @@ class Order:
         return True
 
     def mark(self, received: int | None) -> Mark:
-        """`received` is the one batch in `waiting` that the user may have had."""
+        """The order's position. `received` is the batch in `waiting` that the user has, if any."""
         return {
             "opened": self._opened,
             "first": self._first,
@@ -161,7 +162,7 @@ class CheckedOrder(Order):
     """The order of any sampler. A checksum of all its batches proves a replay right."""
 
     may_draw_all_along = True
-    may_be_spent = False  # its loaded state may be that of the end of the pass before
+    may_be_spent = False  # the sampler's loaded state may be from the end of the previous pass
 
     def __init__(self, attributes: list[SamplerAttributes], *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -184,7 +185,8 @@ class CheckedOrder(Order):
             self._open_sampler()
             self._before_first_draw()
             indices = self._log.run(0, take)
-        # Looking at a generator takes time, and a sampler that uses one nearly always begins so.
+        # Reading a generator's state is slow, so watch only those that the first batch used: a
+        # sampler that uses one nearly always does so at once.
         self._log.watched = sorted(self._log.used) if self.may_draw_all_along else []
         return indices
 
@@ -228,7 +230,7 @@ class CheckedOrder(Order):
             starts_alike = True
         if starts_alike or len(tries) == 1 or mark["pending"]:
             raise OrderDiffers(from_the_start=not starts_alike)
-        # Only the sampler's own state says where it stands.
+        # No replay matched, so rely on the sampler's own saved state.
         self.reopen(mark, saved_states[1])
         self.drawn, self._checks, self._first = (
             mark["drawn"],

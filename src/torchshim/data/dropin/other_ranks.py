@@ -13,7 +13,7 @@ from torchshim.data.variables import only_generators
 
 
 def usable_mark(saved: ResumeState, loader: Inspection, restored: set[str]) -> Mark:
-    """Of another rank's reader, only generators are of use, and only if seeded as this rank's."""
+    """The reader's mark, reduced for another rank's state to generators that are seeded alike."""
     mark = saved.reader
     if saved.randomness["rank"] == loader.rank:
         return mark

@@ -30,7 +30,7 @@ _MAX_PLANNED_BATCHES = 1024
 
 
 class Start(NamedTuple):
-    """What a reader takes over from a saved pass."""
+    """The information that a new reader needs from a saved pass."""
 
     mark: Mark  # of that pass's reader, or empty
     is_same_pass: bool = False
@@ -39,7 +39,7 @@ class Start(NamedTuple):
 
 
 class Feed:
-    """What torch's iterator takes for its sampler. Persistent workers keep it between passes."""
+    """The sampler that torch's iterator is given in place of the loader's. It reads an `Order`."""
 
     def __init__(self, order: Order, seeding: bytes | None) -> None:
         self.order, self.seeding = order, seeding
@@ -103,7 +103,7 @@ class Reader:
         return {"seeding": self.feed.seeding, "is_kept": self._is_kept}
 
     def close(self) -> None:
-        """Lets go of the workers and the dataset's iterator. `mark` still works."""
+        """Releases the workers and the dataset's iterator. `mark` still works afterwards."""
         self.iterator = None
 
 
@@ -156,7 +156,7 @@ class IndexReader(Reader):
         return pinned(batch) if self._pins else batch
 
     def read_and_plan(self, progress: Progress, out: list[Any]) -> None:
-        """Also leaves the next batches to the pass, which gathers each as it is asked for."""
+        """Reads a batch, and plans the next ones, which C++ then gathers as each is asked for."""
         self.read(progress, out)
         order, number = self._order, progress.fetched
         if self._gathering is None or not isinstance(order, KnownOrder):
@@ -173,7 +173,7 @@ class IndexReader(Reader):
             )
 
     def _end_plan(self, progress: Progress) -> None:
-        """Gives back the planned batches that were not taken, and has the order catch up."""
+        """Cancels the planned batches that were not taken, and advances the order past the rest."""
         if self._plan is not None and isinstance(order := self._order, KnownOrder):
             progress.planned[0] = None  # so that no other thread takes one meanwhile
             (first, size), fetched = self._plan, progress.fetched - len(progress.planned) + 1
@@ -211,7 +211,7 @@ class IndexReader(Reader):
         progress.fetched, progress.failed, out[:] = number + 1, 0, (batch,)
 
     def close(self) -> None:
-        self.iterator = self._gathering = None  # which may hold a copy of the dataset
+        self.iterator = self._gathering = None  # these may hold a copy of the dataset
 
 
 class StreamReader(Reader):
@@ -242,7 +242,7 @@ class StreamReader(Reader):
     def read(self, progress: Progress, out: list[Any]) -> None:
         number, order, before = progress.fetched, self.feed.order, self._stream.mark
         if not order.drawn:
-            order.draw()  # which settles the epoch
+            order.draw()  # the first draw decides the pass's epoch
         try:
             batch = with_profiler_mark(self.iterator, self._stream.fetch)
         except Exception as error:
@@ -269,7 +269,7 @@ class StreamReader(Reader):
 
 
 class SubclassReader(Reader):
-    """Takes batches from the iterator that a subclass makes, which only lets it count them."""
+    """Reads from a subclass's own iterator, whose batches can only be counted."""
 
     _by_torch = True
 

@@ -25,9 +25,9 @@ BACKGROUND_BYTES = 256 << 10
 
 class Mode(NamedTuple):
     refusal: NotNative | None
-    is_stock: bool = False  # as a `Plan` is
+    is_stock: bool = False  # the dataset has no code of its own; see `Plan`
     is_inline: bool = False  # each batch is gathered on the loop's thread when it is asked for
-    why_processes: str | None = None  # a native loader still starts torch's workers
+    why_processes: str | None = None  # why a native loader starts torch's workers, if it does
 
     def explanation(self, loader: Any) -> str:
         if self.refusal is not None:
@@ -48,7 +48,7 @@ def _refusal_of_settings(loader: Any) -> NotNative | None:
     if has_own_iterator(loader):
         line = line_of(type(loader)._get_iterator)
         return NotNative(f"{name_of(loader)} makes its own iterator", "Use torch's.", line)
-    # A BatchSampler as the sampler has each list of indices go to the dataset whole.
+    # With a BatchSampler as `sampler`, the dataset is indexed with each whole list of indices.
     is_converting = vars(loader)["collate_fn"] is data.default_convert
     has_batches = is_converting and is_stock_batching(loader.sampler)
     if vars(loader)["batch_sampler"] is None and not has_batches:
@@ -59,7 +59,7 @@ def _refusal_of_settings(loader: Any) -> NotNative | None:
 
 
 def _why_processes(loader: Any) -> str | None:
-    """What only a real worker can do as torch's does."""
+    """The reason why the loader's settings need real worker processes, or None."""
     context = loader.multiprocessing_context or multiprocessing
     method = context.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
     if loader.worker_init_fn is not None:
@@ -96,7 +96,7 @@ def _with_workers(loader: Any, plan: Plan) -> Mode:
 
 
 def _index_type(loader: Any) -> Any:
-    """None if only drawing from the sampler would show it."""
+    """The type of the sampler's indices, or None if only drawing one would show it."""
     sampler = samplers_in(index_sampler_of(loader))[-1]
     indices = sampler.indices if type(sampler) is data.SubsetRandomSampler else sampler
     is_listed = isinstance(indices, (list, tuple, np.ndarray, torch.Tensor)) and len(indices)
@@ -104,7 +104,7 @@ def _index_type(loader: Any) -> Any:
 
 
 def would_be_native(loader: Any) -> bool:
-    """For a loader of torch's. It needs no shim, and runs none of the dataset's code."""
+    """Whether a torch loader would be native. Needs no C++ and runs none of the dataset's code."""
     if _refusal_of_settings(loader) is not None:
         return False
     return Plan(loader.dataset, loader.collate_fn, makes_trials=False).reader is not None
@@ -119,6 +119,6 @@ def mode_of(loader: Any, gathering: Gathering) -> Mode:
         mode = (
             _with_workers(loader, plan) if loader.num_workers else Mode(None, plan.is_stock, True)
         )
-    # Persistent workers stay as they began, whatever has become of the dataset.
+    # Persistent workers keep the mode they started in, even if the dataset has changed.
     kept = keeps_workers(loader)
     return mode if kept is None else mode._replace(is_inline=not kept)

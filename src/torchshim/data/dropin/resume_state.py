@@ -15,14 +15,14 @@ class ResumeState:
     order: Mark | None = None  # of the pass, unless that has come to its end
     reader: Mark = dataclasses.field(default_factory=dict)
     batches: int = 0  # that the user has had of that pass
-    is_left: bool = False  # the loop is done with that pass all the same
+    is_left: bool = False  # the loop left that pass early and will not continue it
     epoch: int | None = None  # of the latest pass, if a sampler or the dataset has one
-    next_epoch: int | None = None  # if that has been set since
-    part_length: int = 0  # see `Cursor`
+    next_epoch: int | None = None  # the epoch that was set after that pass began, if any
+    part_length: int = 0  # batches in the previous pass, if that was left early
     splits: list[dict[str, int]] = dataclasses.field(default_factory=lambda: [{}])
-    # What samplers without a state have changed in themselves. An order's mark has it otherwise.
+    # The changed attributes of samplers without a `state_dict`. Inside a pass, `order` has them.
     attributes: list[dict[str, str]] | None = None
-    place: tuple[int, int] | None = None  # in one of our samplers
+    place: tuple[int, int] | None = None  # (epoch, position), only with a torchshim sampler
 
     @property
     def is_under_way(self) -> bool:
@@ -30,6 +30,6 @@ class ResumeState:
 
 
 def replayed_order(opened: Snapshot, first: Snapshot, batches: int, drawn: int) -> Mark:
-    """For a state that has only counts, so that its order must be drawn again from the start."""
+    """The order's mark for a state that has only counts, so that it is replayed from the start."""
     pending = range(batches, drawn)
     return {"opened": opened, "first": first, "drawn": drawn, "pending": pending, "uses": []}

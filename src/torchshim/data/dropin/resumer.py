@@ -63,8 +63,10 @@ class Resumer:
         self._resumed: tuple[Progress, ResumeState] | None = None
         self.later: list[Snapshot] = []  # to restore before the next reads, in reverse order
         self.keeps_history = False
-        self.before_step: Snapshot = {}  # all the history there is, if reading draws nothing
-        self.peek_length: int | None = 1  # batches that a peek reads, if the loop can make one
+        # The global generators at the latest read, kept instead of a history if reading draws
+        # nothing.
+        self.before_step: Snapshot = {}
+        self.peek_length: int | None = 1  # batches that a peek reads; None if the loop cannot peek
         self.order_is_shared = False  # a framework gives all ranks' samplers the same generators
         self._attributes: list[SamplerAttributes] = []
         self._empty_passes_before = 0
@@ -111,8 +113,9 @@ class Resumer:
             saved.next_epoch = None
         if not progress.finished:
             saved.order, saved.batches = order.mark(received), progress.handed
-            # A loop over zip() drops its pass after the last batch, without asking for another.
-            # Where there is an epoch, the one that the resumed loop names settles the matter.
+            # A loop over zip() drops its pass after the last batch, without asking for another. If
+            # there is an epoch, the one that the resumed loop sets decides whether the pass is
+            # over.
             is_dropped = not progress.iterating and order.epoch is None
             saved.is_left = is_dropped and _has_had_all(order.sampler, progress.handed)
             saved.is_left |= self.cursor.was_left_as_usual(progress)
@@ -127,9 +130,9 @@ class Resumer:
             saved.reader |= {"tasks": tasks, "epoch": order.span.start.epoch}
 
     def state_dict(self, batches: int | None = None, in_step: bool = False) -> dict[str, Any]:
-        """With `batches`, the state from before a framework read more than that many.
+        """The state now or, for a framework that reads ahead, after the first `batches` batches.
 
-        `in_step` says that the loop will do the step again that it was in.
+        `in_step` means that the save interrupted a training step, which the resumed run repeats.
         """
         progress = self.cursor.current()
         saved = self.capture(progress)
@@ -142,7 +145,7 @@ class Resumer:
         return to_state(saved, self.inspection)
 
     def _before_latest_batch(self, progress: Progress, in_step: bool) -> ResumeState:
-        """A batch is kept pending until the next is read, in case the loop fails on it."""
+        """The state from before the latest batch, which stays pending until the next is read."""
         with progress.lock:
             failed, progress.failed = progress.failed, 1
             try:
@@ -166,7 +169,8 @@ class Resumer:
             self._splits.require_same(saved.splits, seen.split_roots)
         _require_same_workers(saved, seen)
         seen.variables.require_restorable(randomness["now"])
-        # A sampler's state from within a pass would be that of where it was read ahead to.
+        # A sampler's state from inside a pass includes what was read ahead, so it is not restored
+        # here. The replay restores it.
         is_drawn = saved.is_under_way and saved.order is not None and saved.order["drawn"]
         skipped = only(randomness["now"], "state sampler") if is_drawn else {}
         now = {name: value for name, value in randomness["now"].items() if name not in skipped}
@@ -209,7 +213,7 @@ class Resumer:
         return self.epochs.meant() not in (None, order.epoch)
 
     def _only_peeked_at(self) -> ResumeState | None:
-        """A look at one batch between loading a state and the loop does not use the state up."""
+        """Returns the loaded state again if the pass that used it was only a peek."""
         if self._resumed is None or self.peek_length is None:
             return None
         (progress, saved), self._resumed = self._resumed, None
@@ -243,8 +247,11 @@ class Resumer:
             Resumer.empty_passes += progress.handed in (0, self._resumed[1].batches)
 
     def begin(self, opener: Opener, progress: Progress) -> Reader | Callable[[], Reader]:
-        """A loaded state may wait for the first batch, as `set_epoch` may come after `iter()`."""
-        self._are_splits_current = False  # looking costs time, so it waits for a save
+        """Opens a pass, or returns a function that opens it when the first batch is asked for.
+
+        A loaded state may need that delay, because `set_epoch` may come after `iter()`.
+        """
+        self._are_splits_current = False  # checking the splits is slow, so it waits for a save
         peeked = None if self.loaded else self._only_peeked_at()
         loaded, previous = self.loaded, self.cursor.newest
         if loaded and previous and self._had_no_batch_to_take(loaded):

@@ -1,4 +1,4 @@
-"""A state for a sampler that has none, but that changes its own attributes from pass to pass."""
+"""Saves and restores the attributes of a sampler that changes them but has no `state_dict`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _KINDS = int, float, list, tuple, dict, np.ndarray, torch.Tensor
 
 
 def _encoded(value: Any) -> Any:
-    """For JSON. Raises TypeError for anything but numbers, text and containers of those."""
+    """Encodes for JSON. Raises TypeError for anything but numbers, text and containers of those."""
     if type(value) in (int, float, bool, str, type(None)):
         return value
     if type(value) is list:
@@ -59,11 +59,11 @@ def _pickled(value: Any) -> bytes | None:
 
 
 class SamplerAttributes:
-    """It stands for the attributes that differ from what they were when the loader was made."""
+    """Tracks which of a sampler's attributes have changed since the loader was made."""
 
     def __init__(self, sampler: Any, dataset: Any) -> None:
         self.sampler = sampler
-        # What the sampler shares with the dataset is the dataset's, and may be all of the data.
+        # Objects that the sampler shares with the dataset are skipped, as they may be all the data.
         shared = set(map(id, [dataset, *attributes_of(dataset).values()]))
         self._originals = {
             name: original

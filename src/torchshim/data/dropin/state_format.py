@@ -85,7 +85,7 @@ def to_state(saved: ResumeState, loader: Inspection) -> dict[str, Any]:
 
 
 def _to_sampler_state(saved: ResumeState, sampler: Sampler) -> dict[str, Any]:
-    """Its details are those of the bound loader's state, so that each loader takes the other's."""
+    """Uses the format of `make_data_loader`'s state, so that each loader can load the other's."""
     details: dict[str, Any] = {} if saved.splits == [{}] else {"splits": saved.splits}
     if details and sampler.num_replicas == 1:
         details["rank"] = saved.randomness["rank"]  # each rank may have a split of its own

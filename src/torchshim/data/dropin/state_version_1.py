@@ -48,7 +48,7 @@ def _snapshot(loader: Inspection, epochs: Any, own: Any, shared: Any) -> Snapsho
 
 
 def read(state: Mapping[str, Any], rank: int, own: Any, loader: Inspection) -> ResumeState:
-    """`own` is the entry of `rank`, which only a loader with a random order had."""
+    """Reads a version 1 state. `own` is its `rank_<n>` entry, present only for a random order."""
     generators: list[Any] = [([], [])] * 3
     checks = [None, None]
     if loader.order_may_be_random:

@@ -1,7 +1,8 @@
 """Reading an `IterableDataset` so that it can be resumed, in a worker or in the loop's process.
 
-A mark holds the latest state that the stream gave, or else the start of the pass, and the number
-of batches read since. Resuming reads those again, and checks the last few against checksums.
+A mark holds an anchor (the latest state that the stream gave) or else the start of the pass, and
+the number of batches read since. Resuming reads those again, and checks the last few against
+checksums.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class Stream:
         self._indices = indices
         self._may_use_state = not hub_streams.has_shuffle_buffer(dataset)
         self._maps_in_batches = hub_streams.maps_in_batches(dataset)
-        self._held: list[Any] = []  # a batch that `resume` has read, and that is the next
+        self._held: list[Any] = []  # a batch that `resume` read ahead, to be handed out next
         self._has_loaded_state = False
 
     def _begin(self) -> None:
@@ -51,7 +52,7 @@ class Stream:
         self._log.entries.clear()
 
     def open(self, previous: Mark | None) -> None:
-        """`previous` is the mark of the pass before, whose end a stream's state may still hold."""
+        """Starts a pass. A stateful stream continues from `previous`, the last pass's mark."""
         start = self._variables.snapshot()
         before: Mark | Frozen | None = None
         if previous is not None and previous["anchor"] is not None:
@@ -61,8 +62,8 @@ class Stream:
         self._begin()
         self.mark: Mark = {
             "start": start,
-            "before": before,  # what leads to the start, until there is an anchor
-            "anchor": None,  # the stream's and its iterator's states, and the generators' then
+            "before": before,  # how to reach the pass's start; needed until there is an anchor
+            "anchor": None,  # states of the stream, its iterator and the generators
             "earlier": None,  # the anchor before, and the batches between the two
             "since": 0,
             "first": None,  # the checksum of the pass's first batch, if there is no anchor
@@ -79,7 +80,7 @@ class Stream:
         if self._maps_in_batches and self._log.used and mark["anchor"] is None:
             return None
         if self._fetcher.ended:
-            return None  # a state from after the end need not say that the next pass starts afresh
+            return None  # a state from after the end may not restart the stream
         if (anchor := mark["anchor"]) is not None:
             size = sum(len(state or b"") for state in anchor[:2])
             if mark["since"] < size // _STATE_BYTES_PER_BATCH:
@@ -126,7 +127,7 @@ class Stream:
                 hub_streams.forget_loaded_state(self._dataset)
 
     def _go_to(self, mark: Mark, anchor: Any, batches: int) -> list[int | None]:
-        """Returns the checksums of the last batches that it has read again."""
+        """Restores the anchor and rereads `batches` batches. Returns the last ones' checksums."""
         hub_streams.forget_loaded_state(self._dataset)
         if isinstance(before := mark["before"], Frozen):
             self._dataset.load_state_dict(before.thawed())
@@ -166,7 +167,7 @@ class Stream:
         return False
 
     def _resumes_itself(self, mark: Mark) -> bool:
-        """Begins the pass anew, and keeps to that if its first batch is not the saved pass's."""
+        """Restarts the pass. Returns True, and goes on, if its first batch is not the saved one."""
         self._variables.restore(mark["start"])
         self.open(None)
         self._variables.restore(only_generators(dict(mark["log"]).get(0, {})))
@@ -210,12 +211,12 @@ class Stream:
         self.mark = mark
 
     def finish(self, mark: Mark, may_have_ended: bool) -> None:
-        """Leaves a stream that has a state as the saved pass left it, for the next pass."""
+        """Puts a stateful stream where the saved pass left it, ready for the next pass."""
         anchor, batches = mark["anchor"], mark["since"]
         if anchor is None and mark["before"] is None:
             return
         if not (mark["ended"] or batches) and mark["earlier"]:
-            anchor, batches = mark["earlier"]  # a stream may take up its state only as it is read
+            anchor, batches = mark["earlier"]  # a stream may apply a state only once it is read
         self._go_to(mark, anchor, batches)
         if (mark["ended"] or may_have_ended) and self._has_more() and not mark["ended"]:
             self._go_to(mark, anchor, batches)

@@ -21,12 +21,12 @@ from torchshim.data.torch_internals import pinned
 
 def _begin_thread(device: int | None) -> None:
     check(lib.ts_gather_on_one_thread())
-    if device is not None:  # or pinning would start a context on the first GPU
+    if device is not None:  # pinning would otherwise start a context on the first GPU
         torch.accelerator.set_device_index(device)
 
 
 class ThreadWorkers(OwnIterator):
-    """It takes the same tasks as the workers would, keeps their generators, and reports alike.
+    """Takes the workers' tasks, keeps a generator for each worker, and returns the same reports.
 
     One thread makes the next batch while the loop uses the latest.
     """

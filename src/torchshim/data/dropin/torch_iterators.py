@@ -1,4 +1,9 @@
-"""The private parts of torch's DataLoader."""
+"""Wrappers for the private iterators and fetchers of torch's DataLoader.
+
+Other files use private names too: `thread_workers.py` overrides the iterator's methods,
+`streams.py` reads the fetcher's attributes, `loader.py`, `loader_pass.py` and `reading_mode.py`
+name a few more, and `data/torch_internals.py` has collation and pinning.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +53,7 @@ class Settings:
 
     @property
     def generator(self) -> Any:
-        """Torch reads this just as it draws, which may be after the sampler has."""
+        """Records the generator's state just as torch draws the workers' seed from it."""
         self.seeding = self.seeding or state_of(self._generator)
         return (
             self._loader.generator
@@ -83,7 +88,7 @@ class OwnIterator(dataloader._BaseDataLoaderIter):
 
 
 class NoWorkers(OwnIterator):
-    """Reads nothing itself."""
+    """Torch's iterator set-up without any reading, which a `Reader` does instead."""
 
     gathering: Any = None  # the dataset as persistent workers would keep it
 
@@ -96,7 +101,7 @@ class NoWorkers(OwnIterator):
 
 
 def torchs_iterator(settings: Any) -> Any:
-    """What the loader's class makes: torch's workers, or a subclass's own iterator."""
+    """The iterator that the loader's class makes: torch's with workers, or a subclass's own."""
     return settings.__class__._get_iterator(settings)
 
 
@@ -134,7 +139,7 @@ def next_from_workers(iterator: Any) -> Any:
 
 
 def with_profiler_mark(iterator: Any, read: Callable[..., Any], *arguments: Any) -> Any:
-    """The mark that torch's `__next__` always makes costs more than all our counting."""
+    """Calls `read`, inside torch's profiler range only while profiling, as the range is slow."""
     if not _is_profiling():
         return read(*arguments)
     with torch.autograd.profiler.record_function(iterator._profile_name):

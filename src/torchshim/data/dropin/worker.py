@@ -18,7 +18,7 @@ from torchshim.data.torch_internals import pinned
 from torchshim.data.variables import only, variables_of_dataset
 
 Task = tuple[int, Any] | None
-"""A batch's number and indices. None only passes the turn to the next worker."""
+"""A batch's number and indices. None is an empty task, which skips one worker's turn."""
 
 _STREAM = "stream "
 
@@ -41,7 +41,7 @@ def stream_mark_in(mark: Mark) -> Mark:
 
 
 class _Worker:
-    """Torch's worker loop takes it for its fetcher, in every pass."""
+    """The fetcher that torch's worker loop uses in every pass, in place of its own."""
 
     def __init__(self, start: WorkerStart, number: int, dataset: Any) -> None:
         self._start, self._number, self._dataset = start, number, dataset
@@ -54,10 +54,10 @@ class _Worker:
         saved, self._saved = self._saved, {}
         if self._reported is None:
             self._variables = variables_of_dataset(self._dataset, collate_fn, is_stream)
-            # What never changes is never sent, so most datasets' marks stay empty.
+            # Only changes are sent to the loop's process, so most datasets' marks stay empty.
             self._reported = self._variables.generator_states() | saved
         self._is_first, self._has_ended = True, False
-        self._reported["is_over"] = True  # as the loop's process assumes until it hears otherwise
+        self._reported["is_over"] = True  # the loop's process assumes this until the first report
         if not is_stream:
             self._variables.restore(saved)
             self._fetcher = open_fetcher()

@@ -25,7 +25,7 @@ from torchshim.data.gathering import FrozenGathering, Gathering
 
 
 class _WorkerFeed(Feed):
-    """It also keeps each worker's mark, as of the latest batch that the loop has taken."""
+    """A `Feed` of tasks that also keeps each worker's mark as of the latest batch handed out."""
 
     def __init__(self, order: Order, seeding: bytes | None, marks: list[Mark], turn: int) -> None:
         super().__init__(order, seeding)
@@ -101,7 +101,8 @@ class WorkerReader(Reader):
         )
 
     def read(self, progress: Progress, out: list[Any]) -> None:
-        # As in torch, a newer pass over persistent workers takes this one along.
+        # As in torch, once a newer pass has reset the persistent workers, this one reads that
+        # pass's batches.
         self.feed = feed = feed_of(self.iterator)
         if feed.latest is not None and not feed.latest.has_batch:
             feed.take(None)

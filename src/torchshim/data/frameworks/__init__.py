@@ -1,1 +1,1 @@
-"""What the loaders need from each training framework, and what they must tell it."""
+"""Integrations of the loaders with Lightning, Accelerate and torch.distributed.checkpoint."""

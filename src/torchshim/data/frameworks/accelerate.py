@@ -21,7 +21,7 @@ from torchshim.data.frameworks.rank_states import (
     with_ranks,
 )
 
-_MAX_GATHERED_RANKS = 64  # each fetches every other's state
+_MAX_GATHERED_RANKS = 64  # every rank fetches every other rank's state
 _loaders = itertools.count()
 _CANNOT_DISPATCH = (
     "Accelerate reads this loader on the first rank alone, so no state can resume it on all: "
@@ -84,7 +84,7 @@ def _is_ours(adapter: Any) -> bool:
 
 
 def _update_state_dict(stock: Callable[..., None], adapter: Any) -> None:
-    """Accelerate would save a state at every batch. Ours can go back a batch instead."""
+    """Skips Accelerate's save at every batch, since our loader can go back one batch instead."""
     if not _is_ours(adapter):
         stock(adapter)
 
@@ -96,11 +96,11 @@ def _state_dict(stock: Callable[..., Any], adapter: Any) -> Any:
     is_shared = adapter.use_stateful_dataloader and 1 < job.num_processes <= _MAX_GATHERED_RANKS
     if not (is_shared and differs_by_rank(state) and adapter._torchshim_ranks):
         return state
-    # In `save_state` all ranks write their states to one file, so each had better write them all.
+    # In `save_state` all ranks write to the same file, so each must write every rank's state.
     ranks, name, saves = adapter._torchshim_ranks
     by_rank = ranks.exchange(f"{name}/{next(saves)}", state, gathers=True)
     if len(by_rank) < job.num_processes:
-        adapter._torchshim_ranks = None  # the program saves on one rank, which need not wait again
+        adapter._torchshim_ranks = None  # not all ranks save, so do not wait for them again
         return state
     return with_ranks(state, by_rank)
 
@@ -142,6 +142,6 @@ def _call(
 
 
 def watch_accelerate() -> None:
-    """Does nothing unless the program has imported Accelerate."""
+    """Wraps Accelerate's loader adapter, if the program has imported Accelerate."""
     if hasattr(module := sys.modules.get("accelerate.data_loader"), "DataLoaderAdapter"):
         _adapt(module)

@@ -1,7 +1,8 @@
 """torch.distributed.checkpoint, which fails on any key of a new state that a checkpoint lacks.
 
 Version 1 of a `DataLoader`'s state had a key for its rank only if the order was random. The loader
-cannot tell which checkpoint its state will be filled from, so the planner drops that key.
+cannot tell which checkpoint its state will be filled from, so torch's load planner is wrapped to
+drop that key if the checkpoint lacks it.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ def _wrap(planner_class: Any) -> None:
 
 
 def watch_distributed_checkpoint() -> None:
-    """Does nothing unless the program has imported it."""
+    """Wraps the load planner, if the program has imported torch.distributed.checkpoint."""
     module = sys.modules.get("torch.distributed.checkpoint.default_planner")
     if planner_class := getattr(module, "DefaultLoadPlanner", None):
         _wrap(planner_class)

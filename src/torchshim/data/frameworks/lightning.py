@@ -1,7 +1,7 @@
-"""Lightning's Trainer, which adds the callback here through the package's entry point.
+"""The callback that Lightning's Trainer loads through this package's entry point.
 
-The Trainer stores a loader's state, but not how many of the batches it has trained on, and it
-loads no state from a checkpoint at the end of an epoch. For other loaders the callback is idle.
+The Trainer stores a loader's state, but not how many of the batches it has trained on, and it loads
+no state from a checkpoint at the end of an epoch. For other loaders the callback is idle.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ from torchshim.data.frameworks.rank_states import (
 from torchshim.data.sampler_state import AnotherSplit, OtherSettings
 
 _STATES = "combined_loader"
-_fits = itertools.count(1)  # so that the ranks never take an earlier fit's states for this one's
+_fits = itertools.count(1)  # numbers each fit, so that ranks never mix up states from two fits
 
 
 def _is_ours(loader: Any) -> bool:
-    """A subclass with a state of its own is left to Lightning."""
+    """Whether it is one of our loaders. A subclass with its own `state_dict` does not count."""
     method = getattr(type(loader), "state_dict", None)
     return hasattr(type(loader), "_state_after") and method.__module__.startswith("torchshim.")
 
@@ -50,7 +50,7 @@ def _stateful_loaders(trainer: Any) -> list[Any]:
 
 
 def _trained_state(trainer: Any, loader: Any, counts: Mapping[str, int]) -> Any:
-    """The state after the batches that the Trainer will not train on again."""
+    """The loader's state after the batches whose training step has finished."""
     if (progress := loader._latest_progress) is None:
         return loader.state_dict()
     in_step = counts["ready"] - counts["processed"]
@@ -70,13 +70,16 @@ def _count_as_completed(progress: Mapping[str, Any]) -> None:
 
 
 def _is_old_stream(loader: Any, state: Mapping[str, Any]) -> bool:
-    """Version 1 counted a batch that was only read ahead, and left a stream to resume itself."""
+    """Whether it is a version 1 state of a stream, which must not be loaded.
+
+    Version 1 counted a batch that was only read ahead, and left a stream to resume by itself.
+    """
     is_stream = hasattr(loader, "_torchshim") and loader._torchshim.resumer.inspection.is_stream
     return bool(is_stream and state["version"] == 1)
 
 
 class _State(dict[str, Any]):
-    """A state that a `DataLoader` leaves to `load_into`, when the Trainer gives it one."""
+    """A state from a checkpoint. `DataLoader.load_state_dict` delegates to its `load_into`."""
 
     def __init__(self, state: Mapping[str, Any], is_after_an_epoch: bool) -> None:
         super().__init__(state)
@@ -97,12 +100,12 @@ class _State(dict[str, Any]):
 class _Loaded(NamedTuple):
     states: list[Any]
     epochs_started: int
-    batches: int  # trained in the last of them
+    batches: int  # batches trained in the latest epoch
     has_had_last: bool
 
 
 def _load_after_an_epoch(trainer: Any, states: list[Any]) -> None:
-    """The run may go on with other data, and then needs no state."""
+    """Loads states from the end of an epoch, except for loaders whose settings have changed."""
     loaders = _stateful_loaders(trainer)
     makes_new_data = trainer.reload_dataloaders_every_n_epochs > 0
     for loader, state in zip(loaders, states if len(states) == len(loaders) else (), strict=False):
@@ -175,7 +178,7 @@ class _LoaderStates:
                 if hasattr(loader, "_torchshim"):
                     loader._torchshim.resumer.leave_loaded_pass()
             if loop.restarting or getattr(loop, "is_resuming", False) or not trainer.current_epoch:
-                iter(loop._data_fetcher)  # in place of the pass that the Trainer would go on with
+                iter(loop._data_fetcher)  # replaces the pass that the Trainer would continue
         elif has_had_all:
             # The Trainer goes through the end of the epoch again, and might ask for one more batch.
             loop._data_fetcher.done, loop._data_fetcher.batches = True, []

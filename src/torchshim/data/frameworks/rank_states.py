@@ -1,7 +1,7 @@
 """Putting every rank's state in a checkpoint that a framework writes as one file.
 
-The states go through the process group's store, since a collective could hang a save that a signal
-has started, or that only one rank makes.
+The states go through the process group's store. A collective could hang if a signal starts the
+save, or if only one rank saves.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class RankStates:
         self._posted: list[str] = []
 
     def exchange(self, moment: str, state: Any, gathers: bool) -> dict[int, Any]:
-        """Posts this rank's state. If it `gathers`, it returns those posted for the same moment."""
+        """Posts this rank's state. With `gathers`, returns all those for `moment`, by rank."""
         if (group := GivenRanks(None, None).in_process_group()) is None:
             return {}
         replicas, own_rank = group
@@ -46,7 +46,7 @@ class RankStates:
 
 
 def with_ranks(state: Mapping[str, Any], by_rank: Mapping[int, Any]) -> dict[str, Any]:
-    """The same value on every rank that has gathered: the first's state, with the others'."""
+    """The first rank's state with the others under "ranks", or `state` if there are no others."""
     if len(by_rank) < 2:
         return dict(state)
     first, *others = sorted(by_rank)

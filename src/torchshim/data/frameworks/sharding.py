@@ -1,4 +1,4 @@
-"""Keeping a framework from dividing among the ranks what one of our samplers has divided."""
+"""Keeps frameworks from sharding a torchshim sampler that is sharded already."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ def _subclass_of(cls: type) -> type:
 
 
 def as_distributed_sampler(cls: type) -> type:
-    """Lightning and Fabric leave a sampler of this class alone.
+    """A subclass that is also a `DistributedSampler`, which Lightning and Fabric leave alone.
 
-    Accelerate shards every sampler, but it asks for the class before it does so.
+    Accelerate shards every sampler, but checks its class first, so it is wrapped here in time to
+    refuse that.
     """
     watch_accelerate()
     return _subclass_of(cls)

@@ -1,4 +1,4 @@
-"""Operators whose result for a number does not depend on where in a batch that number lies.
+"""Translates operators whose result for an element does not depend on its place in the batch.
 
 That rules out powers, logarithms and sums, which libraries round differently in vector code.
 """
@@ -115,7 +115,7 @@ def _note_range(trace: Trace, result: Varying, apply: Operator, left: Any, right
 
 
 def _aligned(node: Node, value: Varying, result: Any) -> Node:
-    """With as many axes as the result, so that broadcasting leaves the rows' axis alone."""
+    """Adds axes up to the result's rank, so that broadcasting leaves the batch axis alone."""
     shape = shape_of(value.example)
     missing = len(shape_of(result)) - len(shape)
     return reshaped(node, (1,) * missing + shape) if missing else node
@@ -256,7 +256,7 @@ def binary(trace: Trace, apply: Operator, left: Any, right: Any) -> Any:
 
 
 def in_place(trace: Trace, apply: Operator, target: Varying, other: Any) -> Varying:
-    """As `+=` and its like, for an array or a tensor."""
+    """Translates `+=` and the other in-place operators, for an array or a tensor."""
     target.require_own()
     if isinstance(
         example_of(other), np.ndarray if torch.is_tensor(target.example) else torch.Tensor

@@ -57,7 +57,7 @@ _SIZES = "size", "dim", "numel", "nelement", "ndimension"
 
 
 def _with_constants(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
-    """The function of its first argument alone."""
+    """Binds all arguments but the first as constants, and returns a function of the first."""
     if named.keys() & {"out", "pin_memory", "casting"} or named.get("order", "C") != "C":
         raise NotNative(f"it gives {name_of(function)} an option that has no translation")
     given, named = trace.constant(trace.own(given[1:])), trace.constant(trace.own(named))
@@ -80,7 +80,7 @@ def of_constants(trace: Trace, function: Any, given: list[Any], named: dict[str,
 
 
 def _of_constant_array(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
-    """A view stays one, so that a large array of the dataset's is never copied."""
+    """Applies a function to a constant array. A view stays a view, so a large one is not copied."""
     name, array = name_of(function), given[0]
     if isinstance(array, ARRAYS):
         is_in_order = array.is_contiguous() if torch.is_tensor(array) else array.flags.c_contiguous
@@ -123,7 +123,8 @@ def _convert(trace: Trace, function: Any, given: list[Any], named: dict[str, Any
     if vision.is_pil(value):
         value = vision.to_array(value)
     if function is torch.tensor and torch.is_tensor(value.example):
-        # The real call would warn from here, and the trial runs it on the user's line.
+        # `torch.tensor(tensor)` would warn from this line. The trial runs the real call, which
+        # warns from the user's line.
         as_tensor = _with_constants(trace, torch.as_tensor, given, named)
         return casts.converted(lambda tensor: as_tensor(tensor.clone()), value)
     return casts.converted(convert, value if has_dtype else value.strict())
@@ -183,7 +184,7 @@ def _join(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) 
 
 
 def _filled(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
-    """Each row has its own, and may go on to write to it."""
+    """Translates `zeros` and the like. Each row gets its own array, which it may write to."""
     if name_of(function).endswith("_like") and isinstance(given[0], Varying):
         example = _with_constants(trace, function, given, named)(given[0].strict().example)
     else:
@@ -206,7 +207,7 @@ def _text(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) 
 
 
 def _scatter(trace: Trace, function: Any, given: list[Any], named: dict[str, Any]) -> Any:
-    """Only as in a one-hot label."""
+    """Translates `scatter_` on a one-dimensional tensor, as used to make a one-hot label."""
     target, axis, place, number = (
         *given,
         *(named[k] for k in ("dim", "index", "value") if k in named),
@@ -285,7 +286,7 @@ def _method_caller(name: str) -> Any:
 def call_method(
     trace: Trace, owner: Any, name: str, given: list[Any], named: dict[str, Any]
 ) -> Any:
-    """Of a number, an array, a tensor or an image."""
+    """Translates a method call on a number, an array, a tensor or an image."""
     example = example_of(owner)
     if vision.is_pil(owner) and name in ("convert", "copy"):
         return vision.in_mode(owner, *map(trace.constant, given or [example.mode]), **named)
@@ -303,7 +304,7 @@ def call_method(
 
 
 def attribute(trace: Trace, owner: Any, name: str) -> Any:
-    """None for one that can only be called."""
+    """Translates an attribute of an array or tensor. Returns None for a method or unknown one."""
     if name in ("shape", "size", "ndim", "dtype", "device"):
         known = owner.inspect() if isinstance(owner, Varying) else trace.watch(owner)
         return None if callable(found := getattr(known, name)) else found

@@ -32,7 +32,8 @@ class _Numbers:
 
     def __init__(self, column: Any, shape: tuple[int, ...], name: str) -> None:
         self._column, self._shape, self._name = column, shape, name
-        # Opening the whole column would slow the decision, so its few rows are read one by one.
+        # Opening the whole column would slow down making the loader, so the first few rows, which
+        # the trial reads, are sliced one by one.
         self._rows_to_slice = _FIRST_ROWS
 
     def _reader_of(self, chunks: list[Any]) -> ColumnReader:
@@ -46,7 +47,10 @@ class _Numbers:
 
     @functools.cached_property
     def _whole(self) -> ColumnReader | None:
-        """None if some rows are odd. A `filter` may have left those out, and kept them stored."""
+        """A reader of the whole column, or None if it has nulls or ragged rows.
+
+        Such rows may be stored though never read, after a `filter`.
+        """
         try:
             return self._reader_of(self._column.chunks)
         except ValueError:
@@ -90,7 +94,7 @@ class _Rows:
 
 
 def _stored(column: Any) -> tuple[Any, int]:
-    """The Arrow type of its numbers or strings, and how many lists lie around them."""
+    """The Arrow type of the column's elements, and how deeply they are nested in lists."""
     kind, depth = getattr(column.type, "storage_type", column.type), 0
     while hasattr(kind, "value_field"):
         kind, depth = kind.value_type, depth + 1

@@ -1,4 +1,4 @@
-"""Attributes and calls: which of the other files translates each, and Python's own functions."""
+"""Dispatches attribute reads and calls to their translators, and translates Python's builtins."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class Calls:
         return self._trace.own(list(map(self._trace.own, tuples)))
 
     def _shown(self, value: Any) -> Any:
-        """What the user's code would see in the place of one of the translator's values."""
+        """The example that the user's code would see in place of one of the translator's values."""
         if isinstance(value, Varying):
             return value.inspect()
         return value.example if isinstance(value, dataframes.Selection) else value

@@ -57,7 +57,7 @@ def _without_nan(batch: torch.Tensor) -> torch.Tensor:
 
 
 def without_nan(node: Node) -> Node:
-    """In 16 bits, torch's vector code gives NaN other bits than its code for single numbers."""
+    """Fails for NaN, whose 16-bit pattern differs between torch's vector and scalar code."""
     return checked(by_torch(_without_nan, as_tensor(node), is_view=True))
 
 
@@ -76,7 +76,7 @@ def _in_the_gather(node: Take, target: torch.dtype) -> Node | None:
 
 
 def cast(node: Node, source: torch.dtype, target: torch.dtype, is_numpys: bool = False) -> Node:
-    """As the library converts an array. The two round differently to float16."""
+    """Converts the dtype as torch does, or NumPy if `is_numpys`. They round float16 differently."""
     if source == target:
         return node
     if source.is_complex and not target.is_complex:
@@ -84,7 +84,7 @@ def cast(node: Node, source: torch.dtype, target: torch.dtype, is_numpys: bool =
     if isinstance(node, Take) and (gathered := _in_the_gather(node, target)):
         return gathered
     if source.is_floating_point and is_whole(target):
-        # What becomes of other numbers depends on the instruction that converts them.
+        # The result for an out-of-range float depends on the instruction that converts it.
         node = in_range(node, torch.iinfo(target).min, torch.iinfo(target).max)
         return by_numpy(np.ndarray.astype, node, numpy_dtype(target))
     if isinstance(node, Picture) and node.has_table and target in _FLOATS:
@@ -97,7 +97,7 @@ def cast(node: Node, source: torch.dtype, target: torch.dtype, is_numpys: bool =
 
 
 def cast_numbers(node: Node, source: torch.dtype, target: torch.dtype, is_numpys: bool) -> Node:
-    """As a library converts numbers one by one: through a double, and only if they fit."""
+    """Converts as a library does single numbers: through a double, and only if they fit."""
     if source == target or keeps_values(source, target):
         return cast(node, source, target, is_numpys)
     if is_short_float(target):
@@ -110,7 +110,7 @@ def cast_numbers(node: Node, source: torch.dtype, target: torch.dtype, is_numpys
 
 
 def cast_exactly(node: Node, source: torch.dtype, target: torch.dtype, is_numpys: bool) -> Node:
-    """Only for the integers on which `cast` and `cast_numbers` agree, where either may apply."""
+    """Fails for integers on which `cast` and `cast_numbers` differ, for where either may apply."""
     if is_whole(source) and not keeps_values(source, target) and target != torch.bool:
         limits = torch.iinfo(target) if is_whole(target) else None
         node = in_range(node, *((limits.min, limits.max) if limits else (-(2**53), 2**53)))
@@ -118,7 +118,7 @@ def cast_exactly(node: Node, source: torch.dtype, target: torch.dtype, is_numpys
 
 
 def numbers_in(value: Varying, target: torch.dtype, is_numpys: bool) -> Node:
-    """For a value that is converted number by number, as those in a list are."""
+    """Converts a value number by number, as libraries convert the items of a list."""
     if target.is_floating_point and (mixed := value.as_floats()) is not None:
         return cast_numbers(mixed, torch.float64, target, is_numpys)
     return cast_numbers(value.node, dtype_of(value.example), target, is_numpys)

@@ -1,4 +1,4 @@
-"""What `default_collate` and two collators of Hugging Face's make of the rows of a batch."""
+"""Translates `default_collate` and two Hugging Face collators."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def _same_text(text: Any, container: type, rows: Array) -> Any:
 
 
 def _unpacked(trace: Trace, value: Varying) -> Any:
-    """A row's list, tuple or dict as its items, which can be read without Python."""
+    """Splits a row's short list, tuple or dict into its items, which C code can read."""
     example = value.example
     if type(example) not in (list, tuple, dict) or not 0 < len(example) <= MAX_UNROLLED:
         return value
@@ -88,7 +88,7 @@ def _unpacked(trace: Trace, value: Varying) -> Any:
 
 
 def _by_default(trace: Trace, value: Any, fields: Fields, container: type = list) -> Structure:
-    """`container` is what `default_collate` has the rows in at this depth, and leaves text in."""
+    """Translates `default_collate`. It returns this depth's strings in a `container`."""
     value = _unpacked(trace, value) if isinstance(value, Varying) else value
     if isinstance(value, Varying):
         example = value.example
@@ -121,7 +121,7 @@ def _by_default(trace: Trace, value: Any, fields: Fields, container: type = list
 
 
 def _as_listed(value: Varying) -> Node:
-    """As `torch.tensor` makes it of Python's numbers."""
+    """Converts to the dtype that `torch.tensor` gives for Python numbers."""
     dtype = dtype_of(value.example)
     wanted = torch.get_default_dtype() if dtype.is_floating_point else torch.int64
     return as_tensor(casts.cast(value.node, dtype, dtype if dtype == torch.bool else wanted))
@@ -157,7 +157,7 @@ def _stacked(row: dict[Any, Any], fields: Fields) -> Structure:
 
 @dataclasses.dataclass(frozen=True)
 class _Padding:
-    """Makes the batch of a `DataCollatorWithPadding` of fields that are lists of arrays."""
+    """Pads fields that are lists of arrays, as `DataCollatorWithPadding` does."""
 
     cls: type
     fills: tuple[tuple[str, int], ...]  # the tokens' field comes first

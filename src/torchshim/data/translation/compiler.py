@@ -44,7 +44,7 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _as_stacked(fields: list[Node]) -> list[Node]:
-    """As those that torch stacks, each is contiguous, is no view, and has memory of its own."""
+    """Makes each field contiguous, with its own memory, like the tensors that torch stacks."""
     owners, results = set[Node](), list[Node]()
     for field in fields:
         owner = field
@@ -63,7 +63,7 @@ def _as_stacked(fields: list[Node]) -> list[Node]:
 
 
 def _bounds_of(node: Node) -> object:
-    """Takes that agree in this fail for the same rows."""
+    """A key that is equal for `Take` nodes that fail for the same rows."""
     node = node.source if isinstance(node, Picture) else node
     return (node.index, len(node.column)) if isinstance(node, Take) else None
 
@@ -77,7 +77,7 @@ def _is_free(node: Node, uses: collections.Counter[Node]) -> bool:
 
 
 def _in_place_where_free(steps: list[_Step], fields: list[Node]) -> list[_Step]:
-    """Allocating a large batch takes longer than computing it, so a last use overwrites."""
+    """Lets a step overwrite an input that nothing else uses, as allocating costs more than math."""
     used = (each for *_, arguments in steps for each in arguments if isinstance(each, Node))
     uses = collections.Counter([*fields, *used])
     return [
@@ -93,7 +93,7 @@ def _geometry(array: Any) -> object:
 
 
 def _watched(trace: Trace, given: list[Column]) -> list[Column]:
-    """The shim watches a tensor that it is given itself, more quickly than guards would."""
+    """Guards the dataset's tensors, except those that are whole columns, which C++ checks."""
     unguarded, columns = dict(trace.tensors), []
     wholes = {_geometry(each): each for each in trace.tensors.values() if each.ndim}
     for column in given:
@@ -114,7 +114,7 @@ def compile_fields(trace: Trace, fields: list[Node]) -> Compiled:
 
 
 def compile_proof() -> Compiled:
-    """Only the steps that may fail. Of a `Take`, that is the check of its index."""
+    """Compiles only the steps that may fail. For a `Take`, that is the check of its index."""
     checks = [node for node in fallible.get() if not node.is_constant]
     takes = {_bounds_of(node): node for node in checks if isinstance(node, Take)}
     others = [node for node in checks if not isinstance(node, Take)]
@@ -123,7 +123,7 @@ def compile_proof() -> Compiled:
 
 
 def _visit(node: Node, seen: set[Node], takes: list[Take], steps: list[_Step]) -> None:
-    """Lists the node after all that it needs."""
+    """Appends the node to `takes` or `steps`, after the nodes that it depends on."""
     if node in seen:
         return
     seen.add(node)

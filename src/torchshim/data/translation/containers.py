@@ -155,7 +155,7 @@ def length(trace: Trace, value: Any, call: Call) -> int:
 
 
 def elements(trace: Trace, value: Any, call: Call) -> list[Any]:
-    """What a loop over it gives."""
+    """The items that a loop over the value gives."""
     value = unwrapped(trace, value)
     if is_sequence(value) or type(value) in DICTS:
         found = trace.members(value)

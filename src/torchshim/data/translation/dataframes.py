@@ -50,7 +50,7 @@ def is_pandas(value: object) -> bool:
 
 
 class _Frame:
-    """The arrays that pandas keeps the columns in. It has no public way to them without a copy."""
+    """A frame's column arrays, through pandas' internals, as the public ways may copy them."""
 
     def __init__(self, trace: Trace, frame: Any) -> None:
         self.trace, self.index = trace, trace.guards.attribute(frame, "index")
@@ -62,7 +62,7 @@ class _Frame:
             self._places |= {c: (block, i) for i, c in enumerate(block.mgr_locs.as_array.tolist())}
 
     def place(self, column: int) -> tuple[Any, int]:
-        """Its block's array, and its number in that."""
+        """The array of the block that holds a column, and the column's position in that array."""
         block, number = self._places[column]
         return self.trace.guards.attribute(block, "values"), number
 
@@ -79,7 +79,7 @@ class Selection:
     example: Any  # a frame, a series or an array, with one row of those that are selected
     columns: int | tuple[int, ...]
     rows: Span | None = None  # None for all
-    dtypes: tuple[Any, ...] = ()  # that pandas has converted the values to, in turn
+    dtypes: tuple[Any, ...] = ()  # the dtypes that pandas has converted the values to, in order
 
     @property
     def has_rows(self) -> bool:
@@ -118,7 +118,7 @@ def selection_of(trace: Trace, frame: Any) -> Selection:
 
 
 class ObjectColumn(Source):
-    """The strings or other objects in an array of NumPy's or of pandas'."""
+    """Reads strings or other objects from a NumPy or pandas array."""
 
     def __init__(self, values: Any) -> None:
         self._values = values
@@ -194,7 +194,7 @@ def _gathered(selection: Selection) -> Varying:
         example = np.repeat(example, span.length, 0)
     if len(nodes) == 1:
         return Varying(example, nodes[0])
-    # The joined row has one group after another, and each has its own rows in turn.
+    # The joined row holds the dtype groups one after another. `order` restores the column order.
     lines, order = span.length or 1, np.empty(shape_of(example), np.int64)
     firsts = itertools.accumulate((lines * len(each) for each in groups.values()), initial=0)
     for places, first in zip(groups.values(), firsts, strict=False):
@@ -233,7 +233,7 @@ def _span_of_label(frame: _Frame, label: Any) -> Span:
 
 
 def _indexed(selection: Selection, name: str | None, key: Any) -> Any:
-    """By an indexer of that name, or for an array, by none."""
+    """Indexes a selection through the indexer `name`, such as "iloc", or directly if it is None."""
     trace, example = selection.frame.trace, selection.example
 
     def at(owner: Any, key: Any, name: str | None = name) -> Any:
@@ -292,7 +292,7 @@ def _drop(selection: Selection, *given: Any, **named: Any) -> Any:
 
 
 def _check_all_columns(selection: Selection, converted: Any) -> None:
-    """A conversion may fail for a column that is then left out."""
+    """Checks the conversion of every column, since it may fail for one that is later dropped."""
     before, after = (np.asarray(each).dtype for each in (selection.example, converted))
     if before != after and (after.kind != "f" or before.kind not in "biuf"):
         if selection.rows is None:
@@ -301,7 +301,7 @@ def _check_all_columns(selection: Selection, converted: Any) -> None:
 
 
 def converted(convert: Callable[[Any], Any], selection: Selection) -> Any:
-    """By a function that only changes the dtype, or makes an array."""
+    """Applies a function that only changes the dtype, or makes an array, to a selection."""
     example = convert(selection.example)
     if not (is_pandas(example) or isinstance(example, np.ndarray)):
         raise NotNative("it converts a part of a frame to something other than an array")

@@ -43,7 +43,7 @@ _PAST_THE_END = "Make __len__ count only the rows whose data are complete."
 
 
 class Span(NamedTuple):
-    """The places that a row reads along one axis: `length` from `start` on, or else one."""
+    """The indices that a row reads along one axis: `length` from `start`, or one if None."""
 
     start: Node  # int64, in NumPy
     first: int  # in the example
@@ -74,7 +74,7 @@ class Span(NamedTuple):
         return moved._replace(length=len(places), step=self.step * places.step)
 
     def counted_from_the_start(self, trace: Trace, size: Callable[[], int]) -> Span:
-        """For an index that is seen to be negative. Any other negative one is left to torch."""
+        """Wraps an index that is known to go negative. Any other negative one is read in Python."""
         low, high = self.affine.bounds(trace.rows) if self.affine else (self.first, 0)
         if low >= 0 or self.length is not None or low < -size():
             return self
@@ -94,7 +94,7 @@ class Span(NamedTuple):
             raise NotNative(f"{what} reaches {side} of the data for some rows", _PAST_THE_END)
 
     def places(self) -> Node:
-        """All of them, row after row."""
+        """All indices of the span, for each row in turn."""
         if self.length is None:
             return self.start
         return by_numpy(spelled_out, self.start, np.arange(self.length) * self.step)
@@ -121,7 +121,7 @@ def _of_length(starts: Array, stops: Array, length: int) -> Array:
 
 
 def span_of_key(trace: Trace, key: Any) -> Span:
-    """For a row number, or a slice whose two ends depend on the row."""
+    """The span of an integer index, or of a slice whose two ends depend on the row."""
     if isinstance(key, Varying) and is_integer(key.example):
         return Span(_as_index(key), int(key.example), key.affine)
     ends = (key.start, key.stop) if isinstance(key, slice) else (None,)
@@ -139,7 +139,7 @@ def span_of_key(trace: Trace, key: Any) -> Span:
 
 
 def rows_of(trace: Trace, column: Any, span: Span) -> Take:
-    """The rows of a view that the span starts at. The view has no others that it may read."""
+    """Takes from `column` the row at each start of the span. `column` holds only valid starts."""
     if span.affine is None or (span.affine.scale < 0 and torch.is_tensor(column)):
         return Take(column, span.start)
     (stride, *strides), (scale, offset) = strides_of(column), span.affine
@@ -185,7 +185,7 @@ def _take(trace: Trace, source: Any, cuts: list[Any]) -> Take:
 
 
 def _of_dataset(trace: Trace, source: Any, key: tuple[Any, ...]) -> Varying:
-    """The gather does what it can, and the rest of the key is applied to its result."""
+    """Indexes a dataset's array: C++ gathers what it can, and the rest of the key follows."""
     key = tuple(part if varies(part) else trace.constant(part) for part in key)
     free = source.ndim - sum(map(_axes_taken, key))
     cuts, rest = list[Any](), list[Any]()
@@ -221,7 +221,7 @@ def _looked_up(source: Any, index: Varying) -> Varying:
     """`source[index]`, where a row has a whole array of indices."""
     is_mask = torch.is_tensor(index.example) and index.example.dtype == torch.uint8
     shape = shape_of(index.example)
-    # Each library takes some arrays of the other, and some lists, for a tuple or for one number.
+    # Torch and NumPy read some lists, and some of each other's arrays, as a tuple or a scalar.
     is_ambiguous = type(index.example) is tuple or (type(index.example) is list and len(shape) > 1)
     if is_mask or is_ambiguous or not math.prod(shape):
         raise NotNative("it indexes with a mask or a tuple of the row")

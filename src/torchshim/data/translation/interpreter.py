@@ -72,7 +72,7 @@ class Interpreter:
         self._callers: list[types.FunctionType] = []
 
     def _may_enter(self, function: types.FunctionType, given: list[Any]) -> bool:
-        """A library's other functions are long and seldom pure, so they are not worth reading."""
+        """Whether to translate a function. Most library code is long and impure, and is not."""
         if not is_installed(function.__code__.co_filename) or len(self._callers) == 0:
             return True
         package, name = _package_of(function), function.__name__
@@ -104,7 +104,7 @@ class Interpreter:
         self._callers.append(function)
         result = frame.run(tree)
         self._callers.pop()
-        if result is not self.last_result:  # or else this function has only handed it on
+        if result is not self.last_result:  # otherwise it only returned its callee's result
             self.last_result, self.last_return = result, current_line.get()
         current_line.set(before)
         return result

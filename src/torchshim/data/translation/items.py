@@ -126,9 +126,9 @@ def _types_in(example: Any) -> set[type]:
 
 
 class Item(Varying):
-    """What lies at the end of a path, in each row of a list or in each of a batch's objects.
+    """A Python object reached by a path of subscripts from each row of a list or of a batch.
 
-    With a window for its span, it is the list of several such values.
+    If its span is a window, it is the list of several such objects.
     """
 
     def __init__(
@@ -162,12 +162,12 @@ class Item(Varying):
         return checked(node)
 
     def _check_if_unread(self) -> None:
-        """Torch would raise an error for a row that lacks it."""
+        """Checks an unused item, since the user's code would raise if a row lacked it."""
         if not self._is_read:
             self._find(type(self._one), is_only_checked=True)
 
     def objects(self) -> Node:
-        """The list of a batch's, which all have the example's type."""
+        """A node for the list of this item's objects in a batch, all of the example's type."""
         if self._window is not None:
             raise NotNative("it returns a long list", "Make an array or a tensor of it.")
         return self._find(type(self._one))
@@ -253,7 +253,7 @@ class Item(Varying):
         return part_of_numbers(self, key)
 
     def through(self, function: Callable[[Any], Any]) -> Item:
-        """What a pure function gives for each row's object."""
+        """Applies a pure function to each row's object."""
         objects = checked(by_numpy(_each, function, self.objects()))
         return Item(self._trace, function(self.example), objects)
 

@@ -1,4 +1,4 @@
-"""Whether the library code that a translation stands in for is still the library's own."""
+"""Checks that the library code which a translation replaces has not been patched."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torchshim.data.torch_internals import hook_tables
 
 
 def belongs_to(function: Any, *packages: str) -> bool:
-    """What is compiled counts as the library's, since a patch is written in Python."""
+    """Whether a function is the packages' own. Compiled code counts, as patches are in Python."""
     if isinstance(function, types.FunctionType):
         paths = (getattr(sys.modules.get(name), "__path__", ()) for name in packages)
         return function.__code__.co_filename.startswith(tuple(itertools.chain(*paths)))
@@ -32,7 +32,7 @@ def require_own(function: Any, name: str, *packages: str) -> None:
 
 
 def require_stock(guards: Guards, owner: object, package: str, *methods: str) -> None:
-    """Those of the methods that it has, and the functions that they call through a module."""
+    """Requires that these methods, and the module functions that they call, are unpatched."""
     cls, packages = guards.attribute(owner, "__class__"), (package, "torch")
     for name in methods:
         if not hasattr(cls, name):
@@ -53,7 +53,7 @@ def require_stock(guards: Guards, owner: object, package: str, *methods: str) ->
 
 
 def require_no_hooks(guards: Guards, module: Any) -> None:
-    """Calling it must come down to its `forward`."""
+    """Requires that calling the module runs only its `forward`."""
     if guards.attribute(type(module), "__call__") is not torch.nn.Module.__call__:
         raise NotNative(f"{name_of(module)} has a __call__ of its own", "Define only `forward`.")
     if any(guards.same(len, table) for table in hook_tables(module)):

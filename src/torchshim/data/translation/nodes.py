@@ -1,4 +1,4 @@
-"""The graph of a batch's values. Each has the rows along its first axis."""
+"""The graph of operations on a batch. The first axis of each value is the batch axis."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ def _with_row_shape(batch: Any, shape: tuple[int, ...]) -> Any:
 
 
 def reshaped(node: Node, shape: tuple[int, ...]) -> Node:
-    """With rows of that shape."""
+    """Reshapes each row to `shape`."""
     return Call(_with_row_shape, (node, shape), is_tensor=node.is_tensor, is_view=True)
 
 
@@ -120,7 +120,7 @@ def _regrouped(batch: Any, shape: tuple[int, ...]) -> Any:
 
 
 def regrouped(node: Node, shape: tuple[int, ...]) -> Node:
-    """What was read for the flattened indices of that shape, as one row for each group of them."""
+    """Undoes the flattening of indices: groups the values read into rows of leading `shape`."""
     return Call(_regrouped, (node, shape), is_tensor=node.is_tensor, is_view=True)
 
 
@@ -142,5 +142,5 @@ def _in_range(batch: Array, low: Any, high: Any) -> Array:
 
 
 def in_range(node: Node, low: Any, high: Any) -> Node:
-    """The same numbers. A batch with any other is left to torch."""
+    """Passes the values on, but fails for a batch with one outside the range from low to high."""
     return checked(by_numpy(_in_range, as_numpy(node), low, high, is_view=True))

@@ -23,7 +23,7 @@ class Super(NamedTuple):
 
 
 def is_named_tuple(cls: type) -> bool:
-    """Whether it is one, and making it runs no code of the user's."""
+    """Whether the class is a named tuple whose constructor runs no code of the user's."""
     is_generated = getattr(cls.__new__, "__module__", "") == f"namedtuple_{cls.__name__}"
     return issubclass(cls, tuple) and is_generated and cls.__init__ is object.__init__
 
@@ -57,7 +57,7 @@ def is_plain_field(cls: type, name: str) -> bool:
 
 
 def special_method(trace: Trace, owner: Any, name: str) -> Any:
-    """Bound to its owner, or None if the class has none."""
+    """The class's special method bound to `owner`, or None if the class has none."""
     cls = trace.guards.attribute(owner, "__class__")
     if cls is not type(owner):
         raise NotNative(f"it uses a {name_of(owner)}, which stands in for another object")
@@ -70,7 +70,7 @@ def special_method(trace: Trace, owner: Any, name: str) -> Any:
 
 
 def attribute(trace: Trace, owner: Any, name: str, call: Callable[..., Any]) -> Any:
-    """MISSING if it has none. `call(function, *arguments)` translates a property."""
+    """Reads an attribute, or gives MISSING. `call(function, *arguments)` translates a property."""
     guards = trace.guards
     if isinstance(owner, Super):
         order = type(owner.owner).__mro__

@@ -1,4 +1,4 @@
-"""Images on their way through the shim's one pass, which `csrc/data/images.cpp` makes."""
+"""Collects image transforms into the single C++ pass of `csrc/data/images.cpp`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from torchshim.data.views import address_of, strides_of, view_of
 from torchshim.tensor import Values
 
 DOWN, ACROSS = 0, 1
-_MIN_PIXELS = 256  # in a row, for a table to be quicker than arithmetic
+_MIN_PIXELS = 256  # per row, from which a lookup table is faster than arithmetic
 
 
 class Step(NamedTuple):
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """A guess at what a channel's table holds. The shim uses it only if all 256 values agree."""
+    """A guessed formula for a channel's lookup table. C++ uses it only if all 256 values agree."""
 
     scale: float = 1.0
     mean: float = 0.0
@@ -58,8 +58,9 @@ class Picture(Node):
     source: Node  # whose rows have the axes (channel, down, across)
     source_shape: tuple[int, ...]
     shape: tuple[int, ...]
-    # For each channel, what each byte becomes and then the padding's value, as an image of one
-    # column to which real transforms can be applied. A source of other numbers has only the latter.
+    # A lookup table for each channel: the result for each of the 256 bytes, then the padding value.
+    # It is shaped as a one-column image, so that real transforms can be applied to it. If the
+    # source is not uint8, it has only the padding value.
     table: torch.Tensor
     formulas: tuple[Formula | None, ...]
     steps: tuple[tuple[Step, ...], tuple[Step, ...]] = (), ()
@@ -76,7 +77,7 @@ class Picture(Node):
         return dataclasses.replace(self, steps=(steps[0], steps[1]), shape=tuple(shape))
 
     def with_table(self, table: torch.Tensor, *steps: tuple[object, Any]) -> Picture:
-        """Each step is an operator, and its number for all channels or for each."""
+        """Replaces the table. `steps` are the (operator, constant) pairs that made the new one."""
         formulas = list(self.formulas)
         for apply, numbers in steps:
             numbers = np.broadcast_to(np.ravel(np.asarray(numbers, float)), len(formulas)).tolist()
@@ -100,7 +101,7 @@ def new_picture(source: Node, shape: tuple[int, ...], dtype: torch.dtype) -> Pic
 
 
 def picture_of(node: Node, shape: tuple[int, ...], dtype: torch.dtype) -> Picture:
-    """The same pass if the value comes from one, and else a new one."""
+    """The node itself if it is a `Picture` that can take more steps, or else a new one over it."""
     if isinstance(node, Picture) and node.row_shape is None:
         return node
     if isinstance(node, Take) and node.dtype and dtype_of(node.column) == torch.uint8:
@@ -129,7 +130,7 @@ def _of_bytes(value: Varying) -> Picture | None:
 
 
 def in_table(apply: Callable[[Any, Any], Any], left: Any, right: Any, result: Any) -> Node | None:
-    """Arithmetic on bytes with a constant for each channel, done to the table alone."""
+    """Applies arithmetic with per-channel constants to a uint8 image's lookup table, or None."""
     value, constant = (left, right) if isinstance(left, Varying) else (right, left)
     if isinstance(constant, Varying) or shape_of(result) != shape_of(value.example):
         return None
@@ -146,7 +147,7 @@ def in_table(apply: Callable[[Any, Any], Any], left: Any, right: Any, result: An
 
 
 class ImagePass(Handle, struct="ts_images"):
-    """For batches of up to `capacity` rows that lie as those of `images` do."""
+    """The C++ image pass, for batches of up to `capacity` rows with the strides of `images`."""
 
     _ptr: _ffi.ts_images
 
@@ -168,7 +169,7 @@ class ImagePass(Handle, struct="ts_images"):
 
 
 class _PictureSource(Source):
-    """It takes indices into `column`, or without one, a batch of images."""
+    """Runs the image pass on indices into `column`, or on a batch of images if that is None."""
 
     def __init__(self, picture: Picture, column: Any) -> None:
         self._picture, self._column = picture, column

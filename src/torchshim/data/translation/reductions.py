@@ -1,4 +1,4 @@
-"""The least and greatest number of a row, and their places. These do not depend on any order."""
+"""Translates min, max, argmin and argmax, which do not depend on the order of evaluation."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ REDUCTIONS = {"min": np.min, "max": np.max, "argmin": np.argmin, "argmax": np.ar
 
 
 def _reduced(batch: Array, reduce: Callable[..., Array]) -> Array:
-    # Which zero or which NaN a library picks does depend on the order.
+    # The exceptions are NaN and signed zeros, where the result does depend on the order.
     if batch.dtype.kind == "f" and (np.isnan(batch).any() or np.signbit(batch[batch == 0]).any()):
         raise ValueError("a row holds NaN or -0.0")
     return reduce(batch.reshape(len(batch), -1), 1)

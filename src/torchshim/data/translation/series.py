@@ -1,4 +1,4 @@
-"""What pandas' rows and columns can do beyond being indexed: arithmetic, lists and loops."""
+"""Translates arithmetic, `tolist` and loops on pandas rows and columns."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def binary(trace: Trace, apply: Any, left: Any, right: Any) -> ComputedRow:
 
 
 def cells_of(selection: Selection) -> list[Any]:
-    """What a loop over a row gives: Python's numbers, unless its columns have different kinds."""
+    """The items of a loop over a row: Python numbers, unless the row's dtype is `object`."""
     if selection.has_rows or not dataframes.is_pandas(selection.example):
         raise NotNative("it loops over a frame or a column", TO_ARRAYS)
     if len(selection.example) > MAX_UNROLLED:

@@ -40,11 +40,11 @@ from torchshim.data.translation.values import (
 from torchshim.data.views import address_of, strides_of, view_of
 
 _MAX_POSITIONS = 1 << 22
-_MAX_COPIED_ITEMS = 1 << 16  # in a row, beyond which Python's work for the row no longer counts
+_MAX_COPIED_ITEMS = 1 << 16  # per row; above this, copying outweighs the per-row cost of Python
 
 
 def _positions(example: Any, first: int = 0) -> Any:
-    """An array of the example's kind and shape that counts its items."""
+    """An `arange` from `first`, with the example's shape and library."""
     shape = shape_of(example)
     if (size := math.prod(shape)) > _MAX_POSITIONS:
         raise NotNative("it reshapes a very large row", "Store the rows in their final shape.")
@@ -53,7 +53,7 @@ def _positions(example: Any, first: int = 0) -> Any:
 
 
 def _as_view(moved: Array, positions: Array) -> tuple[int, list[int]] | None:
-    """Its offset and strides, in items, if the result reads the row at regular distances."""
+    """The offset and strides, in items, that give `moved` as a view of the row, or None."""
     if moved.size == 1:
         return int(moved.flat[0]), [0] * moved.ndim
     if not (moved.size and np.may_share_memory(moved, positions)):
@@ -71,7 +71,7 @@ def _of_column(column: Any, shape: tuple[int, ...], offset: int, strides: list[i
     """The same view of each row of the dataset's own memory, or None if strides cannot give it."""
     sizes, steps = list[int](), list[int]()
     for size, step in zip(column.shape[1:], strides_of(column)[1:], strict=True):
-        if steps and steps[-1] == size * step:  # the two axes lie as one
+        if steps and steps[-1] == size * step:  # the two axes can be merged
             sizes[-1], steps[-1] = sizes[-1] * size, step
         elif size > 1:
             sizes, steps = [*sizes, size], [*steps, step]
@@ -143,7 +143,7 @@ def _require_small(size: int) -> None:
 
 
 def join_flat(nodes: Sequence[Node], shape: tuple[int, ...]) -> Node:
-    """Rows of that shape, with all numbers of each node after those of the one before."""
+    """Concatenates each row's flattened values from all nodes, and reshapes them to `shape`."""
     _require_small(math.prod(shape) * (len(nodes) > 1))
     whole = nodes[0] if len(nodes) == 1 else by_torch(_flat_join, *map(as_tensor, nodes))
     return reshaped(whole, shape)

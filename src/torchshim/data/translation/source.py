@@ -19,7 +19,8 @@ Function = ast.FunctionDef | ast.Lambda
 
 _MAX_LINES = 200
 _LAMBDA_LINES = 4
-# How a method is called depends on whether the rest of the file imports its owner.
+# Instructions to ignore when comparing bytecode. Some differ for the same source: how a method is
+# called depends on whether the rest of the file imports its owner.
 _CALLING_DETAILS = {"PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP", "COPY_FREE_VARS", "NOT_TAKEN"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
@@ -99,7 +100,7 @@ def _verified(code: types.CodeType, qualified_name: str, text: tuple[str, ...]) 
 
 
 def syntax_of(function: types.FunctionType) -> Function:
-    """Its line numbers count from the function's first line, which is 1."""
+    """The function's syntax tree, with line numbers that count its first line as 1."""
     code = function.__code__
     lines = linecache.getlines(code.co_filename, function.__globals__)[code.co_firstlineno - 1 :]
     where = Line(code.co_filename, code.co_firstlineno)

@@ -65,8 +65,8 @@ def require_plain(array: Any) -> None:
 class Trace:
     def __init__(self, guards: Guards) -> None:
         self.guards = guards
-        self.rows = 0  # the translation holds for indices from 0 to before this
-        self.draws = 0  # words of torch's generator that each row has taken
+        self.rows = 0  # the translation holds for indices in range(rows)
+        self.draws = 0  # 32-bit random words that each row has drawn so far
         self.before_compiling: list[Callable[[], object]] = []
         self.tensors: dict[int, torch.Tensor] = {}  # the dataset's, which need guards
         self._own: dict[int, Any] = {}
@@ -107,7 +107,7 @@ class Trace:
             self.guards.equal(facts, tensor)
 
     def members(self, container: Any) -> Any:
-        """A list, tuple or dict whose items are all looked at."""
+        """Guards all items of a list, tuple or dict that the code goes through, and returns it."""
         if self.is_own(container):
             return container
         if len(container) > _MAX_CONSTANT_ITEMS:
@@ -123,7 +123,7 @@ class Trace:
             torch_dtype_name(array)  # the bytes of objects would not show a change
             self.guards.equal(np.ndarray.tobytes, array)
             return self.fixed(np.array(array))
-        # The memory may be read only once it is known to be the tensor's still.
+        # Guard the tensor first: its memory is safe to read only while the tensor still owns it.
         for tensor in self.tensors.values():
             if tensor.untyped_storage().data_ptr() == array.untyped_storage().data_ptr():
                 self.guard_tensor(tensor)

@@ -1,4 +1,4 @@
-"""From a dataset that has code of its own to the layout of its batches."""
+"""The translator's entry point: turns a dataset that has code of its own into a `Layout`."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def _explaining(*arguments: Any) -> Layout:
     except NotNative as refusal:
         refusal.line = refusal.line or current_line.get()
         raise
-    except Exception as error:  # torch's own code will raise it, if it is the dataset's
+    except Exception as error:  # if the dataset is at fault, reading it in Python raises this again
         cause = f"trying a row gave {name_of(error)}: {str(error).partition(chr(10))[0][:100]}"
         raise NotNative(cause, "Write that line in a plainer way.", current_line.get()) from None
 

@@ -1,6 +1,6 @@
 """Tries a translation on a few rows. That proves nothing, but it can show the translation wrong.
 
-It is what notices a release of a library that does something else than the one we know.
+This catches a library release that behaves differently from what the translator assumes.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from torchshim.data.refusal import Line, NotNative
 
 _MAX_ROWS, _MAX_BYTES = 16, 256 << 10
 _ROWS_COMPARED = 2
-_SEED = 2  # with which a flip falls each way, whether or not a crop comes before it
+_SEED = 2  # with this seed one compared row is flipped and one is not, with or without a crop
 _ALIKE = "Give all rows the same types and lengths, and keep every index inside the data."
 
 

@@ -19,7 +19,7 @@ ARRAYS = np.ndarray, torch.Tensor
 
 @dataclasses.dataclass
 class Memory:
-    """What a value shares with its views."""
+    """The memory that a value shares with its views, for tracking writes."""
 
     is_own: bool  # made for this row, so that writing to it leaves the dataset as it is
     writes: int = 0
@@ -62,11 +62,11 @@ class Varying:
         raise NotNative(f"it computes with a {name_of(self.example)}")
 
     def as_index(self) -> Node | None:
-        """Its numbers as int64, if they are read from lists that may mix int with np.int64."""
+        """Its values as int64 if they come from lists, which may mix int with np.int64."""
         return None
 
     def lists(self) -> Node | None:
-        """An array of integers for each row, if it can be read at any length."""
+        """A node with one integer array of any length for each row, if it can be read so."""
         return None
 
     def with_range_of(self, other: Varying) -> Varying:
@@ -74,11 +74,11 @@ class Varying:
         return self
 
     def strict(self) -> Varying:
-        """For where its numbers' types decide a dtype, so that no int may pass for a float."""
+        """This value with exact element types required, for calls that infer a dtype from them."""
         return Varying(self.example, self.node, self.memory).with_range_of(self)
 
     def as_floats(self) -> Node | None:
-        """Its numbers as doubles, if they are read from lists that may mix ints with floats."""
+        """Its values as doubles if they come from lists, which may mix ints with floats."""
         return None
 
     def inspect(self) -> Any:
@@ -129,7 +129,7 @@ def innermost(example: Any) -> Any:
 
 
 def dtype_of(example: Any) -> torch.dtype:
-    """Of the batch that holds such rows."""
+    """The dtype of a batch of such rows."""
     example = innermost(example)
     if isinstance(example, torch.Tensor):
         return example.dtype
@@ -155,7 +155,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def is_integer(example: Any) -> bool:
-    """Whether it can name one row."""
+    """Whether it is an integer scalar that can index one row."""
     if isinstance(example, torch.Tensor):
         return not example.ndim and example.dtype in (torch.int32, torch.int64)
     return type(example) is int or isinstance(example, np.integer)

@@ -217,7 +217,8 @@ def _random_crop(trace: Trace, transform: Any, image: Varying) -> Varying:
     if min(spare) < 0:
         raise NotNative("RandomCrop is larger than the padded image", "Give it enough padding.")
     for axis in (DOWN, ACROSS):
-        if spare[axis] or (any(spare) and not is_v2):  # the first version draws for both or neither
+        # Transforms v1 draws for both axes or neither.
+        if spare[axis] or (any(spare) and not is_v2):
             size, draw = picture.shape[1 + axis], trace.draw()
             step = Step(constants.TS_RANDOM_CROP, size, spare[axis] + 1, draw)
             picture = picture.then(axis, step, size - spare[axis])

@@ -84,6 +84,15 @@ def test_a_model_is_known_by_its_content_and_damaged_when_cut(tmp_path, name):
         assert (entry.format, entry.fails_check) == ("damaged", True), size
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*(quantiz|TypedStorage)")
+def test_a_quantized_model_is_never_reported_as_unquantized(tmp_path):
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2)))
+    codes = {"weight": model[0].weight().int_repr()}
+    assert audited(tmp_path, written(torch.save, model.state_dict())).quantized is True
+    assert audited(tmp_path, written(torch.save, WEIGHTS)).quantized is False
+    assert audited(tmp_path, safetensors.torch.save(codes)).quantized is None
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_files_need_nothing(tmp_path, name):
     entry = audited(tmp_path, OTHERS[name](), "model.pt")

@@ -49,6 +49,23 @@ def test_a_shard_is_a_checkpoint_and_damaged_wherever_it_is_cut(tmp_path, name):
         assert format_of(shard) == "damaged", size
 
 
+def test_a_missing_shard_fails_the_check_if_torch_needs_it(tmp_path):
+    state = {"weight": torch.ones(30, 4), "bias": torch.ones(3), "step": 3}
+    # With more threads than items, some shards are empty and not needed.
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(tmp_path, thread_count=5), no_dist=True)
+    for shard in list(tmp_path.glob("*.distcp")):
+        shard.rename(hidden := tmp_path / "hidden")
+        failing = [entry for entry in torchshim.audit(*tmp_path.glob("[._]*")) if entry.fails_check]
+        try:
+            dcp.load(state, checkpoint_id=tmp_path, no_dist=True)
+        except dcp.CheckpointException:
+            [entry] = failing
+            assert entry.path.endswith(".metadata") and f"{shard.name} is missing" in entry.advice
+        else:
+            assert not failing
+        hidden.rename(shard)
+
+
 @pytest.mark.parametrize("name", ["other items", "safetensors after other items"])
 @pytest.mark.parametrize("metadata", [None, b"garbled"])
 def test_without_metadata_a_shard_is_judged_by_its_items(tmp_path, name, metadata):

@@ -6,6 +6,7 @@ import os
 
 from torchshim._common.argument_checks import wrong_type
 from torchshim._common.atomic_files import Path
+from torchshim._common.text import printable
 from torchshim._formats.kinds import Kind
 from torchshim.migrate.audit.advice import advice_for, advice_for_source
 from torchshim.migrate.audit.audit_entry import AuditEntry
@@ -18,7 +19,7 @@ from torchshim.migrate.audit.names import (
     is_named_like_another_format,
     is_often_empty,
 )
-from torchshim.migrate.audit.shards import Shards, is_shard
+from torchshim.migrate.audit.shards import Shards, is_shard, is_shard_metadata
 from torchshim.migrate.audit.source.files import (
     Source,
     is_notebook,
@@ -38,6 +39,8 @@ _FORMATS = {
     Kind.ONNX: "onnx",
     Kind.SAFETENSORS: "safetensors",
 }
+# The audit does not read the dtypes or operators in these, so it cannot rule out quantization.
+_WEIGHTS_NOT_EXAMINED = (Kind.PACKAGE, Kind.PT2, Kind.ONNX, Kind.SAFETENSORS)
 
 
 def _skipped_entry(skipped: Skipped) -> AuditEntry:
@@ -64,7 +67,7 @@ def _entry(path: str, contents: Contents) -> AuditEntry:
         contents.training,
         sorted(contents.custom_operators),
         sorted(contents.devices),
-        contents.quantized,
+        contents.quantized or (None if contents.kind in _WEIGHTS_NOT_EXAMINED else False),
         advice_for(contents),
         fails_check=contents.is_torchscript or inside or bool(contents.limit),
     )
@@ -86,7 +89,8 @@ _Key = tuple[tuple[int, int], str]
 
 def _key(file: File) -> _Key:
     """Links to one file are read once, unless their names call for different readers."""
-    return file.identity, file.path if is_shard(file.path) else os.path.splitext(file.path)[1]
+    depends_on_folder = is_shard(file.path) or is_shard_metadata(file.path)
+    return file.identity, file.path if depends_on_folder else os.path.splitext(file.path)[1]
 
 
 class _Auditor:
@@ -100,6 +104,9 @@ class _Auditor:
         self._shards = Shards()
 
     def _read(self, path: str) -> Contents | Source:
+        if is_shard_metadata(path) and (missing := self._shards.missing(path)):
+            more = f", as are {len(missing) - 1:,} more" if missing[1:] else ""
+            return Contents(damage=f"its shard {printable(missing[0])} is missing{more}")
         with open_file(path) as stream:
             if is_shard(path):
                 # There may be more items than one file's limits allow for.

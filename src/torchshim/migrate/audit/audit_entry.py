@@ -16,7 +16,7 @@ class AuditEntry:
     training: bool | None = None
     custom_operators: list[str] = field(default_factory=list)
     devices: list[str] = field(default_factory=list)
-    quantized: bool = False
+    quantized: bool | None = False
     advice: str = ""
     fails_check: bool = False
     uses: list[dict[str, int | str]] = field(default_factory=list)

@@ -29,6 +29,10 @@ def is_shard(path: str) -> bool:
     return path.endswith(".distcp")
 
 
+def is_shard_metadata(path: str) -> bool:
+    return re.fullmatch(r"(__\d+)?\.metadata", os.path.basename(path)) is not None
+
+
 def _entries(mapping: Any) -> list[tuple[Any, Any]]:
     items = mapping.items if isinstance(mapping, Built) else []
     return list(zip(items[::2], items[1::2], strict=False))
@@ -103,14 +107,21 @@ class Shards:
     def __init__(self) -> None:
         self._sizes: dict[str, dict[str, int] | None] = {}
 
+    def _sizes_in(self, metadata: str) -> dict[str, int] | None:
+        if metadata not in self._sizes:
+            self._sizes[metadata] = _stated_sizes(metadata)
+        return self._sizes[metadata]
+
+    def missing(self, metadata: str) -> list[str]:
+        """The shards that a metadata file lists, but that are not in its folder."""
+        folder, listed = os.path.dirname(metadata), self._sizes_in(metadata) or {}
+        return sorted(name for name in listed if not os.path.lexists(os.path.join(folder, name)))
+
     def _least_size(self, path: str) -> int | None:
         folder, name = os.path.split(path)
         # Without collectives, each rank writes metadata of its own.
         for metadata in (".metadata", f"{name.rpartition('_')[0]}.metadata"):
-            metadata = os.path.join(folder, metadata)
-            if metadata not in self._sizes:
-                self._sizes[metadata] = _stated_sizes(metadata)
-            if (sizes := self._sizes[metadata]) is not None:
+            if (sizes := self._sizes_in(os.path.join(folder, metadata))) is not None:
                 return sizes.get(name, 0)
         return None
 

@@ -299,6 +299,19 @@ def test_a_model_that_would_not_come_back_is_not_saved(edit, eager, change, caus
     assert_close(code.load()(X), eager(X))
 
 
+def test_a_replaced_function_is_not_lost(tmp_path):
+    eager = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8)).eval()
+    ts.decompile(archive_of(stock("script")(eager)), tmp_path)
+    code = imported(tmp_path)
+    model = code.load()
+    model.on_step = print  # no constructor sets it, so it is no part of the model
+    code.save(model)
+    model[0].activation = nn.functional.gelu
+    with pytest.raises(RuntimeError, match="function 0.activation"):
+        code.save(model)
+    assert_close(code.load()(X), eager(X))
+
+
 @pytest.mark.isolated
 def test_a_full_disk_leaves_the_old_weights(tmp_path):
     ts.decompile(ts.trace(eager := nn.Sequential(nn.Linear(4, 9999)), X), tmp_path)

@@ -183,6 +183,10 @@ def weights_of(model: nn.Module) -> Any:
         value = packed(value, {})
         return repr(getattr(value, "__dict__", None) or value).split(" at 0x")[0]
 
+    def is_other_function(*pair: Any) -> bool:
+        names = {getattr(each, "__qualname__", type(each)) for each in pair}
+        return all(map(callable, pair)) and len(names) > 1
+
     fresh = skeleton()
     if others := sorted(kinds(model) ^ kinds(fresh)):
         raise RuntimeError(f"the model and model.py differ in the layers {others}")
@@ -190,6 +194,8 @@ def weights_of(model: nn.Module) -> Any:
     values = packed(values, {})
     initial, changed = slots_of(fresh), {}
     for name, value in values.items():
+        if name in initial and is_other_function(value, initial[name][2]):
+            raise RuntimeError(f"the model and model.py differ in the function {name}")
         is_new = name not in initial or tensors_in(value)
         if not callable(value) and (is_new or text(value) != text(initial[name][2])):
             changed[name] = value

@@ -25,10 +25,6 @@ handle_classes: dict[str, Any] = {}
 """The wrapper class for each kind of handle that a reply may hold."""
 
 
-class NoDLPackForm(BufferError, TypeError, TorchError):
-    """The DLPack protocol asks for BufferError. Programs may also catch it as the other two."""
-
-
 _EXCEPTIONS: dict[int, type[Exception]] = {
     constants.TS_TORCH_ERROR: TorchError,
     constants.TS_CLOSED_ERROR: ClosedError,
@@ -38,7 +34,7 @@ _EXCEPTIONS: dict[int, type[Exception]] = {
     constants.TS_INDEX_ERROR: IndexError,
     constants.TS_KEY_ERROR: KeyError,
     constants.TS_MEMORY_ERROR: MemoryError,
-    constants.TS_BUFFER_ERROR: NoDLPackForm,
+    constants.TS_BUFFER_ERROR: BufferError,
     constants.TS_RAISED_BY_SCRIPT: RaisedByScript,
 }
 

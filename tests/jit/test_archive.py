@@ -77,6 +77,15 @@ def test_random_damage_loads_or_raises():
     assert 0 < refused < 300
 
 
+def test_damaged_weights_are_refused():
+    layer = nn.Linear(600, 600)
+    data = bytearray(archive_of(stock("script")(layer)).getvalue())
+    data[data.index(layer.weight[-1].detach().numpy().tobytes()) + 3] ^= 64
+    assert not torch.equal(stock("load")(io.BytesIO(data)).weight, layer.weight)
+    with pytest.raises(ValueError, match="is damaged.*CRC"):
+        ts.load(io.BytesIO(data))
+
+
 def test_paths_and_file_objects(tmp_path):
     with pytest.raises(FileNotFoundError):
         ts.load(tmp_path / "absent.pt")

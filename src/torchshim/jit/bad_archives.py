@@ -11,9 +11,11 @@ from torchshim._common.text import one_line, printable
 from torchshim._formats import kinds
 from torchshim._formats.kinds import FETCH_AGAIN, Kind
 from torchshim._formats.packages import Package
-from torchshim._formats.zips import ZIP_ERRORS, is_tensor_data, records_of
+from torchshim._formats.zips import ZIP_ERRORS, records_of
 from torchshim.errors import TorchError
 from torchshim.jit.old_archives import explain_old_archive, place_in
+
+_CHUNK_BYTES = 1 << 18
 
 _REMEDIES = {
     Kind.OLD_TORCHSCRIPT: kinds.SAVE_WITH_OLD_TORCH,
@@ -76,11 +78,13 @@ def check_archive(kind: Kind, archive: zipfile.ZipFile | None, name: str) -> zip
     """Takes what `recognise` found. Gives a TorchScript archive's index, or raises BadArchive."""
     if kind is not Kind.TORCHSCRIPT or archive is None:
         raise BadArchive(name, f"{kind.value}: {_REMEDIES[kind]}")
-    # libtorch skips the checksums, and damaged code or pickles can crash it.
+    # libtorch skips the checksums. Damaged code can crash it, and damaged weights go unnoticed.
     with reporting_damage(name):
-        for record, entry in records_of(archive).items():
-            if not is_tensor_data(record) and entry.CRC != 0:
-                archive.read(entry)
+        for entry in records_of(archive).values():
+            if entry.CRC != 0:  # torch can be told to write no checksums
+                with archive.open(entry) as record:
+                    while record.read(_CHUNK_BYTES):
+                        pass
     return archive
 
 

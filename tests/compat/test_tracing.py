@@ -33,9 +33,44 @@ def test_trace_by_keyword_and_its_check():
     assert compat.trace(traced, x) is traced and compat.trace(script, x) is script
     for saved in (traced, script):
         assert_close(through_torchs_loader(saved)(x), model(x))
-    with pytest.warns(torch.jit.TracerWarning) as caught:
-        compat.trace(lambda x: x * len(x), torch.ones(2), check_inputs=[(torch.ones(3),)])
-    assert "does not match" in str(caught[-1].message) and caught[-1].filename == __file__
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("function", [lambda x: x * len(x), lambda x: x if x.sum() < 3 else -x])
+def test_a_trace_that_fails_its_check_is_refused_as_torch_refuses_it(function):
+    options = {"example_inputs": torch.ones(2), "check_inputs": [(torch.ones(3),)]}
+    with pytest.raises(torch.jit.TracingCheckError):
+        stock("trace")(function, **options)
+    with pytest.raises(ts.TraceError, match=r"does not match the original for float32\[3\]"):
+        compat.trace(function, **options)
+    compat.trace(function, **options, check_trace=False)
+
+
+def test_a_trace_that_would_not_repeat_a_seed_is_refused():
+    def function(x):
+        torch.manual_seed(0)
+        return x + torch.rand(2)
+
+    with pytest.raises(ts.TraceError, match="seeds torch's generator"):
+        compat.trace(function, torch.ones(2))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x):
+        return self.total.add_(x) * 2
+
+
+def test_a_shared_buffer_only_makes_the_check_warn():
+    x, model = torch.ones(2), Counting()
+    with pytest.warns(torch.jit.TracerWarning, match="does not match") as caught:
+        traced = compat.trace(model, x)
+    assert caught[-1].filename == __file__
+    eager = copy.deepcopy(model)
+    assert_close(traced(x), eager(x))
 
 
 def doubled(x):
@@ -99,9 +134,8 @@ def test_trace_module():
     by_name = compat.trace_module(model, {"decode": {"code": code}}, example_inputs_is_kwarg=True)
     assert_close(by_name.decode(code=-code), model.decode(-code))
     model.decode = lambda code: code * int(code.size(0))
-    with pytest.warns(torch.jit.TracerWarning) as caught:
+    with pytest.warns(torch.jit.TracerWarning), pytest.raises(ts.TraceError, match="of decode"):
         compat.trace_module(model, {"decode": code}, check_inputs=[{"decode": code[:1]}])
-    assert "trace of decode does not match" in str(caught[-1].message)
 
 
 class Exporting(Coder):
@@ -157,8 +191,15 @@ def test_an_exported_method_that_cannot_be_compiled_runs_and_says_so():
         ours = compat.trace(model, x)
     assert len(caught) == 2 and "F.normalize" in str(caught[0].message)
     assert_close((ours.unit(-x), ours.unused_layer(x)), (theirs.unit(-x), theirs.unused_layer(x)))
+    assert hasattr(through_torchs_loader(theirs), "unit")
+    with pytest.raises(TypeError, match="no archive will hold it.*del traced.unit"):
+        through_torchs_loader(ours)
+    del ours.unit, ours.unused_layer
+    assert_close(through_torchs_loader(ours)(x), model(x))
+    with pytest.warns(UserWarning, match="cannot be compiled"):
+        outer = compat.trace(nn.Sequential(model), x)
     with pytest.warns(UserWarning, match="no archive will hold it"):
-        assert_close(through_torchs_loader(ours)(x), model(x))
+        assert_close(through_torchs_loader(outer)(x), model(x))
     whole = compat.trace_module(model, dict.fromkeys(["forward", "unit", "unused_layer"], x))
     assert_close(through_torchs_loader(whole).unit(-x), model.unit(-x))
 
@@ -333,3 +374,14 @@ def test_optimize_for_inference():
         saved = map(through_torchs_loader, (optimized, compat.trace(nn.Sequential(optimized), x)))
         for each in (optimized, given, copy.deepcopy(optimized), *saved):
             assert_close(each(x), model(x))
+
+
+def test_an_edited_constant_reaches_an_optimized_module():
+    x = torch.tensor([[1.0, -2.0]])
+    optimized = compat.optimize_for_inference(compat.trace(nn.LeakyReLU(0.25), x))
+    twin = copy.copy(optimized)
+    constants = optimized.graph.findAllNodes("prim::Constant")
+    (slope,) = (node for node in constants if node.output().toIValue() == 0.25)
+    slope.f_("value", 0.5)
+    for each in (optimized, twin):
+        assert_close(each(x), F.leaky_relu(x, 0.5))

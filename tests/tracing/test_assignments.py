@@ -200,6 +200,59 @@ def test_an_assignment_that_only_the_first_call_makes_is_not_repeated(buffers):
     assert_close([traced(x) for x in STEPS], [source(x) for x in STEPS])
 
 
+def start_from_none(self, x):
+    self.a = x if self.a is None else self.a + x
+    return self.a * 2
+
+
+def subtract_previous(self, x):
+    change, self.a = x - (x if self.a is None else self.a), x * 1
+    return change
+
+
+def fit_once(self, x):
+    if not self.is_ready:
+        self.b, self.is_ready = x.mean(1, keepdim=True).expand(1, 2), True
+    return x - self.b
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("step", [start_from_none, subtract_previous, fit_once])
+def test_a_first_call_that_is_unlike_the_later_ones_is_refused(step):
+    source = Stateful(step, ["b"], a=None, b=row(), is_ready=False)
+    eager = copy.deepcopy(source)
+    with pytest.raises(ts.TraceError, match=r"set up Stateful\.[ab].*call the model once"):
+        ts.trace(source, row(7.0))
+    traced = ts.trace(source, row(7.0))
+    eager(row(7.0)), eager(row(7.0))
+    assert_close([traced(x) for x in STEPS], [eager(x) for x in STEPS])
+
+
+def fill_cache(self, x):
+    if self.a is None:
+        self.a = torch.arange(2.0)
+    return x * self.a
+
+
+def keep_for_plotting(self, x):
+    self.a = x.softmax(1)
+    return self.a * x
+
+
+def start_afresh(self, x):
+    self.a = None
+    return start_from_none(self, x) + start_from_none(self, x)
+
+
+@pytest.mark.parametrize("step", [fill_cache, keep_for_plotting, start_afresh])
+def test_a_first_call_may_store_a_tensor_that_changes_no_result(step):
+    source, eager = Stateful(step, a=None), Stateful(step, a=None)
+    traced = ts.trace(source, row(7.0))
+    eager(row(7.0))
+    assert_close(source.a, eager.a)
+    assert_close([traced(x) for x in STEPS], [eager(x) for x in STEPS])
+
+
 def test_the_second_call_leaves_nothing_behind():
     def step(self, x):
         self.a, self.calls = self.a + self.norm(x.expand(2, 2) + torch.rand(2, 2)), self.calls + 1

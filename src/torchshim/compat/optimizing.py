@@ -8,7 +8,7 @@ from torchshim._common.torch_internals import is_nn_module
 from torchshim.errors import TorchShimError
 from torchshim.jit.module import Module
 from torchshim.jit.optimizing import frozen, swap_fusion_strategy, tuned
-from torchshim.jit.sharing import TUNED_MODULE, native_module
+from torchshim.jit.sharing import native_module
 
 
 def _compiled(function: str, mod: Any) -> Module | None:
@@ -51,8 +51,8 @@ def optimize_for_inference(mod: Any, other_methods: list[str] | None = None) -> 
     if "training" in module:
         module = frozen(module.eval(), other_methods, True)
     view: Any = module.to_torch()
-    if not module.type.attributes:  # which the two would each have their own of
-        vars(view)[TUNED_MODULE] = tuned(module)
+    if not module.type.attributes:  # the tuned copy could not share an attribute with the module
+        view._torchshim_module._tuned = tuned(module)
     return view
 
 

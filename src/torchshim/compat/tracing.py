@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torchshim._common.argument_checks import instance, wrong_type
-from torchshim._common.stack_frames import user_stacklevel
 from torchshim._common.torch_internals import is_nn_module
 from torchshim.jit.module import Module
 from torchshim.jit.sharing import native_module
-from torchshim.jit.warning_listener import warning_category
 from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.trace import model_of
 
@@ -30,38 +27,20 @@ def _arguments(inputs: Any, by_keyword: bool) -> Arguments:
     return Arguments.of(None, inputs) if by_keyword else Arguments.of(inputs, None)
 
 
-def _mismatch(original: Any, traced: Any, arguments: Arguments, tolerance: float) -> str | None:
-    import torch
-
-    from torchshim.tracing.comparison import Comparison
-    from torchshim.tracing.random_replay import SEEDS_ITSELF, RandomReplay
-
-    # As in torch: with gradients, these runs would leave a graph in every buffer that they update.
-    original, traced = (torch.no_grad()(functools.partial(each)) for each in (original, traced))
-    replay = RandomReplay(0)
-    if mismatch := Comparison(original, [arguments], replay).mismatch(traced, tolerance):
-        if mismatch.error:
-            raise mismatch.error
-        return mismatch.problem
-    return SEEDS_ITSELF if replay.seeding_line(lambda: arguments.passed_to(original)) else None
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, warning_category(), user_stacklevel())
-
-
 def _traced(original: Any, jobs: list[_Job], tolerance: float, strict: bool, outplace: bool) -> Any:
     from torchshim.compat.exported import traced_model, view_with_exported_methods
+    from torchshim.compat.trace_check import check_trace
+
+    def trace_again(job: _Job, arguments: Arguments) -> Module:
+        return traced_model(original, strict, outplace).trace(job.name, job.function, arguments)
 
     model = traced_model(original, strict, outplace)
     *_, module = [model.trace(job.name, job.function, job.example) for job in jobs]
     view = view_with_exported_methods(model, module)
     for job in jobs:
         for arguments in job.checks:
-            if problem := _mismatch(job.function, getattr(view, job.name), arguments, tolerance):
-                what = "the trace" if job.name == "forward" else f"the trace of {job.name}"
-                message = f"{what} does not match the original for {arguments.describe()}"
-                _warn(f"{message}: {problem}")
+            retrace = functools.partial(trace_again, job)
+            check_trace(view, job.name, job.function, arguments, tolerance, retrace)
     return view
 
 
@@ -85,7 +64,8 @@ def trace(
 ) -> Any:
     """Traces a function or `nn.Module`. What is TorchScript already is returned as it is.
 
-    With `check_trace` it runs both on `check_inputs`, or on the example, and warns if they differ.
+    With `check_trace` it runs the trace and the original on `check_inputs`, or on the example.
+    It raises TraceError if that shows the trace to be wrong.
     """
     if native_module(func) is not None:
         return _as_it_is(func)

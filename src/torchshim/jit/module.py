@@ -35,6 +35,8 @@ class Module(Object, struct="ts_object"):
     """A TorchScript module, from `load` or a trace. Several threads may call it at once."""
 
     _extra_files: dict[str, Any]
+    _tuned: Module | None = None
+    """A faster copy of a frozen module, which its torch view calls but never saves or shows."""
 
     def _own(self, status: _ffi.NewHandle) -> None:
         super()._own(status)

@@ -14,9 +14,6 @@ from torchshim.jit.torch_internals import script_object_address, script_object_o
 NATIVE_MODULE = "_torchshim_module"
 """Where the `nn.Module` from `to_torch()` keeps its Module."""
 
-TUNED_MODULE = "_torchshim_tuned"
-"""Where it may keep a faster copy of a frozen Module, which it calls but never saves or shows."""
-
 
 def shared_object(script_object: Any) -> Any:
     """A handle of the very object that a `torch.ScriptObject` holds."""

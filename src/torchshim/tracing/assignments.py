@@ -82,6 +82,8 @@ class Assignments:
         self._versions: dict[_Place, int] = {}
         # For a tensor that is no slot, whether an earlier method read it and whether it changed it.
         self._earlier: dict[_Place, tuple[bool, bool]] = {}
+        self.first_call_state: str | None = None
+        """The name of a tensor that the latest trace created, or assigned only in that call."""
 
     def begin(self) -> None:
         self._held = _held_tensors(self.mirror)
@@ -175,12 +177,15 @@ class Assignments:
 
         replaced = [place for place in held if now.get(place) is not held[place]]
         written = {p for p, version in self._versions.items() if _version(held[p]) != version}
+        set_up = [place for place in now if place not in held]
         if call_again and any(map(matters, replaced)):
             once = self._made_once(replaced, call_again)
             for place in filter(matters, replaced):
                 if place in once:
                     self._warn(listener, place, _MADE_ONCE)
+                    set_up.append(place)
             replaced = [place for place in replaced if place not in once]
+        self.first_call_state = self._describe(set_up[0]) if set_up else None
         # An assignment may be the only reader of another attribute, as in a shift register.
         while due := list(filter(matters, replaced)):
             for place in due:

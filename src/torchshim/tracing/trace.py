@@ -82,6 +82,10 @@ class TracedModel:
     def trace(self, method: str, function: Callable[..., Any], example: Arguments) -> Module:
         session = _MethodSession(self, method, *self._options)
         record(session, function, example)
+        if state := self.assignments.first_call_state:
+            from torchshim.tracing.first_call import require_like_later_calls
+
+            require_like_later_calls(session.module, method, function, example, state)
         session._raise_warning_errors()
         return session.module
 

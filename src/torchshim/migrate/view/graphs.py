@@ -13,6 +13,7 @@ import torch
 
 from torchshim._common.argument_checks import wrong_type
 from torchshim.jit.ir import Block, Graph, Node, Use, Value
+from torchshim.jit.module import Module
 from torchshim.jit.objects import Method
 from torchshim.migrate.torch_internals import script_type
 from torchshim.tensor import Tensor
@@ -45,8 +46,8 @@ class _Uses(list[Use]):
 class _Origin:
     """The method that a graph is a copy of, where an edited constant is set too."""
 
-    def __init__(self, method: Method, copy: Graph) -> None:
-        self.method = method
+    def __init__(self, module: Module, method: Method, copy: Graph) -> None:
+        self.module, self.method = module, method
         self.positions = {node: position for position, node in enumerate(copy.all_nodes)}
         """As they were before any edit of the copy."""
 
@@ -186,6 +187,7 @@ class NodeView(_WithValues, Node):
         output.constant = value
         if self._origin is not None:
             self._origin.method.set_constant(self._origin.positions[self], value)
+            self._origin.module._tuned = None  # the tuned copy still has the old constant
         return self
 
     i_ = f_ = s_ = _set
@@ -208,9 +210,9 @@ class GraphView(_WithNodes, Graph):
         return super().__repr__() if self.closed else Graph.__str__(self)
 
 
-def graph_view(method: Method, *, inlined: bool) -> GraphView:
+def graph_view(module: Module, method: Method, *, inlined: bool) -> GraphView:
     """As in torch, editing the inlined graph does not change the method."""
     graph: Any = method.inlined_graph if inlined else method.graph
-    graph._origin = None if inlined else _Origin(method, graph)
+    graph._origin = None if inlined else _Origin(module, method, graph)
     graph.__class__ = GraphView
     return graph  # type: ignore[no-any-return]

@@ -95,11 +95,11 @@ class _ScriptFunction:
 
     @property
     def graph(self) -> GraphView:
-        return graph_view(self._compiled(), inlined=False)
+        return graph_view(self._module, self._compiled(), inlined=False)
 
     @property
     def inlined_graph(self) -> GraphView:
-        return graph_view(self._compiled(), inlined=True)
+        return graph_view(self._module, self._compiled(), inlined=True)
 
     @property
     def code(self) -> str:

@@ -18,7 +18,7 @@ from torchshim._common.trees import leaves
 from torchshim._workarounds import script_modules
 from torchshim.errors import RaisedByScript, TorchError
 from torchshim.jit.activation import activated_state
-from torchshim.jit.sharing import TUNED_MODULE, as_script_module
+from torchshim.jit.sharing import as_script_module
 from torchshim.jit.tracing_state import TracingState
 from torchshim.migrate.copies import deep_copy, held_tensors, tensor_attributes
 from torchshim.migrate.view.devices import device_advice
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 _TENSOR_LISTS = ("List[Tensor]", "List[Optional[Tensor]]")
 _NOT_COPIED = {
     "_torchshim_module",
-    TUNED_MODULE,
     "_is_inner",
     "_parameters",
     "_buffers",
@@ -101,7 +100,7 @@ class TorchView(torch.nn.Module):
             return call_while_exporting(self._torchshim_module, name, args, kwargs)
         module = self._torchshim_module
         if not is_tracing():
-            module = self.__dict__.get(TUNED_MODULE, module)
+            module = module if module._tuned is None else module._tuned
         elif TracingState.current() is not activated_state():  # the trace is torch's own
             theirs = as_script_module(module)
             return (theirs if hooks else getattr(theirs, name))(*args, **kwargs)
@@ -178,7 +177,10 @@ class TorchView(torch.nn.Module):
         return graph
 
     def save(self, f: Path | IO[bytes], _extra_files: dict[str, Any] | None = None) -> None:
-        """Writes a TorchScript archive."""
+        """Writes a TorchScript archive. Raises TypeError if it would lack a public method."""
+        for name, method in vars(self).items():
+            if isinstance(method, EagerMethod) and not name.startswith("_"):
+                raise TypeError(f"{method.advice} or, to save without it, `del traced.{name}`")
         self._torchshim_module.save(f, extra_files=_extra_files)
         for layer in self.modules():
             for method in vars(layer).values():

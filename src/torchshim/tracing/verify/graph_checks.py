@@ -77,6 +77,15 @@ def steps_of(graph: Graph) -> list[Step]:
     return steps
 
 
+def have_same_operators(first: Graph, second: Graph) -> bool:
+    """Whether two graphs apply the same operators to the same values and constants."""
+    ours, theirs = steps_of(first), steps_of(second)
+    return len(ours) == len(theirs) and all(
+        (a.kind, a.wiring) == (b.kind, b.wiring) and difference(a.constants, b.constants) is None
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
 class Divergence(NamedTuple):
     cause: str
     file: str | None

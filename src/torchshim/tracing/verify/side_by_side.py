@@ -59,23 +59,28 @@ def _finding(trial: Trial, symptom: TraceFinding, divergence: Divergence | None)
     return TraceFinding(symptom.kind, one_line(message), place.file, place.line)
 
 
-def parts_of(module: Module, original: Callable[..., Any]) -> Parts:
+def parts_of(module: Module, original: Callable[..., Any], method: str = "forward") -> Parts:
     """All that running the trace or the original may change."""
-    nodes = module.method("forward").inlined_graph.all_nodes
+    nodes = module.method(method).inlined_graph.all_nodes
     constants = [node.attributes for node in nodes if node.kind == "prim::Constant"]
     return Parts((module, original), constants)
 
 
 class SideBySide:
     def __init__(
-        self, module: Module, original: Callable[..., Any], example: Arguments, seed: int
+        self,
+        module: Module,
+        original: Callable[..., Any],
+        example: Arguments,
+        seed: int,
+        method: str = "forward",
     ) -> None:
         self._original, self._example, self._seed = original, example, seed
         # A plan leaves alone what the module's executor has learned about its inputs.
-        self._plan = module.plan()
-        self._signature = module.method("forward").python_signature(as_torch=True)
-        self._graph = module.method("forward").inlined_graph
-        parts = parts_of(module, original)
+        self._plan = module.plan(method)
+        self._signature = module.method(method).python_signature(as_torch=True)
+        self._graph = module.method(method).inlined_graph
+        parts = parts_of(module, original, method)
         self._state = SavedState(parts)
         self._on_accelerator = uses_accelerator([*parts.tensors, *example.fresh().arrays()])
         self._replay = RandomReplay(seed)
@@ -158,6 +163,22 @@ class SideBySide:
         known = self._findings.get(place)
         if known is None or (known.kind == "graph_differs" and finding.kind != known.kind):
             self._findings[place] = finding
+
+    def agrees_on(self, calls: list[Arguments]) -> bool:
+        """Whether the trace and the original give the same results for these calls in a row."""
+        expected = self._run(self._original, calls)
+        return self._without_effects(lambda: expected.mismatch(self._traced)) is None
+
+    def new_trace_agrees_on(self, calls: list[Arguments]) -> bool:
+        """As `agrees_on`, for a trace of the original's next call."""
+
+        def trace_and_compare() -> bool:
+            session = _Retracing(model_of(self._original), strict=False)
+            self._replay.call(lambda: record(session, self._original, self._example.fresh()))
+            pair = SideBySide(session.module, self._original, self._example, self._seed)
+            return pair.agrees_on(calls)
+
+        return self._without_effects(trace_and_compare)
 
     def run(self, vary: Sequence[str]) -> list[TraceFinding]:
         other_inputs = OtherInputs(self._example, self._seed)

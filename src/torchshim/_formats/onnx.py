@@ -23,7 +23,7 @@ def _varint(file: IO[bytes]) -> int:
 
 
 def model_fields(file: IO[bytes]) -> Iterator[tuple[int, int]]:
-    """The number and the end of each field, up to the first that no model could have."""
+    """The number and end offset of each field. Stops at the first that is invalid in a model."""
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
     for _ in range(_MAX_FIELDS):

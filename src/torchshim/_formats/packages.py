@@ -50,7 +50,7 @@ class Package:
         return {path: m[1].decode("latin-1") if m else "?" for path, m in classes.items()}
 
     def _code_for(self, pickled: bytes) -> dict[str, bytes]:
-        """All modules share one folder of code. These files are the ones that a pickle leads to."""
+        """The code files that a pickle needs, out of the folder that all modules share."""
         code: dict[str, bytes] = {}
         pending = [pickled]
         while pending:

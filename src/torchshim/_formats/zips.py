@@ -37,7 +37,7 @@ def _stated_entry_count(file: IO[bytes]) -> int:
 
 
 def open_zip(file: IO[bytes]) -> zipfile.ZipFile:
-    """After a garbled length in the index, `zipfile` alone leaves the later entries out."""
+    """Opens a zip file and checks its entry count: after a bad length, `zipfile` drops entries."""
     archive = zipfile.ZipFile(file)
     # Some writers let a count of 65,535 or more wrap around, so it may be too low.
     if len(archive.infolist()) < _stated_entry_count(file):
@@ -46,7 +46,7 @@ def open_zip(file: IO[bytes]) -> zipfile.ZipFile:
 
 
 def records_of(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    """By their names inside the first entry's folder, which is where libtorch looks."""
+    """The records, by their names inside the first entry's folder, where libtorch looks."""
     files = {entry.filename: entry for entry in archive.infolist() if entry.filename[-1:] != "/"}
     if _PT2_RECORDS & files.keys():  # early .pt2 files have no such folder
         return files

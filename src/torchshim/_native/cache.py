@@ -18,7 +18,7 @@ PREBUILT = Path(__file__).with_name("prebuilt")
 
 
 class Unit(NamedTuple):
-    """Source files compiled as one, since torch's headers cost more than any of them."""
+    """Source files compiled together, because torch's headers take longer than any one file."""
 
     name: str
     patterns: tuple[str, ...]
@@ -56,7 +56,7 @@ def common_flags(torch: TorchInstall) -> list[str]:
 
 
 def shim_key(torch: TorchInstall) -> str:
-    """Leaves out the compiler and torch's path, so a shim can move to a machine without either."""
+    """The shim's cache key. It omits the compiler and torch's path, so a shim can be moved."""
     facts = (torch.version, torch.revision, torch.fingerprint(), platform.machine())
     digest = hashlib.sha256(repr((facts, UNITS, common_flags(torch), extra_flags())).encode())
     for suffix in ("h", "cpp", "map"):
@@ -100,7 +100,7 @@ def seal(library: Path, key: str) -> None:
 
 
 def is_whole(library: Path, key: str) -> bool:
-    """Whether the library still ends in its seal. dlopen crashes on a cut-off one."""
+    """Whether the library ends in the key that `seal` appended. dlopen crashes on a cut-off one."""
     try:
         with library.open("rb") as file:
             file.seek(-len(key), os.SEEK_END)

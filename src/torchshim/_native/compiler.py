@@ -56,7 +56,7 @@ def _wait(process: subprocess.Popen[bytes], started: float) -> int:
 def _run_together(
     commands: list[list[str]], torch: TorchInstall, log: Path, started: float
 ) -> None:
-    """Needs no thread, which Python would refuse to start inside an exit function."""
+    """Runs the commands in parallel, without threads, which an exit handler cannot start."""
     with contextlib.ExitStack() as stack:
         running = []
         for command in commands:

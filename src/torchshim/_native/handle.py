@@ -24,7 +24,7 @@ class Handle:
     """
 
     _ctype: ClassVar[Any]
-    # An ffi.gc pointer. The class attribute is null, and shows through once the handle is closed.
+    # An ffi.gc pointer. `close` deletes the instance attribute, which exposes this null default.
     _ptr: _ffi.Pointer = ffi.NULL
     _hash: int | None = None
 

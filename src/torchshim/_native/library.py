@@ -116,6 +116,6 @@ def _open_and_look_up(name: str) -> Any:
 
 _opening = threading.Lock()
 
-# A module's attributes are the fastest kind to call, once it has no __getattr__.
+# `lib` is a module because attribute lookup on one is fastest, once it has no __getattr__.
 lib = cast("_ffi.Shim", types.ModuleType("libtorchshim"))
 vars(lib)["__getattr__"] = _open_and_look_up

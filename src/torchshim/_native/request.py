@@ -30,7 +30,10 @@ def _bits(number: float) -> int:
 
 
 class Request(list[int]):
-    """The words of one value. It keeps what they point to alive, so pass it to the call itself."""
+    """One value, encoded as 64-bit words.
+
+    Pass this object itself to the call, not a copy: it keeps alive what the words point to.
+    """
 
     __slots__ = ("_kept",)
 

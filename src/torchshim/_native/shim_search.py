@@ -45,7 +45,7 @@ def _other_prebuilt(torch: TorchInstall) -> str:
 
 
 def _find_prebuilt(torch: TorchInstall, key: str) -> ShimSearch:
-    """One counts only if this system can load it."""
+    """Finds a prebuilt shim for this key, and checks that this system can load it."""
     prebuilt = cache.prebuilt_path(key)
     if not prebuilt.exists():
         return ShimSearch(None, _other_prebuilt(torch))
@@ -61,7 +61,7 @@ def _find_prebuilt(torch: TorchInstall, key: str) -> ShimSearch:
 
 
 def find_shim(torch: TorchInstall, key: str) -> ShimSearch:
-    """Compiles nothing. The cache comes second, because a container may have no home for it."""
+    """Finds an existing shim. Prebuilt comes first, as a container may have no home folder."""
     search = _find_prebuilt(torch, key)
     if search.shim is None and cache.is_whole(cached := cache.library_path(key), key):
         return ShimSearch(cached)

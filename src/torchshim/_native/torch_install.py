@@ -48,7 +48,7 @@ class TorchInstall(NamedTuple):
         return self.root / "lib" / f"lib{name}.so"
 
     def fingerprint(self) -> str:
-        """Tells builds of one version apart. Those of conda-forge do not even have a revision."""
+        """Distinguishes builds of one version. conda-forge's builds have no git revision."""
         digest = hashlib.sha256()
         for path in map(self.library, LINKED_LIBRARIES):
             try:
@@ -59,7 +59,7 @@ class TorchInstall(NamedTuple):
         return digest.hexdigest()
 
     def include_folders(self) -> list[Path]:
-        """conda keeps the libraries and most headers in its prefix, and links to the libraries."""
+        """conda keeps most headers in its prefix, found by following torch's library links."""
         own = self.root / "include"
         shared = [folder / "include" for folder in self.library("torch_cpu").resolve().parents[1:3]]
         for folder in (own, *shared):
@@ -77,7 +77,7 @@ class TorchInstall(NamedTuple):
         return [word for folder in folders for word in ("-isystem", str(folder))]
 
     def load_libraries(self) -> None:
-        """Loads libtorch, so the shim needs no path to it built in. Most often, without torch."""
+        """Loads libtorch, so the shim needs no rpath. It imports torch only if that is needed."""
         if not self.preloads_rocm:
             with contextlib.suppress(OSError):
                 ctypes.CDLL(str(self.library("torch_global_deps")), ctypes.RTLD_GLOBAL)

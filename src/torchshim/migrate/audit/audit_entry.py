@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class AuditEntry:
-    """What one file is and needs. `fails_check` is what `torchshim audit --check` goes by."""
+    """What one file is and needs. `fails_check` is true if it fails `audit --check`."""
 
     path: str
     format: str

@@ -19,7 +19,7 @@ _STOCK_NAMESPACE = re.compile(
     r"|_nnapi|_native|_test"
 )
 
-# Each pattern starts with plain text, which `re` finds several times faster than a choice.
+# Each pattern starts with plain text, which `re` finds several times faster than an alternation.
 _STRING = re.compile(r'"[^"\n]*"?')
 _DEVICE = re.compile(r'torch\.device\("([\w:]+)"(?:, (\d+))?[,)]')
 _OPERATOR = re.compile(r"ops\.(?<![\w.]ops\.)(\w+)\.(\w+)")
@@ -39,7 +39,7 @@ def _without_strings(code: str) -> str:
 
 
 def devices_in(code: str) -> set[str]:
-    """The pattern cannot match inside a string literal, where a quote follows a backslash."""
+    """The device constants. Nothing matches inside a string literal, whose quotes are escaped."""
     return {":".join(filter(None, parts)) for parts in set(_DEVICE.findall(code))}
 
 
@@ -103,7 +103,7 @@ def class_body(code: str, name: str) -> str:
 
 
 def methods_of(body: str) -> list[str]:
-    """Hooks are printed like methods."""
+    """The names of a class's methods, without its hooks, which are printed like methods."""
     listed = re.findall(r"^  __forward_(?:pre_)?hooks__ = (.*)", body, re.MULTILINE)
     hooks = set(re.findall(r"\w+", " ".join(listed)))
     return [name for name in re.findall(r"^  def (\w+)\(", body, re.MULTILINE) if name not in hooks]

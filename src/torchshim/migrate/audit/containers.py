@@ -79,7 +79,7 @@ def decompressed(file: IO[bytes], kind: Kind, budget: Budget) -> Iterator[Member
 
 
 def embedded_zips(file: IO[bytes], pickled: Pickled, budget: Budget) -> Iterator[Member]:
-    """Such as the result of `save_to_buffer()`, kept in a checkpoint."""
+    """The zip files that a pickle holds as bytes, such as the result of `save_to_buffer()`."""
     for offset, size, is_text in pickled.zips:
         budget.members.spend(1)
         member = window(file, offset, size)

@@ -24,13 +24,13 @@ class Contents:
     traced_in_training: bool = False
     quantized: bool = False
     old_calls: set[str] = field(default_factory=set)
-    """Those that only an older torch accepts."""
+    """The calls that only an older torch accepts."""
     has_old_quantization: bool = False
     custom_operators: set[str] = field(default_factory=set)
     devices: set[str] = field(default_factory=set)
-    """Constants in the code."""
+    """The devices that are constants in the code."""
     other_devices: set[str] = field(default_factory=set)
-    """Those in attributes, and "cuda" for a call of `.cuda()`."""
+    """The devices in attributes, and "cuda" if the code calls `.cuda()`."""
     tensor_devices: set[str] = field(default_factory=set)
     members: list[tuple[str, Contents]] = field(default_factory=list)
     """The files inside it that need attention, however deep they lie."""

@@ -58,7 +58,10 @@ def _read(file: IO[bytes], contents: Contents, budget: Budget) -> Iterator[conta
 
 
 def examine(file: IO[bytes], budget: Budget, depth: int = 0, name: str = "") -> Contents:
-    """Only a shard is told by its name, as it looks like a damaged checkpoint."""
+    """Examines a file and those inside it.
+
+    Only a shard is identified by `name`, because its content looks like a damaged checkpoint.
+    """
     if is_shard(name):
         return examine_shard(file, functools.partial(examine, budget=budget, depth=depth))
     contents = Contents()

@@ -29,7 +29,7 @@ class Skipped(NamedTuple):
 
 
 def open_file(path: str) -> IO[bytes]:
-    """It does not block, even if a pipe has just taken the file's place."""
+    """Opens a file without blocking, even if a pipe has just taken its place."""
     return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
 
 
@@ -46,7 +46,7 @@ def unreadable(path: str, error: OSError) -> Skipped:
 
 
 def _not_the_users_own(folder: str) -> str:
-    """What the folder is, if it is of a kind that is entered only when it is named."""
+    """A description of the folder if it is one that is skipped unless named, or else ""."""
     if any(os.path.exists(os.path.join(folder, marker)) for marker in _ENVIRONMENT_MARKERS):
         return "a virtual environment"
     return _TOOLS_FOLDERS.get(os.path.basename(folder), "")

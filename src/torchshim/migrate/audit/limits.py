@@ -59,7 +59,7 @@ class Budget:
 
 
 def open_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
-    # For the other methods, `zipfile` puts no bound on what one read unpacks.
+    # For bzip2 and LZMA, `zipfile` puts no bound on what one read unpacks.
     is_encrypted = entry.flag_bits & 1
     if is_encrypted or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise PastLimit(
@@ -73,7 +73,7 @@ def open_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
 class _Window(io.BufferedIOBase):
     """A part of a file, as a file of its own.
 
-    `zipfile` and `tarfile` read an index or header in one piece, so it refuses a large read.
+    It refuses large reads, because `zipfile` and `tarfile` read an index or header in one piece.
     """
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:

@@ -1,4 +1,4 @@
-"""What a file's name suggests. It counts only where the content is missing or is no model."""
+"""What a file's name suggests. It is used only if the content is missing or is not a model."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ _CUT_OFF = "it is cut off, or the index of an item is garbled"
 
 
 def is_shard(path: str) -> bool:
-    """By its name, as under any other name `torch.load` would be given the file, and fail."""
+    """Goes by the name: under any other name, the file would be given to `torch.load` and fail."""
     return path.endswith(".distcp")
 
 
@@ -82,7 +82,7 @@ def _items(file: IO[bytes]) -> Iterator[IO[bytes]]:
 
 
 def examine_shard(file: IO[bytes], examine_item: Callable[[IO[bytes]], Contents]) -> Contents:
-    """Goes by the items alone, so it misses a cut that falls between two of them."""
+    """Checks a shard's items. Only the metadata can reveal a cut that falls between two items."""
     file.seek(0)
     head, contents = file.read(HEAD_SIZE), Contents(Kind.CHECKPOINT)
     if head.startswith(_ZSTANDARD):

@@ -29,7 +29,7 @@ def _file_of_class(name: str) -> str:
 
 
 def baked_devices(source: str | IO[bytes]) -> list[str]:
-    """The devices that are constants in the code of an archive that has loaded, so of any size."""
+    """The devices that are constants in an archive's code. It has loaded, so no limits apply."""
     with zipfile.ZipFile(source) as archive:
         devices = set()
         for name, entry in records_of(archive).items():

@@ -1,10 +1,10 @@
 """Replaces the model in a folder in one step, so that a kill leaves the old one or the new one.
 
-A run writes into a hidden stage, which it holds locked. A new folder is then renamed into place.
-In an existing folder, each of the model's entries first becomes a symbolic link through the
-stage's `current`, which points to the old entries. One rename points `current` to the new ones.
-Last, each link is replaced by what it leads to. That step changes nothing that a reader sees, so
-it also ends a run that failed, and the next run repeats it after a kill.
+A run writes into a hidden stage, which it holds locked. A new folder is then renamed into place. In
+an existing folder, each of the model's entries first becomes a symbolic link through the stage's
+`current`, which points to the old entries. One rename points `current` to the new ones. Last, each
+link is replaced by its target. Readers see no change from that step, so it is also the cleanup
+after a failure, and the next run repeats it after a kill.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from pathlib import Path
 _ENTRIES = ("model.py", "weights.pt", "extra")
 _STAGE = ".torchshim-stage.tmp"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-# What FAT, NFS and some FUSE mounts answer for the links, locks or renames that they lack.
+# The errors that FAT, NFS and some FUSE mounts give for unsupported links, locks or renames.
 _UNSUPPORTED = {errno.EPERM, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK, errno.EXDEV}
 
 
@@ -45,7 +45,7 @@ def _is_our_link(entry: Path) -> bool:
 
 
 def _replace_by_link(entry: Path, stage: Path) -> None:
-    """Moves an entry into `old`, without a moment in which its name leads elsewhere."""
+    """Moves an entry into `old` and leaves a link, so that its name keeps giving its content."""
     kept, link, target = stage / "old" / entry.name, stage / "link", _link_target(entry.name)
     if _is_folder(entry):
         kept.symlink_to(target)
@@ -79,7 +79,10 @@ def _resolve_links(stage: Path) -> None:
 
 
 def _rename_one_by_one(out: Path, stage: Path) -> None:
-    """For file systems without links. `model.py` goes first and comes last, so none is mixed."""
+    """The fallback for file systems without links.
+
+    `model.py` is removed first and added last, so it never stands beside another model's weights.
+    """
     moves = [(out / name, stage / f"old-{name}") for name in _ENTRIES]
     moves += [(stage / "new" / name, out / name) for name in reversed(_ENTRIES)]
     with contextlib.ExitStack() as undo:
@@ -91,7 +94,7 @@ def _rename_one_by_one(out: Path, stage: Path) -> None:
 
 
 def _outdate_bytecode(old: Path, new: Path) -> None:
-    """Python trusts its cache while a source keeps its size and its time in whole seconds."""
+    """Python reuses cached bytecode if the source has the same size and mtime, to the second."""
     for cached in old.parent.glob("__pycache__/model.*.pyc"):
         cached.unlink(missing_ok=True)
     # The cache may also be elsewhere, or be written again before the switch.
@@ -120,7 +123,7 @@ def _switch(out: Path, stage: Path) -> None:
 def _clear(stage: Path) -> None:
     if stage.name == _STAGE:
         _resolve_links(stage)
-    # Once `current` is gone, nothing that is half deleted can be taken for the model's.
+    # Remove `current` first, so that a later run cannot restore half-deleted files from it.
     (stage / "current").unlink(missing_ok=True)
     for path in stage.iterdir():
         if _is_folder(path):
@@ -130,7 +133,10 @@ def _clear(stage: Path) -> None:
 
 
 def _lock(stage: Path, wait: bool) -> int:
-    """The descriptor of the stage's lock file. A run that ends deletes both."""
+    """Locks the stage, and returns the lock file's descriptor.
+
+    A run that ends deletes the stage and its lock file, so this retries if they vanish.
+    """
     while True:
         stage.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
@@ -167,7 +173,7 @@ def _claimed(stage: Path, out: Path, wait: bool) -> Iterator[None]:
                 (stage / "lock").unlink()
         finally:
             os.close(descriptor)
-            with contextlib.suppress(OSError):  # a folder that is in use by now stays
+            with contextlib.suppress(OSError):  # keep any folder that is no longer empty
                 for folder in (stage, *missing):
                     folder.rmdir()
     except OSError as error:
@@ -218,7 +224,7 @@ def replacing_model(out: Path, overwrite: bool) -> Iterator[Path]:
                 yield stage / "new"
                 (stage / "new").rename(out)
                 return
-    # A rename cannot cross file systems, and an existing folder may be one of its own.
+    # An existing folder may be a mount point, which a rename cannot cross, so stage inside it.
     with _claimed(stage := out / _STAGE, out, wait=overwrite):
         if not overwrite:
             _require_empty(out)

@@ -40,7 +40,7 @@ def _is_plain_path(name: str) -> bool:
 
 
 def _extra_files(module: Module, notes: list[str], renamed: dict[str, str]) -> dict[str, bytes]:
-    """By their paths inside `extra/`. A name that cannot be one is changed, as `renamed` notes."""
+    """The extra files, by path inside `extra/`. Adds each changed name to `renamed`."""
     plain = set(filter(_is_plain_path, module.extra_files))
     folders = {str(parent) for name in plain for parent in PurePosixPath(name).parents}
     taken, files = plain | folders, {}
@@ -72,7 +72,7 @@ def _write_translation(
     """Returns the source and the notes, and keeps no reference to the module's tensors."""
     code, weights, notes = translate(module, imports)
     extras = _extra_files(module, notes, renamed := dict[str, str]())
-    if renamed:  # for an export, which gives these files their names again
+    if renamed:  # an export restores the original names from this table
         code.body.append(syntax.statement("EXTRA_FILE_NAMES = _0", syntax.literal(renamed)))
     source = formatted(code)
     if try_building:
@@ -87,7 +87,7 @@ class Published(NamedTuple):
 
 
 def _run_unrevived(revival: Revival, example: Arguments) -> Comparison | None:
-    """An archive with an old call may still run, for inputs that avoid that call."""
+    """Runs the archive as it was before rewriting, if this example avoids its outdated calls."""
     if revival.replaced and revival.original is not None:
         with revival.original as original, contextlib.suppress(TorchError):
             return run_original(original, example)
@@ -103,12 +103,15 @@ def publish(
     overwrite: bool,
     is_disposable: bool,
 ) -> Published:
-    """A disposable module is run and closed, so that only one set of weights is ever in memory."""
+    """Decompiles into `out`, and checks the result against the example if there is one.
+
+    A disposable module is closed after its run, so that only one set of weights is in memory.
+    """
     module = revival.module
     if example is not None:
         require_forward(module)
     with replacing_model(out, overwrite) as folder:
-        # Building packs quantized weights anew, so with an example it waits until there is room.
+        # Building repacks quantized weights. With an example, it waits until the module is closed.
         source, notes = _write_translation(module, folder, imports, try_building=example is None)
         notes[:0] = revival.notes
         if example is None:

@@ -26,7 +26,7 @@ from torchshim.migrate.revival.loader import revive_module
 
 @room_to_recurse()
 def executed(source: str) -> types.ModuleType:
-    """Tracebacks, `inspect`, `pickle` and `torch.compile` find it as they would a file."""
+    """Runs the source as a module that tracebacks, `inspect`, pickle and Dynamo can all find."""
     name = f"torchshim_model_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
     if name not in sys.modules:
         module, file = types.ModuleType(name), f"<{name}>.py"
@@ -48,14 +48,14 @@ def _refusing_errors() -> Iterator[None]:
 
 @_refusing_errors()
 def built(source: str, weights: dict[str, Any]) -> torch.nn.Module:
-    """Raises NotDecompilable unless each tensor has landed under its own name."""
+    """Builds the model. Raises NotDecompilable if the weights do not fit its constructors."""
     model: torch.nn.Module = executed(source).build(weights)
     return model
 
 
 @_refusing_errors()
 def with_record(source: str, weights: dict[str, Any]) -> dict[str, Any]:
-    """The weights with what the constructors declare now, by which `load` knows a later edit."""
+    """The weights with a record of the constructors' tensors, from which `load` detects edits."""
     code, recorded = executed(source), OrderedDict(weights)
     vars(recorded)["record"] = {"declared": code.declared_in(code.slots_of(code.skeleton()))}
     return recorded

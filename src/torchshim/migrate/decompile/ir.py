@@ -28,7 +28,7 @@ from torchshim.jit.source import SourceLocation
 
 NOT_CONSTANT: Any = object()
 UNDEFINED: Any = object()
-"""The constant on a path where the value is never read."""
+"""The constant that stands for a value on a path where that value is never read."""
 
 EXITS = frozenset({"py::return", "py::break", "py::continue", "prim::RaiseException"})
 
@@ -38,7 +38,7 @@ class NotDecompilable(TorchError, ValueError):
 
 
 class Effect(enum.IntEnum):
-    """What an operator does beside giving its result, which limits how far it may move."""
+    """An operator's side effects, which limit how far it may be moved."""
 
     NONE = 0
     READS = 1
@@ -69,7 +69,7 @@ STRING, NONE, ANY = Type("String"), Type("None"), Type("Any")
 class Var:
     """A value. With a `root`, it is the attribute that `path` leads to from there.
 
-    An empty path gives the root itself, under a type that a check has narrowed.
+    With an empty path it is the root itself, with a type that a check has narrowed.
     """
 
     type: Type
@@ -79,7 +79,7 @@ class Var:
     root: Var | None = None
     path: tuple[str, ...] = ()
     suggestion: str = ""
-    """What to call it if it needs a name, and the author's `hint` is missing."""
+    """A name to use if the author's own, in `hint`, is missing."""
 
     @property
     def is_constant(self) -> bool:
@@ -104,7 +104,7 @@ class Var:
         return self.member.role if self.member else None
 
     def known_values(self) -> list[Any]:
-        """A constant, or an attribute that no method sets, as each instance has it."""
+        """Its constant, or the value in each instance if it is an attribute that no method sets."""
         if self.root is None:
             return [self.constant]
         cls = self.root.type.cls
@@ -127,9 +127,9 @@ class Operator(NamedTuple):
 
 @dataclass(eq=False)
 class Op:
-    """`name` is that of the attribute, method or function that it uses.
+    """One operator. `name` is the attribute, method or function that it refers to, if any.
 
-    `callees` is set where the receiver's class does not tell what a call may reach.
+    `callees` is set if the call's targets cannot be found from the receiver's class.
     """
 
     kind: str
@@ -144,9 +144,9 @@ class Op:
     is_only_read: bool = False
     """Nothing changes or keeps the list that it gives, so a tuple or a view of a dict will do."""
     has_whole_characters: bool = False
-    """No string that it takes has been cut inside a character."""
+    """None of its string inputs has been cut in the middle of a UTF-8 character."""
     guesses: tuple[tuple[int, str], ...] = ()
-    """The position of each input that the archive leaves open, with a comment for its line."""
+    """The position of each input that was guessed, with the comment for its line."""
 
     def __post_init__(self) -> None:
         for output in self.outputs:
@@ -167,19 +167,19 @@ class Op:
 
     @property
     def settings(self) -> tuple[Any, ...]:
-        """What tells it from another operator of its kind with the same inputs and callees."""
+        """The fields that distinguish operators of one kind with the same inputs and callees."""
         own = (getattr(self, each.name) for each in fields(self)[len(fields(Op)) :])
         return self.name, self.is_only_read, self.has_whole_characters, *self.guesses, *own
 
     @property
     def head(self) -> Op | None:
-        """What gives the items, if it is a `for` loop."""
+        """The operator that gives a `for` loop its items. None for any other operator."""
         is_loop = self.kind == "py::loop"
         return self.inputs[0].made_by("py::range", "py::iterate") if is_loop else None
 
     @property
     def carried(self) -> list[Var]:
-        """The values that a jump carries on, or the inputs that a loop's block has for them."""
+        """The loop-carried values: those that a jump passes, or those that a loop's body gets."""
         if self.kind != "py::loop":
             return self.inputs[self.kind == "py::continue" :]
         inputs = self.blocks[0].inputs
@@ -196,10 +196,10 @@ class Op:
 
 @dataclass(eq=False, kw_only=True)
 class Call(Op):
-    """Calls the function `name` of a Python module, or of the generated file without one.
+    """Calls `module.name`. With an empty `module`, it calls a builtin or a copied helper.
 
-    A py::call may do anything, and a py::pure_call only gives its result. `parameters` names the
-    last inputs, and all but the first `positional` of those are passed by name.
+    A py::call may do anything, and a py::pure_call has no side effects. `parameters` names the last
+    inputs, and all but the first `positional` of those are passed by name.
     """
 
     module: str = ""
@@ -218,9 +218,9 @@ class Call(Op):
 
 @dataclass(eq=False, kw_only=True)
 class Iteration(Op):
-    """py::iterate goes over its inputs side by side, and counts from `first_index` if that is set.
+    """py::iterate zips its inputs, and enumerates them from `first_index` if that is set.
 
-    `views` has "keys" or "values" for each input, if they are dicts. `span` cuts each list.
+    `views` has "keys" or "values" for each input, if they are dicts. `span` slices each list.
     """
 
     views: tuple[str, ...] = ()
@@ -232,8 +232,8 @@ class Iteration(Op):
 class Indexing(Op):
     """Subscripts its first input with `items`, in which each int is the position of an input.
 
-    It is py::subscript, py::copy_subscript or py::store. A store takes its value last, and has the
-    `name` of the operator with which it updates, if it does.
+    It is py::subscript, py::copy_subscript or py::store. A store's last input is the value. For an
+    update such as `+=`, `name` is the in-place operator.
     """
 
     items: tuple[Any, ...]
@@ -241,7 +241,7 @@ class Indexing(Op):
 
 @dataclass(eq=False, kw_only=True)
 class Conversion(Op):
-    """py::convert turns a caller's argument into its type, and copies containers of `copied`."""
+    """py::convert converts an argument to its declared type, and copies the types in `copied`."""
 
     copied: frozenset[Type]
 
@@ -304,8 +304,8 @@ class Block:
 class Function:
     """A function or method. The hints of the body's inputs are its parameters' names.
 
-    `handle` is libtorch's own form of it. `is_stock` says that its code is that of the function of
-    torch whose name it has.
+    `handle` is libtorch's function. `is_stock` is true if its code matches that of the torch
+    function with the same name.
     """
 
     qualified_name: str
@@ -326,7 +326,7 @@ class Function:
 class Member(NamedTuple):
     """An attribute of a class. Its `role` is "parameter", "buffer", "module" or "attribute".
 
-    Casting the module leaves its tensors at least at `least_dtype`.
+    Casting the module never makes this attribute's tensors narrower than `least_dtype`.
     """
 
     type: Type
@@ -338,10 +338,10 @@ class Member(NamedTuple):
 class Class:
     """A module's class, a script class or, with `is_native`, a class that C++ registers.
 
-    `qualified_name` is without "__torch__" and the numbers that tell namesakes apart.
-    `constants` were compiled into the code. `hooks` pairs "forward_pre_hook" or "forward_hook"
-    with the name of a method. `base` is the class of `torch.nn` that a module derives from. If
-    that can be subscripted and iterated, `positions` numbers the members that this reaches.
+    `qualified_name` is without "__torch__" and the numbers that distinguish classes of one name.
+    `constants` were compiled into the code. `hooks` pairs "forward_pre_hook" or "forward_hook" with
+    the name of a method. `base` is the class of `torch.nn` that a module derives from. If the base
+    is a container, `positions` gives the index of each member in it.
     """
 
     qualified_name: str
@@ -382,7 +382,7 @@ class Class:
             self.members[name] = self.members[name]._replace(least_dtype=least)
 
     def step(self, name: str) -> str | tuple[int | str]:
-        """How Python reaches a member: by its name, or by the subscript that is in a tuple."""
+        """How Python reaches a member: an attribute's name, or a 1-tuple with a subscript."""
         if name not in self.positions:
             return name
         return (name,) if self.base == "ModuleDict" else (self.positions[name],)
@@ -391,8 +391,9 @@ class Class:
 class Layer(NamedTuple):
     """A call of a class in `torch.nn` that builds a module with all of its children.
 
-    `arguments` are by name and in order, without those at their defaults. The first `positional`
-    of them are written without their names. `guess` says what the archive left open, if anything.
+    `arguments` are by name and in order, without those at their defaults. The first `positional` of
+    them are written without their names. `guess` is the comment for a setting that had to be
+    guessed.
     """
 
     name: str
@@ -455,7 +456,7 @@ class Program:
     was_traced: bool
     exported_method: str | None = None
     precise_constants: set[int] = field(default_factory=set)
-    """The ids of the tensors in a frozen program that are no layer's weights."""
+    """The ids of a frozen program's tensors that a cast of the model must not round."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -492,7 +493,7 @@ def pure_call(name: str, inputs: list[Var], result: Var, module: str = "") -> Op
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """What a value holds, through its tuples, lists and dicts."""
+    """The items inside a value's nested tuples, lists and dicts, dict keys included."""
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, (list, tuple, TupleValue)):

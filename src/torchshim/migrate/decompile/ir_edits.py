@@ -49,7 +49,7 @@ def substitute(block: Block, replacements: Replacements) -> None:
 
 
 def rewrite(block: Block, rule: Callable[[Op, Replacements], list[Op] | None]) -> bool:
-    """Puts what `rule` returns in the place of each operator, unless that is None.
+    """Replaces each operator by what `rule` returns for it. None keeps the operator.
 
     The rule sees operators in order, inner blocks first. It may add to the replacements, which
     apply to all that follows. Returns whether it changed anything.
@@ -99,7 +99,7 @@ def copy_of(block: Block, arguments: list[Var]) -> Block:
 
 
 def identity(var: Var) -> Hashable:
-    """Equal for two `Var`s that are surely one value."""
+    """A key that is equal for two `Var`s only if they are certain to hold the same value."""
     if var.root is not None:
         return (var.root, var.path) if var.path else identity(var.root)
     return _constant_identity(var.constant) if var.is_constant else var
@@ -115,9 +115,9 @@ def _constant_identity(value: object) -> Hashable:
 
 
 class Matching:
-    """Compares two runs of operators that may differ in the values that they take from outside.
+    """Compares two sequences of operators that may read different values from outside.
 
-    For each such pair of values, `outside` gives the one that could stand for both, or None.
+    For each such pair of values, `outside` gives one value that can replace both, or None.
     """
 
     def __init__(self, outside: Callable[[Var, Var], Var | None]) -> None:
@@ -159,6 +159,6 @@ class Matching:
         )
 
     def apply(self) -> None:
-        """Makes the second run read the values that stand for both."""
+        """Makes the second sequence read the values that `outside` chose."""
         for variables, index, common in self.edits:
             variables[index] = common

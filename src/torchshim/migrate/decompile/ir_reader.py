@@ -40,7 +40,7 @@ from torchshim.tensor import Tensor
 
 # nn.Module has these itself.
 _BOOKKEEPING = {"training", "_is_full_backward_hook", TRANSIENT_BUFFERS}
-# They only pickle a module, and would break the pickling of an nn.Module.
+# These methods serve only TorchScript's pickling, and would break that of an nn.Module.
 _PICKLING = {"__getstate__", "__setstate__"}
 _CONSTRUCTING = ("prim::ListConstruct", "prim::DictConstruct")
 _FILLING = ("aten::append", "aten::extend", "aten::insert", "aten::_set_item")
@@ -54,7 +54,7 @@ def plain_name(qualified: str) -> str:
 
 
 def is_authored(source: SourceLocation | None) -> bool:
-    """Whether it is a line of a script, and not a frame of a trace or the archive's own text."""
+    """Whether it is a line of scripted source, not a trace's frame or the archive's own text."""
     if source is None or source.file.startswith("code/__torch__"):
         return False
     return not _is_frame(source)
@@ -71,7 +71,7 @@ def _hint(debug_name: str) -> str:
 
 
 def _drop_counters(variables: list[Var], parameters: list[Var]) -> None:
-    """Saving turns the second `x` of a function into `x0` or `x12`."""
+    """Restores names: saving turns a function's second `x` into `x0` or `x12`."""
     names = {var.hint for var in variables + parameters}
     names.update(op.name for v in variables if (op := v.made_by("prim::GetAttr")))
     authors = {var.hint for var in parameters}
@@ -105,7 +105,7 @@ class _Reader:
     def cls(self, handle: ClassType) -> Class:
         if handle in self.classes:
             return self.classes[handle]
-        # That is the class of a function that was saved by itself.
+        # PlaceholderModule is the class that torch gives to a function that is saved by itself.
         name = plain_name(handle.name).replace("PlaceholderModule", "Model")
         cls = self.classes[handle] = Class(name, is_native=name.startswith("torch.classes."))
         if cls.is_native:
@@ -191,7 +191,7 @@ class _Reader:
         if "Subgraph" in attributes:
             blocks = [self.block(attributes["Subgraph"], {})]
         inputs += [constant(attributes[key]) for key in _SETTINGS.get(kind, ())]
-        # A constant that has no literal is refused where it is used.
+        # A Generator constant is refused later, and the error should name the line that uses it.
         located = values[0].uses[0].user if kind == "prim::Constant" and values[0].uses else node
         source = place if (place := located.location) and place.file else None
         self.has_seen_a_trace |= source is not None and _is_frame(source)
@@ -261,7 +261,7 @@ class _Reader:
         return instance
 
     def shared(self, value: Any, addresses: Iterator[int]) -> Any:
-        """The binding gives copies. This makes one list or dict again of each that is shared."""
+        """Restores the sharing of lists and dicts, of which the binding gives separate copies."""
         if isinstance(value, TupleValue):
             return TupleValue(value.type, self.shared(value.items, addresses))
         if isinstance(value, tuple):
@@ -275,7 +275,7 @@ class _Reader:
 
 
 def _alternative(value: Any, union: Type) -> Type:
-    """The member of a union that a value is of, where its Python type leaves that open."""
+    """The member of a union that a value belongs to, or ANY if its Python type does not tell."""
     members = [item for item in union.items if item.kind != "None"]
     fitting = (m for m in members if isinstance(value, _PYTHON_TYPES.get(m.kind, ())))
     return members[0] if len(members) == 1 else next(fitting, ANY)
@@ -297,7 +297,7 @@ def new_op(kind: str, inputs: list[Var], result: Var, like: Op) -> Op:
 
 
 def read_program(module: Module) -> Program:
-    if TracingState.current() is not None:  # it would record the operators that are tried out
+    if TracingState.current() is not None:  # it would record the decompiler's probes
         raise TraceError(
             "a model cannot be decompiled or exported inside a trace: finish that first"
         )

@@ -1,4 +1,4 @@
-"""Runs a decompiled model beside its original."""
+"""Compares a decompiled model with its original on an example."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def run_original(module: Module, example: Arguments) -> Comparison:
         return module.call("forward", args, kwargs, hooks=True, as_torch=True)
 
     with torch.enable_grad():  # a model may call autograd itself
-        # The second call shows whether state is carried over alike.
+        # The second call shows whether both models carry the same state between calls.
         return Comparison(original, [example] * 2)
 
 

@@ -1,4 +1,4 @@
-"""Every name that the decompiler makes up comes from here, and hides none of the model's."""
+"""Makes up all of the decompiler's names, so that none shadows one of the model's."""
 
 from __future__ import annotations
 

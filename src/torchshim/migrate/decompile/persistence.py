@@ -1,8 +1,7 @@
 """The functions that end every `model.py`: `load`, `save` and their helpers.
 
-They are copied with their docstrings and without comments, and formatted at 88 columns. A model
-that holds only tensors and plain values gets no line that calls `packed` or `unpacked`.
-docs/decompiling.md describes the format of `weights.pt`.
+They are copied with their docstrings and without comments, and formatted at 88 columns. For a model
+that holds only tensors and plain values, every line that calls `packed` or `unpacked` is left out.
 """
 
 from __future__ import annotations
@@ -27,14 +26,17 @@ construct: Callable[[], nn.Module] = nn.Module  # each model.py has its own
 
 
 def load(device: torch.device | str | None = None, strict: bool = True) -> nn.Module:
-    """The model, on `device` or else where it was saved. Added layers keep their
-    initial weights. With `strict=False`, so do those that weights.pt does not fit."""
+    """The model with its stored weights, on `device` or else where it was saved.
+
+    Added layers keep their initial weights. Stored weights that do not fit raise an
+    error; with `strict=False`, they are skipped with a warning.
+    """
     path = Path(__file__).with_name("weights.pt")
     return build(torch.load(path, device, weights_only=True), device, strict)
 
 
 def save(model: nn.Module) -> None:
-    """Replaces weights.pt, whole or not at all, so that `load()` gives this model."""
+    """Replaces weights.pt atomically, so that `load()` gives this model."""
     path = Path(__file__).with_name("weights.pt")
     folder = tempfile.TemporaryDirectory(".tmp", ".torchshim-", path.parent)
     with folder, torch.random.fork_rng(devices=[]):
@@ -49,7 +51,7 @@ def save(model: nn.Module) -> None:
 
 
 def build(weights: Any, device: Any = None, strict: bool = True) -> nn.Module:
-    """The model over these weights. Initial ones are made only if some are needed."""
+    """The model with these weights. Initial weights are made only where needed."""
     model, record = skeleton(), getattr(weights, "record", {})
     weights = unpacked(weights, {})
     problems, keeps_initial = fill_model(model, weights, record)
@@ -68,7 +70,7 @@ def build(weights: Any, device: Any = None, strict: bool = True) -> nn.Module:
 
 
 def skeleton() -> nn.Module:
-    """The model with tensors that take no memory, unless a constructor reads one."""
+    """The model on the meta device, or a real one if a constructor needs values."""
     try:
         with torch.device("meta"):
             return construct()
@@ -77,7 +79,7 @@ def skeleton() -> nn.Module:
 
 
 def construct_like(weights: Any, device: Any) -> nn.Module:
-    """The initial model, with the device and dtype of the largest stored weight."""
+    """A new model, with the device and dtype of the largest stored weight."""
     floats = [each for each in tensors_in(weights) if each.is_floating_point()]
     like = max(floats, key=Tensor.numel, default=torch.empty(0))
     device, casts = device or like.device, {torch.get_default_dtype(): like.dtype}
@@ -110,7 +112,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def declared_in(slots: dict[str, Any]) -> dict[str, Any]:
-    """Each tensor's shape, `requires_grad` and first name, which a tie changes."""
+    """Each tensor's shape, `requires_grad` and first name (a tied one has several)."""
     declared, first = {}, dict[int, str]()
     for name, (_, _, value) in slots.items():
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
@@ -120,7 +122,11 @@ def declared_in(slots: dict[str, Any]) -> dict[str, Any]:
 
 
 def misfits_in(slots: dict[str, Any], weights: Any, record: Any) -> dict[str, str]:
-    """Why a stored value has no place. State may change its shape as a model runs."""
+    """For each stored value that does not fit the model, the reason.
+
+    A buffer may have grown as the model ran, so its shape counts only if model.py was
+    edited or there is no record.
+    """
     problems, resized, declared = {}, set(), declared_in(slots)
     for name, value in weights.items():
         shape, _, first = declared.get(name, (None, False, name))
@@ -140,8 +146,11 @@ def misfits_in(slots: dict[str, Any], weights: Any, record: Any) -> dict[str, st
 
 
 def fill_model(model: nn.Module, weights: Any, record: Any) -> tuple[Any, bool]:
-    """Returns each problem by name, and whether the model keeps an initial tensor.
-    What differs from the record was edited in model.py, and the edit counts."""
+    """Puts the weights into the model.
+
+    Returns the problems by name, and whether any tensor keeps its initial value. Where
+    a constructor differs from the record, model.py was edited and wins.
+    """
     layers = dict(model.named_modules(remove_duplicate=False))
     for path, _, key in (name.rpartition(".") for name in record.get("undeclared", ())):
         if path in layers and not hasattr(layers[path], key):
@@ -173,7 +182,7 @@ def fill_model(model: nn.Module, weights: Any, record: Any) -> tuple[Any, bool]:
 
 
 def weights_of(model: nn.Module) -> Any:
-    """Its tensors, and each attribute that differs from what the constructors make."""
+    """What `save` stores: all tensors, and the attributes that were changed."""
 
     def kinds(root: nn.Module) -> set[tuple[str, str]]:
         layers = root.named_modules(remove_duplicate=False)
@@ -212,7 +221,7 @@ def weights_of(model: nn.Module) -> Any:
 
 
 def rebuilt(old: Any, convert: Any, seen: dict[int, Any]) -> Any:
-    """A container of converted items. `seen` holds `old` too, so its id is not reused."""
+    """A copy with each item converted. `seen` keeps `old` alive, to hold its id."""
     items = [convert(x, seen) for x in (old.values() if isinstance(old, dict) else old)]
     new = type(old)(zip(old, items, strict=True) if isinstance(old, dict) else items)
     return seen.setdefault(id(old), (old, new))[1]

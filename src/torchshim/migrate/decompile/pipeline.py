@@ -54,7 +54,7 @@ Rewrite = Callable[[Program], None]
 
 
 class Pass(NamedTuple):
-    """`after` lists the passes whose work it needs, and `before` those that would hide its own."""
+    """A pass that must run after each one in `after`, and before each one in `before`."""
 
     run: Rewrite
     after: tuple[Rewrite, ...] = ()
@@ -82,7 +82,7 @@ PASSES = (
     Pass(keep_plain_tensors_precise, before=(follow_the_device,), in_export=False),
     Pass(follow_the_limits, before=(follow_the_device,), in_export=False),
     Pass(follow_the_device, after=(drop_unused_code,)),
-    # Until their methods are merged, two calls of a module can differ in what they are given.
+    # Must run before a module's methods are merged, while each call can still get its own casts.
     Pass(
         follow_the_dtype,
         after=(name_enumerations,),
@@ -127,7 +127,7 @@ def run_passes(program: Program, passes: Sequence[Pass]) -> None:
 
 
 class Translation(NamedTuple):
-    """The code of `model.py`, what its `build` takes, and what the user should know."""
+    """The code of `model.py`, the weights for its `build`, and notes for the user."""
 
     code: ast.Module
     weights: dict[str, Any]
@@ -144,7 +144,7 @@ def _note_custom_operators(program: Program, imports: Sequence[str]) -> None:
 
 @room_to_recurse()
 def translate(module: Module, imports: Sequence[str] = ()) -> Translation:
-    """The weights share memory with the module."""
+    """Decompiles the module. The returned weights share memory with it."""
     program = read_program(module)
     run_passes(program, PASSES)
     _note_custom_operators(program, imports)

@@ -1,6 +1,6 @@
 """What `model.py` may need around the archive's own code. Each part is copied in only if used.
 
-`support.py` has the same for operators.
+`support.py` holds the helpers for operators.
 """
 
 from __future__ import annotations
@@ -54,12 +54,12 @@ def placeholder(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def from_code(code: Any, table: tuple[Any, ...]) -> Any:
-    """The dtype, or the like, that TorchScript's number stands for."""
+    """The dtype, layout or other entry of `table` for TorchScript's integer code."""
     return table[code] if isinstance(code, int) and 0 <= code < len(table) else code
 
 
 def to_code(value: Any, table: tuple[Any, ...]) -> Any:
-    """TorchScript's number for a dtype, or the like."""
+    """TorchScript's integer code for a dtype, layout or other entry of `table`."""
     return table.index(value) if value in table else value
 
 
@@ -73,7 +73,7 @@ def with_fields(cls: type, fields: dict[str, Any]) -> Any:
 def at_least(
     dtype: torch.dtype, change: Callable[[Tensor], Tensor], *tensors: Tensor | None
 ) -> Callable[[Tensor], Tensor]:
-    """Like `change`, but it keeps the tensors, by default all, as precise as `dtype`."""
+    """Wraps a cast so that it does not round `tensors` (default: all) below `dtype`."""
 
     def changed(old: Tensor) -> Tensor:
         new, is_kept = change(old), not tensors or any(old is each for each in tensors)

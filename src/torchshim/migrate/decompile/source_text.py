@@ -25,12 +25,12 @@ def _ruff(path: Path, command: str, *options: str) -> None:
 
 
 def _as_text(node: ast.expr, text: str) -> ast.expr:
-    """A guess must stay on its node until it is a comment."""
+    """Replaces a node by literal text, unless it carries a guess that must become a comment."""
     return node if syntax.comment_on(node) else ast.Name(text, ast.Load())
 
 
 class _WithoutParentheses(ast.NodeTransformer):
-    """`ast.unparse` adds some that nobody would write, and ruff keeps them."""
+    """Removes the needless parentheses that `ast.unparse` adds and ruff would keep."""
 
     def visit_Return(self, node: ast.Return | ast.Assign) -> ast.AST:
         self.generic_visit(node)
@@ -72,7 +72,7 @@ def _comment_on_arguments(statement: ast.stmt) -> None:
 
 
 def _add_comments(statements: list[ast.stmt], indent: int = 0) -> None:
-    """`ast` has no comments, so each statement with a guess becomes a name that holds its text."""
+    """`ast` has no comments, so a statement with a guess becomes a `Name` that holds its text."""
     for index, statement in enumerate(statements):
         if not syntax.comment_on(statement):
             continue
@@ -96,7 +96,7 @@ def formatted(code: ast.Module) -> str:
         path.write_text(text, encoding="utf-8")
         _ruff(path, "check", "--select=I001", "--fix-only")
         _ruff(path, "format")
-        # What is left to object to is the archive's own, such as `raise Exception`.
+        # Any remaining lint comes from the archive's own code, such as `raise Exception`.
         _ruff(path, "check", "--add-noqa", "--ignore=F821")
         _ruff(path, "format")
         return path.read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""What TorchScript does where Python would do something else.
+"""Helpers that reproduce TorchScript's behaviour where Python's differs.
 
 Each function that a generated file uses is copied into it, so these use nothing but each other,
 builtins, `math` and `torch`.
@@ -25,7 +25,7 @@ def divide(a: Number, b: Number) -> float:
 
 
 def floor_divide(a: float, b: float) -> float:
-    """`a // b`, but of floats it is the floor of their rounded quotient."""
+    """`a // b`, but for floats it is `floor(a / b)`, as in TorchScript."""
     if not isinstance(a, float) and not isinstance(b, float):
         return a // b
     quotient = divide(a, b)
@@ -33,7 +33,7 @@ def floor_divide(a: float, b: float) -> float:
 
 
 def modulo(a: float, b: float) -> float:
-    """`a % b`, but of floats it rounds as TorchScript does, and may give NaN."""
+    """`a % b`, but floats round as in TorchScript, and `a % 0.0` is NaN."""
     if not isinstance(a, float) and not isinstance(b, float):
         return a % b
     if b == 0:
@@ -43,7 +43,7 @@ def modulo(a: float, b: float) -> float:
 
 
 def power(base: float, exponent: float) -> float:
-    """`base ** exponent` as a float, which is NaN or infinite where there is no such float."""
+    """`base ** exponent` as a float: NaN if it is complex, infinite on overflow."""
     if base == 0 and exponent < 0:
         raise ZeroDivisionError("0.0 cannot be raised to a negative power")
     try:
@@ -107,7 +107,7 @@ def number_to_tensor(number: complex) -> torch.Tensor:
 
 
 def within_range(tensor: torch.Tensor, number: float) -> float:
-    """The nearest number to one of float32's that the tensor's dtype can hold."""
+    """`number`, clamped to the range of a float16 or bfloat16 tensor."""
     largest = math.inf
     if tensor.dtype == torch.float16:
         largest = 65504.0
@@ -117,17 +117,17 @@ def within_range(tensor: torch.Tensor, number: float) -> float:
 
 
 def equal_lists(a: list[Any], b: list[Any]) -> bool:
-    """`a == b`, without taking it for granted that an item equals itself."""
+    """`a == b`, but an item such as NaN is not equal to itself."""
     return len(a) == len(b) and all(x == y for x, y in zip(a, b, strict=True))
 
 
 def count_of(items: list[Any], wanted: Any) -> int:
-    """`items.count`, without taking it for granted that an item equals itself."""
+    """`items.count`, but an item such as NaN is not equal to itself."""
     return sum(bool(wanted == item) for item in items)
 
 
 def index_of(items: list[Any], wanted: Any) -> int:
-    """`items.index`, without taking it for granted that an item equals itself."""
+    """`items.index`, but an item such as NaN is not equal to itself."""
     for index, item in enumerate(items):
         if wanted == item:
             return index
@@ -143,7 +143,7 @@ def pop_first_item(table: dict[Any, Any]) -> tuple[Any, Any]:
 
 
 def has_type(value: Any, wanted: Any) -> bool:
-    """`isinstance`, but a bool is no int, and the items of containers are checked too.
+    """`isinstance`, but a bool is not an int, and containers' items are checked too.
 
     `[T]` stands for a list of T, `{K: V}` for a dict and `(A, B)` for a pair.
     """
@@ -161,7 +161,7 @@ def has_type(value: Any, wanted: Any) -> bool:
 def bytewise(text: str) -> str:
     """One character for each byte, which is what TorchScript counts, indexes and searches.
 
-    Bytes beyond ASCII become surrogates, which are no letters or digits and have no case.
+    Bytes beyond ASCII become surrogates, which have no case and are not alphanumeric.
     """
     return text.encode(errors="surrogateescape").decode("ascii", errors="surrogateescape")
 
@@ -172,7 +172,7 @@ def rejoined(text: str) -> str:
 
 
 def byte_character(code: int) -> str:
-    """`chr`, but of the lowest byte only, and as `bytewise` gives it."""
+    """`chr` of the lowest byte, in the encoding that `bytewise` uses."""
     byte = code % 256
     return chr(byte if byte < 128 else 0xDC00 + byte)
 

@@ -1,8 +1,8 @@
 """Small builders of Python syntax trees. An archive's text enters a tree only through these.
 
-Until `writing.naming` has run, a local variable's id starts with "%" and that of a generated class
-or function with "@", and a finished local's with "=". Every other name is a builtin, an import, or
-a part of `support.py` or `scaffolding.py`.
+Until the names are final, a prefix marks each id: "%" for a local variable, "@" for a generated
+class or function, and "=" for a local that `writing.naming` has named. An id without a prefix is a
+builtin, an import, or a part of `support.py` or `scaffolding.py`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _MARKS = ("guess", "is_present")
 
 
 def is_plain_name(text: str) -> bool:
-    """Whether Python reads it as itself. It normalises Unicode, and mangles `__x` in a class."""
+    """Whether it is usable as written. Python normalises Unicode names, and mangles `__x`."""
     is_private = text.startswith("__") and not text.endswith("__")
     is_reserved = keyword.iskeyword(text) or text == "__debug__"
     return text.isascii() and text.isidentifier() and not is_reserved and not is_private
@@ -35,7 +35,7 @@ def name(identifier: str) -> ast.Name:
 
 
 def verbatim(identifier: str) -> ast.Name:
-    """A local or field with its final name, which is told apart from a global of that name."""
+    """A local or field with its final name, marked to distinguish it from a global of that name."""
     return name(f"={identifier}")
 
 
@@ -60,7 +60,7 @@ def call(
 
 
 def assign(target: ast.expr, value: ast.expr) -> ast.stmt:
-    """Takes a target from `attribute` too."""
+    """An assignment. If `attribute` made the target a `getattr` call, it becomes a `setattr`."""
     if isinstance(target, ast.Call):
         return ast.Expr(call(name("setattr"), [*target.args, value]))
     return ast.Assign([target], value, lineno=0)
@@ -94,7 +94,7 @@ def comment_on(node: ast.AST) -> str:
 
 
 def clone(node: N, replacements: Sequence[ast.expr] = ()) -> N:
-    """A copy, with the replacement of that number for each `_0`, `_1` and so on."""
+    """A copy in which each name `_0`, `_1` and so on is replaced by that item of `replacements`."""
 
     def copied(item: Any) -> Any:
         if isinstance(item, list):

@@ -1,4 +1,4 @@
-"""What the analyses know of operators beyond their schemas: the kinds that have each trait."""
+"""Sets of operator kinds, for the properties that schemas do not state."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from torchshim.migrate.decompile.ir import EXITS
 
 
 def kinds(aten: str = "", *, prim: str = "", py: str = "") -> frozenset[str]:
-    """The kinds of the operators with these names, which spaces separate."""
+    """Operator kinds, from space-separated names in each namespace."""
     names = {"aten": aten, "prim": prim, "py": py}
     return frozenset(f"{space}::{name}" for space in names for name in names[space].split())
 
 
-# Effects. An operator that acts may change anything, though its schema does not say so.
+# Effects. The operators in ACT may change anything, though their schemas do not say so.
 ACT = EXITS | kinds(
     "warn manual_seed set_grad_enabled backward grad retain_grad save _assert_async",
     prim="CallMethod CallFunction PythonOp SetAttr Enter Exit Print",
@@ -80,7 +80,7 @@ GIVE_DIMENSIONS = kinds(
     "arange randperm nonzero multinomial slice unsqueeze flatten cat stack repeat_interleave "
     "masked_select"
 )
-# If their first input has a dimension, so has their result.
+# If their first input has at least one dimension, so does their result.
 KEEP_DIMENSIONS = kinds(
     "clone contiguous detach bitwise_not to add sub mul remainder floor_divide div clamp argsort "
     "sort topk"

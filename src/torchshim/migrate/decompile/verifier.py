@@ -1,4 +1,4 @@
-"""Checks the rules that every pass must keep."""
+"""Checks the IR's invariants, which every pass must keep."""
 
 from __future__ import annotations
 

@@ -56,9 +56,9 @@ def is_notebook(path: str) -> bool:
 
 
 def largest_to_parse(sizes: Iterable[int]) -> int:
-    """Up to which size Python files are parsed though a search shows that they have no use.
+    """The size up to which a Python file is parsed even if a text search rules out any use.
 
-    That finds only syntax errors, and takes nearly all of the time in a large tree.
+    Such parsing finds only syntax errors, and takes nearly all of the time in a large tree.
     """
     sizes = sorted(sizes)
     for size, total in zip(sizes, itertools.accumulate(sizes), strict=True):
@@ -76,7 +76,7 @@ def _parse(code: str | bytes, cell: int | None = None) -> Unit:
             warnings.simplefilter("ignore")  # such as for an invalid escape sequence
             text = code if isinstance(code, str) else importlib.util.decode_source(code)
             if sys.version_info < (3, 11) and len(code) > _TOO_SHORT_TO_CRASH:
-                # There `ast.parse` crashes on a very deep tree, for which this raises an error.
+                # Python 3.10's `ast.parse` crashes on a very deep tree. `symtable` raises instead.
                 with contextlib.suppress(SyntaxError):
                     symtable.symtable(text, "", "exec")
             return Unit(ast.parse(text), text, cell)
@@ -92,7 +92,7 @@ def _parse(code: str | bytes, cell: int | None = None) -> Unit:
 
 
 def _is_valid(data: bytes) -> bool:
-    """In about 60% of the time of `ast.parse`, as it makes no Python objects of the tree."""
+    """Checks the syntax in about 60% of the time of `ast.parse`, as it builds no Python tree."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -138,7 +138,7 @@ def _read_notebook(data: bytes) -> Source:
 
 
 def read_source(file: IO[bytes], path: str, largest_parsed: int) -> Source | None:
-    """Gives None for a file that is no source code."""
+    """Finds the uses in a file. Gives None if it is not source code."""
     head = file.read(HEAD_SIZE)
     is_source = is_python_file(path) or is_notebook(path) or _SHEBANG.match(head)
     if not is_source or kind_of_head(head) not in (Kind.UNKNOWN, Kind.WEB_PAGE):

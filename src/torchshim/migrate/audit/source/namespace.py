@@ -52,7 +52,7 @@ def _reachable(edges: Mapping[str, set[str]], starts: set[str]) -> set[str]:
 
 
 def _spans(node: ast.stmt | ast.excepthandler | ast.match_case, lines: list[int]) -> bool:
-    """The lines are sorted."""
+    """Whether the node covers any of the lines, which must be sorted."""
     if isinstance(node, ast.match_case):
         return True
     first = (getattr(node, "decorator_list", None) or [node])[0].lineno

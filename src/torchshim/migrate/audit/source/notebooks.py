@@ -38,7 +38,7 @@ _TOKEN = re.compile(
 class Cell(NamedTuple):
     number: int
     python: str
-    """With each line where it is in the cell."""
+    """The cell's Python code, with its line numbers unchanged."""
     is_program: bool
     """Whether it runs in another process, and so shares no variables with the notebook."""
 
@@ -93,7 +93,7 @@ def _sources(notebook: Any) -> Iterator[tuple[int, str]]:
 
 
 def python_cells(data: bytes) -> list[Cell]:
-    """Raises `ValueError` or `TypeError` for what is no notebook of format 3 or 4."""
+    """Raises `ValueError` or `TypeError` if the data is not a notebook of format 3 or 4."""
     cells = []
     for number, source in _sources(json.loads(data)):
         code = re.sub(r"\r\n?", "\n", source)

@@ -65,7 +65,7 @@ def item_of(iterable: ast.expr) -> ast.expr | None:
 
 
 def own_parts(statement: ast.AST) -> Iterator[ast.AST]:
-    """Without the statements and clauses inside it."""
+    """A statement's child nodes, without the statements and clauses nested in it."""
     nested = ast.stmt, ast.excepthandler, ast.match_case
     return (part for part in ast.iter_child_nodes(statement) if not isinstance(part, nested))
 
@@ -81,7 +81,7 @@ def inner_place(
 
 
 def bindings_at(name: str, place: Place) -> Iterator[Binding]:
-    """Gives nothing for a name that the code never binds."""
+    """The bindings that a name may have at this place. Empty if the code never binds it."""
     start, runs_later = place.scope, False
     while True:
         scope = place.scope

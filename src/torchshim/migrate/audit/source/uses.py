@@ -58,7 +58,7 @@ class Unit(NamedTuple):
 
 
 def may_have_uses(code: bytes) -> bool:
-    """False only if there is none. It takes a small fraction of the time that parsing does."""
+    """A text search, far faster than parsing. False means that there is certainly no use."""
     return b"torch" in code and bool(_JIT.search(code) and _NAME.search(code))
 
 
@@ -77,7 +77,7 @@ class _Values:
 
     def of_binding(self, binding: Binding) -> set[str]:
         if binding not in self._of_bindings:
-            self._of_bindings[binding] = set()  # which ends a cycle of aliases
+            self._of_bindings[binding] = set()  # stops the recursion if aliases form a cycle
             if isinstance(binding.value, str):
                 self._of_bindings[binding] = {_followed(binding.value)}
             elif binding.value:
@@ -95,7 +95,7 @@ class _Values:
     def of(self, node: ast.AST, place: Place) -> set[str]:
         match node:
             case ast.Name(name):
-                # Such a `torch` comes from a star import, a fixture or a lazy importer.
+                # An unresolved `torch` may come from a star import, a fixture or a lazy importer.
                 return self._of_any(bindings_at(name, place)) or {name} & {"torch"}
             case ast.Attribute(owner, name):
                 stored = self._of_any(self._namespace.attribute_bindings(owner, name, place))
@@ -150,7 +150,7 @@ def _references(root: ast.AST, place: Place) -> Iterator[tuple[ast.expr, Place]]
 
 
 def _uses_in(statement: ast.AST, place: Place, values: _Values) -> Iterator[tuple[int, int, str]]:
-    """The line, the column and the function, without those of the statements inside it."""
+    """The line, column and function of each use in a statement, but not in nested statements."""
     if isinstance(statement, ast.ImportFrom):
         if statement.module == "torch.jit" and not statement.level:
             for alias in statement.names:
@@ -175,13 +175,13 @@ def _lines_with(pattern: re.Pattern[str], text: str) -> list[int]:
 
 
 def _pattern_of(aliases: set[str], functions: set[str]) -> re.Pattern[str]:
-    """It leaves out a mention such as `torch.nn`, which leads to no removed function."""
+    """Matches mentions of the names, except those like `torch.nn` that cannot lead to a use."""
     modules = rf"(?:{'|'.join(sorted(aliases))})\b(?!\.(?!(?:jit|{_NAMES})\b)\w)"
     return re.compile("|".join([modules, *(rf"{name}\b" for name in sorted(functions))]))
 
 
 def find_uses(units: Sequence[Unit]) -> list[dict[str, int | str]]:
-    """The units share their variables, as the cells of a notebook do.
+    """Finds the uses in units that share their variables, as the cells of a notebook do.
 
     Visiting every statement would take several times as long as parsing. So only those that mention
     an alias are visited, again and again until no new alias turns up.

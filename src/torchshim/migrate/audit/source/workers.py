@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from torchshim.migrate.audit.file_walk import File, open_file
 from torchshim.migrate.audit.source.files import Source, read_source
 
-_LEAST_BYTES_EACH = 4 * 2**20  # which take about as long as starting a worker
+_LEAST_BYTES_EACH = 4 * 2**20  # reading this much takes about as long as starting a worker
 _MOST_WORKERS = 8
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import work; work()"
 
@@ -44,7 +44,7 @@ def _read_in_worker(files: list[File], largest_parsed: int) -> dict[str, Source]
 
 
 def read_in_parallel(files: list[File], largest_parsed: int) -> dict[str, Source]:
-    """By path. The caller reads the rest: all of a small job, and a failed worker's share."""
+    """Sources by path. The caller reads any that are absent: a small job's or a failed worker's."""
     worthwhile = sum(file.size for file in files) // _LEAST_BYTES_EACH
     count = min(len(os.sched_getaffinity(0)), worthwhile, len(files), _MOST_WORKERS)
     # In a program that embeds Python, the executable is that program.

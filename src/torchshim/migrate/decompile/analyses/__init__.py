@@ -1,1 +1,1 @@
-"""Questions about a program. Nothing here changes it."""
+"""Analyses of a program. None of them changes it."""

@@ -90,7 +90,7 @@ class Aliases:
 
 
 def _sharing(op: Op) -> list[Var]:
-    """The values that an operator lets share memory, apart from those that it only passes on."""
+    """The values that may share memory through this operator, other than by plain data flow."""
     if op.kind == "py::loop":
         return [op.inputs[0], *op.blocks[0].inputs[: len(op.blocks[0].inputs) - len(op.outputs)]]
     if op.operator and op.operator.aliased and op.inputs[0].type.kind == "Tensor":

@@ -35,7 +35,7 @@ def call_sites(program: Program) -> dict[Function, list[tuple[Function, Op]]]:
 
 
 def private_callees(program: Program) -> dict[Op, Function]:
-    """The traced method of each call, in a trace, that is the only way to reach it.
+    """Maps each call in a trace to its traced method, if no other call reaches that method.
 
     What is known at such a call holds inside the method.
     """

@@ -12,7 +12,7 @@ from torchshim.migrate.decompile.ir_edits import identity
 class Equality:
     """Numbers functions and classes, with one number for those that would be written alike.
 
-    Of each `ignored` input, given by its operator and position, only the type counts.
+    `ignored` lists inputs, by operator and position, that are compared by type only.
     """
 
     def __init__(self, program: Program, ignored: Container[tuple[Op, int]] = ()) -> None:

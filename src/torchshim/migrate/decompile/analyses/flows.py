@@ -73,7 +73,7 @@ def reachable(
 
 
 class Groups:
-    """Disjoint sets, each of which one of its members stands for."""
+    """Disjoint sets (union-find)."""
 
     def __init__(self) -> None:
         self._parents: dict[Hashable, Hashable] = {}

@@ -1,4 +1,4 @@
-"""What the making of an index tensor shows about how Python's subscripts will read it."""
+"""Infers from an index tensor's origin how a Python subscript will treat it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torchshim.migrate.decompile.ir import Var
 
 
 def _origin(index: Var, through: frozenset[str]) -> Var:
-    """The tensor that it was made from by these operators."""
+    """Follows the index back through these operators, to the tensor that it was made from."""
     while (op := index.made_by(*through)) and op.inputs[0].type.kind == "Tensor":
         if op.kind == "aten::view" and "dtype" in op.arguments:
             break
@@ -38,7 +38,7 @@ def is_mask(index: Var, depth: int = 6) -> bool:
 
 
 def holds_positions(index: Var) -> bool:
-    """Whether it is surely no mask."""
+    """Whether it is certain to hold integer positions, and not to be a mask."""
     origin = _origin(index, traits.KEEP_THE_DTYPE)
     if (pair := origin.made_by(*traits.GIVE_POSITIONS_SECOND)) is not None:
         return origin in pair.outputs[1:]
@@ -49,7 +49,7 @@ def holds_positions(index: Var) -> bool:
 
 
 def has_dimensions(index: Var) -> bool:
-    """Whether it surely has a dimension. Python takes an integer tensor without for an int."""
+    """Whether it surely has a dimension. Python treats a 0-dimensional index as an int."""
     origin = _origin(index, traits.KEEP_DIMENSIONS)
     if isinstance(origin.constant, torch.Tensor):
         return origin.constant.dim() > 0

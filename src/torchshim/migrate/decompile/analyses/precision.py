@@ -1,6 +1,7 @@
 """Which tensors stay float32 when a model is cast to a narrower dtype, and where that fails.
 
-Such a tensor is called wide here. The others take the model's dtype.
+Such a tensor is called "wide" here and in `rewrites/precision.py`. The others take the model's
+dtype.
 """
 
 from __future__ import annotations
@@ -159,6 +160,6 @@ class Precision:
         return reachable(self._widens, places, rounded).union(places)
 
     def rounded_anyway(self, operands: Iterable[Operand]) -> set[Hashable]:
-        """The values that lose little by rounding, given that these operands are rounded."""
+        """The values that can be rounded early at little cost, as these operands are rounded."""
         places = [_place(operand.var) for operand in operands]
         return reachable(self._made_from, places).union(places)

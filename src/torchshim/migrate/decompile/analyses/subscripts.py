@@ -31,7 +31,7 @@ def _view_item(op: Op) -> Item:
 
 
 def _placed(items: tuple[Item, ...], dim: int, item: Item) -> tuple[Item, ...] | None:
-    """The items, with `item` applied to that dimension of what they give."""
+    """Adds `item` at dimension `dim` of the items' result. None if one subscript cannot do both."""
     positions = [index for index, each in enumerate(items) if _keeps_dimension(each)]
     if dim >= len(positions):
         return (*items, *[ALL] * (dim - len(positions)), item)
@@ -62,7 +62,8 @@ class Subscript(NamedTuple):
     def viewed(self, op: Op) -> Subscript | None:
         dim = op.inputs[1].constant
         near, far = (self.front, self.back) if dim >= 0 else (self.back, self.front)
-        # Counted from the other end, it might be a dimension that already has an item.
+        # The rank is unknown, so an item counted from the other end might be for the same
+        # dimension.
         if any(map(_keeps_dimension, far)):
             return None
         placed = _placed(near, dim if dim >= 0 else -1 - dim, _view_item(op))
@@ -72,14 +73,14 @@ class Subscript(NamedTuple):
         return Subscript(self.base, front, back, (*self.parts, op))
 
     def indexed(self, op: Op, indices: list[Var]) -> Subscript | None:
-        """With tensors as indices, where None stands for a whole dimension."""
+        """Adds tensor indices to the subscript. None among them stands for a whole dimension."""
         front: tuple[Item, ...] | None = self.front
         for dim, index in enumerate(indices):
             if front is not None and not index.equals(None):
                 front = _placed(front, dim, index)
         if front is None or self.back:
             return None
-        # After a mask of several dimensions, Python counts on from the last of them.
+        # A mask may span several dimensions, which would shift the items after it.
         unsure = [index for index in indices if not (index.equals(None) or holds_positions(index))]
         if unsure:
             while front[-1] == ALL:

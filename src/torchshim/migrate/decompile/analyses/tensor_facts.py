@@ -21,7 +21,7 @@ _SPATIAL = ("conv", "pool", "upsample", "grid_sampler")
 
 
 class _Known(NamedTuple):
-    """Lower bounds on what a tensor, or each tensor of a list, is like."""
+    """A tensor's least rank, and whether it is surely floating. For a list, that of each item."""
 
     rank: int = 0
     is_floating: bool = False

@@ -42,7 +42,7 @@ _ON_LISTS = {
     "aten::_infer_size": "list(torch.broadcast_shapes(_0, _1))",
     "aten::broadcast_shapes": "list(torch.broadcast_shapes(_0, _1))",
 }
-# Python's lists take an item for equal to itself, which a NaN is not.
+# Python's lists assume that an item equals itself, which is false for NaN.
 _ON_LISTS_WITH_NAN = {
     "aten::eq": "equal_lists(_0, _1)",
     "aten::ne": "not equal_lists(_0, _1)",
@@ -63,7 +63,7 @@ _ON_DICTS = {
 }
 DICT_VIEWS = {"aten::keys": "_0", "aten::values": "_0.values()", "aten::items": "_0.items()"}
 _DICT_METHODS = ("aten::get", "aten::pop", "aten::setdefault")
-# The others that change a container give something else than the container.
+# These change a container but return an item, so they are expressions and not statements.
 _GIVE_AN_ITEM = ("aten::popitem",)
 _NO_BOUND = 2**63 - 1
 

@@ -53,7 +53,7 @@ _SIZES = {
     "aten::sym_stride": ("_0.stride()", "_0.stride(_1)"),
 }
 _CASTS = {"aten::Int": "Int", "aten::Float": "Float", "aten::Bool": "Bool"}
-# Python converts data straight to the dtype that is asked for, and TorchScript by way of these.
+# Python converts data straight to the requested dtype. TorchScript first makes these dtypes.
 _FIRST_DTYPES = {"Int": torch.int64, "Bool": torch.bool}
 _SAME_WHEN_DIRECT = {
     "Int": (torch.int64, torch.float32, torch.float64, torch.bool),

@@ -126,7 +126,7 @@ def _extreme(op: Op, args: list[ast.expr]) -> ast.expr:
         return template(f"{name}(_0, _1)", *args)
     if all(var.type.kind != "Float" for var in op.inputs):
         return template("smaller(_0, _1)" if name == "min" else "larger(_0, _1)", *args)
-    # Beside a NaN, Python gives its first argument and TorchScript its second.
+    # If either is NaN, Python gives its first argument and TorchScript its second.
     return template(f"{name}(_1, _0)", *map(as_float, op.inputs, args))
 
 

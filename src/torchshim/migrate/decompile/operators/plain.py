@@ -20,12 +20,12 @@ from torchshim.migrate.decompile.operators import (
 )
 
 _TOPICS = (python, string_formats, type_checks, conversions, numbers, strings, containers)
-# `torch.ops` cannot convert an argument that a schema declares so.
+# `torch.ops` cannot convert an argument whose type in the schema is a type variable.
 _TYPE_VARIABLE = re.compile(r"\bt(\d|Val)?\b")
 
 
 def spell(op: Op, args: list[ast.expr]) -> ast.expr | ast.stmt | None:
-    """Python for an operator over `args`, or None if it is one for `operators.tensors`."""
+    """The Python for an operator applied to `args`, or None if `operators.tensors` writes it."""
     for topic in _TOPICS:
         spelling: ast.expr | ast.stmt | None = topic.spell(op, args)
         if spelling is not None:

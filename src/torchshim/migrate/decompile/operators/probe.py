@@ -38,7 +38,7 @@ _SYNONYMS = {
     "aten::__ior__": "aten::bitwise_or_",
     "aten::__ixor__": "aten::bitwise_xor_",
 }
-# Their overloads do the same when they are given the same arguments by name.
+# All overloads of each of these behave alike when given the same named arguments.
 _ONE_MEANING = {
     f"aten::{name}"
     for name in ("std", "var", "std_mean", "var_mean", "arange", "all", "any", "linalg_pinv")
@@ -67,12 +67,15 @@ def _is_literal(value: Any) -> bool:
 
 
 def literal_of(var: Var) -> Any:
-    """Its constant if that may stand for itself in a probe, or else NOT_CONSTANT."""
+    """Its constant if a probe can pass that as it is, or else NOT_CONSTANT."""
     return var.constant if _is_literal(var.constant) else NOT_CONSTANT
 
 
 def _samples(type: Type, position: int) -> list[Any]:
-    """Values of a type that no other argument has, the most usual first. Empty if it has none."""
+    """Sample values for an argument, the most usual first. Empty if the type has none.
+
+    Tensors, numbers and strings differ by position, so that swapped arguments are noticed.
+    """
     whole, fraction = position + 2, 1 / (position + 3)
     if type.kind == "Tensor":
         return [torch.empty((), dtype=torch.int64, device="cpu").expand(_SHAPE)]
@@ -117,7 +120,7 @@ def _arrival(code: CodeType, values: list[Any], kind: str) -> _Arrival | None:
 
     def stop(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if schema.name == "aten::broadcast_tensors" != kind:
-            return args[0]  # Python's losses do first what their operators do anyway.
+            return args[0]  # Python's losses broadcast first, as their operators do anyway.
         names = (argument.name for argument in schema.arguments)
         given = dict(zip(names, args, strict=False)) | kwargs
         raise _Arrived(_Arrival(schema.name, schema.overload_name, given))
@@ -144,7 +147,7 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def _significant(arrival: _Arrival) -> dict[str, Any]:
-    """Python's factories spell out some options that an operator may leave open."""
+    """The arguments to compare, without backend flags and defaults that Python spells out."""
     implied = {"pin_memory": False, "device": torch.device("cpu")}
     return {
         name: value

@@ -64,7 +64,7 @@ def _indexing(op: Indexing, args: list[ast.expr]) -> ast.expr | ast.stmt:
 
 
 def is_converted(type: Type, copied: Container[Type], depth: int = 0) -> bool:
-    """Whether TorchScript's value for an argument may be another one than the caller's."""
+    """Whether TorchScript may convert or copy an argument of this type."""
     if type.kind in ("DeviceObj", "Enum") or (type.kind, depth) == ("Float", 0) or type.fields:
         return True
     parts = type.items[type.kind == "Dict" :] if type.kind in _CONTAINERS else ()

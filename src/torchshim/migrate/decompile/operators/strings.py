@@ -1,6 +1,6 @@
 """Strings, which to TorchScript are bytes, and whose methods know only ASCII.
 
-The bytes of a character that was cut apart are kept as Python keeps those of a file name: see
+The bytes of a partial character are kept as surrogates, as in Python's file names. See
 `support.bytewise`.
 """
 
@@ -60,7 +60,7 @@ def is_whole(op: Op, var: Var) -> bool:
 
 
 def searches_all(op: Op) -> bool:
-    """With bounds, TorchScript's searches differ from Python's in several ways."""
+    """Whether it searches the whole string. With bounds, TorchScript differs from Python."""
     text, _, start, end = op.inputs
     length = end.made_by("aten::len")
     is_length = length is not None and identity(length.inputs[0]) == identity(text)
@@ -73,7 +73,7 @@ def searches_all(op: Op) -> bool:
 
 
 def rejoined(text: ast.expr) -> ast.expr:
-    """Makes one character again of bytes that have come together."""
+    """Wraps the text in `support.rejoined`, which turns adjacent bytes back into characters."""
     return template("rejoined(_0)", text)
 
 

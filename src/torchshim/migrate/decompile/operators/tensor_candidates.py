@@ -1,6 +1,6 @@
 """Proposes the ways in which a person might write a tensor operator, the most usual first.
 
-They are only proposals: `probing` decides which of them is right.
+They are only proposals: `probe` decides which of them is right.
 """
 
 from __future__ import annotations
@@ -50,8 +50,8 @@ _FUNCTIONS = str.split(
     "minimum mm bmm addmm baddbmm outer dot cross lerp isnan isinf isfinite logical_and "
     "logical_or logical_xor equal allclose isclose multinomial bernoulli roll div"
 )
-# Functions that torch writes in Python may branch on what a probe cannot vary, such as shapes.
-# These pass their arguments on whatever they are, after checks at most.
+# Functions that torch writes in Python may branch on what a probe cannot vary, such as shapes. The
+# ones listed here only check their arguments and pass them on.
 _FUNCTIONAL = str.split(
     "relu relu6 elu selu celu leaky_relu rrelu silu mish glu hardtanh hardswish hardsigmoid "
     "threshold dropout alpha_dropout feature_alpha_dropout batch_norm instance_norm layer_norm "
@@ -124,7 +124,7 @@ def _as_parameter(argument: Argument, parameter: inspect.Parameter) -> Argument:
     default = NOT_CONSTANT if parameter.default is parameter.empty else parameter.default
     if parameter.name == "p" and default == 0.5:
         default = NOT_CONSTANT  # A dropout's rate is worth seeing.
-    # To an operator, `[1, 1]` is what 1 is to Python, and an empty list what None is.
+    # An operator's `[1, 1]` corresponds to Python's 1, and its empty list to None.
     is_filled = isinstance(argument.value, list) and set(argument.value or [None]) == {default}
     return argument._replace(
         name=parameter.name,
@@ -135,7 +135,7 @@ def _as_parameter(argument: Argument, parameter: inspect.Parameter) -> Argument:
 
 
 def _wrapper_call(name: str, arguments: list[Argument]) -> ast.expr | None:
-    """A call of a function in Python, which has its own names, order and defaults."""
+    """A call of torch's Python wrapper, which has its own parameter names, order and defaults."""
     path = _WRAPPERS.get(name.removesuffix("_"))
     if path is None or (function := _resolved(path)) is None:
         return None

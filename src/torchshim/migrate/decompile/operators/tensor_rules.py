@@ -55,7 +55,7 @@ _PADDING = re.compile(r"aten::(reflection|replication)_pad[123]d")
 
 
 def _given(op: Op, nodes: Nodes, **defaults: object) -> Nodes:
-    """Those of these arguments that the operator has and that differ from their defaults."""
+    """The named arguments that the operator has, and that differ from the given defaults."""
     found = op.arguments
     return {
         name: nodes[name]
@@ -176,7 +176,7 @@ def _differentiate(op: Op, nodes: Nodes) -> ast.expr:
 
 def _interpolate(op: Op, nodes: Nodes, mode: str, antialias: bool) -> ast.expr | None:
     found = op.arguments
-    # These only change how a size that is given is sampled, which F.interpolate cannot ask for.
+    # These scales change the sampling for a given size, which F.interpolate cannot express.
     if _given(op, nodes, scales=None, scales_d=None, scales_h=None, scales_w=None):
         return None
     names = {"output_size": "size", "scale_factors": "scale_factor"}

@@ -29,7 +29,7 @@ _UNCONVERTIBLE = {"Class", "Interface", "Enum", "Any", "Future", "Await", "RRef"
 
 @dataclasses.dataclass(frozen=True)
 class _Form:
-    """Stands for all operators that are spelled alike, and keeps none of an archive's data."""
+    """A cache key for operators that are spelled alike. It keeps no tensor of the archive alive."""
 
     key: Hashable
     op: Op = dataclasses.field(compare=False)
@@ -85,7 +85,7 @@ def _confirmed(form: _Form) -> tuple[ast.expr | ast.stmt, ...]:
 
 
 def _without_implied_layout(op: Op) -> Op:
-    """Leaves out `layout=torch.strided`, unless it may make a sparse tensor's like dense."""
+    """Leaves out `layout=torch.strided`, unless it matters, as in `zeros_like(sparse)`."""
     found = op.arguments
     layout, pins = found.get("layout"), found.get("pin_memory")
     if layout is None or pins is None or not layout.equals(torch.strided) or "sparse" in op.kind:

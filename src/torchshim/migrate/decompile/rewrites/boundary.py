@@ -1,4 +1,4 @@
-"""TorchScript converts and copies values on their way in and out. The top module does the same."""
+"""Makes the top module convert and copy its arguments and results, as TorchScript does."""
 
 from __future__ import annotations
 

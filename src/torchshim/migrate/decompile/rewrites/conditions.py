@@ -1,4 +1,4 @@
-"""A `while` computes its condition before the loop and at each `continue`. This does so once."""
+"""Merges the copies of a `while` condition, from before the loop and each `continue`, into one."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _continuing(block: Block) -> Iterator[Block]:
 
 
 def _only_decides(ops: list[Op], user: Op, readers: Readers) -> bool:
-    """Whether nothing but the first input of `user` comes from these operators."""
+    """Whether these operators' results are used only for the first input of `user`."""
     run = Block([], ops, [])
     inside = {user, *run.walk(), *run.nested()}
     results = [var for op in ops for var in op.outputs]

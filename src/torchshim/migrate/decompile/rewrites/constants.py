@@ -13,7 +13,7 @@ from torchshim.migrate.decompile.names import Names
 
 
 def _is_number(var: Var, op: Op | None) -> bool:
-    """Whether it is a Python number that a trace wrapped. Such a tensor suits every device."""
+    """Whether it is a Python number that a trace wrapped. Such a tensor works on any device."""
     tensor = var.constant
     if not isinstance(tensor, torch.Tensor) or tensor.dim() or op is None or var in op.written:
         return False

@@ -1,7 +1,7 @@
 """TorchScript compiles `break`, `continue` and `return` into flags. This turns them back.
 
-An exit that follows a branch on a flag moves into that branch, and from there to each place that
-sets the flag. The flag is then constant, and goes with the branch.
+An exit that follows a branch on a flag is moved into that branch, and from there to each place that
+sets the flag. The flag is then constant, so it and the branch are removed.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def _jump(kind: str, inputs: list[Var]) -> Op:
 
 
 def _through(branch: Op, block: Block, variables: list[Var]) -> list[Var]:
-    """What values after a branch are at the end of one of its blocks."""
+    """Maps values after a branch to the values that they have at the end of one of its blocks."""
     given = dict(zip(branch.outputs, block.outputs, strict=True))
     return [resolved(var, given) for var in variables]
 
@@ -51,7 +51,7 @@ def cut_after_exits(body: Block) -> bool:
 
 
 def _without_context_ends(block: Block) -> list[Op]:
-    """A jump may move into a `with`, which it then ends by itself."""
+    """The operators without `prim::Exit`. A jump may move into a `with`, as it also ends it."""
     return [op for op in block.ops if op.kind != "prim::Exit"]
 
 
@@ -92,7 +92,7 @@ def _sink(block: Block) -> bool:
 
 
 def _jump_where(before: Op, flag: Var, wanted: bool, kind: str, inputs: list[Var]) -> bool:
-    """Jumps from each end of a branch or loop at which the flag has the wanted value."""
+    """Adds a jump at each end of a branch or loop where the flag has the wanted value."""
     changed = False
     if before.kind == "py::loop" and kind == "py::return":
         for jump in before.blocks[0].jumps:
@@ -123,7 +123,7 @@ def _thread(block: Block) -> bool:
 
 
 def _flatten(op: Op, replacements: Replacements) -> list[Op] | None:
-    """Goes on after a branch with what its only block that does not exit holds."""
+    """If only one block of a branch does not exit, moves that block's code after the branch."""
     if op.kind == "py::continue" and op.inputs[0].equals(False):
         return [_jump(op.kind, op.inputs)]
     staying = [block for block in op.blocks if not block.exits]

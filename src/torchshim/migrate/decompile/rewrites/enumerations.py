@@ -1,7 +1,7 @@
 """TorchScript holds dtypes, layouts and memory formats as ints. This gives them their names.
 
 An int is such a value if it flows to or from a place that a schema declares as one. Where the code
-treats it as a number after all, it is converted on the spot.
+also uses it as a number, a conversion is inserted.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def _declared_results(op: Op) -> list[str]:
 
 
 class _Places:
-    """Joins the places that a value passes through. A kind's name is a place too."""
+    """Joins the places that a value passes through. A kind, such as "Layout", is a place too."""
 
     def __init__(self, program: Program) -> None:
         self.groups = Groups()

@@ -1,4 +1,4 @@
-"""Better names for the variables of a trace, which are often `input` or `argument_1`."""
+"""Finds better names for a trace's variables, which are often `input` or `argument_1`."""
 
 from __future__ import annotations
 

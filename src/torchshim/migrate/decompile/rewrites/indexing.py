@@ -46,7 +46,7 @@ class _Plan(NamedTuple):
 
 
 _Plans = dict[Op, _Plan | Var | None]
-"""An operator is written anew, or gives way to a value that exists, or is left out."""
+"""For each operator: its new form, an existing value that replaces it, or None to drop it."""
 
 
 def _is_plain_update(op: Op) -> bool:
@@ -56,7 +56,7 @@ def _is_plain_update(op: Op) -> bool:
 
 
 def _like(op: Op) -> list[Op]:
-    """For storing a number, what a script does to make a tensor of it that is like the target."""
+    """The operators with which a script turns a stored number into a tensor like the target."""
     is_store = op.kind in ("aten::copy_", "aten::index_put_")
     made = op.inputs[-2].made_by("aten::tensor") if is_store else None
     if made is None or made.inputs[0].type.kind not in ("Int", "Float", "Bool"):
@@ -68,7 +68,7 @@ def _like(op: Op) -> list[Op]:
 
 
 class _Planner:
-    """Merges only within a stretch of a block in which nothing is written, so no read moves."""
+    """Merges only between two writes in a block, so that no read moves past a write."""
 
     def __init__(self, function: Function, aliases: Callable[[], Aliases]) -> None:
         self.function, self.aliases = function, aliases
@@ -99,11 +99,14 @@ class _Planner:
         return earlier if earlier and is_view(earlier.parts[-1]) else None
 
     def may_act_as_int(self, index: Var) -> bool:
-        """A trace holds an indexing operator only where Python did not take a tensor for an int."""
+        """Whether Python might treat this index tensor as an int, as it does a 0-dimensional one.
+
+        In a trace it did not, or the trace would hold no indexing operator.
+        """
         return not (self.function.is_traced or is_mask(index) or has_dimensions(index))
 
     def indices(self, op: Op) -> list[Var]:
-        """Those of an indexing operator, or none if a subscript might read them another way."""
+        """The indices of an indexing operator. Empty if a subscript might read them differently."""
         if op.kind not in _INDEXING or op.inputs[0].type.kind != "Tensor" or "out" in op.arguments:
             return []
         listed = op.inputs[1]
@@ -115,7 +118,7 @@ class _Planner:
         tensors = {dim: var for dim, var in enumerate(made.inputs) if not var.equals(None)}
         if not tensors or any(var.type.kind != "Tensor" for var in tensors.values()):
             return []
-        # Where indices lie apart, one that acts as an int changes the order of the dimensions.
+        # With non-adjacent indices, one that acts as an int changes the order of the dimensions.
         lie_apart = max(tensors) - min(tensors) >= len(tensors)
         return [] if lie_apart and any(map(self.may_act_as_int, tensors.values())) else made.inputs
 
@@ -129,14 +132,17 @@ class _Planner:
         return subscript
 
     def is_used_at_once(self, op: Op) -> bool:
-        """Whether its result is only read, and that before anything is written."""
+        """Whether its result is only read, and only before the next write."""
         return all(
             isinstance(user, Op) and self.adjoins(user, op) and makes_new_tensors(user)
             for user in self.readers[op.outputs[0]]
         )
 
     def must_copy(self, op: Op) -> bool:
-        """Whether a write could show that Python gave a view where the operator copies."""
+        """Whether it needs a clone: the operator copies, but the subscript may give a view.
+
+        That matters only if the source or the result is written later.
+        """
         if not all(index.equals(None) or self.may_act_as_int(index) for index in self.indices(op)):
             return False
         return not self.is_used_at_once(op) and any(

@@ -1,4 +1,4 @@
-"""An archive holds copies of the parts of torch that it calls. This calls torch's own instead."""
+"""Replaces calls of the archive's copies of torch functions by calls of torch's own."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _ASSERTION = "AssertionError: "
 
 
 def _defaults_of(target: Any, archived: Function) -> dict[str, Any]:
-    """By parameter. Functions that dispatch on a flag, as pooling does, hide their signature."""
+    """Each parameter's default. Functions that dispatch on a flag hide their signature."""
     if "boolean_dispatch" in target.__qualname__:
         names = (var.hint for var in archived.body.inputs if syntax.is_plain_name(var.hint))
         return {name: archived.defaults.get(name, _REQUIRED) for name in names}
@@ -51,7 +51,7 @@ def _defaults_of(target: Any, archived: Function) -> dict[str, Any]:
 
 
 def _is_default(var: Var, default: Any) -> bool:
-    """TorchScript repeats a number for each dimension."""
+    """Also true for a list that repeats the default, as TorchScript makes for each dimension."""
     return var.equals(default) or (
         isinstance(var.constant, list)
         and bool(var.constant)
@@ -104,7 +104,7 @@ def _replace_call(op: Op, replacements: Replacements) -> list[Op] | None:
     (function,) = op.callees
     # In a module's method, constant tensors can become buffers.
     must_inline = _holds_tensors(function.body)
-    # Only a copy of a layer's hook takes a module, and no function that is compiled again could.
+    # Only a copy of a layer's hook takes a module. Such a function could not be scripted again.
     must_inline |= any(var.type.cls and var.type.cls.is_module for var in function.body.inputs)
     if not must_inline and not function.qualified_name.startswith("torch."):
         return None

@@ -1,4 +1,4 @@
-"""A trace holds float32's number for `torch.finfo(x.dtype).min`, which overflows in a cast."""
+"""Restores `torch.finfo(x.dtype).min` and `.max`, whose float32 values overflow after a cast."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torchshim.migrate.decompile.rewrites.simplification import drop_dead_code
 
 
 def _extreme(var: Var) -> float | None:
-    """Its number, if that is float32's largest or smallest, even if a trace made a tensor of it."""
+    """Its value if that is float32's largest or smallest, even when wrapped in a tensor."""
     while (op := var.made_by("aten::to", "aten::detach", "aten::lift_fresh")) is not None:
         var = op.inputs[0]
     value = var.constant

@@ -1,4 +1,4 @@
-"""TorchScript has one kind of loop, with a count and a condition. This gives Python's kinds."""
+"""Turns TorchScript's one kind of loop, with a count and a condition, into `for` or `while`."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def restore_loops(program: Program) -> None:
 
 
 def _lengths(count: Var) -> list[Op]:
-    """The lengths of lists of which a count is the least."""
+    """The `len` calls on lists whose minimum is this count, as for `zip`. Empty if it is not."""
     shortest = count.made_by("prim::min")
     listed = shortest.inputs[0].made_by("prim::ListConstruct") if shortest else None
     counts = listed.inputs if listed else [count]
@@ -115,7 +115,7 @@ def _iterate_lists(program: Program, block: Block, loop: Op, head: Op, readers: 
     wanted = [("aten::__getitem__", [identity(each), index]) for each in lists]
     if not lists or [(op.kind, list(map(identity, op.inputs))) for op in reads] != wanted:
         return
-    # TorchScript takes the length once, and Python at every step.
+    # TorchScript reads the length once and Python at every step, so the lists must not change.
     if not set(measured) <= set(block.ops):
         return
     span = Block([], block.ops[min(map(block.ops.index, measured)) : block.ops.index(loop) + 1], [])

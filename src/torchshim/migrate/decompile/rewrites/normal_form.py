@@ -89,7 +89,8 @@ def freeze_constant_lists(function: Function) -> None:
 
 def normalise(program: Program) -> None:
     for cls in program.classes:
-        # Only the top module's hooks are run from outside. Callers hold copies of the others.
+        # Keep only the top module's hooks. A submodule's hooks are already compiled into its
+        # callers.
         if cls is not program.root.cls:
             for _, name in cls.hooks:
                 cls.methods.pop(name, None)

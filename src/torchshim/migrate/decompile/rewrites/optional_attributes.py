@@ -22,7 +22,7 @@ def _declared_types(var: Var) -> list[Type]:
 
 
 def _narrowed(var: Var) -> _Attribute | None:
-    """The attribute on its path that it takes for a narrower type than the declared one."""
+    """The attribute on its path that is used with a narrower type than it declares."""
     for length, type in enumerate(_declared_types(var), 1):
         is_narrower = length < len(var.path) or var.type.kind != type.kind
         if var.root and type.kind in ("Optional", "Union", "Any") and is_narrower:

@@ -41,7 +41,7 @@ def _passes_on(op: Op) -> bool:
 
 
 def _successors(program: Program) -> Flows:
-    """For each int, those that may be as large."""
+    """For each int, the ints that are computed from it and may be as large."""
     found: Flows = collections.defaultdict(list)
     computed = ((var, op.outputs[0]) for op in filter(_passes_on, program.ops) for var in op.inputs)
     passed = (edge for function in program.functions for edge in flows(program, function))
@@ -55,7 +55,7 @@ def _successors(program: Program) -> Flows:
 
 
 def _sizes(ops: list[Op]) -> set[Var]:
-    """The values that are a tensor's size, as the items of a loop over its shape are."""
+    """The values that are tensor sizes, including the items of a loop over a shape."""
     found = {var for op in ops for var in op.outputs if is_size(var)}
     for op in ops:
         if op.head and all(var.type.kind == "List" and var in found for var in op.head.inputs):

@@ -30,14 +30,17 @@ def module_methods(program: Program) -> list[tuple[Class, Function]]:
 
 
 def is_baked(program: Program, method: Function, op: Op, *words: str) -> bool:
-    """Whether the archive leaves open that the author wrote the operator's constant."""
+    """Whether the constant may come from tracing or freezing, and not from the author's code."""
     if op.source is not None and is_authored(op.source):
         return program.is_frozen and not any(word in op.source.text for word in words)
     return method.is_traced or (op.source is not None and not op.source.file.startswith("code/"))
 
 
 def own_tensor(cls: Class, method: Function, device: torch.device) -> Var:
-    """One that shows where `.to()` has put the module. A child's would go with that child."""
+    """A tensor of this module whose device and dtype follow `.to()`. Adds one if there is none.
+
+    A child's tensor will not do, since the user may move or replace that child.
+    """
     # State has the dtype and the device of whatever was last assigned to it.
     ops = (op for each in cls.methods.values() for op in each.body.walk())
     state = {op.name for op in ops if op.kind == "prim::SetAttr"}
@@ -51,7 +54,7 @@ def own_tensor(cls: Class, method: Function, device: torch.device) -> Var:
 
 
 def _needed_on_the_cpu(method: Function) -> set[Var]:
-    """The lengths that some operators take only there, and all that they are computed from."""
+    """The arguments that must be on the CPU, such as lengths, and all that they come from."""
     found: set[Var] = set()
     for op in reversed(list(method.body.walk())):
         if op.operator is not None and not found.isdisjoint(op.outputs):

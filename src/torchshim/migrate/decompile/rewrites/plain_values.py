@@ -1,6 +1,6 @@
 """Finds where Python's own tuples, strings and dict views will do, for `operators.plain`.
 
-The spellings are right without this pass, only longer.
+Without this pass, the generated code is correct but longer.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def _stays_unchanged(program: Program, block: Block, first: Op, last: Op) -> boo
 
 
 def _view_dicts(program: Program, function: Function) -> None:
-    """Writes `table.items()` for its copy in a list, where the copy is read once and at once."""
+    """Writes `table.items()` for `list(table.items())`, if read once before the dict changes."""
     readers, loops = users(function.body), {op.head: op for op in function.body.walk()}
     for block in function.body.nested():
         for op in block.ops:

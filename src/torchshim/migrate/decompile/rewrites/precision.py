@@ -45,7 +45,7 @@ _EXACT_WHEN_ROUNDED_FIRST = traits.kinds("to zeros ones new_zeros new_ones")
 
 
 def keep_plain_tensors_precise(program: Program) -> None:
-    """Casting the source left a tensor alone unless it was a parameter or a buffer."""
+    """As in the source, casts must not round tensors that are neither parameters nor buffers."""
     reassigned = {op.name for op in program.ops if op.kind == "prim::SetAttr"}
     for cls in program.classes if not program.is_frozen else ():
         for module in cls.instances[:1] if cls.is_module else ():
@@ -83,7 +83,7 @@ def _is_activation(var: Var, wide: set[Hashable]) -> bool:
 
 
 class _Plan:
-    """`baked` has the position of the float32 that each such operator holds."""
+    """Decides where to cast. `baked` maps operators to the position of their float32 constant."""
 
     def __init__(self, program: Program) -> None:
         methods = [method for _, method in module_methods(program)]
@@ -101,7 +101,7 @@ class _Plan:
                 lines[op] = op.source and (method.qualified_name, number, op.source)
         starts = self._starts(program)
         if program.is_frozen:
-            # The weights of a norm that is given a wide tensor were cast for it.
+            # If a norm's input is wide, the source had widened its weights too, so they stay wide.
             wide = Precision(program).wide(starts)
             norms = (
                 op for op in program.ops if op.kind in traits.NORMALISE and op.inputs[0] in wide
@@ -129,15 +129,16 @@ class _Plan:
         of_layers = [each for op, group in self.groups.items() if is_layer(op) for each in group]
         mixed = (group for group in self.groups.values() if any(o.var not in wide for o in group))
         tolerant = precision.rounded_anyway([*of_layers, *(o for group in mixed for o in group)])
-        # A cast of what is wide already, on the way into a layer, is the author's cast back. So is
-        # the same line in another module of that class. `to` with a layout is only a move.
+        # Casting a value that is already wide, on its way into a layer, must be the author's cast
+        # back to the model's dtype. So is the same line in another module of that class. `to` with
+        # a layout only moves a tensor.
         named = (op for op in self.baked if op.kind == "aten::to" and "layout" not in op.arguments)
         casts = [op for op in named if op.inputs[0] in wide]
         back = {lines[op] or op for op in casts if op.outputs[0] in tolerant}
         self.narrow = {op.outputs[0] for op in casts if (lines[op] or op) in back}
         wide = precision.wide(starts, self.narrow)
-        # A sum with an activation is no more precise than that is. Rounding it once saves a cast
-        # in each later block, since a residual connection would carry the wide dtype on.
+        # A sum is no more precise than the activation that it includes. Rounding it once saves a
+        # cast in each later block, since a residual connection would carry the wide dtype on.
         tolerant = precision.rounded_anyway(of_layers)
         sums = (var.made_by("aten::add") for var in tolerant & wide if isinstance(var, Var))
         mixing = [op for op in sums if op and any(_is_activation(v, wide) for v in op.inputs)]
@@ -164,7 +165,7 @@ class _Method:
         return self.preamble[is_wide].outputs[0]
 
     def cast(self, var: Var, like: Var | None, user: Op, result: Var) -> Op:
-        """To the dtype of `like`, or else to that of the model."""
+        """Casts `var` to the dtype of `like`, or to the model's dtype if that is None."""
         # The items of a list are cast where it is made, and there `like` may not exist yet.
         is_packing = user not in self.plan.groups
         if like is not None and (not is_packing or like.is_constant or like in user.inputs):
@@ -187,7 +188,7 @@ class _Method:
         self.casts.setdefault(user, []).append(cast)
 
     def reconcile(self, op: Op, group: list[Operand]) -> None:
-        """None of these casts does anything in the dtype that the model was saved in."""
+        """Casts operands to one dtype. The casts are no-ops until the model itself is cast."""
         wide = [operand.var for operand in group if operand.var in self.plan.wide]
         like = None if is_layer(op) else dtype_giver(op) or next(iter(wide), None)
         is_wide = like in wide

@@ -97,7 +97,7 @@ def merge_repeated_calls(program: Program) -> None:
     calls = call_sites(program)
     below = [module.cls for _, module in program.root.named_modules()][1:]
     equality = Equality(program)
-    # Children first, since their names for their methods are part of their parents' code.
+    # Children first, because a parent's code includes the names of the methods that it calls.
     for cls in dict.fromkeys(reversed(below)):
         first_of: dict[Hashable, str] = {}
         for name in [name for name in cls.methods if re.fullmatch(r"forward\d*", name)]:

@@ -2,7 +2,7 @@
 
 A trace stores each Python number as a tensor without dimensions. A float64 one promotes an integer
 tensor, or another without dimensions, further than a Python float would. So a float is restored
-only beside a tensor that is known to be floating and to have a dimension, or where a float64 result
+only if the other operand is known to be floating and to have a dimension, or if a float64 result
 would make a later layer fail.
 """
 
@@ -27,7 +27,7 @@ class _Restoration:
         self.facts = TensorFacts()
         self.weighted: set[Var] = set()
         self.changed: set[Var] = set()
-        self.arguments: set[Var] = set()  # the caller's, which no cast in the program has reached
+        self.arguments: set[Var] = set()  # the top module's inputs, before any cast
 
     def number(self, var: Var, beside: Var, result: Var) -> Var | None:
         """The Python number that may stand for an operand."""
@@ -74,7 +74,7 @@ class _Restoration:
 
 
 def _dtypes(program: Program) -> set[torch.dtype]:
-    """Those that it casts to, and those of its modules' tensors and its larger constants."""
+    """The dtypes of the program's casts, and of its tensors that have dimensions."""
     ops = list(program.ops)
     codes = (op.arguments["dtype"].constant for op in ops if "dtype" in op.arguments)
     fields = (v for cls in program.classes for each in cls.instances for v in each.fields.values())

@@ -47,7 +47,7 @@ def _is_quantized(op: Op) -> bool:
 
 
 def _names(op: Op) -> list[str]:
-    """What to call each of the operator's first inputs, if it is a setting."""
+    """An attribute name for each of the operator's leading inputs that may be a setting."""
     if _is_quantized(op):
         names = (name.removeprefix("output_") for name in op.arguments)
         return [name.replace("Y_", "").removesuffix("_i") for name in names]

@@ -1,7 +1,7 @@
-"""Lets each module of a trace reach the layers and weights that it shares through itself.
+"""Makes each traced module reach its shared layers and weights through its own attributes.
 
-Torch's tracer reads a shared thing from one of its holders, and passes it to the others as an
-argument. Of a shared layer, the other holders keep only a twin that has no code.
+Torch's tracer reads a shared layer or weight from one module that holds it, and passes it to the
+others as an argument. For a shared layer, those others keep only a "twin": a copy without code.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ Path = tuple[str, ...]
 
 
 def _is_twin(idle: Instance, layer: Instance) -> bool:
-    """Whether it has no code, and otherwise is what the layer is, down to the very tensors."""
+    """Whether `idle` has no code, but has the layer's class name, mode and very same tensors."""
 
     def is_same(ours: Any, theirs: Any) -> bool:
         if isinstance(ours, Instance) and isinstance(theirs, Instance):
@@ -52,7 +52,7 @@ def _share(holder: Instance, name: str, layer: Instance, type: Type) -> bool:
 
 
 def _own_path(module: Instance, var: Var, value: Any) -> Path | None:
-    """The nearest member that holds the value. Of several twins, a namesake is taken first."""
+    """The nearest member that holds the value. Among twins, the same name wins."""
     members = sorted(_members(module), key=lambda m: (len(m[0]), m[0][-1:] != var.path[-1:]))
     for path, holder in members:
         is_layer = isinstance(value, Instance) and _share(holder, path[-1], value, var.type)

@@ -1,4 +1,4 @@
-"""Decides what constants decide, and drops what nothing reads."""
+"""Constant folding and dead code elimination."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _decided(op: Op) -> Var | None:
 
 
 def _merge_equal_results(op: Op, replacements: Replacements) -> bool:
-    """Drops each output of a branch that is one value from outside, or repeats another output."""
+    """Drops each branch output that is the same outer value on both sides, or is a duplicate."""
     inside = {var for block in op.blocks for inner in block.ops for var in inner.outputs}
     seen: dict[object, Var] = {}
     kept = []
@@ -136,7 +136,7 @@ def keep_carried(loop: Op, kept: list[int]) -> None:
 
 
 def _live(body: Block) -> set[Var | Op]:
-    """The operators that act, and all that they need."""
+    """The outputs, the operators with side effects, and everything that those depend on."""
     needs: dict[Var | Op, list[Var | Op]] = {}
     pending: list[Var | Op] = [*body.outputs]
 

@@ -24,7 +24,7 @@ _ON_INTS = {
 
 
 class _Conversion:
-    """Converts one traced function, and through its calls those that only it calls."""
+    """Converts one traced function, and the functions that only it calls."""
 
     def __init__(self, function: Function, private: dict[Op, Function]) -> None:
         self.function, self.private = function, private

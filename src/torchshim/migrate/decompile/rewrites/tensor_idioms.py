@@ -16,7 +16,7 @@ _UNIQUE_DEFAULTS = {"sorted": True, "return_inverse": False, "return_counts": Fa
 
 
 def _reflected(first: Op, second: Op) -> str | None:
-    """A number's own operators know no tensors, so TorchScript turns them round."""
+    """Recognises `n / x` and `n - x`, which TorchScript compiles with the tensor first."""
     if second.inputs[:1] != first.outputs or len(first.inputs) != 1 or len(second.inputs) < 2:
         return None
     number, *options = second.inputs[1:]

@@ -22,7 +22,7 @@ _SHOWN = 4
 
 
 def _beside(member: Var, name: str) -> Var:
-    """Another member of the module that has this one."""
+    """The member `name` of the module that owns `member`."""
     assert member.root is not None
     type = BOOL if name == "training" else TENSOR
     return reached(member.root, (*member.path[:-1], name), type)
@@ -35,7 +35,7 @@ def _is_in_mode(flag: Var, is_training: bool) -> bool:
 
 
 def _while_training(flag: Var, ops: list[Op], value: Var | None = None, name: str = "") -> Op:
-    """A branch that runs the operators in training, and gives the value then and otherwise zero."""
+    """A branch that runs `ops` and gives `value` in training, and gives zero in evaluation."""
     given = [] if value is None else [value]
     blocks = [Block([], ops, given), Block([], [], [constant(0.0) for _ in given])]
     return Op("prim::If", [flag], [Var(FLOAT, name) for _ in given], blocks)
@@ -51,7 +51,7 @@ def _is_stale_vector(op: Op) -> bool:
 
 
 class _Modes:
-    """For one traced method."""
+    """Makes the operators of one traced method follow `self.training`."""
 
     def __init__(self, method: Function) -> None:
         self.own_flag = reached(method.body.inputs[0], ("training",), BOOL)
@@ -65,7 +65,7 @@ class _Modes:
         self.moved: set[Op] = set()
 
     def count_batches(self, op: Op, flag: Var, counter: Var, was_training: bool) -> list[Op]:
-        """What a batch norm does in training beside its operator."""
+        """The operators with which a batch norm updates its batch counter in training."""
         if was_training and counter.path not in self.counting:
             return []
         self.moved.update([self.counting.pop(counter.path)] if was_training else [])
@@ -123,7 +123,7 @@ class _Modes:
 
 
 def _is_idle_dropout(program: Program, op: Op) -> bool:
-    """Whether it was traced in evaluation mode, where its result is its very input."""
+    """Whether it is dropout that was traced in evaluation, where it returns its input itself."""
     if "dropout" in op.kind:
         arguments = op.arguments
         return (
@@ -140,7 +140,7 @@ def _is_idle_dropout(program: Program, op: Op) -> bool:
 
 
 def _is_ambiguous(program: Program, op: Op, readers: Readers) -> bool:
-    """A trace shows dropout's result also where the source used the value before dropout."""
+    """Whether some reads of this dropout's result may have read its input in the source."""
     reads = (user for var in op.outputs for user in readers[var])
     is_shared = sum(getattr(user, "kind", "") != "aten::size" for user in reads) > 1
     if not is_shared or is_authored(op.source) or not _is_idle_dropout(program, op):

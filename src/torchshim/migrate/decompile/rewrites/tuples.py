@@ -64,5 +64,5 @@ class _Sizes:
 
 
 def keep_tuples(function: Function) -> bool:
-    """Returns whether it may have left a list that nothing reads."""
+    """Returns whether it replaced any operator, which may have left an unused list."""
     return rewrite(function.body, _Sizes(function).rule)

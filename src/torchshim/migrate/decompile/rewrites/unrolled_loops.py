@@ -65,14 +65,15 @@ def _item_name(container: _Container) -> str:
 
 
 class _Loop:
-    """The loop that would run two neighbouring segments, if they repeat each other."""
+    """A candidate loop for two consecutive segments of operators, valid if they match."""
 
     def __init__(self, container: _Container, position: int, first: list[Op]) -> None:
         self.container, self.position = container, position
         self.made = {var for op in first for var in op.outputs}
         self.items: dict[_Container, Var] = {}
         self.counters: dict[str, Var] = {}
-        # By the value that the first segment reads and the one that it leaves for the second.
+        # Keyed by the value that the first segment reads, and the value that it passes to the
+        # second.
         self.carried: dict[tuple[Hashable, Var], tuple[Var, Var]] = {}
         self.matching = Matching(self.outside)
 
@@ -101,7 +102,7 @@ class _Loop:
         return None
 
     def shape(self, first: list[Op]) -> list[Hashable]:
-        """What each value from outside stands for, in terms that hold for any two segments."""
+        """The role of each outer value, in a form that is comparable between pairs of segments."""
         places = {var: n for n, var in enumerate(var for op in first for var in op.outputs)}
         roles: dict[Var, Hashable] = {
             **{var: holder for holder, var in self.items.items()},
@@ -113,7 +114,7 @@ class _Loop:
 
 
 class _Run(NamedTuple):
-    """Segments that repeat each other, and the loop for each one and the next."""
+    """Consecutive matching segments, with the `_Loop` for each adjacent pair."""
 
     start: int
     segments: list[list[Op]]
@@ -125,7 +126,7 @@ class _Run(NamedTuple):
 
 
 def _stays_inside(first: list[Op], second: list[Op], readers: Readers) -> bool:
-    """Whether only the next segment reads what a segment leaves."""
+    """Whether the first segment's results are read only inside these two segments."""
     both = Block([], first + second, [])
     inside = {*both.walk(), *both.nested()}
     return all(inside.issuperset(readers[var]) for op in first for var in op.outputs)
@@ -166,7 +167,7 @@ def _head(run: _Run) -> tuple[Op, list[Var]]:
 
 
 def _roll(program: Program, run: _Run, readers: Readers) -> tuple[list[Op], dict[Var, Var]]:
-    """The loop's operators, and the replacements for what the last segment left."""
+    """The loop's operators, and the replacements for the last segment's results."""
     loop, body, last = run.loops[0], run.segments[1], run.segments[-1]
     columns = zip(*(Block([], segment, []).walk() for segment in run.segments), strict=True)
     for column in columns:
@@ -204,7 +205,7 @@ def _first_uses(block: Block) -> dict[_Container, dict[int, int]]:
 
 
 def _find_runs(block: Block, readers: Readers) -> dict[int, _Run]:
-    """Runs that do not overlap, by their starts. Outer containers are served first."""
+    """Runs that do not overlap, by their starts. Outer containers take priority."""
     found, taken = dict[int, _Run](), set[int]()
     for container, uses in sorted(_first_uses(block).items(), key=lambda item: len(item[0].path)):
         total = len(container.cls.positions)

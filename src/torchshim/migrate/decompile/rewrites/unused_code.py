@@ -14,7 +14,7 @@ def _keep_only(program: Program, entries: list[Function]) -> None:
 
 
 def drop_unused_code(program: Program) -> None:
-    """That is the code of stock layers, and the functions that no method calls."""
+    """Drops the code of stock layers, and the functions that no method calls."""
     modules = program.root.named_modules(into_layers=False)
     written = {module.cls for _, module in modules if module.layer is None}
     for _, module in program.root.named_modules():
@@ -24,12 +24,12 @@ def drop_unused_code(program: Program) -> None:
 
 
 def drop_other_methods(program: Program) -> None:
-    """What an export never calls must not be a reason to refuse it."""
+    """For an export, drops the methods that it never calls, so they cannot cause a refusal."""
     if program.exported_method is None:
         return
     root = program.root.cls
     names = [program.exported_method, *(name for _, name in root.hooks)]
-    # Python calls these itself: those of an object such as `__lt__`, and a layer in a Sequential.
+    # Python calls these implicitly: an object's `__lt__` and so on, and a Sequential's layers.
     implicit = [
         function
         for cls in program.classes

@@ -120,7 +120,7 @@ def match_encoder_layer(name: str, instance: Instance, expression: Expression) -
 
 
 def _settings(instance: Instance, expression: Expression) -> tuple[Settings, bool]:
-    """What the layer must have been built with if it is a stock one, and whether it drops."""
+    """The layer's settings, assuming that it is a stock one, and whether its dropout is on."""
     fields = instance.fields
     widths = {
         key: fields[name].shape[-1]

@@ -1,7 +1,8 @@
 """Follows where a traced attention layer keeps its batch, heads and steps, through all its views.
 
-A size that depends on the input is a prime that no constant can reach. Sizes are only multiplied
-and divided exactly, so two of them are equal numbers only if they are equal for every input.
+Each size that depends on the input is modelled as a prime that is larger than any constant. Sizes
+are only multiplied and divided exactly, so two of them are equal numbers only if they are equal for
+every input.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ BATCH, QUERIES, KEYS = 2**89 - 1, 2**107 - 1, 2**127 - 1
 
 
 class Factor(NamedTuple):
-    """One index into a tensor. Without a name, the tensor is the same all along it."""
+    """One index into a tensor. An empty name means that the tensor is broadcast along it."""
 
     name: str
     size: int

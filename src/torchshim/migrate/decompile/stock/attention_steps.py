@@ -1,7 +1,7 @@
 """Checks that a trace computes multi-head attention, however it arranges the tensors on the way.
 
-Each release of torch uses other views. So each tensor gets the stage of the computation that it
-holds and its layout, and each operator must lead from one stage to the next.
+Each release of torch uses other views. So each tensor is labelled with its stage in the computation
+and its layout, and each operator must lead from one stage to the next.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class Held(NamedTuple):
 
 
 class Mask(NamedTuple):
-    """`name` is the parameter of `nn.MultiheadAttention.forward` that an argument is taken for."""
+    """One way to read an argument: as the mask `name` of `nn.MultiheadAttention.forward`."""
 
     name: str
     is_per_head: bool = False
@@ -241,5 +241,5 @@ class AttentionSteps:
 
 
 def projected_argument(value: Any) -> Any:
-    """A layer whose batch comes first turns each argument before it projects it."""
+    """Looks through the transpose that a `batch_first` layer applies before its projections."""
     return (operands(value, "transpose") or [value])[0]

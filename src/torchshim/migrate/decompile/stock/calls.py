@@ -15,9 +15,8 @@ class StockCall(NamedTuple):
     """How `forward` does the work of one method.
 
     `arguments` holds constants, the method's `Argument`s and tuples of those. `gives` names the
-    tensors that `forward` returns, in its nested tuples, and `returned` picks from those names
-    what the method returns, also in nested tuples and with None for nothing. Without `gives`, both
-    return the same.
+    tensors that `forward` returns, in the same nested tuples. `returned` arranges those names, or
+    None, into the method's result. Without `gives`, the method returns what `forward` does.
     """
 
     arguments: tuple[Any, ...]
@@ -26,7 +25,7 @@ class StockCall(NamedTuple):
 
 
 def passing_on(method: Function) -> StockCall:
-    """The call that differs from the method's in nothing but the name."""
+    """The call that passes the method's arguments to `forward` unchanged."""
     return StockCall(tuple(map(Argument, range(len(method.body.inputs) - 1))))
 
 

@@ -34,7 +34,7 @@ _RENAMED = {
     "_LinearWithBias": "Linear",
     "NLLLoss2d": "NLLLoss",
 }
-# One number stands for all of these, where they are equal.
+# These settings can be one number if all dimensions have the same value.
 _PER_DIMENSION = {"kernel_size", "stride", "padding", "output_padding", "dilation", "output_size"}
 _EMPTY = inspect.Parameter.empty
 _RECURRENT = {
@@ -56,7 +56,7 @@ _PARAMETERS = {
 
 
 def stock_name(cls: Class) -> str | None:
-    """The layer in `torch.nn` that a class is named after, which proves nothing."""
+    """The name of the `torch.nn` layer that a class is named after. Its code may still differ."""
     name = _RENAMED.get(cls.name, cls.name)
     found = vars(nn).get(name)
     is_layer = isinstance(found, type) and issubclass(found, nn.Module)

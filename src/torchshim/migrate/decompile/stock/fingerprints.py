@@ -35,8 +35,9 @@ def digest(value: object) -> str:
 class Fingerprint:
     """The code that a layer's `forward` may run, apart from the `forward` of its children.
 
-    The layer's settings were compiled into its methods, so `structure` leaves out the constants
-    of those, which are in `constants`. It does cover the constants of functions.
+    The layer's settings were compiled into its methods as constants. So the methods' constants are
+    listed in `constants`, and left out of the digest `structure`. The digest does cover the
+    constants of the functions that they call.
     """
 
     structure: str = ""
@@ -174,7 +175,10 @@ class Fingerprints:
         return self._functions[key]
 
     def named_function(self, name: str, function: Function, *, is_saved_alone: bool = False) -> str:
-        """Covers the names by which it is called. Saving a function alone gives it a `self`."""
+        """A digest that also covers the function's name and parameter names.
+
+        A function that was saved by itself has an extra `self`, which is skipped.
+        """
         found = Fingerprint()
         listing = _Listing(self, found, None)
         listing.block(function.graph, skipped=is_saved_alone)

@@ -1,9 +1,9 @@
-"""Looks scripted code up among that which releases of torch compile for their own.
+"""Looks up scripted code in tables of what each torch release compiles for its own layers.
 
-`tools/known_code/generate.py` writes the two tables. For each class, that of the layers lists
-templates: which `slots` among the code's constants hold which attribute of the layer, which
-constructor arguments are `free` to have any value, and the digests of all the rest. The table of
-functions has only digests. Beside each digest stand the first and last release that give it.
+`tools/known_code/generate.py` writes the two tables. The table of layers lists templates for each
+class. A template has `slots` (which of the code's constants hold which attribute of the layer),
+`free` (the constructor arguments that may have any value), and digests of all the rest. The table
+of functions has only digests. Each digest comes with the first and last release that give it.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def _table(path: Path) -> dict[str, Any]:
 
 
 def flat_arguments(layer: Layer) -> Iterator[tuple[str, Any]]:
-    """A layer among them gives its class's name, and its own arguments under dotted names."""
+    """The arguments, with a nested layer as its class name and its own under dotted names."""
     for key, value in layer.arguments.items():
         yield key, value.name if isinstance(value, Layer) else value
         if isinstance(value, Layer):
@@ -47,7 +47,7 @@ def flat_arguments(layer: Layer) -> Iterator[tuple[str, Any]]:
 
 
 def holds(constant: Any, stock: nn.Module, attribute: str) -> bool:
-    """TorchScript makes a list of a tuple, and of a number that stands for each dimension."""
+    """Whether the constant equals the attribute. A list may stand for a tuple or one number."""
     try:
         value = DERIVED.get(attribute, operator.attrgetter(attribute))(stock)
     except AttributeError:
@@ -62,7 +62,7 @@ def holds(constant: Any, stock: nn.Module, attribute: str) -> bool:
 def fixed_digest(
     code: Fingerprint, layer: Layer, slots: Collection[int], free: Collection[str]
 ) -> str:
-    """Covers all that a template does not leave open."""
+    """A digest of everything but the template's slots and free arguments."""
     constants = [each for index, each in enumerate(code.constants) if index not in slots]
     prefixes = tuple(f"{key}." for key in free)
     arguments = [pair for pair in flat_arguments(layer) if not f"{pair[0]}.".startswith(prefixes)]

@@ -32,7 +32,7 @@ _MATCHERS = {
     "MultiheadAttention": match_attention,
     "TransformerEncoderLayer": match_encoder_layer,
 }
-# A trace that never called one of these has lost none of the settings that decide its results.
+# For these layers, the weights determine every setting that affects the results.
 _KNOWN_WITHOUT_CODE = re.compile(
     "Linear|Bilinear|Embedding|PReLU|Identity|Tanh|Sigmoid|Softsign|LogSigmoid|ReLU|ReLU6|SELU|"
     "SiLU|Mish|Hardswish|Hardsigmoid"
@@ -77,10 +77,11 @@ class _Prover:
         matches = {each.name: matcher(name, instance, Expression(each)) for each in methods}
         first, *others = matches.values()
         require(all((m.settings, m.training) == (first.settings, first.training) for m in others))
-        # It may be meant to drop, or to normalise by the batch, in evaluation too.
+        # Training behaviour in a module that was saved in evaluation mode may be deliberate.
         require(instance.training or not first.training)
         if first.training is not None or _RANK_DEPENDENT.fullmatch(name):
-            # In a script, or in an author's own class, it may be meant to be as it is.
+            # In a script or an author's own class, the fixed mode or missing check may be
+            # deliberate.
             require(is_library(instance.cls) and not instance.cls.constants)
         layer = fitting_layer(name, instance, first.settings)._replace(guess=first.guess)
         calls = {key: match.call for key, match in matches.items()}

@@ -57,7 +57,7 @@ def _has_stock_interface(root: Instance, finding: Finding) -> bool:
 
 
 def _misused(program: Program, findings: Findings, classes: set[Class]) -> Iterator[Class]:
-    """Those of `classes` that cannot be replaced while the code of all others stays."""
+    """The classes among `classes` that other code uses in a way that a stock layer cannot serve."""
     kept = [function for function in program.functions if function.owner not in classes]
     for use in set(uses_in(program, kept)):
         instances = use.cls.instances if use.cls in classes else ()

@@ -1,4 +1,4 @@
-"""Hands each layer with weights its operator back, in a trace of ours that is one flat graph."""
+"""In a torchshim trace that is one flat graph, turns operators back into calls of layers."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ def _is_zeros(value: Any, leading: list[Any]) -> bool:
 def _given_state(states: list[Any], leading: list[Any]) -> tuple[Any, ...]:
     """The argument of `forward` that holds the initial state, if there is one.
 
-    `leading` are the state's sizes but the last, with the operands of `size` for the batch.
+    `leading` lists the state's sizes but the last. The batch size is given as `[tensor, dim]`.
     """
     if all(_is_zeros(state, leading) for state in states):
         # A cell of a wider dtype would widen the results.
@@ -70,7 +70,7 @@ def _tensors_of(result: Any) -> list[Any]:
 
 
 def _returned(result: Any, names: list[str]) -> Any:
-    """The names in the result's nested tuples. It uses them up."""
+    """Arranges the names into the result's nested tuples, popping them from `names`."""
     if isinstance(result, tuple):
         return tuple(_returned(item, names) for item in result)
     return names.pop(0)
@@ -106,7 +106,7 @@ def match_recurrent(name: str, instance: Instance, expression: Expression) -> Ma
 
 
 def _shape(value: Any) -> Any:
-    """A value as nested tuples, whatever was computed in place."""
+    """A value as nested tuples, ignoring which intermediate results were computed in place."""
     if isinstance(value, Term):
         require(not (value.in_place and isinstance(value.operands[0], (Argument, Part, Own))))
         name = value.name.removeprefix("unsafe_")
@@ -138,7 +138,7 @@ def _cell_results(kind: str, projected: Any, recurrent: Any, states: list[Any]) 
 
 
 def match_cell(name: str, instance: Instance, expression: Expression) -> Match:
-    """A trace holds the operators inside a cell."""
+    """Matches the cell's individual operators, since a trace records those and not the cell."""
     require(len(expression.terms) <= _LONGEST_CELL)
     result, settings = expression.result, _sizes(instance, "", _gates(name))
     maps = [term.operands for term in expression.terms if term.name == "linear"]

@@ -113,7 +113,7 @@ def candidates(name: str, instance: Instance, layers: Layers) -> Iterator[Settin
 
 
 def has_stock_parameters(method: Function, stock: nn.Module) -> bool:
-    """An older torch had fewer optional ones."""
+    """Whether its defaults match the stock `forward`, which may have gained optional parameters."""
     declared = list(inspect.signature(stock.forward).parameters.values())
     own = [method.defaults.get(var.hint, inspect.Parameter.empty) for var in method.body.inputs[1:]]
     are_optional = all(each.default is not each.empty for each in declared[len(own) :])
@@ -130,7 +130,7 @@ def _described(value: Any, tensors: Mapping[str, Tensor]) -> Any:
 
 
 def _is_same(archived: Any, stock: Any) -> bool:
-    """Tied tensors have several names."""
+    """Compares two results of `_described`. A tied tensor in the archive may have more names."""
     if isinstance(archived, list) and isinstance(stock, list):
         return len(archived) == len(stock) and all(map(_is_same, archived, stock))
     if isinstance(archived, set) and isinstance(stock, set):

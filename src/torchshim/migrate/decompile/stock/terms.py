@@ -46,7 +46,7 @@ class Own:
 
 @dataclass
 class Term:
-    """Result number `index` of an ATen operator. `name` lacks the mark of working in place."""
+    """Result number `index` of an ATen operator. `name` has no trailing underscore."""
 
     name: str
     arguments: dict[str, Any]

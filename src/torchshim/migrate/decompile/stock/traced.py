@@ -104,7 +104,7 @@ _PAD_MODES = {
 
 
 class Match(NamedTuple):
-    """`training` is the flag that the trace fixed, if the layer has a use for one."""
+    """A recognised trace. `training` is the mode that it fixed, or None if that has no effect."""
 
     settings: Settings
     call: StockCall
@@ -169,7 +169,7 @@ def _convolution(reading: _Reading) -> None:
 
 
 def _batch_norm(reading: _Reading) -> None:
-    """Without a momentum, it passes 0 unless it counts the batch, and then 1 over that count."""
+    """With `momentum=None`, the layer passes 0 in evaluation and 1 / batch count in training."""
     momentum, counter = reading.left["momentum"], reading.instance.fields.get("num_batches_tracked")
     if not reading.settings["track_running_stats"]:
         require(reading.training)
@@ -185,7 +185,7 @@ def _batch_norm(reading: _Reading) -> None:
 
 
 def _is_reciprocal_of_recent(momentum: Any, counter: Any) -> bool:
-    """Checking a trace runs the model up to three more times, on the same counter."""
+    """Whether the momentum is 1 / a recent batch count. A trace's check adds up to three."""
     last = 0 if counter.is_meta or counter.numel() != 1 else int(counter)
     return any(momentum == 1 / count for count in range(max(1, last - 3), last + 1))
 
@@ -261,7 +261,7 @@ _READERS: dict[str, Callable[[_Reading], None]] = {
 
 
 def _as_linear(value: Any) -> Any:
-    """Before `aten::linear`, a trace held its parts."""
+    """Rewrites `addmm` or `matmul`, which old traces hold for a linear layer, as `linear`."""
     bias = None
     if (parts := operands(value, "addmm")) and parts[3:] == [1, 1] and not value.in_place:
         bias, *factors = parts[:3]
@@ -276,7 +276,7 @@ def _as_linear(value: Any) -> Any:
 
 
 def _batched(value: Any) -> Any:
-    """Without the batch dimension that the layer adds to a single sample and removes again."""
+    """Strips the `unsqueeze` and `squeeze` that the layer applies to an unbatched input."""
     outer = operands(value, "squeeze")
     if outer and outer[1:] == [0] and isinstance(inner := outer[0], Term):
         added = operands(inner.arguments.get("input"), "unsqueeze")
@@ -287,7 +287,7 @@ def _batched(value: Any) -> Any:
 
 
 def _formula_input(name: str, result: Any) -> Any:
-    """What a layer without settings or an operator of its own is applied to."""
+    """The input of Identity, Tanhshrink or Softsign, which have no operator of their own."""
     if name == "Identity":
         return result
     if name == "Tanhshrink" and (parts := operands(result, "sub")):
@@ -310,7 +310,7 @@ def match_formula(name: str, instance: Instance, expression: Expression) -> Matc
 def match_operator(name: str, instance: Instance, expression: Expression) -> Match:
     family, rank = _family(name)
     term, settings = expression.result, {}
-    # Of what works in place on the way to the result, only the last operator is explained below.
+    # The checks below allow in-place work only in the last operator and in separate effects.
     changes = (each for each in expression.terms if each.in_place and each is not term)
     require(all(any(each is effect for effect in expression.effects) for each in changes))
     if family == "Linear":

@@ -103,7 +103,7 @@ def _declares_attributes(statements: list[ast.stmt]) -> bool:
 
 
 def _quote_early_annotations(statements: list[ast.stmt]) -> None:
-    """Those that name a later class, one that C++ may register later, or what a method hides."""
+    """Quotes annotations that name a later class, a C++ class, or a name that a method hides."""
     undefined = {each.name for each in statements if isinstance(each, ast.ClassDef)}
     for statement in statements:
         members = statement.body if isinstance(statement, ast.ClassDef) else []
@@ -124,7 +124,7 @@ def _alias(name: str, alias: str) -> ast.stmt:
 def assemble(
     docstring: str, symbols: Symbols, construct: ast.stmt, imports: Sequence[str], has_objects: bool
 ) -> tuple[ast.Module, dict[str, str]]:
-    """Also returns the final name of each symbol, by its id."""
+    """Returns the file's syntax tree, and the final name of each symbol by its id."""
     own = [*(each for symbol in symbols.defined.values() for each in symbol.statements), construct]
     copied, shadowed = _with_library(own), _shadowed(own)
     ending = _ending(has_objects)
@@ -146,7 +146,8 @@ def assemble(
             node.name = renamed[node.name]
     for node in _names(own):
         node.id = node.id.removeprefix("=")
-    # Torch's compiler cannot read an attribute's type from a string, which the import would make.
+    # Torch's compiler cannot read an attribute's type from a string, so
+    # `from __future__ import annotations` is left out if any attribute is declared.
     if has_declarations := _declares_attributes(own):
         _quote_early_annotations(own)
     heading = [

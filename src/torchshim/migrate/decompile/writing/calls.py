@@ -1,4 +1,4 @@
-"""Writes the way to an attribute, and the arguments of a call."""
+"""Writes attribute accesses, and the arguments of calls."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class _Parameter(NamedTuple):
 
 
 def _parameters(program: Program, op: Op) -> list[_Parameter] | None:
-    """Those of the callee, if all that it may be agree on them."""
+    """The callee's parameters, or None unless all possible callees have the same ones."""
     found = [
         [
             _Parameter(

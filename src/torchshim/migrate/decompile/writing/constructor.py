@@ -28,7 +28,7 @@ def _default(values: list[Recipe]) -> Recipe | None:
 
 
 class Constructor:
-    """Takes the recipe of each member of each module. `members` has the code for them all."""
+    """One constructor for several modules. `members` has the code that builds each member."""
 
     def __init__(self, modules: list[dict[str, Recipe]]) -> None:
         self._parameters: dict[str, _Parameter] = {}
@@ -101,7 +101,7 @@ class Constructor:
         return arguments
 
     def arguments(self, position: int) -> tuple[tuple[str, Recipe], ...]:
-        """Those that build the module at this position."""
+        """The arguments that build the module at this position."""
         return tuple(
             (name, each.values[position])
             for name, each in self._parameters.items()

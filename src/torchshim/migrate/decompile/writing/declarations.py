@@ -21,7 +21,7 @@ _MAKE_CONTAINERS = ("prim::ListConstruct", "prim::DictConstruct", "aten::dict")
 
 
 def is_wide(type: Type) -> bool:
-    """Whether a value of it may look like one of a narrower type."""
+    """Whether the compiler might infer a narrower type from a value, as for an optional."""
     return any(part.kind in _WIDE for part in type.parts())
 
 
@@ -43,7 +43,7 @@ def _is_generated(type: Type) -> bool:
 
 
 def attribute_declarations(cls: Class, annotate: Annotate) -> list[ast.stmt]:
-    """A container may be empty by the time that the model is compiled."""
+    """Annotations for attributes whose value, such as an empty list, may not show its type."""
     return [
         ast.AnnAssign(syntax.verbatim(name), annotate(member.type), None, 1)
         for name, member in cls.members.items()
@@ -60,7 +60,7 @@ def _assigned_inside(statements: list[ast.stmt]) -> set[str]:
 
 
 def _defined_by(statement: ast.stmt) -> set[str]:
-    """A name that is assigned in a loop does not outlive it."""
+    """The names that a statement defines. In TorchScript, those from a loop do not outlive it."""
     if isinstance(statement, (ast.For, ast.While)):
         return set()
     inner = (name for body in bodies(statement) for each in body for name in _defined_by(each))

@@ -12,7 +12,7 @@ from torchshim.migrate.decompile.ir import Effect, Op, Type
 
 @dataclass
 class Local:
-    """`hint` is the author's name for it, and `fallback` one that would describe it.
+    """A local variable. `hint` is the author's name for it, and `fallback` a descriptive one.
 
     A local that `is_merged` is assigned in several places. One with a `fixed` name is a parameter.
     """
@@ -37,7 +37,7 @@ class Draft:
     barriers: set[ast.stmt] = field(default_factory=set)
     assertions: set[ast.stmt] = field(default_factory=set)
     ordered: set[ast.expr] = field(default_factory=set)
-    """Comparisons without NaN, of which `not a < b` is `a >= b`."""
+    """Comparisons that cannot involve NaN, so that `not a < b` is `a >= b`."""
     numeric: set[ast.stmt] = field(default_factory=set)
     """Assignments of a number or string to an attribute."""
     tensor_calls: set[ast.AST] = field(default_factory=set)

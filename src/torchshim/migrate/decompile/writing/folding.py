@@ -1,7 +1,7 @@
 """Moves each value that is read once into the statement that reads it, where that is safe.
 
 A value that reads tensors, containers or attributes never moves past a statement that may change
-any, and one that changes any keeps its place among all of those.
+one. A value that changes one never moves past any such read or change.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ class Folder:
         self.statements: list[ast.stmt | None] = []
         self.positions: dict[str, int] = {}
         self.ordered: list[int] = []
-        """The positions of the statements that still stand and have any effect."""
+        """The positions of the statements that have an effect and have not been folded away."""
         self.last_write = self.last_barrier = -1
 
     def width(self, node: ast.AST) -> int:

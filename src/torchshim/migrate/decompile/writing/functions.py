@@ -54,7 +54,7 @@ def _entry_points(cls: Class) -> set[str]:
 
 
 def _widen_results(program: Program) -> None:
-    """A function may give only `None` and declare `Tensor | None`, which its calls still show."""
+    """Restores declared result types, such as `Tensor | None`, from the functions' calls."""
     for op in program.ops:
         if op.kind in ("prim::CallMethod", "prim::CallFunction") and len(op.outputs) == 1:
             for callee in program.callees(op):
@@ -107,7 +107,7 @@ class Functions:
         return definition
 
     def methods(self, cls: Class, identifier: str) -> tuple[list[ast.stmt], list[ast.stmt]]:
-        """Their definitions, and what must follow the class for names that `def` cannot give."""
+        """The methods' definitions, and `setattr` calls for names that `def` cannot spell."""
         definitions: list[ast.stmt] = []
         afterwards = []
         names, entry_points = Names.of_members(cls), _entry_points(cls)

@@ -28,7 +28,7 @@ _ORDERED_OPPOSITES |= {b: a for a, b in _ORDERED_OPPOSITES.items()}
 
 
 def negated(test: ast.expr, draft: Draft) -> ast.expr:
-    """Takes an expression whose value is a bool."""
+    """The negation of a bool expression. It may change `test` in place."""
     match test:
         case ast.UnaryOp(ast.Not(), operand):
             return operand
@@ -107,7 +107,7 @@ def _choice(statement: ast.stmt, folder: Folder) -> ast.stmt | None:
 
 
 def _comprehension(loop: ast.stmt, folder: Folder) -> ast.stmt | None:
-    """For a loop that only fills a container, which nothing has touched since it was made.
+    """A comprehension for a loop that only fills a new, untouched container.
 
     One that skips items stays a loop, since TorchScript has no comprehension with an `if`.
     """

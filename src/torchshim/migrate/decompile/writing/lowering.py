@@ -1,6 +1,7 @@
 """Writes a function's control flow as plain statements, for later steps to tidy.
 
-Each value gets a local of its own. Those that a branch or loop merges are assigned by copies.
+Each value gets a local of its own. A value that a branch or loop merges is assigned by a copy on
+each path.
 """
 
 from __future__ import annotations
@@ -89,7 +90,11 @@ class Lowering:
         return statement
 
     def widens(self, target: Var, source: Var, block: Block | None) -> bool:
-        """An inner block may not widen a variable, so the two then get different names."""
+        """Whether the copy widens the type.
+
+        TorchScript lets no inner block widen a variable, so a source from outside `block` is made
+        to keep a separate name.
+        """
         if not is_wide(target.type) or (target.type == source.type and not source.is_constant):
             return False
         sides = self.read(target), self.read(source)

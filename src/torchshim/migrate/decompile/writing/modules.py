@@ -1,4 +1,4 @@
-"""Writes one class for all modules with equal code. Its constructor takes what they differ in."""
+"""Writes one class for all modules with equal code. Their differences become arguments."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _holds_tensors(type: Type, seen: frozenset[Class] = frozenset()) -> bool:
 
 
 def _is_frozen(module: Instance) -> bool:
-    """Whether it has parameters, and none of them learns."""
+    """Whether it has parameters, and none of them requires grad."""
     learns = {
         value.requires_grad
         for _, each in module.named_modules()
@@ -87,8 +87,9 @@ class Modules:
         for module in dict.fromkeys(each for _, each in root.named_modules(into_layers=False)):
             cls = module.cls
             if module.layer is None and not _is_plain_container(cls) and not _is_empty(cls):
-                # By height, so that no constructor depends on itself. A class without code is
-                # cheap to repeat, and then need not be given its layers.
+                # Group by height in the module tree, so that no constructor depends on itself. A
+                # class without methods is also grouped by its number of layers, so that it can
+                # build them itself.
                 length = 0 if cls.methods else len(module.children)
                 key = equality.of_class(cls), self._height(module), length
                 group = self._groups[module] = groups.setdefault(key, _Group())

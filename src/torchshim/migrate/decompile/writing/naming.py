@@ -74,7 +74,7 @@ def _copies(statement: ast.stmt) -> list[tuple[str, str]]:
 
 
 def _in_reading_order(node: ast.AST, wanted: list[ast.Name]) -> Iterator[ast.Name]:
-    """Those of the wanted names that are operands, and not the owner of a layer."""
+    """The wanted names in source order, without the first parameter, usually `self`."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.Name) and child in wanted and child.id != "%0":
             yield child
@@ -120,7 +120,7 @@ def _suggestions(statements: list[ast.stmt], draft: Draft) -> dict[str, str]:
 
 
 def _variables(statements: list[ast.stmt], draft: Draft) -> dict[str, _Variable]:
-    """Joins the two sides of each copy, unless they conflict or the author told them apart."""
+    """Merges the two sides of each copy, unless they conflict or the author named them apart."""
     conflicts = Liveness(statements, [key for key, local in draft.locals.items() if local.fixed])
     variables = {
         key: _Variable(

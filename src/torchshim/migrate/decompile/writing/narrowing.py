@@ -1,6 +1,7 @@
 """Asserts that an optional value is present wherever torch's compiler could not tell.
 
-The archive proves it there. The compiler follows an `if`, but not a flag or a `continue`.
+The archive's types show that the value is not None there. The compiler can infer that from an `if`,
+but not through a flag or a `continue`.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ def _required(node: ast.AST) -> Iterator[str]:
 
 
 def _after(statement: ast.stmt, known: Known) -> Known | None:
-    """None if the statement never ends."""
+    """The variables known to be present after the statement. None if it returns or raises."""
     match statement:
         case ast.Return() | ast.Raise():
             return None

@@ -1,4 +1,4 @@
-"""Writes each operator that is no control flow as one statement."""
+"""Writes each operator, other than control flow, as one statement."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _may_be_parameter(var: Var) -> bool:
 
 
 class Operations:
-    """For one function."""
+    """Writes the operators of one function."""
 
     def __init__(self, program: Program, function: Function, values: Values, shapes_change: bool):
         self.program, self.function, self.values = program, function, values
@@ -48,7 +48,7 @@ class Operations:
         self._declared: set[str] = set()
 
     def declare(self, var: Var, *, is_merged: bool = False) -> ast.Name:
-        # Saving names each read of an attribute after it, which the author did not.
+        # Saving gives each attribute read a variable of that name, which the author did not write.
         hint = "" if var.made_by("prim::GetAttr") else var.hint
         local = Local(var.type, hint, var.suggestion or _fallback(var.op), is_merged)
         self.expressions[var] = name = syntax.name(self.draft.new_local(local))
@@ -91,7 +91,7 @@ class Operations:
         return [statement]
 
     def _bound(self, op: Op, written: ast.expr | ast.stmt, args: list[ast.expr]) -> ast.stmt:
-        """A spelling that is a statement changes its first input, which is then its result."""
+        """Assigns the results. A spelling that is a statement updates and gives its first input."""
         if isinstance(written, ast.stmt):
             self.expressions.update(dict.fromkeys(op.outputs, args[0]))
             return written

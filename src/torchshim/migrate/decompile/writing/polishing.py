@@ -95,7 +95,7 @@ def _loop(loop: ast.For | ast.While, draft: Draft) -> None:
 
 
 def _augmented(statement: ast.stmt, draft: Draft) -> ast.stmt:
-    """`n += 1`, for the values that it does not change in place."""
+    """Writes `n += 1` for `n = n + 1`, but only for numbers and strings, which are immutable."""
     match statement:
         case ast.Assign([ast.Name() | ast.Attribute() as target], ast.BinOp(left, operator, right)):
             is_number = (

@@ -17,13 +17,13 @@ from torchshim.migrate.decompile.ir import Layer
 Parts = dict[str, ast.expr]
 _LEAST_REPEATED = 3
 _RANDOM = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# Factors and divisors, which would silence a layer or give NaN if they were zero.
+# Names of factors and divisors. Starting at zero, they would zero the output or give NaN.
 _STARTS_AT_ONE = re.compile(r"(^|_)(weight|w|g|gain|gamma|alpha|scale|std|var|temperature)[_\d]*$")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Two recipes with one `kind` differ only in their parts, from which `write` makes the code.
+    """How to build one value. Recipes of one `kind` differ only in the parts that `write` takes.
 
     `defaults` holds the parts that may be left out.
     """

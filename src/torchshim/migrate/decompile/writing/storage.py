@@ -17,7 +17,7 @@ from torchshim.migrate.decompile.writing.values import Values
 
 Path = tuple[str, ...]
 _MOST_ITEMS_WRITTEN = 100
-# A quantized layer learns these with its packed weights.
+# These belong with a quantized layer's packed weights, so they are stored too.
 _CALIBRATION = ("scale", "zero_point")
 
 
@@ -60,9 +60,9 @@ def _is_bulky(value: Any) -> bool:
 
 
 class Storage:
-    """`weights` maps each dotted name to its value, with objects as `persistence.packed` has them.
+    """`weights` maps dotted names to values, with objects in the form of `persistence.packed`.
 
-    `ties` share modules and parameters.
+    `ties` gives the assignments that restore shared modules and parameters.
     """
 
     def __init__(self, root: Instance, values: Values) -> None:

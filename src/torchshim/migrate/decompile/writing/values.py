@@ -136,7 +136,7 @@ class Values:
         )
 
     def shared(self, value: Any, name: str) -> ast.expr:
-        """A value that exists once, however often the code that mentions it runs."""
+        """A global constant for a value, so that it is made once however often the code runs."""
         key = repr(value) if isinstance(value, torch.Tensor) and not value.numel() else id(value)
         return self.symbols.reference(
             ("value", key),

@@ -1,1 +1,1 @@
-"""Each reach past the public surface of torch's Python side, with its reason."""
+"""Patches of torch's Python internals. Each module says why its patch is needed."""

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 class Watcher(Protocol):
     def call(self, member: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Runs a member of a tensor or of a grad mode's context manager, the first of `args`."""
+        """Runs `original`, a method of `args[0]`: a tensor or a grad mode's context manager."""
 
     def got_data(self, tensor: Any, data: Any) -> None: ...
 
@@ -39,7 +39,8 @@ class _Method:
         def watched(*args: Any, **kwargs: Any) -> Any:
             return dispatch(*args, **kwargs)
 
-        # Torch's compiler reads the original's source, but looks its names up in these globals.
+        # Torch's compiler reads the original's source, but looks its names up in the wrapper's
+        # globals. So the wrapper gets the original's globals.
         twin = types.FunctionType(
             watched.__code__, original.__globals__, closure=watched.__closure__
         )

@@ -1,9 +1,9 @@
-"""Sees each call of an `nn.Module`, with the module's hooks inside it, to trace or to time it.
+"""Wraps each call of an `nn.Module`, hooks included, to trace or to time it.
 
-Torch's own hooks would change the user's model, reach every thread, and miss keyword arguments.
-But a module's call first looks for `_compiled_call_impl`, which is None on the class. Only this
-file puts a descriptor there. A thread that is tracing gets its watcher from it, and every other
-thread gets what the recorder's timer gives, or None.
+Torch's own hooks would change the user's model, reach every thread, and miss keyword arguments. But
+a module's call first looks for `_compiled_call_impl`, which is None on the class. Only this file
+puts a descriptor there. A thread that is tracing gets its watcher from it, and every other thread
+gets the DDP recorder's timing wrapper, or None if there is none.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def stop_watching(thread: int, watch: Watch) -> None:
 
 
 def set_timer(descriptor: object) -> None:
-    """The descriptor gives a function to call in place of the module, or None."""
+    """Installs a descriptor that returns a function to call in place of the module, or None."""
     global _timer
     _timer = descriptor
     _update_torch()

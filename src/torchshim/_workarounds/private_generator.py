@@ -12,5 +12,5 @@ T = TypeVar("T")
 
 
 def call_with_private_generator(function: Callable[[], T], seed: int) -> tuple[T, bool]:
-    """Its CPU operators draw from a new generator. Also returns whether any of them did."""
+    """Calls `function` with a new CPU generator. Returns its result, and whether it drew any."""
     return take_typed(lib.ts_call_with_private_generator(Request(Opaque(function)), seed))

@@ -1,9 +1,9 @@
-"""Lets torch's own Python JIT take a torch view for the `ScriptModule` of the same libtorch object.
+"""Lets torch's own Python JIT accept a torch view as a `ScriptModule`.
 
 Its functions accept only an instance of `ScriptModule`, and then read two private attributes. A
 view cannot be a subclass, because `torch.export` and `DataParallel` would then pass it to that JIT
 too. So only the code in `torch.jit` is told that it is one. Nothing here runs unless that code
-does, so it is harmless on a torch that has lost it.
+does, so it is harmless on a torch without a Python JIT.
 """
 
 from __future__ import annotations
@@ -22,13 +22,13 @@ def _apparent_class(view: object) -> type:
 
 
 apparent_class = property(_apparent_class, _set_class)
-"""To stand as a class's `__class__`, which `isinstance` asks when the true class does not fit."""
+"""Assign this to a class's `__class__`, which `isinstance` checks after the real class."""
 
 PRIVATE_ATTRIBUTES = ("_c", "_concrete_type")
 
 
 def script_module(fill: Callable[[Any, str], None]) -> Any:
-    """The `ScriptModule` of the object that `fill(holder, slot)` stores in an object of torch's.
+    """Wraps a libtorch module, which `fill(holder, slot)` must store, in a `ScriptModule`.
 
     Torch has no function that wraps an object by its address, but it wraps what it reads in a slot.
     """

@@ -17,7 +17,7 @@ _shared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def _is_shared(buffer: Any) -> bool:
-    """Once its traces are freed, only Python holds it."""
+    """Whether a live trace holds the buffer. Without one, only Python holds a reference."""
     return id(buffer) in _shared and buffer._use_count() > 1
 
 
@@ -29,7 +29,8 @@ def _wrap_apply(torch: Any) -> None:
     def apply(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         shared = [(name, each) for name, each in module._buffers.items() if _is_shared(each)]
         result = original(module, *args, **kwargs)
-        # Where torch replaces the parameters too, the other holder keeps all that it had.
+        # If torch is set to replace parameters too, the other holder keeps its old parameters, so
+        # it must keep its old buffers as well.
         if shared and not torch.__future__.get_overwrite_module_params_on_conversion():
             for name, buffer in shared:
                 converted = module._buffers[name]

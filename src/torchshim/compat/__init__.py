@@ -1,7 +1,7 @@
 """The twelve functions that torch 2.16 removed from `torch.jit`, with torch's signatures.
 
-They work on the `nn.Module`s that `Module.to_torch` gives. What torch would compile from Python
-source runs as Python, with the meaning that compiling would give it.
+They work on the `nn.Module`s that `Module.to_torch` gives. Code that torch would compile runs as
+Python, but behaves as compiled code would.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ __all__ = [
     "wait",
 ]
 
-# Ours, and the private module of `torch.jit` in which torch 2.16 still has its own.
+# Each of our functions, and the private module of `torch.jit` that still has torch's in 2.16.
 _REPLACEMENTS = [
     (load, "_serialization"),
     (save, "_serialization"),
@@ -80,7 +80,7 @@ def install(prefer: Literal["torch", "torchshim"] = "torch") -> list[str]:
             setattr(torch.jit, name, chosen)
             _installed[name] = chosen
             changed.append(name)
-    # CLIP's loader reads `node["value"]`, which a view's nodes allow and torch's have lost.
+    # CLIP's loader reads `node["value"]`, which works on a view's nodes but no longer on torch's.
     if "load" in changed and torch.jit.load is not load and "__getitem__" not in vars(torch.Node):
         torch.Node.__getitem__ = _node_attribute  # type: ignore[method-assign]
     return changed

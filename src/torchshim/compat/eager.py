@@ -23,7 +23,7 @@ def script(
     _rcb: Callable[[str], Any] | None = None,
     example_inputs: object = None,
 ) -> Any:
-    """A copy of a module or function that runs as Python, with the meaning of compiled code.
+    """A copy of a module or function that runs as Python, but behaves as if it were compiled.
 
     The copy of a module shares its tensors. Saving it as TorchScript raises TypeError.
     """

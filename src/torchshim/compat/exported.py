@@ -70,7 +70,7 @@ def _exported_names(cls: type) -> list[str]:
 
 
 def traced_model(model: Any, strict: bool, force_outplace: bool) -> TracedModel:
-    """As in torch, a layer with exported methods keeps its plain attributes, which they may set."""
+    """A `TracedModel` in which, as in torch, layers with exported methods keep plain attributes."""
     exported_names: Callable[[type], list[str]] = functools.cache(_exported_names)
 
     def attributes_of(layer: Any) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def traced_model(model: Any, strict: bool, force_outplace: bool) -> TracedModel:
 
 
 def view_with_exported_methods(model: TracedModel, module: Module) -> Any:
-    """The torch view of a trace, once it has the model's exported methods."""
+    """Adds the model's exported methods to a trace, and returns its torch view."""
     by_class = {cls: _exported_names(cls) for cls in set(map(type, model.mirror.layers))}
     if not any(by_class.values()):
         return module.to_torch()

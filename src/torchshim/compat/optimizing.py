@@ -12,7 +12,7 @@ from torchshim.jit.sharing import native_module
 
 
 def _compiled(function: str, mod: Any) -> Module | None:
-    """None for a module that runs eagerly."""
+    """The TorchScript module behind `mod`, or None if `mod` runs as Python."""
     if not (isinstance(mod, Module) or is_nn_module(mod)):
         raise TorchShimError(f"{function} takes a module, not {type(mod).__name__}")
     return native_module(mod)
@@ -29,8 +29,8 @@ def freeze(
 ) -> Any:
     """A copy with its submodules inlined and its attributes as constants, apart from those named.
 
-    It must be in evaluation mode. Of the result of `script`, it gives a copy that stays in that
-    mode. Any other module that runs as Python is returned as it is.
+    `mod` must be in evaluation mode. For a result of `script`, this returns a copy that stays in
+    that mode. Any other module that runs as Python is returned as it is.
     """
     module = _compiled("freeze", mod)
     if (mod if module is None else module).training:

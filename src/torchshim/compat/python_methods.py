@@ -28,7 +28,10 @@ def _shared_attributes(view: Any, scripted: Any, owner: Any) -> Iterator[tuple[A
 def call_sharing_state(
     view: Any, scripted: Any, path: str, method: str, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Stored pickles name this function."""
+    """Calls a method of the scripted copy, and syncs attributes with the trace around the call.
+
+    Stored pickles name this function.
+    """
     owner = scripted.get_submodule(path)
     shared = [
         (traced, holder, name, getattr(traced, name))

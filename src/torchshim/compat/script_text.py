@@ -1,4 +1,4 @@
-"""A Python method as TorchScript text, with the names that only Python knows spelled out."""
+"""A Python method as TorchScript text, with its globals replaced by values or operators."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torchshim._common.trees import leaves
 from torchshim.compat.torch_internals import is_ignored
 
 _PLAIN = (bool, int, float, str, type(None))
-# Written in Python, but their first two arguments are those of the operator with their name.
+# These are Python functions, but their first two arguments match the operator of the same name.
 _AS_THEIR_OPERATOR = (
     F.relu,
     F.leaky_relu,
@@ -117,7 +117,7 @@ def _as_type(annotation: ast.expr) -> ast.expr:
 def _spelled(meaning: Any, node: ast.expr) -> ast.expr:
     """A global as libtorch knows it, where `torch.name` is the operator of that name."""
     if type(meaning) in (int, float) and math.copysign(1, meaning) < 0:
-        return ast.UnaryOp(ast.USub(), ast.Constant(-meaning))  # which gets its parentheses
+        return ast.UnaryOp(ast.USub(), ast.Constant(-meaning))  # so that `unparse` adds parentheses
     if type(meaning) in _PLAIN:
         return ast.Constant(meaning)
     name = getattr(meaning, "__name__", "")
@@ -130,7 +130,7 @@ def _spelled(meaning: Any, node: ast.expr) -> ast.expr:
 
 
 def _definition(function: Any, name: str) -> ast.FunctionDef:
-    """Without decorators, and with the types of a `# type:` comment as annotations."""
+    """The function's syntax tree, without decorators, and with `# type:` turned to annotations."""
     source = textwrap.dedent(inspect.getsource(function))
     (definition,) = ast.parse(source, type_comments=True).body
     if hasattr(function, "__wrapped__") or not isinstance(definition, ast.FunctionDef):

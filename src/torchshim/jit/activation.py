@@ -75,7 +75,7 @@ class Activation(Handle, struct="ts_activation"):
                     raise TraceError(advice) from error
 
     def abandon(self) -> None:
-        """Undoes as much of `begin` as has happened. On another thread it does nothing."""
+        """Stops recording, even if `begin` was interrupted. On another thread it does nothing."""
         if not self.closed and check(lib.ts_activation_abandon(self._ptr)):
             tensor_warnings.stop_listening(*self._listening)
             self._if_dropped.detach()

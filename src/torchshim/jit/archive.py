@@ -40,7 +40,7 @@ def _is_path(target: object, method: str) -> bool:
 
 @contextlib.contextmanager
 def _opened(source: Any) -> Iterator[tuple[IO[bytes], int | bytes]]:
-    """A file that can seek, and what libtorch reads it through: a descriptor or its bytes."""
+    """Yields a seekable file, and the descriptor or bytes from which libtorch can read it."""
     with contextlib.ExitStack() as stack:
         if _is_path(source, "read"):
             source = stack.enter_context(open(source, "rb"))
@@ -59,7 +59,7 @@ def _extra_files(archive: zipfile.ZipFile) -> dict[str, bytes]:
 
 
 def _split_at_package(path: str) -> tuple[str, str | None]:
-    """A path may go on inside a `torch.package` file, to choose one of its modules."""
+    """Splits a path into a `torch.package` file and the module inside it, if it names one."""
     if not os.path.lexists(path):
         for parent in pathlib.PurePath(path).parents:
             if os.path.isfile(parent):
@@ -142,7 +142,7 @@ def save(module: Object, target: Any, extra_files: Mapping[str, str | bytes]) ->
         with replacing(target) as file:
             _write(module, file.fileno(), extras)
         return
-    # Gathered first, so that the file gets nothing if the module cannot be saved.
+    # Collect the bytes first, so that nothing is written if the module cannot be saved.
     pieces: collections.deque[bytes] = collections.deque()
     _write(module, Opaque(pieces.append), extras)
     while pieces:

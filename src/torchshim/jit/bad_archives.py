@@ -1,4 +1,4 @@
-"""Saying in one line what a file is instead of a TorchScript archive, and what to do."""
+"""One-line errors for a file that cannot be loaded: what the file is, and what to do."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def reporting_damage(name: str) -> Iterator[None]:
 
 
 def module_in_package(index: zipfile.ZipFile, name: str, member: str | None) -> tuple[str, bytes]:
-    """The path and the archive of the chosen module, or else of the only one."""
+    """The path and bytes of the module `member`. With None, the package must hold exactly one."""
     package = Package(index)
     with reporting_damage(name):
         modules = package.modules()

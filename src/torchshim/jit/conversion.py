@@ -1,4 +1,4 @@
-"""The arguments of `Module.to` and `load`, read without torch."""
+"""The arguments of `Module.to` and `load`, parsed without importing torch."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from torchshim.jit.ir import Graph
 from torchshim.jit.source import source_from
 from torchshim.tensor import Values, as_tensor
 
-# These only move values, so the node that they were emitted for is not what they do.
+# These opcodes only move values or jump, so showing their node's operator would mislead.
 _MOVES = frozenset({"LOAD", "MOVE", "LOADC", "STORE", "STOREN", "DROP", "DROPR", "JMP", "RET"})
 _MAX_CONSTANT_LENGTH = 60
 
@@ -106,7 +106,7 @@ class ExecutionPlan(DefaultConstructible, struct="ts_plan"):
 
     @classmethod
     def optimized(cls, graph: Graph, function_name: str | bytes = "forward") -> ExecutionPlan:
-        """A plan after libtorch's passes that hold for every input. It runs nothing."""
+        """A plan optimized by the libtorch passes that are valid for any input. It needs no run."""
         code = Code._adopt(_compile(graph, function_name, optimize=True))
         plan = cls()
         plan.code = code
@@ -114,7 +114,7 @@ class ExecutionPlan(DefaultConstructible, struct="ts_plan"):
 
     @property
     def code(self) -> Code | None:
-        """What it runs. Setting it brings its graph along, and None empties the plan."""
+        """The plan's bytecode. Setting it also sets the graph, and None empties the plan."""
         return take_typed(lib.ts_plan_code(self._ptr))
 
     @code.setter

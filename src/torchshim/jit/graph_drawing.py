@@ -1,6 +1,6 @@
 """Graphviz drawings of graphs, for `Graph.to_dot`.
 
-`ir` imports this module, so the graphs, blocks and nodes in here cannot name their classes.
+`ir` imports this module, so graphs, blocks and nodes are annotated as `Any` here.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ _LAYOUT = re.compile(r"(, )?(strides=\[.*?\]|requires_grad=\d|device=[\w:]+)")
 
 
 class _Drawing:
-    """Constants and attributes are written into their users, or they would swamp the picture."""
+    """Constants and attributes appear in the labels of the nodes that use them, to save space."""
 
     def __init__(self) -> None:
         self.statements: list[str] = []

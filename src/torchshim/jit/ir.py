@@ -38,13 +38,13 @@ class Use(NamedTuple):
 
 
 class Value(Handle, struct="ts_value"):
-    """What a node or a block's input produces. It keeps its graph alive."""
+    """An output of a node, or an input of a block. It keeps its graph alive."""
 
     _ptr: _ffi.ts_value
 
     @property
     def debug_name(self) -> str:
-        """Its name in the graph's text. Taking another value's name renames that one."""
+        """Its name in the graph's text. Another value with the same name is renamed."""
         return take_typed(lib.ts_value_debug_name(self._ptr))
 
     @debug_name.setter
@@ -62,12 +62,12 @@ class Value(Handle, struct="ts_value"):
 
     @property
     def type_info(self) -> TypeInfo:
-        """As `type`, in separate fields."""
+        """Its type as a `TypeInfo`."""
         return type_from(take(lib.ts_value_type_info(self._ptr)))
 
     @property
     def function(self) -> Function:
-        """The function that a `prim::CallFunction` calls through it. Raises ValueError."""
+        """The function that this value stands for. Raises ValueError if it is not a function."""
         return function_from(take(lib.ts_value_function(self._ptr), as_tensor))
 
     @property
@@ -133,7 +133,7 @@ class Node(Handle, struct="ts_node"):
 
     @property
     def location(self) -> SourceLocation | None:
-        """As `source`, in separate fields."""
+        """The place that it came from as a `SourceLocation`, or None if that is unknown."""
         return source_from(take(lib.ts_node_source(self._ptr)))
 
     @property
@@ -172,7 +172,7 @@ class Node(Handle, struct="ts_node"):
 
 
 class _Scope(Handle):
-    """What graphs and blocks share."""
+    """The base class of `Graph` and `Block`."""
 
     def _list(self, part: int) -> list[Any]:
         raise NotImplementedError

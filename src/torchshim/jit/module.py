@@ -26,7 +26,7 @@ TRANSIENT_BUFFERS = "_non_persistent_buffers"
 
 
 class SlotPolicy(DefaultConstructible):
-    """What `Module.slots` needs of the four policies: which of them it was given."""
+    """The base of the four policies. `_slots` tells `Module.slots` which slots to list."""
 
     _slots: ClassVar[int]
 
@@ -48,7 +48,7 @@ class Module(Object, struct="ts_object"):
 
     @property
     def extra_files(self) -> dict[str, Any]:
-        """The archive's extra files, as bytes by name. `save` writes them; str values also do."""
+        """The archive's extra files, as bytes by name. `save` writes them, and takes str too."""
         self._require_open()
         return self._extra_files
 

@@ -27,9 +27,11 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
         modules: list[tuple[Any, ...]] | ModuleBuilder,
         has_model: bool,
     ) -> None:
-        """`modules` describes a tree, children first. Each entry holds a class name, the training
-        flag, and dicts of parameters, buffers, attributes and children. Given an earlier builder
-        instead, this one adds a method to that one's module.
+        """Starts a module, or another method of one.
+
+        `modules` describes a tree, children first. Each entry holds a class name, the training
+        flag, and dicts of parameters, buffers, attributes and children. If `modules` is an earlier
+        builder, the new method goes into that builder's module.
         """
         self._own(lib.ts_session_new(activation._ptr, Variables(modules), has_model))
 

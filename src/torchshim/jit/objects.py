@@ -57,7 +57,7 @@ class ClassType(Handle, struct="ts_class"):
 
     @property
     def attribute_types(self) -> list[TypeInfo]:
-        """The declared type of each attribute, in separate fields."""
+        """The declared type of each attribute, as a `TypeInfo`."""
         return list(map(type_from, take(lib.ts_class_attribute_types(self._ptr))))
 
     @property
@@ -265,7 +265,7 @@ class Object(Handle, struct="ts_object"):
             raise KeyError(path) from None
 
     def container_addresses(self, name: str) -> list[int]:
-        """Of each list and dict in a field, outer ones first. Equal ones are one container."""
+        """The address of each list and dict in a field, outer ones first, to detect sharing."""
         return take_typed(lib.ts_object_containers(self._ptr, *utf8("name", name)))
 
     def __getitem__(self, path: str) -> Any:
@@ -287,16 +287,16 @@ class Object(Handle, struct="ts_object"):
         return True
 
     def copy(self, replace: Iterable[tuple[object, object]] = ()) -> Any:
-        """A deep copy. For each (old, new) pair of tensors, it holds `new` itself for `old`.
+        """A deep copy. For each (old, new) in `replace`, it holds the tensor `new` for `old`.
 
-        Tensors that share storage do so in the copy too.
-        A class with its own `__getstate__` is copied through that, and has nothing replaced.
+        Tensors that share storage do so in the copy too. An object with its own `__getstate__` is
+        copied through that method, which ignores `replace`.
         """
         tensors = [Tensor(tensor) for old, new in replace for tensor in (old, new)]
         return take(lib.ts_object_deepcopy(self._ptr, Values(tensors)))
 
     def shallow_copy(self) -> Any:
-        """An object with slots of its own, which start with the very same tensors and children."""
+        """A new object whose attributes refer to the same tensors and submodules."""
         return take(lib.ts_object_shallow_copy(self._ptr))
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:

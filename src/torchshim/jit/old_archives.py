@@ -28,7 +28,10 @@ def place_in(message: str) -> str:
 
 
 def explain_old_archive(missing: str, message: str) -> str | None:
-    """`missing` is the operator or class that libtorch's message calls unknown, if any."""
+    """The cause and remedy if the archive needs an older torch, or else None.
+
+    `missing` is the operator or class that libtorch's message calls unknown, or "".
+    """
     namespace = re.split(r"::|\.", missing)[0]
     if namespace in ("xnnpack", "prepacked"):
         return (

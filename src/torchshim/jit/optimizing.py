@@ -26,7 +26,7 @@ def tuned(module: Module) -> Module:
 
 
 def swap_fusion_strategy(strategy: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
-    """Sets it for the whole process, and returns the old one."""
+    """Sets the fusion strategy for the whole process, and returns the old one."""
     stages = []
     for behaviour, depth in strategy:
         if behaviour not in _BEHAVIOURS:

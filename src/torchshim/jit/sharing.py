@@ -16,7 +16,7 @@ NATIVE_MODULE = "_torchshim_module"
 
 
 def shared_object(script_object: Any) -> Any:
-    """A handle of the very object that a `torch.ScriptObject` holds."""
+    """A handle to the libtorch object inside a `torch.ScriptObject`, without a copy."""
     return take(lib.ts_object_at(script_object_address(script_object)))
 
 
@@ -31,14 +31,14 @@ def native_module(model: object) -> Module | None:
 
 
 def compiled_module(model: Any) -> Module | None:
-    """As `native_module`, and for a `ScriptFunction` a module whose `forward` is a copy of it."""
+    """As `native_module`, but also copies a `ScriptFunction` into the `forward` of a module."""
     if is_from("torch.jit", "ScriptFunction", model):
         return load(io.BytesIO(model.save_to_buffer()))
     return native_module(model)
 
 
 def as_script_module(module: Module) -> Any:
-    """Torch's `ScriptModule` over the very same object, for torch's own Python JIT."""
+    """Wraps the same libtorch object in a `ScriptModule`, for torch's own Python JIT."""
 
     def fill(holder: Any, slot: str) -> None:
         shared_object(holder)[slot] = module

@@ -58,8 +58,9 @@ class _Activating(contextlib.ContextDecorator):
 class TracingState(DefaultConstructible, struct="ts_state"):
     """A graph under construction, and which tensor each of its values stands for.
 
-    Every method works whether or not the state is active, but only on the thread that it is
-    active on. Tensors are torch tensors or `Tensor`s, alone or in tuples, lists and dicts.
+    Every method works whether or not the state is active. While it is active, other threads that
+    use it get a TraceError. Tensors are torch tensors or `Tensor`s, alone or in tuples, lists and
+    dicts.
     """
 
     _ptr: _ffi.ts_state

@@ -1,4 +1,4 @@
-"""Tensors on their way to the tracer."""
+"""Encodes the tensors that are passed to the tracer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torchshim.tensor import Values
 
 
 class Variables(Values):
-    """A request of tensors that the tracer will know again by their identity."""
+    """Like `Values`, but refuses NumPy arrays: the tracer recognises tensors by identity."""
 
     __slots__ = ()
 

@@ -20,7 +20,7 @@ def warning_category() -> type[Warning]:
 
 
 def _responsible_frame(frame: FrameType) -> FrameType | None:
-    """None for torch's own layers, whose shape checks warn on every trace."""
+    """The user's frame to blame, or None inside torch's layers, whose shape checks always warn."""
     torch = package_prefix("torch")
     if frame.f_code.co_filename.startswith(package_prefix("torchshim")):
         return first_frame_outside(frame, library_prefixes())[0]
@@ -33,7 +33,8 @@ class WarningListener:
 
     def __init__(self, *, quiet: bool = False) -> None:
         self.heard: dict[tuple[str, str, int], None] = {}  # message, file and line, in order
-        # Raised inside an operator, a warning that the filters make an error would corrupt it.
+        # Warnings that the filters turn into errors are raised later, because an exception inside
+        # an operator would corrupt the trace.
         self._errors: list[Warning] = []
         self._quiet = quiet
 

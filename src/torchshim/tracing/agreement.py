@@ -10,7 +10,7 @@ from torchshim._common.numpy_arrays import Array
 from torchshim._common.trees import leaves
 from torchshim.tensor import Tensor, is_array
 
-# Another kernel may add in another order. Narrower floats get the default.
+# Two kernels may add in different orders. A dtype that is not listed gets _NARROW_TOLERANCE.
 _TOLERANCES = {
     "float64": 1e-6,
     "complex128": 1e-6,
@@ -35,7 +35,7 @@ def _array_difference(expected: Tensor, actual: Tensor, least_tolerance: float) 
         return f"has shape {list(actual.shape)} instead of {list(expected.shape)}"
     if expected.dtype != actual.dtype:
         return f"is {actual.dtype} instead of {expected.dtype}"
-    if "meta" in (expected.device, actual.device):  # where tensors have no values
+    if "meta" in (expected.device, actual.device):  # meta tensors have no values
         is_moved = expected.device != actual.device
         return f"is on {actual.device} instead of {expected.device}" if is_moved else None
     wanted, got = _values(expected), _values(actual)
@@ -44,7 +44,8 @@ def _array_difference(expected: Tensor, actual: Tensor, least_tolerance: float) 
     else:
         tolerance = max(least_tolerance, _TOLERANCES.get(expected.dtype, _NARROW_TOLERANCE))
         sizes = np.abs(wanted[np.isfinite(wanted)]).astype(float)
-        # Near zero, the error of a sum follows its terms. The median ignores masks such as -1e9.
+        # A sum near zero has an error in proportion to its terms, so the absolute tolerance follows
+        # the typical value. Unlike the maximum, the median ignores masks such as -1e9.
         scale = max(float(np.median(sizes)), min(sizes.max(), 1.0)) if sizes.size else 0.0
         with np.errstate(all="ignore"):
             wrong = ~np.isclose(got, wanted, tolerance, tolerance * scale, equal_nan=True)

@@ -68,7 +68,7 @@ def _version(tensor: Any) -> int:
 
 
 class Assignments:
-    """For one traced module, which may get several methods."""
+    """Tracks the assignments of one model, across all the methods that are traced from it."""
 
     def __init__(self, mirror: Mirror) -> None:
         self.mirror = mirror
@@ -80,7 +80,8 @@ class Assignments:
         }
         self._held: dict[_Place, Any] = {}
         self._versions: dict[_Place, int] = {}
-        # For a tensor that is no slot, whether an earlier method read it and whether it changed it.
+        # For each tensor that is not an attribute of the traced module: whether an earlier method
+        # read it, and whether one changed it.
         self._earlier: dict[_Place, tuple[bool, bool]] = {}
         self.first_call_state: str | None = None
         """The name of a tensor that the latest trace created, or assigned only in that call."""
@@ -140,7 +141,7 @@ class Assignments:
         from torchshim.tracing.verify.saved_state import Parts, SavedState
 
         def observe() -> set[_Place]:
-            # With new tensor objects, even storing the same tensor again is seen.
+            # Swap in new tensor objects, so that storing the same tensor again shows as a change.
             for position, name in {(place.layer, place.keys[0]) for place in replaced}:
                 members = vars(self.mirror.layers[position])
                 for holder in (members, *(members[registry] for registry in _REGISTRIES)):
@@ -150,7 +151,7 @@ class Assignments:
             try:
                 RandomReplay(0).call(call)
             except Exception:
-                return set()  # The model has no later calls from which the trace could differ.
+                return set()  # a model that fails when called again has no later calls to match
             after = _held_tensors(self.mirror)
             return {place for place in replaced if after.get(place) is before.get(place)}
 
@@ -166,7 +167,7 @@ class Assignments:
         listener: WarningListener,
         call_again: Callable[[], object] | None,
     ) -> None:
-        """Ends the recording with each assignment that the trace or its user could notice."""
+        """Appends to the trace each assignment to a buffer, or to a tensor that the trace read."""
         held, now = self._held, _held_tensors(self.mirror)
         places_of = collections.defaultdict(list)
         for place, tensor in held.items():
@@ -186,7 +187,8 @@ class Assignments:
                     set_up.append(place)
             replaced = [place for place in replaced if place not in once]
         self.first_call_state = self._describe(set_up[0]) if set_up else None
-        # An assignment may be the only reader of another attribute, as in a shift register.
+        # Recording one assignment can make the trace read another attribute, as in a shift
+        # register. So repeat until no more become due.
         while due := list(filter(matters, replaced)):
             for place in due:
                 self._require_repeatable(place, now, places_of[id(held[place])])
@@ -199,7 +201,8 @@ class Assignments:
                     place.layer, self._slots[place], now[place], needs_copy=place in written
                 )
                 replaced.remove(place)
-            # A layer's own method no longer does all that calling the layer did.
+            # The assignments run in the top method, so a layer's own method no longer does all that
+            # calling the layer did.
             self.mirror.specialized.update(range(len(self.mirror.layers)))
         for place in (now.keys() | held.keys()) - self._slots.keys():
             is_read = place in held and builder.is_constant(held[place])

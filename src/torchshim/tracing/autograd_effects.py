@@ -33,12 +33,12 @@ _LEFT_THROUGH_DLPACK = (
 
 
 class _Block(NamedTuple):
-    """A stretch of code with one grad mode. Number zero leaves the mode to the caller."""
+    """A stretch of code with one grad mode. Block number 0 runs in the caller's mode."""
 
     number: int = 0
     enabled: bool = True
     replaced: _Block | None = None
-    """For a plain call of `set_grad_enabled`, the block that a second call may return to."""
+    """After `set_grad_enabled` without `with`, the earlier block that the next call may restore."""
 
 
 def _enables(manager: Any) -> bool:
@@ -87,14 +87,21 @@ class AutogradEffects:
             builder.enter_grad_block(block.number, block.enabled)
 
     def _after_plain_call(self, enabled: bool) -> _Block:
-        """Under an outer `no_grad`, the call that restores the old mode passes False too."""
+        """The block that follows a call of `set_grad_enabled` without `with`.
+
+        Under an outer `no_grad`, switching gradients off and restoring the old mode both pass
+        False. So there, every second call is taken to restore the mode.
+        """
         replaced = self._block.replaced
         if self._began_enabled or (enabled and replaced):
             return _Block(next(self._numbers), enabled)
         return replaced or _Block(next(self._numbers), enabled, self._block)
 
     def _may_follow_caller(self, manager: Any) -> bool:
-        """As in `set_grad_enabled(is_grad_enabled() and flag)`, where `no_grad` hides the flag."""
+        """Whether the block's mode may be False only because the trace runs under `no_grad`.
+
+        An example is `set_grad_enabled(is_grad_enabled() and flag)`. It warns if so.
+        """
         if self._began_enabled or not is_torch(manager, "set_grad_enabled") or manager.mode:
             return False
         frame = first_frame_outside(sys._getframe(), library_prefixes())[0]
@@ -109,7 +116,7 @@ class AutogradEffects:
         before = self._block
         result = original(manager, *args, **kwargs)
         if member == "__dlpack__":
-            if TracingState.current() is not None:  # it is not paused
+            if TracingState.current() is not None:  # the trace is not paused
                 self._listener.hear(_LEFT_THROUGH_DLPACK, sys._getframe())
         elif member == "__init__":  # only set_grad_enabled acts here, so it needs no `with`
             self._outside[manager] = before
@@ -123,8 +130,8 @@ class AutogradEffects:
         return result
 
     def _record(self, operator: str, arguments: tuple[Any, ...], result: Any) -> None:
-        # The trace may be paused. Or the tensor is an outside one that requires gradients, whose
-        # data then enters the trace as a constant.
+        # Splicing fails if the trace is paused, or if the tensor requires gradients and is unknown
+        # to the trace. In the second case, its data enters the trace as a constant.
         with contextlib.suppress(TraceError):
             if (builder := self._builder()) and not builder.closed:
                 builder.splice(builder.operation(operator, arguments), arguments, result)
@@ -133,6 +140,6 @@ class AutogradEffects:
         self._record("prim::data", (tensor,), data)
 
     def setting_data(self, tensor: Any, data: Any) -> None:
-        # `x.data *= 2` ends by giving x the memory that it has.
+        # `x.data *= 2` ends by assigning x its own memory, which needs no operator.
         if is_torch(data) and not _is_same_view(tensor, data):
             self._record("aten::set_data", (tensor, data.data if data.requires_grad else data), ())

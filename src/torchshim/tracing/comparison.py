@@ -19,7 +19,7 @@ Model = Callable[..., Any]
 
 
 class Outcome(NamedTuple):
-    """A call's result, and its tensor arguments as it left them."""
+    """A call's result, and its tensor arguments after the call."""
 
     result: Any
     inputs: list[Any]
@@ -55,10 +55,11 @@ def _outcome(model: Model, arguments: Arguments) -> Outcome:
 
 
 class Comparison:
-    """Makes the calls on the original at once, and raises its error if it rejects one.
+    """The original's results for a series of calls, against which candidates are compared.
 
-    Each call gets fresh copies of its arguments, and each model the same random numbers. A model
-    keeps its state from one call to the next. The grad mode is the caller's.
+    The constructor runs the original, and passes on any error that it raises. Each call gets fresh
+    copies of its arguments, and each model the same random numbers. A model keeps its state from
+    one call to the next. The grad mode is the caller's.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class Comparison:
         self.expected = self._replay.call(lambda: [_outcome(original, each) for each in calls])
 
     def mismatch(self, candidate: Model, tolerance: float = 0.0) -> Mismatch | None:
-        """Makes the same calls on the candidate, up to the first that goes otherwise."""
+        """Makes the same calls on the candidate, and returns the first difference, if any."""
         return self._replay.call(lambda: self._first_mismatch(candidate, tolerance))
 
     def _first_mismatch(self, candidate: Model, tolerance: float) -> Mismatch | None:

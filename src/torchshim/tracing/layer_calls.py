@@ -73,7 +73,7 @@ class LayerCalls:
     def _arguments(
         self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> dict[str, Any]:
-        """By name, in the order of the layer's parameters, with None for one that is skipped."""
+        """The call's arguments by name, in the signature's order. A skipped one is None."""
         kind = id(layer) if "forward" in vars(layer) else type(layer)
         if kind not in self._names:
             self._names[kind] = parameter_names(layer)

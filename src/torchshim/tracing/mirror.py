@@ -13,7 +13,7 @@ from torchshim.jit.module import TRANSIENT_BUFFERS, Module
 from torchshim.jit.sharing import native_module, shared_object
 
 AttributesOf = Callable[[Any], dict[str, Any]]
-"""Gives those plain attributes of a layer that its module is to have too."""
+"""Given a layer, returns the plain attributes to copy into its TorchScript module."""
 
 
 def identifier(name: str) -> str:
@@ -22,7 +22,11 @@ def identifier(name: str) -> str:
 
 
 def _class_name(cls: type) -> str:
-    """A bare name from `torch.nn` stands for that very class, so a namesake gets its module."""
+    """The TorchScript name for a layer's class.
+
+    A bare name such as `Linear` must mean the class in `torch.nn`. So any other class with such a
+    name is qualified with its Python module.
+    """
     from torch import nn
 
     is_namesake = vars(nn).get(cls.__name__, cls) is not cls
@@ -40,7 +44,7 @@ def _present(slots: dict[str, Any]) -> dict[str, Any]:
 
 
 class Mirror:
-    """A model's layers, children first and each once, apart from those that are TorchScript."""
+    """Lists each layer of a model once, children first. TorchScript layers are left out."""
 
     def __init__(self, model: Any, attributes_of: AttributesOf = lambda _: {}) -> None:
         self._attributes_of = attributes_of
@@ -50,7 +54,10 @@ class Mirror:
         self.entries: list[tuple[Any, ...]] = []
         """What `ModuleBuilder` takes for each layer."""
         self.specialized: set[int] = set()
-        """The positions of the layers that a trace has called with anything but tensors."""
+        """The positions of the layers whose traced method cannot stand for every call.
+
+        Such a layer was called with a plain argument, or the trace repeats an assignment.
+        """
         if model is None:
             self.entries.append(("__torch__.Traced", False, {}, {}, {}, {}))
         else:

@@ -1,4 +1,4 @@
-"""Running two programs on the same random numbers, without disturbing anybody else's."""
+"""Running two programs on the same random numbers, without disturbing other threads."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _global_states() -> list[tuple[Callable[[Any], object], Any]]:
 
 
 class RandomReplay:
-    """Gives each call that it makes the same random numbers.
+    """Runs functions so that each one draws the same random numbers.
 
     Torch's CPU operators draw from a private generator. Python's, NumPy's and the GPUs' generators
     cannot be made private. They are rewound after each call, but only if no other thread may have
@@ -61,9 +61,10 @@ class RandomReplay:
         return result
 
     def seeding_line(self, function: Callable[[], object]) -> tuple[str, int] | None:
-        """Where a function seeds torch's own generator, which the private one would hide.
+        """The file and line at which `function` seeds torch's global generator, if it does.
 
-        It looks only if an earlier call drew random numbers, and no profiler is running.
+        A comparison cannot show that, since operators draw from the private generator. The search
+        runs only if an earlier call drew random numbers, and no profiler is running.
         """
         places = []
 

@@ -63,7 +63,7 @@ def record(session: TracingSession, function: Callable[..., Any], arguments: Arg
 
 
 class TracedModel:
-    """One module for a model, which gains a method with each trace."""
+    """Builds one TorchScript module for a model. Each call of `trace` adds a method to it."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class TracedModel:
         self.mirror = Mirror(self.model, attributes_of)
         self.assignments = Assignments(self.mirror)
         self.builder: ModuleBuilder | None = None
-        """Of the latest trace."""
+        """The builder of the latest trace. `add_attribute` and `compile_method` need one."""
         self._options = strict, force_outplace
 
     def trace(self, method: str, function: Callable[..., Any], example: Arguments) -> Module:
@@ -90,7 +90,7 @@ class TracedModel:
         return session.module
 
     def add_attribute(self, layer: Any, name: str, value: object) -> None:
-        """Unless the layer's module has it already. This and the next need an earlier trace."""
+        """Adds an attribute to a layer's TorchScript module, unless it has one of that name."""
         assert self.builder is not None
         self.builder.add_attribute(self.mirror.positions[id(layer)], name, value)
 
@@ -100,7 +100,7 @@ class TracedModel:
 
 
 class _MethodSession(TracingSession):
-    """Nobody sees its graph, which the module can therefore take without a copy."""
+    """Traces one method of a `TracedModel`. Its graph is not exposed, so it needs no copy."""
 
     _keeps_graph = False
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class TraceFinding:
-    """`file` and `line` are in the user's code, or None if the place is unknown.
+    """One problem with a trace.
 
-    `kind` is "tracer_warning", "training_mode", "output_differs", "graph_differs", "trace_fails"
-    or "unchecked".
+    `file` and `line` are in the user's code, or None if the place is unknown. `kind` is
+    "tracer_warning", "training_mode", "output_differs", "graph_differs", "trace_fails" or
+    "unchecked".
     """
 
     kind: str

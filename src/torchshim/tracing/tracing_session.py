@@ -1,4 +1,4 @@
-"""Scripted tracing: `TracingSession`."""
+"""Tracing the code in a `with` block: `TracingSession`."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class TracingSession:
     _keeps_graph = True
     _method = "forward"
     _call_again: Callable[[], object] | None = None
-    """Runs the traced code once more, where that code is a call and not a `with` block."""
+    """Runs the traced code once more. It is None for a `with` block, which cannot be repeated."""
 
     def __init__(
         self, model: object = None, strict: bool = True, force_outplace: bool = False
@@ -114,7 +114,7 @@ class TracingSession:
         if self._activation is None:
             return
         self._activation.abandon()
-        # On another thread it cannot end, and its own thread may still finish it.
+        # The activation stays open if this is another thread, since its own may still finish it.
         if self._activation.closed:
             self._stop_watchers()
         if self._activation.closed and self._builder is not None:
@@ -153,8 +153,9 @@ class TracingSession:
     def input(self, example: T, name: str | None = None) -> T:
         """Declares the next input: a tensor, or tuples, lists and dicts of them.
 
-        Go on with the result. It holds the same tensors, except that one which the trace already
-        knows is replaced by a new view of its memory, and a plain attribute of the model by a copy.
+        Use the returned value instead of `example`. It holds the same tensors, with two exceptions:
+        a tensor that the trace already knows is replaced by a view of it, and a plain attribute of
+        the model by a copy.
         """
         builder, _ = self._recording()
         name = self._new_input_name(name)
@@ -228,7 +229,7 @@ class TracingSession:
         return outputs
 
     def _unknown_view(self, leaf: Any) -> Any:
-        """A tensor that the trace knows must keep its meaning, so a new role gets a new view."""
+        """A view of a tensor that the trace knows, so that the tensor keeps its graph value."""
         return leaf.view_as(leaf) if is_torch(leaf) and self._state.has_value(leaf) else leaf
 
     def _raise_warning_errors(self) -> None:
@@ -262,7 +263,7 @@ class TracingSession:
     def module(self) -> Module:
         """The trace as a module over the model's own parameters and buffers.
 
-        Raises TraceError unless the block has ended well, with an output.
+        Raises TraceError unless the block has declared an output and ended without an error.
         """
         if self._finished is None:
             raise TraceError(

@@ -1,4 +1,4 @@
-"""Makes one list, dict or object again of each that several attributes share.
+"""Restores the sharing of a list, dict or object that several attributes hold.
 
 Compiling a module copies such a value once for each place that holds it.
 """
@@ -14,7 +14,10 @@ import torch
 
 
 class _Place(NamedTuple):
-    """`text` reads it in TorchScript. An item of a tuple has that tuple's place as its `whole`."""
+    """Where a value is held. `text` is the TorchScript expression that reads it.
+
+    For an item of a tuple, `whole` is the place of that tuple.
+    """
 
     text: str
     whole: _Place | None = None
@@ -55,11 +58,11 @@ def _assignments(value: Any, place: _Place, first: dict[int, _Place]) -> Iterato
 
 
 def restore_aliases(model: torch.nn.Module, compiled: Any) -> None:
-    """Only TorchScript itself can store one container in two places, so a script does it."""
+    """Runs a generated script, since only TorchScript can store one container in two places."""
     lines, first = list[str](), dict[int, _Place]()
     twins = dict(compiled.named_modules())
     for path, layer in model.named_modules():
-        # Torch's own layers never change their lists, and a constant is in no place.
+        # Torch's own layers never change their lists, and a constant is not an attribute.
         if path in twins and not type(layer).__module__.startswith("torch."):
             owner = "self.model"
             for step in filter(None, path.split(".")):

@@ -17,7 +17,7 @@ from torchshim.compat.compiler.scope import UNKNOWN, Scope, expression, placed
 
 _WHITE_SPACE = " \t\n\v\f\r"
 _CASTS = {"bool": "_0.to(_torch_.bool)", "bfloat16": "_0.to(_torch_.bfloat16)"}
-# These take the list that Python spreads with a star.
+# In TorchScript these take one list, where Python takes `*tensors`.
 _TAKE_A_LIST = (
     *(torch.einsum, torch.meshgrid, torch.broadcast_tensors),
     *(torch.block_diag, torch.cartesian_prod),
@@ -29,7 +29,10 @@ def _keywords(call: ast.Call) -> dict[str | None, ast.expr]:
 
 
 def _extreme(call: ast.Call, scope: Scope) -> ast.expr | None:
-    """Beside a NaN, Python gives its first argument and TorchScript its second."""
+    """Swaps the arguments of `min` or `max`.
+
+    If one is NaN, Python returns the first argument and TorchScript the second.
+    """
     name = scope.meaning(call.func).__name__
     call.func = expression(f"_torch_.ops.prim.{name}", call)
     if len(call.args) != 2 or call.keywords:
@@ -70,7 +73,7 @@ def _instance_check(call: ast.Call, scope: Scope) -> ast.expr | None:
 
 
 def _device(call: ast.Call, scope: Scope) -> ast.expr | None:
-    """Python takes a device too."""
+    """Python's `torch.device` also accepts a device, while TorchScript's needs a string."""
     if len(call.args) != 1 or isinstance(call.args[0], ast.Constant):
         return None
     return scope.with_values("_torch_.device(_0) if isinstance(_0, str) else _0", call, *call.args)
@@ -102,7 +105,7 @@ def _tensor(call: ast.Call, scope: Scope) -> ast.expr | None:
 
 
 def _gradients(call: ast.Call, scope: Scope) -> ast.expr | None:
-    """Python takes a tensor for a list of one, and a list of tensors for one of optional ones."""
+    """Converts the arguments of `autograd.grad` and `backward` to the lists TorchScript needs."""
     listed = "[_0] if isinstance(_0, Tensor) else _0"
     call.args[:2] = [
         each if isinstance(each, ast.List) else scope.with_values(listed, each, each)
@@ -135,8 +138,8 @@ _RULES: dict[Any, Callable[[ast.Call, Scope], ast.expr | None]] = {
     len: _length,
     isinstance: _instance_check,
     torch.device: _device,
-    tuple: _renamed("list(_0)", 1),  # no length is known for it
-    sorted: _renamed("sorted(list(_0))", 1),  # which may be a dict
+    tuple: _renamed("list(_0)", 1),  # a TorchScript tuple needs a fixed length
+    sorted: _renamed("sorted(list(_0))", 1),  # the argument may be a dict
     math.trunc: _renamed("int(_0)", 1),
     torch.tensor: _tensor,
     torch.autograd.grad: _gradients,

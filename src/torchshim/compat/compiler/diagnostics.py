@@ -1,4 +1,4 @@
-"""Makes one line of an error of torch's compiler."""
+"""Condenses an error from torch's compiler into one line."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 _PLACE = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _LONGEST_REASON = 300
 REFUSAL = "refused: "
-"""Starts the name of a variable that does not exist, and whose name is the reason to show."""
+"""The prefix of the undefined variable that `scope.refused` inserts. The rest is the reason."""
 _ADVICE = {
     r"Inferred '\w+' to be of type 'Tensor'|Tensor \(inferred\)": (
         "A parameter without a type annotation is taken for a tensor"
@@ -46,7 +46,7 @@ class CompileError(Exception):
 
 
 def place_of(function: Any) -> str:
-    """Empty for a callable that has no Python code."""
+    """The "file:line" of a function, or "" if it has no Python code."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
 
@@ -56,7 +56,7 @@ def places_in(text: str) -> list[str]:
 
 
 def _reason(text: str) -> str:
-    """Where a call fits no overload, the error lists each with its objection."""
+    """The cause in an error's text. If a call fits no overload, one objection stands for all."""
     head = _PLACE.split(text)[0].split(REFUSAL)[-1]
     if operators := re.findall(r"^\s*(\w+::\w+)[\w.]*\(.*:\n\s*(.*)", head, re.MULTILINE):
         objections = [objection for _, objection in operators]

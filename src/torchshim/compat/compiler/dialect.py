@@ -1,4 +1,4 @@
-"""Rewrites a Python function into the part of Python that torch's compiler reads.
+"""Rewrites a Python function into the subset of Python that torch's compiler reads.
 
 Each rewrite keeps the meaning that the code has in Python, and the position of each node, so that
 an error names the user's own line.
@@ -143,7 +143,7 @@ class _Dialect(ast.NodeTransformer):
         for each in ast.walk(written):
             put_at(each, node)
             if isinstance(each, ast.Name) and each.id in ("math", "torch"):
-                each.id = "_torch_"  # which has `inf` and `nan` too
+                each.id = "_torch_"  # torch has `inf` and `nan` too
         return written
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
@@ -163,7 +163,7 @@ class _Dialect(ast.NodeTransformer):
         return with_interface(node, self._scope)
 
     def visit_Constant(self, node: ast.Constant) -> ast.expr:
-        """A loose byte of a character, as `support.bytewise` keeps it, cannot be passed as text."""
+        """Writes lone bytes from `support.bytewise` as `chr` calls. No literal can hold them."""
         pieces = re.split("([\udc80-\udcff])", node.value) if isinstance(node.value, str) else []
         if len(pieces) < 2:
             return node
@@ -185,7 +185,7 @@ class _Dialect(ast.NodeTransformer):
         return as_operator(node, self._scope) or rewritten_call(node, self._scope)
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
-        """A shape is a list in TorchScript, so what it is compared with stays one."""
+        """A shape is a list in TorchScript, so `()` in a comparison becomes an empty list."""
         self.generic_visit(node)
 
         def as_list(side: ast.expr) -> ast.expr:
@@ -271,7 +271,7 @@ def _nest_after_exits(statements: list[ast.stmt]) -> None:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether it is a literal, or a tuple, list or dict of them, and of no subclass."""
+    """Whether it is a literal, or a tuple, list or dict of them, without subclasses."""
     if type(value) in (tuple, list, dict):
         return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
     return type(value) in _LITERALS

@@ -82,7 +82,7 @@ def _changeable(value: Any) -> int:
 
 
 def _only_read(node: ast.AST, scope: Scope) -> list[ast.expr]:
-    """The parts that the node neither changes nor passes on."""
+    """The child expressions that the node only reads, without changing or passing them on."""
     match node:
         case ast.Subscript(part, _, ast.Load()) | ast.Starred(part):
             return [part]
@@ -126,7 +126,7 @@ class Expressions(ast.NodeTransformer):
         return None
 
     def visit(self, node: ast.AST) -> Any:
-        """Notes what the node uses its parts for, before it visits them."""
+        """Records the role of each child, such as a condition or a message, then visits them."""
         self._read.update(_only_read(node, self._scope))
         match node:
             case ast.If(test, body, other) | ast.IfExp(test, body, other):
@@ -141,7 +141,7 @@ class Expressions(ast.NodeTransformer):
                 self._conditions.update(tests)
             case ast.BoolOp(_, tests) if node in self._conditions:
                 self._conditions.update(tests)
-        # A message is for people, so TorchScript's way to write a value will do there.
+        # Only people read these messages, so TorchScript may format their values in its own way.
         match node:
             case ast.Raise(ast.expr() as message) | ast.Assert(_, ast.expr() as message):
                 self._messages.update(ast.walk(message))

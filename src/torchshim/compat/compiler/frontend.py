@@ -1,4 +1,4 @@
-"""Has torch's compiler read some modules' functions through `dialect.rewrite`."""
+"""Patches torch's compiler to pass the functions of given modules through `dialect.rewrite`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ class _Positions:
     def __init__(self, context: Any) -> None:
         self._context, self._end = context, len(context.source.rstrip().encode())
         self._empty: set[int] = set()
-        self.source = context.source + "#" * 4096  # which torch searches for an attribute's name
+        # padding, since torch searches this text for an attribute's name
+        self.source = context.source + "#" * 4096
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
@@ -48,7 +49,7 @@ class _Positions:
 
 
 def _evaluate_field_types(module: ModuleType) -> None:
-    """The compiler cannot read those of a named tuple from strings."""
+    """Evaluates the string annotations of named tuples, which the compiler cannot read."""
     for cls in list(vars(module).values()):
         is_named_tuple = isinstance(cls, type) and hasattr(cls, "_field_defaults")
         if is_named_tuple and cls.__module__ == module.__name__:
@@ -60,7 +61,7 @@ def _evaluate_field_types(module: ModuleType) -> None:
 def rewriting(
     modules: Sequence[ModuleType], current_layer: Callable[[], Any], marks: Marks
 ) -> Iterator[None]:
-    """The functions of all other modules are compiled as they are, on any thread."""
+    """While active, the compiler rewrites the functions of `modules`, on any thread."""
     frontend: Any = importlib.import_module("torch.jit.frontend")
     internal: Any = importlib.import_module("torch._jit_internal")
 

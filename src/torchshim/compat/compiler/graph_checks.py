@@ -21,7 +21,10 @@ def _nodes(block: Any) -> Iterator[Any]:
 
 
 def _is_written_alike(type_name: str) -> bool:
-    """Python writes floats in another way, and quotes the strings in a container."""
+    """Whether Python and TorchScript format this type alike.
+
+    They differ for floats, for a tensor by itself, and for strings and devices in a container.
+    """
     if not re.search("List|Dict|Tuple", type_name):
         type_name = _SAME_ALONE.sub("", type_name)
     return type_name != "Tensor" and not _SAME_TEXT.sub("", type_name)

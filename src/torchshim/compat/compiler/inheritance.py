@@ -19,7 +19,7 @@ def _base_method(name: str, scope: Scope) -> FunctionType | None:
 
 
 def inherited_method(callee: ast.expr, scope: Scope) -> ast.expr | None:
-    """The stand-in's class gets the base's method under a name of its own."""
+    """Rewrites `super().name` to a copy of the base's method, added to the stand-in's class."""
     match callee:
         case ast.Attribute(ast.Call(ast.Name("super"), arguments), name):
             method = None if arguments else _base_method(name, scope)
@@ -28,7 +28,7 @@ def inherited_method(callee: ast.expr, scope: Scope) -> ast.expr | None:
     if method is None:
         return refused(callee, "only a layer's `super()`, without arguments, can be compiled")
     alias = "_" + "_".join(filter(str.isidentifier, method.__qualname__.split(".")))
-    # The compiler names a method by its function.
+    # The compiler takes a method's name from its function, so the function is renamed.
     twin = FunctionType(
         method.__code__, method.__globals__, alias, method.__defaults__, method.__closure__
     )

@@ -30,7 +30,7 @@ def _declarations(layer: Any) -> set[str]:
 
 
 def has_interface(node: ast.expr) -> bool:
-    """Whether `with_interface` made it. Such a layer can be called only through `forward`."""
+    """Whether `with_interface` made the node. Such a layer can be called only through `forward`."""
     match node:
         case ast.Call(ast.Attribute(_, "annotate"), [ast.Attribute(ast.Name("_runtime_")), _]):
             return True
@@ -38,7 +38,7 @@ def has_interface(node: ast.expr) -> bool:
 
 
 def with_interface(item: ast.Subscript, scope: Scope) -> ast.expr:
-    """The interface has each method that all layers of the container declare alike."""
+    """Annotates `layers[i]` with an interface of the methods that all the layers share."""
     layers = getattr(scope.layer_at(item.value), "_modules", None)
     index = item.slice.operand if isinstance(item.slice, ast.UnaryOp) else item.slice
     if not layers or isinstance(index, (ast.Constant, ast.Slice)):

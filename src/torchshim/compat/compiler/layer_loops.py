@@ -1,4 +1,4 @@
-"""Writes out the loops over a slice of layers, which torch's compiler cannot call."""
+"""Unrolls loops over a slice of layers, which torch's compiler cannot compile."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _members(container: ast.expr, scope: Scope) -> list[ast.expr] | None:
 
 
 def _items(source: ast.expr, scope: Scope) -> list[Any] | None:
-    """Each is an expression, or a tuple of such items. None if they are no layers."""
+    """The items of a loop over layers, as expressions or tuples of them. None for other loops."""
     match source:
         case ast.Subscript(container, ast.Slice(lower, upper, step)):
             try:
@@ -63,7 +63,10 @@ def _bound(target: ast.expr, item: Any) -> dict[str, ast.expr]:
 def _rounds(
     loop: ast.AST, target: ast.expr, source: ast.expr, scope: Scope
 ) -> list[dict[str, ast.expr]] | None:
-    """The variables of each round. The slice may also be that of an inner loop."""
+    """The loop variables' values in each iteration, or None if the loop is not to be unrolled.
+
+    A loop is unrolled only if it, or a loop inside it, iterates over a slice.
+    """
     inner = [each.iter for each in ast.walk(loop) if isinstance(each, (ast.For, ast.comprehension))]
     has_slice = any(isinstance(node, ast.Slice) for each in inner for node in ast.walk(each))
     has_jump = any(isinstance(node, (ast.Break, ast.Continue)) for node in ast.walk(loop))

@@ -64,7 +64,7 @@ class _Compiler:
         self.marks: Marks = {"text": set(), "global": set()}
 
     def _methods(self, layer: torch.nn.Module) -> list[str] | None:
-        """Those that the user's code defines, or None for a layer from a package."""
+        """The names of the user's methods to compile, or None for a layer from a package."""
         own = [base for base in type(layer).__mro__ if base.__module__ in self._names]
         hooks = [*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
         found = []
@@ -114,7 +114,7 @@ class _Compiler:
             require_same_meaning(compiled._c._get_method(name), self.marks)
 
     def _script(self, layer: Any, children: dict[str, Any], is_root: bool) -> Any:
-        """`forward` and the marked methods must compile. Any other may be meant for Python."""
+        """Compiles one layer. A method may be left out unless it is `forward` or exported."""
         methods, cls = self._methods(layer), type(layer)
         stubs: Callable[[Any], list[Any]] = self._forward_stubs
         while True:
@@ -135,7 +135,8 @@ class _Compiler:
                     raise
                 self._stand_ins.forget(cls)
                 place, reason = diagnostic(error, self._files)
-                # A Sequential may only hold layers. Code that does call it gets the error again.
+                # A Sequential may be just a container, so try again without its `forward`. If the
+                # model does call it, compiling the caller raises the error again.
                 is_chain = name == "forward" and cls.forward is torch.nn.Sequential.forward
                 if is_chain and not is_root and stubs is not _no_stubs:
                     stubs = _no_stubs
@@ -149,7 +150,7 @@ class _Compiler:
                     self.left_out[f"{cls.__name__}.{name}"] = problem
 
     def _child(self, layer: Any, name: str) -> Any:
-        """An error in a layer from a package gets the line of the user's that makes the layer."""
+        """Compiles a child. An error in a package's layer names the user's line that creates it."""
         try:
             return self.compile(layer._modules[name])
         except CompileError as error:
@@ -168,7 +169,7 @@ class _Compiler:
         return ""
 
     def compile(self, layer: Any, is_root: bool = False) -> Any:
-        """A layer that the model has in two places stays one, with one state."""
+        """Compiles a layer once, so a layer that is used in two places keeps a single state."""
         if layer is None or isinstance(layer, torch.jit.ScriptModule):
             return layer
         if id(layer) not in self._done:

@@ -1,6 +1,6 @@
-"""What Python runs around or instead of a function's source, which is all that the compiler reads.
+"""Handles code that Python runs but the compiler would skip, since it reads only a function's body.
 
-That is a decorator's wrapper, a method set on one layer, or a class's own `__call__`.
+Such code is in a decorator's wrapper, a method set on one layer, or a class's own `__call__`.
 """
 
 from __future__ import annotations

@@ -53,7 +53,7 @@ def placed(node: ast.expr, origin: ast.AST) -> ast.expr:
 
 
 def refused(origin: ast.AST, reason: str) -> ast.expr:
-    """Fails only if it is compiled, so not in a branch that is meant for Python alone."""
+    """An expression that fails with `reason` if compiled. A Python-only branch never is."""
     return put_at(ast.Name(REFUSAL + reason, ast.Load()), origin)
 
 
@@ -62,7 +62,7 @@ def _children(layer: Any) -> list[tuple[Any, Any]]:
 
 
 class Scope:
-    """`layer` is the one whose methods are being compiled. Its children are compiled already."""
+    """The names in one function of `layer`, whose children are already compiled."""
 
     def __init__(
         self, function: Any, definition: ast.FunctionDef, layer: Any, marks: Marks

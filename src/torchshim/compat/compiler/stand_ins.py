@@ -18,7 +18,7 @@ _NUMBERED = (torch.layout, torch.memory_format)
 
 
 def _declared_types(cls: type) -> dict[str, Any]:
-    """The compiler reads only one class's annotations, and none that is a string."""
+    """Collects and evaluates the annotations of all bases. The compiler does neither."""
     found: dict[str, Any] = {}
     for base in reversed(cls.__mro__[: cls.__mro__.index(torch.nn.Module)]):
         names = vars(sys.modules[base.__module__]) if base.__module__ in sys.modules else {}
@@ -52,7 +52,10 @@ def _assigned_attributes(function: Any) -> frozenset[str]:
 
 
 def _implied_types(layer: Any, methods: list[str]) -> _Types:
-    """For what has no value to show its type. The compiler rejects any use that does not fit."""
+    """Tensor types for empty lists, and for buffers that are None but get assigned.
+
+    The compiler rejects any use that does not fit the assumed type.
+    """
     functions = filter(inspect.isfunction, (getattr(type(layer), name) for name in methods))
     assigned = frozenset().union(*map(_assigned_attributes, functions))
     types: dict[str, Any] = {
@@ -67,7 +70,7 @@ def _implied_types(layer: Any, methods: list[str]) -> _Types:
 
 
 def _class_attributes(cls: type) -> dict[str, Any]:
-    """The compiler reads only an instance's. One that cannot change may as well be such."""
+    """The immutable class attributes, to set on the instance, where the compiler looks."""
     names = (name for name in dir(cls) if not hasattr(torch.nn.Module, name))
     found = {name: inspect.getattr_static(cls, name) for name in names if name[:2] != "__"}
     return {name: value for name, value in found.items() if _is_constant(value)}
@@ -80,7 +83,7 @@ def _is_constant(value: Any) -> bool:
 
 
 class StandIns:
-    """Torch caches a type for each class, so the user's layers get subclasses that are new."""
+    """Makes stand-ins from fresh subclasses, because torch caches a compiled type per class."""
 
     def __init__(self) -> None:
         self._classes: dict[tuple[type, _Types], type] = {}
@@ -93,11 +96,11 @@ class StandIns:
         return self._classes[cls, implied]
 
     def forget(self, cls: type) -> None:
-        """After an error, the cached type keeps the method that was half compiled."""
+        """Drops a class's subclasses after an error, as their cached types hold a broken method."""
         self._classes = {key: made for key, made in self._classes.items() if key[0] is not cls}
 
     def of(self, layer: Any, children: dict[str, Any], methods: list[str] | None) -> Any:
-        """It shares the layer's tensors. `methods` is None for a class that is not the user's."""
+        """A stand-in that shares the layer's tensors. `methods` is None for a package's class."""
         cls, state = type(layer), {**vars(layer), "_modules": children}
         if methods is not None:
             state = _class_attributes(cls) | state

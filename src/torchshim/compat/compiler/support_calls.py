@@ -60,7 +60,7 @@ def _code(function: Callable[..., Any]) -> list[str]:
 
 
 def _original(callee: Any) -> Callable[..., Any] | None:
-    """The function of ours that it is a copy of, unless the copy was edited."""
+    """Our support function of which `callee` is an unedited copy, or None."""
     ours = _BY_NAME.get(callee.__name__) if inspect.isfunction(callee) else None
     return ours if ours and _code(ours) == _code(callee) else None
 

@@ -1,1 +1,1 @@
-"""Runs Python with the meaning that compiling would give it. These modules import torch."""
+"""Runs Python code so that it behaves as if compiled. These modules import torch."""

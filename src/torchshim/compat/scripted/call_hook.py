@@ -17,7 +17,8 @@ import torch
 
 from torchshim.compat.scripted.user_code import codes_in
 
-# Functions take these constants' places in the compiled code, so they need no name in any scope.
+# After compiling, these string constants are replaced by the hook functions, which therefore need
+# no name in any scope.
 _HOOK, _COMPARABLE = "<torchshim's call hook>", "<torchshim's operand hook>"
 
 Hook = Callable[[Any], Any]
@@ -61,7 +62,8 @@ def _insert_hooks(tree: ast.AST) -> None:
 def _codes_of_file(source: str, file: str) -> dict[tuple[Any, ...], CodeType | None]:
     """The whole file is compiled, so that each function keeps its scopes and its line numbers."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python gave them when it first compiled the file.
+        # Python already issued them when it first compiled the file
+        warnings.simplefilter("ignore")
         try:
             _insert_hooks(tree := ast.parse(source, file))
             module = compile(tree, file, "exec", dont_inherit=True)
@@ -93,7 +95,7 @@ def _hooked_code(code: CodeType, file: str, hook: Hook) -> CodeType | None:
 
 
 def hooked(function: FunctionType, hook: Hook) -> FunctionType | None:
-    """A function with the same globals, closure and defaults. None if there is no source."""
+    """A copy of `function` whose calls go through `hook`, or None if it has no source."""
     file = function.__code__.co_filename
     linecache.lazycache(file, function.__globals__)  # for a module in a zip file
     if (code := _hooked_code(function.__code__, file, hook)) is None:

@@ -30,7 +30,7 @@ from torchshim.compat.scripted.values import (
 )
 from torchshim.compat.torch_internals import is_ignored, is_unused, set_compiled_form
 
-# What these give in compiled code, by the `id` of the function.
+# Replacements that return what these functions return in compiled code, by the function's `id`.
 _CONSTANT = {
     id(torch.jit.is_scripting): lambda: True,  # type: ignore[attr-defined]
     id(torch.jit.is_tracing): lambda: False,  # type: ignore[attr-defined]
@@ -64,7 +64,7 @@ def _as_it_is(function: FunctionType) -> FunctionType:
 
 
 def _body(function: Any) -> Any:
-    """Torch compiles the text under a function's decorators, so those have no effect."""
+    """The hooked function without its decorators, which torch's compiler ignores too."""
     inner = inspect.unwrap(function)
     if not is_user_function(inner) or inspect.isgeneratorfunction(inner):
         return function
@@ -122,14 +122,16 @@ def prepared(obj: Any) -> Any:
 class ScriptedFunction:
     """What `script` makes of a function or method.
 
-    It passes for the original, so that torch's own compiler finds that one's source and globals.
+    It forwards attributes to the original function, so that torch's own compiler finds the
+    original's source and globals.
     """
 
     def __init__(self, original: FunctionType) -> None:
         self.original = original
         self.__module__, self.__doc__ = original.__module__, original.__doc__
         self.save = self.save_to_buffer = functools.partial(refuse_saving, original)
-        set_compiled_form(self, None)  # torch.compile would take the eager side of the code
+        # Skipped by torch.compile, which would follow the branches for eager mode.
+        set_compiled_form(self, None)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

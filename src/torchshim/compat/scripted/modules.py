@@ -27,12 +27,12 @@ _FROZEN = "_torchshim_frozen"
 class ScriptedModule(torch.nn.Module):
     """The first base of each scripted layer's class. The second is the class of its source."""
 
-    # Torch compiles `forward`, and leaves the source's own versions of these behind.
+    # Torch's compiler ignores the source class's overrides of these methods.
     __call__ = torch.nn.Module.__call__
     __copy__ = __deepcopy__ = None
 
     def __init_subclass__(cls) -> None:
-        """Keeps the new class from a source that registers or checks its subclasses."""
+        """Does nothing, so that a source class which registers subclasses never sees this one."""
 
     def train(self, mode: bool = True) -> Any:
         return self if _FROZEN in vars(self) else torch.nn.Module.train(self, mode)
@@ -42,7 +42,7 @@ class ScriptedModule(torch.nn.Module):
 
 
 def _scripted_member(cls: type, name: str, member: Any) -> Any:
-    """None for a member that stays plain Python."""
+    """The scripted form of a class's member, or None if it stays plain Python."""
     if isinstance(member, property) and name not in getattr(cls, "__jit_unused_properties__", ()):
         getter, setter = (_scripted_member(cls, name, each) for each in (member.fget, member.fset))
         return getter and property(getter, setter or member.fset, member.fdel)
@@ -62,7 +62,7 @@ def _scripted_member(cls: type, name: str, member: Any) -> Any:
 
 
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-"""By the `id` of the source's class, which each keeps alive as its base."""
+"""The scripted classes, by the `id` of the source class. Each keeps that base class alive."""
 
 
 def _scripted_class(cls: type) -> type:
@@ -102,7 +102,7 @@ def _is_scripted(model: Any) -> bool:
 def _tree(
     source: Any, pairs: list[tuple[Any, Any]], depth: int, is_shared: Callable[[Any], bool]
 ) -> Any:
-    """Copies the layers without their attributes, and adds each to `pairs` after its source."""
+    """Copies the layers without their attributes, and appends (source, copy) to `pairs`."""
     if source is None or is_shared(source):
         return source
     if depth > MAX_NESTING:
@@ -118,7 +118,7 @@ def _tree(
 
 
 def _scripted_if_function(value: Any) -> Any:
-    """Torch's own layers would call it without the hook."""
+    """Scripts a user's function now, because torch's own layers call it without the call hook."""
     if type(value) is MethodType:
         return MethodType(_scripted_if_function(value.__func__), value.__self__)
     return ScriptedFunction(value) if is_user_function(value) and not is_ignored(value) else value
@@ -127,7 +127,7 @@ def _scripted_if_function(value: Any) -> Any:
 def _copy_attributes(pairs: list[tuple[Any, Any]]) -> None:
     layers = {id(source): layer for source, layer in pairs}
     for source, layer in pairs:
-        # A layer that is used twice has two copies, and each one's methods stay its own.
+        # A layer that is used twice has two copies. Each copy's bound methods must refer to it.
         copies = ChainMap({id(source): layer}, layers)
         own = vars(layer)
         for name, value in vars(source).items():
@@ -140,7 +140,7 @@ def _copy_attributes(pairs: list[tuple[Any, Any]]) -> None:
 
 
 def scripted_copy(model: Any) -> Any:
-    """As in torch, a layer that is scripted already is shared."""
+    """A scripted copy of a model. As in torch, a layer that is already scripted is shared."""
     pairs: list[tuple[Any, Any]] = []
     result = _tree(model, pairs, 0, _is_scripted)
     _copy_attributes(pairs)

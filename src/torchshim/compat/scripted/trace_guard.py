@@ -21,9 +21,10 @@ from torchshim._common.trees import leaves
 from torchshim.compat.scripted.user_code import branches, is_user_file, names_in, user_forward
 from torchshim.errors import TraceError
 
-# What passes a tensor's method on, between the user's line and the guard.
+# The files whose frames lie between the user's call of a tensor method and the guard.
 _RELAYS = (*(package_prefix("torch") + name for name in ("overrides.py", "_tensor.py")), __file__)
-# They turn a value or a size into a Python value, which the trace then holds as a constant.
+# These methods turn a value or a size into a Python value, which the trace then holds as a
+# constant.
 _CONVERSIONS = frozenset({
     "__array__", "__bool__", "__complex__", "__contains__", "__float__", "__index__", "__int__",
     "__len__", "allclose", "equal", "is_nonzero", "is_same_size", "item", "numpy", "storage_offset",
@@ -113,7 +114,7 @@ class TraceGuard(TorchFunctionMode):
                     yield f"{type(layer).__name__} changes its attribute {name}"
 
     def check(self) -> None:
-        """It raises only now, because an error inside an operator would confuse the tracer."""
+        """Raises TraceError for the first problem. Raising in an operator would break the trace."""
         for problem in self._problems():
             raise TraceError(
                 "the traced code calls what torchshim's script() left to run as Python, and a "

@@ -15,13 +15,13 @@ from torchshim._common.stack_frames import library_prefixes
 
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
-# These belong to a `with` block, which has no choice to make.
+# These jumps are not branches: they are unconditional, or they set up a `with` block.
 _NO_CHOICE = ("SETUP_WITH", "JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD")
 
 
 @functools.cache
 def is_user_file(file: str) -> bool:
-    """Torch's own layers and functions mean the same whether they are compiled or not."""
+    """False for torch, NumPy, torchshim and the standard library, whose code needs no hook."""
     if file.startswith(library_prefixes()):
         return False
     # Packages may be installed in a folder of the standard library's.
@@ -43,7 +43,7 @@ def is_script_class(cls: type) -> bool:
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """It, and the code of the functions, classes and comprehensions inside it."""
+    """Yields `code`, and that of the functions, classes and comprehensions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -70,7 +70,7 @@ def names_in(code: CodeType) -> set[str]:
 
 
 def reachable(*roots: object) -> Iterator[FunctionType]:
-    """The roots' functions, and each that their code names, directly or through another one."""
+    """The functions in `roots`, and every function that their code names, even indirectly."""
     pending: list[tuple[Any, frozenset[str]]] = [(root, frozenset()) for root in roots]
     seen = set()
     while pending:
@@ -114,5 +114,5 @@ def user_forward(layer: Any) -> CodeType | None:
 
 
 def may_branch(model: Any) -> bool:
-    """Torch's own layers branch only on their settings."""
+    """Whether a user's `forward` has a branch or loop. Torch's layers branch only on settings."""
     return any(map(branches, filter(None, map(user_forward, model.modules()))))

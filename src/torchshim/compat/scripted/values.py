@@ -1,4 +1,4 @@
-"""Values as they cross between Python and TorchScript, which copies all but the tensors."""
+"""Copies and converts values as a call into TorchScript does. Only tensors stay shared."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _DECLARED = re.compile(r"(?:Optional\[)?(?:(float|int)\]?(?: \| None)?$|([Ll]ist
 
 
 def require_same_meaning(function: object, obstacle: str) -> None:
-    """For code that has to run as it is, because its calls cannot be followed."""
+    """Raises if code that cannot be hooked may reach `is_scripting` or an unused function."""
     for reached in reachable(function):
         if reached is is_scripting or is_unused(reached):
             raise TorchShimError(
@@ -34,7 +34,7 @@ def require_same_meaning(function: object, obstacle: str) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def require_plain_operators(cls: type) -> None:
-    """Python runs a class's properties and operators without a call that could be hooked."""
+    """Checks a class's properties and operators, which Python runs without a call to hook."""
     for name, member in vars(cls).items():
         if isinstance(member, property) or (name.startswith("__") and name != "__init__"):
             function = member.fget if isinstance(member, property) else member
@@ -43,7 +43,7 @@ def require_plain_operators(cls: type) -> None:
 
 
 def copied(value: Any, copies: MutableMapping[int, Any]) -> Any:
-    """`copies` has the copy of each object so far, by its `id`, and may start with modules."""
+    """A deep copy that shares tensors. `copies` maps each copied object's `id` to its copy."""
     if isinstance(value, torch.Tensor) or type(value) in (int, float, bool, str, type(None)):
         return value
     if id(value) in copies:

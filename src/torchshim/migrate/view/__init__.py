@@ -1,1 +1,1 @@
-"""The parts of the torch view, which is in `torch_view.py` because pickles name that file."""
+"""The torch view: the `nn.Module` that `Module.to_torch` returns."""

@@ -1,7 +1,8 @@
-"""Graphs that can also be read as those of torch's Python JIT are, as in `node.kind()`.
+"""Graph classes that also offer the API of torch's Python JIT, such as `node.kind()`.
 
-Each is still the `Graph`, `Block`, `Node` or `Value` that it extends. So where the two spellings
-share a name, the property gives a result that can be called, and then returns itself.
+Each is still the `Graph`, `Block`, `Node` or `Value` that it extends. Where our property and
+torch's method share a name, the property returns a callable value, so that `node.kind` and
+`node.kind()` both work.
 """
 
 from __future__ import annotations
@@ -44,12 +45,12 @@ class _Uses(list[Use]):
 
 
 class _Origin:
-    """The method that a graph is a copy of, where an edited constant is set too."""
+    """The method that a graph was copied from. An edit of a constant is applied to both."""
 
     def __init__(self, module: Module, method: Method, copy: Graph) -> None:
         self.module, self.method = module, method
         self.positions = {node: position for position, node in enumerate(copy.all_nodes)}
-        """As they were before any edit of the copy."""
+        """The position of each node, before any edit of the copy."""
 
 
 class _Part:

@@ -62,12 +62,12 @@ class SchemaView:
 
 
 class _ScriptFunction:
-    """The function of a bound method, which hands on to it every attribute that it lacks."""
+    """The `__func__` of a view's method. A bound method forwards unknown attributes to it."""
 
     def __init__(self, module: Module, name: str, function: Callable[..., Any]) -> None:
         self._module, self.name, self.__wrapped__ = module, name, function
 
-    @hidden_from_dynamo  # which would compile it again for each of these short-lived objects
+    @hidden_from_dynamo  # Dynamo would recompile for each of these short-lived objects
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
@@ -78,7 +78,7 @@ class _ScriptFunction:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """torch.compile fails on a method unless `inspect` takes its function for one."""
+        """torch.compile fails on a method unless `inspect.isfunction` accepts its `__func__`."""
         return types.FunctionType
 
     def __eq__(self, other: object) -> bool:

@@ -1,4 +1,4 @@
-"""Copies of a Module over other parameters and buffers, which is how a torch view is copied."""
+"""Copies a Module while replacing its tensors. A torch view is copied and pickled this way."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 def as_leaves(tensors: Tensors) -> Tensors:
-    """Torch refuses to copy a buffer that a call has left inside an autograd graph."""
+    """Detaches each tensor that is inside an autograd graph, since torch refuses to copy those."""
     detached = {
         id(tensor): tensor.detach().requires_grad_()
         for tensor in tensors.values()
@@ -28,5 +28,5 @@ def without_tensors(module: Module, tensors: Tensors) -> Module:
 
 
 def with_tensors(module: Module, tensors: Tensors) -> Module:
-    """A copy that holds these very tensors under their names."""
+    """A copy that holds the given tensors themselves under their names."""
     return module.copy((module[name], tensor) for name, tensor in tensors.items())

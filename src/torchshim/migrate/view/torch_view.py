@@ -53,7 +53,7 @@ def _refused_if_inner(register: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class TorchView(torch.nn.Module):
-    """What `Module.to_torch` returns. The module's methods and attributes are its own."""
+    """What `Module.to_torch` returns. It exposes the module's methods and attributes."""
 
     _torchshim_module: Module
     _is_inner = False
@@ -85,14 +85,14 @@ class TorchView(torch.nn.Module):
         )
 
     def _replicate_for_data_parallel(self) -> TorchView:
-        """`DataParallel` then sets each tensor and child, which must leave this module alone."""
+        """A replica with its own slots, since `DataParallel` replaces each tensor and child."""
         replica = copy.copy(self)
         replica._stand_for(self._torchshim_module.shallow_copy(), dict(self._modules))
         vars(replica)["_is_replica"] = True
         return replica
 
     def _run(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: bool) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # which cannot follow a call into the shim
+        if torch.compiler.is_dynamo_compiling():  # Dynamo cannot follow a call into the shim
             return torch.compiler.disable(self._run)(name, args, kwargs, hooks)
         if torch.compiler.is_exporting():
             from torchshim.migrate.export.translated_method import call_while_exporting
@@ -169,7 +169,7 @@ class TorchView(torch.nn.Module):
 
     @training.setter
     def training(self, mode: bool) -> None:
-        """Reached only where there is no such slot: in nn.Module's constructor, or if frozen."""
+        """Ignores the value: `__setattr__` has already handled a module that has this flag."""
 
     @property
     def graph(self) -> Graph:

@@ -25,11 +25,13 @@ def verify(
     vary: Iterable[str] = ("values", "sizes"),
     seed: int = 0,
 ) -> list[TraceFinding]:
-    """Compares a trace with its original on inputs made from the example. Empty means faithful.
+    """Compares a trace with its original on inputs made from the example.
 
-    `vary` may also hold "dtypes" and "ranks". Inputs that the original rejects are skipped. If that
-    leaves no other values, or nothing at all, there is an "unchecked" finding; if it leaves no
-    other size, dtype or rank, a warning. The model and the inputs are left as they were.
+    An empty list means that no difference was found, which is evidence but not proof. `vary` may
+    also hold "dtypes" and "ranks". Inputs that the original rejects are skipped. If no input with
+    other values could be checked, or no other input at all, the result has an "unchecked" finding.
+    If only other sizes, dtypes or ranks could not be checked, there is a warning. The model and the
+    inputs are left as they were.
     """
     from torchshim.tracing.verify.verdict import findings_for
 

@@ -30,7 +30,10 @@ def _splits_companions(group: Group, tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def axis_groups(tensors: Sequence[torch.Tensor]) -> list[Group]:
-    """The likeliest come first. Equal lengths may be chance, so each axis is also tried alone."""
+    """The groups of axes to resize together, with the most plausible groups first.
+
+    Two axes may have the same length by chance, so each axis is also a group by itself.
+    """
     axes = [
         Axis(position, dim, length)
         for position, tensor in enumerate(tensors)

@@ -1,4 +1,4 @@
-"""What `verify` was really able to check."""
+"""Keeps track of which kinds of input `verify` was able to check."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BLANK = "had no values, or was all NaN"
 
 
 def _has_substance(leaf: Any) -> bool:
-    """Two results that are empty or all NaN agree whatever computed them."""
+    """Whether it is worth comparing. Results that are empty or all NaN always agree."""
     if not isinstance(leaf, torch.Tensor):
         return True
     if leaf.is_meta:
@@ -40,7 +40,7 @@ class Coverage:
         self._obstacles[aspect] = f"the original rejected the inputs that were tried ({cause})"
 
     def note_result(self, result: Any) -> bool:
-        """Returns whether it holds anything to compare."""
+        """Records a result of the original, and returns whether it holds anything to compare."""
         parts = {path: _has_substance(leaf) for path, leaf in leaves(result) if leaf is not None}
         for path, has_substance in parts.items():
             self._had_substance[path] = has_substance or self._had_substance.get(path, False)
@@ -72,7 +72,11 @@ class Coverage:
         return gaps
 
     def is_inconclusive(self, vary: Sequence[str]) -> bool:
-        """Many models take only one size, dtype or rank, but none takes only one value."""
+        """Whether too little was checked for `verify` to return no finding.
+
+        Many models accept only one size, dtype or rank, so missing some of those is tolerated.
+        Missing other values is not.
+        """
         if not any(self._had_substance.values()):
             return True
         missed = set(vary) - self._checked

@@ -37,7 +37,7 @@ def is_on_accelerator(tensor: torch.Tensor) -> bool:
 
 
 def uses_accelerator(tensors: Iterable[torch.Tensor]) -> bool:
-    """Code that holds only CPU tensors may still move them to a GPU."""
+    """Also true once CUDA is initialized, since the code may move CPU tensors to a GPU."""
     return torch.cuda.is_initialized() or any(map(is_on_accelerator, tensors))
 
 
@@ -53,7 +53,7 @@ def _cpu_stand_in(value: Any, needs_floats: bool) -> Any:
     # The CPU lacks some kernels for narrow floats.
     dtype = torch.float32 if value.is_floating_point() and value.itemsize < 4 else value.dtype
     if value.is_floating_point() and value.layout == torch.strided and not needs_floats:
-        return torch.empty(value.shape, dtype=dtype, device="cpu")  # spares copying an embedding
+        return torch.empty(value.shape, dtype=dtype, device="cpu")  # avoids copying a large table
     return value.detach().to("cpu", dtype, copy=True)
 
 
@@ -68,7 +68,7 @@ def _try_on_cpu(operator: Any, schema: Any, args: Any, kwargs: dict[str, Any]) -
     if any(map(is_on_accelerator, _tensors_in(given))):
         args, kwargs = map_leaves(lambda leaf: _cpu_stand_in(leaf, checks_values), (args, kwargs))
         if "generator" in (each.name for each in schema.arguments if each.kwarg_only):
-            kwargs["generator"] = torch.Generator()  # leaves the run's own numbers as they are
+            kwargs["generator"] = torch.Generator()  # keeps the real run's random numbers unchanged
         with contextlib.suppress(NotImplementedError):  # only the device has this operator
             operator(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""What the graph of a trace shows, apart from its results."""
+"""Checks on a trace's graph: operators in training mode, and where two traces differ."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _runs_in_training_mode(node: Node) -> bool:
 
 
 def training_mode_findings(graph: Graph) -> list[TraceFinding]:
-    """One for each kind of operator, at its first use."""
+    """One finding for each kind of operator that was traced in training mode, at its first use."""
     nodes = [node for node in graph.all_nodes if _runs_in_training_mode(node)]
     findings = []
     for kind, count in Counter(node.kind for node in nodes).items():
@@ -98,7 +98,7 @@ def _size_reads(graph: Graph) -> set[tuple[str, int]]:
 
 
 class Recording:
-    """A finished session's steps, and the lines at which something left the trace for Python."""
+    """A finished session's steps, and the lines at which a value or size was read into Python."""
 
     def __init__(self, session: TracingSession, raw: Graph) -> None:
         self.steps = steps_of(session.graph)
@@ -109,7 +109,7 @@ class Recording:
         self.unused_sizes = _size_reads(raw) - _size_reads(session.graph)
 
     def _explanation(self, source: SourceLocation, same_step: bool, resized: bool) -> int:
-        """The nearest line above that can account for a difference at `source`."""
+        """The nearest line, at or above `source`, that can explain a difference there."""
         suspects = {**(dict.fromkeys(self.unused_sizes, "") if resized else {}), **self.warned}
         lines = (
             line
@@ -123,14 +123,14 @@ class Recording:
         return max(lines, default=source.line)
 
     def divergence(self, other: Recording, *, resized: bool) -> Divergence | None:
-        """Where two traces of one function part."""
+        """The first place where two traces of one function differ, or None."""
         for index, (ours, theirs) in enumerate(zip(self.steps, other.steps, strict=False)):
             same_operation = (ours.kind, ours.wiring) == (theirs.kind, theirs.wiring)
             if same_operation and difference(ours.constants, theirs.constants) is None:
                 continue
             same_step = same_operation and ours.source == theirs.source
             cause = "a value is fixed in the trace" if same_step else "the trace took another path"
-            # A list or attribute has no line, but its user does.
+            # A node that builds a list or reads an attribute has no line, so use a neighbour's.
             nearby = self.steps[index:], other.steps[index:], reversed(self.steps[:index])
             source = next((step.source for step in itertools.chain(*nearby) if step.source), None)
             if source is None:

@@ -23,7 +23,7 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class Trial(NamedTuple):
-    """Arguments to try, and what to call them in a finding."""
+    """Arguments to try, and the words that describe them in a finding."""
 
     description: str
     arguments: Arguments

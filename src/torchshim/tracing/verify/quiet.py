@@ -18,7 +18,8 @@ class _MessagePattern(threading.local):
     """Stands in for a filter's regular expression. Each thread has its own `match`."""
 
     pattern = "(?!)"
-    # Not a Python function: threads could then switch while one of them walks the filters.
+    # This matches nothing. It is a built-in because, in a Python function, another thread could run
+    # and change the filters while this one iterates over them.
     match: Callable[[str], object] = frozenset[str]().__contains__
 
     def __reduce__(self) -> Any:

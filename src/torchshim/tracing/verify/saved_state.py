@@ -1,4 +1,4 @@
-"""Putting back whatever a forward pass changes."""
+"""Saves and restores the state that a forward pass may change."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ def _variables_of(function: Any) -> list[Any]:
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
-    """Sharded training frees the memory of a tensor that is not in use, but keeps its shape."""
+    """Whether it is a dense tensor with data. Sharded training may have freed the storage."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_meta:
         return False
     return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0
 
 
 class Parts:
-    """Everything changeable in the models that some callables are, or refer to."""
+    """The mutable objects of the given models, and of the models that given functions refer to."""
 
     def __init__(self, functions: Iterable[Any], constants: list[Any]) -> None:
         self._seen: dict[int, object] = {}
@@ -59,7 +59,7 @@ class Parts:
         elif isinstance(value, Tensor):
             self._visit(value.torch())
         elif isinstance(value, torch.Generator):
-            # A global one is shared with other threads, and `Replay` sees to it.
+            # A global one is shared with other threads, and `Replay` handles it.
             if value not in global_torch_generators():
                 self.generators.append(value)
         elif isinstance(compiled := native_module(value) or value, Object):
@@ -81,7 +81,7 @@ class Parts:
                 self._visit(value)
 
     def identities(self) -> set[Hashable]:
-        """Two sets of parts overlap if these do. They hold for as long as this object lives."""
+        """Keys that two `Parts` share if they share an object. Valid while this object lives."""
         objects = [*self.tensors, *self.containers, *self.generators]
         return {*map(id, objects), *(slot[0] for slot in self.slots)}
 
@@ -93,7 +93,7 @@ def _restore_list(live: list[Any] | deque[Any], saved: list[Any]) -> None:
 
 
 def _restore_dict(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    """Touches only what has changed, so the model is whole at every moment."""
+    """Writes only the entries that changed, so an interruption never leaves the dict empty."""
     for key in live.keys() - saved.keys():
         del live[key]
     for key, value in saved.items():
@@ -108,12 +108,13 @@ def _restore_tensor(tensor: torch.Tensor, memory: torch.Tensor, content: torch.T
     if tensor.data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:
         tensor.data = memory
     if not torch.equal(memory, content):
-        # As a decorator it ends inside torch's code, where Ctrl-C in ours cannot skip that.
+        # Used as a decorator, the mode is left inside torch's code. Ctrl-C could skip the exit of a
+        # `with` block here.
         torch.inference_mode(memory.is_inference())(torch.Tensor.copy_)(memory, content)
 
 
 class SavedState:
-    """What the parts hold at present."""
+    """A snapshot of some `Parts`, which `restore` writes back."""
 
     def __init__(self, parts: Parts) -> None:
         self._slots = parts.slots
@@ -125,7 +126,7 @@ class SavedState:
         self._generators = [(each, each.get_state()) for each in parts.generators]
 
     def restore(self) -> None:
-        """It can be stopped at any point, and called again."""
+        """Restores the snapshot. If it is interrupted, calling it again finishes the job."""
         for live_list, items in self._lists:
             _restore_list(live_list, items)
         for live_dict, entries in self._dicts:

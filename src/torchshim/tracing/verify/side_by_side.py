@@ -1,4 +1,4 @@
-"""Runs a trace beside its original on many inputs, and explains where they part."""
+"""Runs a trace beside its original on many inputs, and explains where they differ."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _failure(error: Exception) -> TraceFinding:
 
 
 def _finding(trial: Trial, symptom: TraceFinding, divergence: Divergence | None) -> TraceFinding:
-    """Where the graphs part is a better place to name than where the trace failed."""
+    """Names the line where the graphs differ if it is known, or else where the trace failed."""
     place = divergence or symptom
     cause = f"; {divergence.cause}" if divergence else ""
     message = f"with {trial.description} ({trial.arguments.describe()}), {symptom.message}{cause}"
@@ -76,7 +76,7 @@ class SideBySide:
         method: str = "forward",
     ) -> None:
         self._original, self._example, self._seed = original, example, seed
-        # A plan leaves alone what the module's executor has learned about its inputs.
+        # Calling the module would change the input profile in its executor. A plan does not.
         self._plan = module.plan(method)
         self._signature = module.method(method).python_signature(as_torch=True)
         self._graph = module.method(method).inlined_graph
@@ -110,7 +110,7 @@ class SideBySide:
 
         try:
             return self._without_effects(lambda: self._replay.call(retrace))
-        except Exception:  # then there is no line to name, but the outputs still tell
+        except Exception:  # the outputs are still compared, but no line can be named
             return None
 
     def _divergence(self, arguments: Arguments) -> Divergence | None:
@@ -128,7 +128,7 @@ class SideBySide:
         return TraceFinding("output_differs", mismatch.problem)
 
     def _compare(self, trials: list[Trial], expected: Comparison, *, graphs: bool = False) -> None:
-        """`trials` has one for each of the comparison's calls."""
+        """Reports the first difference. `trials` has one entry for each call in `expected`."""
         mismatch = self._without_effects(lambda: expected.mismatch(self._traced))
         trial = trials[mismatch.call if mismatch else 0]
         divergence = self._divergence(trial.arguments) if mismatch or graphs else None
@@ -158,7 +158,7 @@ class SideBySide:
         self._compare([trial], comparison, graphs=aspect == "values")
 
     def _report(self, finding: TraceFinding) -> None:
-        """Keeps one finding for each line, and prefers proof to suspicion."""
+        """Keeps one finding for each line. Any other kind replaces a "graph_differs"."""
         place = finding.file, finding.line
         known = self._findings.get(place)
         if known is None or (known.kind == "graph_differs" and finding.kind != known.kind):

@@ -1,4 +1,4 @@
-"""Making threads take turns with a model, since each puts back what the other's calls change."""
+"""Makes threads that verify one model take turns, since each restores the model's state."""
 
 from __future__ import annotations
 

@@ -46,7 +46,10 @@ def _about_lines(job: Job, timings: Timings) -> list[str]:
         return ["Lines, memory, and a slow loss as against a slow backward pass: record it again."]
     notes = []
     if job.kind == "plain" and not timings.phases["forward"].any():
-        notes.append("The forward pass, as the script calls no nn.Module itself: it is in 'other'.")
+        notes.append(
+            "The forward pass, as the script calls no nn.Module or has used model.compile(): it is "
+            "in 'other'."
+        )
     if any(history.device == "cuda" for history in histories):
         notes.append("Which line inside the model costs the GPU's time: use torch.profiler.")
         if job.kind == "plain" and job.world_size > 1:

@@ -88,7 +88,8 @@ class Group:
         if None in histories:
             return "unknown"
         if all(h and h.end and not h.exception and not h.preempted_by for h in histories):
-            return "finished"
+            is_unseen = any(h and h.is_status_unseen for h in histories)
+            return "unknown" if is_unseen else "finished"
         states = {fate.state for fate in self.fates.values()}
         if self.stop is not None or self.mismatch is not None:
             return "stopped"

@@ -31,9 +31,17 @@ def _without_a_fault(case: Case, shares: dict[str, float]) -> str:
     step_ms, loss = case.steady.mean_step_ms, max(_LOSSES, key=shares.__getitem__)
     sites = {site: t for site, t in profile(case.job, case.steady).items() if site.phase == loss}
     line = costliest_line(sites) if loss != "wait" and shares[loss] >= _NOTABLE_SHARE else None
-    largest = _LOSSES[loss] + (f", mostly{place(line.where)}" if line else "")
+    mostly = f", mostly{place(line.where)}" if line else ""
+    largest = _LOSSES[loss] + mostly
     compute = shares["forward"] + shares["backward"]
     saving = _saving(shares[loss] * step_ms, step_ms)
+    if loss == "other" and shares[loss] >= _NOTABLE_SHARE:
+        # A model that is compiled in place, or not called as a module, runs in "other" too.
+        return (
+            f"no single fault shows, but {shares[loss]:.0%} of the time is spent outside the timed "
+            f"calls of the model{mostly}; unless that is part of training, removing it would save "
+            f"{saving}"
+        )
     if compute < 0.5:
         return (
             f"no single fault shows, but the model's computation takes only {compute:.0%} of the "

@@ -116,8 +116,10 @@ class PlainModels:
         return largest, bool(own) and any(p is parameters[0] for p in _parameters(largest))
 
     def _begin(self, timeline: Timeline, optimizer: Any) -> _Model | None:
+        if self._begun >= _MAX_IN_ALL:
+            return None  # the last recording stays open, to note a later hang or exception
         self._end(None, [model for model in self._models if not model.is_alive])
-        if len(self._models) >= _MAX_AT_ONCE or self._begun >= _MAX_IN_ALL:
+        if len(self._models) >= _MAX_AT_ONCE:
             return None
         self._begun += 1
         self._prepare()

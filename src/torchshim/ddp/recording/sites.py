@@ -6,8 +6,10 @@ import functools
 import itertools
 import os
 import re
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
+
+import torch
 
 from torchshim.ddp.recording.bytecode import discards_result, loops_around
 from torchshim.ddp.recording.stacks import Origin, origin_of
@@ -50,6 +52,29 @@ def _has_left_loop(frame: FrameType | None, loop_code: LoopCode) -> bool:
     return any(loops_around(code, offset) for code, offset in loop_code.values())
 
 
+def _is_module_method(code: CodeType) -> bool:
+    """Whether a subclass of `nn.Module` defines the function."""
+    classes: list[type] = [torch.nn.Module]
+    for cls in classes:
+        method = vars(cls).get(code.co_name)
+        if isinstance(method, FunctionType) and method.__code__ is code:
+            return True
+        classes += type.__subclasses__(cls)
+    return False
+
+
+def _role_of_call(loop: FrameType, offset: int, callee: CodeType) -> str:
+    """The role of a call in the training loop; see `Site`."""
+    if discards_result(loop.f_code, offset):
+        return "effect"
+    # `model.forward(x)` and `model.loss(x)` bypass the timer of module calls, but are not input.
+    is_direct = (
+        origin_of(loop.f_code.co_filename) is _USER
+        and origin_of(callee.co_filename) is not Origin.MACHINERY
+    )
+    return "training" if is_direct and _is_module_method(callee) else "value"
+
+
 def _place(frame: FrameType) -> tuple[str, int, str]:
     return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
 
@@ -77,7 +102,7 @@ class Sites:
     ) -> int:
         """Keeps the user's two innermost frames, and their last one within the training loop."""
         own: list[FrameType] = []
-        library = loop = None
+        library = loop = callee = None
         is_training_code = is_in_call = is_inside = False
         while frame is not None and not (own and loop):
             code = frame.f_code
@@ -90,6 +115,7 @@ class Sites:
                 if id(code) in loop_code:
                     loop, is_inside = frame, bool(own)
                 else:
+                    callee = code
                     is_training_code |= trains
                     is_in_call = is_in_call or not code.co_filename.startswith(_OURS)
             frame = frame.f_back
@@ -110,8 +136,8 @@ class Sites:
             definition["could_be_native"] = True
         if key[2]:
             definition["role"] = "training"
-        elif loop is not None and offset is not None:
-            definition["role"] = "effect" if discards_result(loop.f_code, offset) else "value"
+        elif loop is not None and offset is not None and callee is not None:
+            definition["role"] = _role_of_call(loop, offset, callee)
         # Two threads may each number the same site, which does no harm.
         self._definitions.append({"site": (number := next(self._counter)), **definition})
         self._numbers[key] = number

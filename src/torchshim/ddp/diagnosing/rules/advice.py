@@ -43,7 +43,9 @@ def place(where: Sequence[Frame]) -> str:
 
 def at(phase: Phase, blamed: Blame) -> str:
     """Such as "in the forward pass, at model.py:12 in forward"."""
-    doing = "in Python's garbage collection" if blamed.is_gc else phase.where
+    is_training = blamed.line is not None and blamed.line.site.role == "training"
+    doing = "in training code" if is_training else phase.where
+    doing = "in Python's garbage collection" if blamed.is_gc else doing
     return f"{doing},{place(blamed.where)}" if blamed.where else doing
 
 

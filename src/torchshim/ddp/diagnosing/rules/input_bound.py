@@ -50,8 +50,10 @@ def find(case: Case) -> Iterator[Claim]:
         advice = _PREPARE_AHEAD if phase.part == "other" and not blamed.is_gc else advice
     if sum(ms for site, ms in own.items() if site.could_be_native) > sum(own.values()) / 2:
         advice = advice if blamed.is_gc else _OUR_LOADER
+    # Only the wait for a loader is known to be input. Other code may be part of the model.
+    what = "input" if phase.part == "data" else "what may be input"
     headline = (
-        f"{every_rank(case.job)} spends {shared_ms / step_ms:.0%} of a step on input, mostly "
+        f"{every_rank(case.job)} spends {shared_ms / step_ms:.0%} of a step on {what}, mostly "
     )
     split = f": {ms(data_ms)} waiting for the loader and {ms(other_ms)} in other code"
     if not timings.is_timeline:

@@ -46,7 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             status: int | None = options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python must not flush to it again.
+        # The program that reads our output, such as `head`, has closed the pipe. Python must not
+        # flush to it again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (TorchShimError, OSError, ValueError, KeyError) as error:

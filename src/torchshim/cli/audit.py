@@ -24,7 +24,7 @@ def _as_json(entry: AuditEntry) -> dict[str, Any]:
 
 
 def _use_line(path: str, use: dict[str, int | str]) -> str:
-    """An editor or a terminal can follow `path:line`."""
+    """Uses the form `path:line`, which editors and terminals turn into a link."""
     cell = f":cell {use['cell']}" if "cell" in use else ""
     return f"  {path}{cell}:{use['line']}: {use['name']}"
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _QUIET_SECONDS = 2
 _LOG_INTERVAL_SECONDS = 5
 _WATCH_SECONDS = 2
-_WATCH_PAUSE_MULTIPLE = 4  # of the time that a reading takes, to leave the CPU to the job
+_WATCH_PAUSE_MULTIPLE = 4  # pause this many times the time of a read, to spare the CPU
 
 
 @contextlib.contextmanager
@@ -74,7 +74,8 @@ def _watch(options: argparse.Namespace) -> list[Job]:
                 diagnoses = examine(_jobs(options.paths, options.latest))
             newest = [d for d in diagnoses if d.job.run == diagnoses[-1].job.run]
             lines = [f"{title(d, False)}. {printable(d.summary.verdict)}" for d in newest]
-            # Records that do not say whether the job runs are followed for as long as they grow.
+            # If the records do not show whether the job runs, keep watching while the verdict
+            # changes.
             goes_on = (d.is_alive or (d.status == "unknown" and lines != shown) for d in newest)
             if newest and not any(goes_on):
                 break

@@ -31,7 +31,8 @@ def _decompile(options: argparse.Namespace) -> None:
             revival, out, example, packages, overwrite=options.force, is_disposable=True
         )
     except (TorchError, TypeError) as error:
-        # The module is closed once it has accepted the example.
+        # The module is closed after the example has run on it, so a later error is not the
+        # example's fault.
         called = None if example is None or module.closed else "forward"
         raise examples.failure(options, error, module, called) from None
     written = os.path.join(options.out, "model.py")

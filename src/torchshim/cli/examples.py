@@ -61,7 +61,7 @@ def _described(spec: str, device: str, generator: torch.Generator) -> Any:
             return spec[1:]
     if not spec.startswith(("(", "[")):
         return _random_tensor(spec, device, generator)
-    # With each tensor in quotes, the brackets are Python's. `(2x3)` is a tuple too.
+    # Quote each tensor spec, so that Python can parse the brackets. `(2x3)` is a tuple too.
     quoted = re.sub(r"[^\s,()[\]]+", lambda each: repr(each[0]), spec)
     try:
         nested = ast.literal_eval(re.sub(r"(?<=[')\]])\s*\)", ",)", quoted))
@@ -95,7 +95,10 @@ def _saved(path: str, device: str | None) -> Arguments:
 
 
 def _weights_device(model: Module | torch.nn.Module) -> str:
-    """That of the first parameter. Other tensors are often on the CPU beside weights on a GPU."""
+    """The device of the first parameter, or else of any other tensor that is not on the CPU.
+
+    Parameters come first, because a model on a GPU often keeps other tensors on the CPU.
+    """
     from torchshim.migrate.copies import constant_tensors, held_tensors
 
     for _, parameter in model.named_parameters():
@@ -122,7 +125,7 @@ def example_of(options: argparse.Namespace, model: Module | torch.nn.Module) -> 
 def failure(
     options: argparse.Namespace, error: Exception, model: object, called: str | None
 ) -> ValueError:
-    """Blames the example that the method `called` was given, unless the error is a refusal."""
+    """The error to show. Except for a ValueError, it blames the inputs of method `called`."""
     cause = str(error).strip().splitlines()[-1]
     if called is not None and not isinstance(error, ValueError):
         cause = f"rejects these inputs: {cause}"

@@ -67,7 +67,7 @@ def _dynamic_shapes(options: argparse.Namespace, example: Arguments) -> Any:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
-    """A terminal shows the stage and the time so far. A log gets a line for each later stage."""
+    """Shows the stage and the elapsed time on a terminal, and elsewhere prints each new stage."""
     if not sys.stderr.isatty():
         yield lambda stage: print(f"{stage}...", flush=True)
         return

@@ -20,13 +20,13 @@ from torchshim.migrate.revival.loader import member_note, revive
 
 
 def _main_method(module: Module) -> str:
-    """`forward`, or else the first method that was written by hand."""
+    """`forward`, or else the first method without a leading underscore, or else the first."""
     ranked = sorted(module.methods, key=lambda name: (name != "forward", name.startswith("_")))
     return ranked[0] if ranked else "forward"
 
 
 def _load(archive: OpenArchive, device: str | None) -> tuple[Module, list[str]]:
-    """The archive as it stands if this torch loads that, and what to know about it."""
+    """The module to show, and notes on it. It is rewritten only if this torch cannot load it."""
     try:
         revival = revive(archive, device)
     except BadArchive as refusal:

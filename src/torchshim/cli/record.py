@@ -18,7 +18,7 @@ from torchshim.ddp.recording.recorder import HANG_AFTER_SECONDS, MAX_EVERY, chec
 from torchshim.ddp.recording.startup import _torchshim_startup as startup
 
 Main = Callable[[types.ModuleType], types.CodeType]
-"""Fills in `__main__`, and gives the code to run in it."""
+"""A function that sets the attributes of `__main__`, and returns the code to run in it."""
 
 
 def _script(command: list[str]) -> Main:
@@ -56,12 +56,12 @@ def _module(command: list[str]) -> Main:
 
 
 def _run_as_main(prepare: Main) -> int:
-    """Unlike runpy, leaves the code as `__main__`, where its threads and exit handlers look."""
+    """Unlike runpy, keeps the script installed as `__main__`, for its threads and exit handlers."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         exec(prepare(main), vars(main))
     except Exception as error:
-        # The script's failure, to be shown as Python would and not as bad input to this command.
+        # The script failed. Show that as Python would, and not as bad input to this command.
         startup.finish(error)
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_globals is not vars(main):
@@ -71,11 +71,12 @@ def _run_as_main(prepare: Main) -> int:
     except BaseException as error:
         startup.finish(error)
         raise
-    sys.exit(0)  # which the recorders see, unlike the call that the command has begun
+    # Calls the patched sys.exit, so the recorder sees the status; a plain return would not.
+    sys.exit(0)
 
 
 def _become(command: list[str]) -> NoReturn:
-    """With no process of ours in between, the status and every signal are the program's own."""
+    """Replaces this process with the program, so that its status and signals need no forwarding."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

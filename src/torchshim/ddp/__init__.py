@@ -1,4 +1,4 @@
-"""From DistributedDataParallel's logging maps to a diagnosis."""
+"""Recording a training job, reading the records, and diagnosing why it is slow or stuck."""
 
 from torchshim.ddp.diagnosing.diagnose import diagnose, summarize
 from torchshim.ddp.diagnosing.findings import Finding, Summary

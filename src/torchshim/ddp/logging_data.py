@@ -1,4 +1,4 @@
-"""`c10::DDPLoggingData`."""
+"""`DDPLoggingData`, the wrapper of `c10::DDPLoggingData`."""
 
 from __future__ import annotations
 

@@ -206,7 +206,7 @@ class Snapshot:
 
     @property
     def exception(self) -> str | None:
-        """What left the recorder's block, on its last record."""
+        """The exception that ended the recording. Only its last snapshot has it."""
         return self._context.exception
 
     @property

@@ -1,4 +1,4 @@
-"""What c10's usage logger emits."""
+"""Collects the records that c10's DDP usage logger emits."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class UsageRecords(Sequence[DDPLoggingData]):
 
     @property
     def dropped(self) -> int:
-        """How many older records made room."""
+        """How many older records were discarded to make room for newer ones."""
         return self._contents()[1]
 
     def __len__(self) -> int:

@@ -1,1 +1,1 @@
-"""From records to findings, and from findings to a report."""
+"""Turns records into findings and a verdict."""

@@ -31,7 +31,7 @@ def _profile(case: Case, is_split: bool) -> _Profile:
     timings = case.steady
     long = long_steps(case.job, timings)
     stalls = stalls_of(case.job, timings, long)
-    # A pause of the machine is no property of the job.
+    # Leave out long steps that are neither stalls nor evaluation: the machine probably paused.
     timings = timings.at(~long.is_long | long.is_evaluation | (stalls.steps if stalls else False))
     last = np.nan_to_num(timings.busy, nan=-1).argmax(axis=0), np.arange(len(timings.steps))
     phases = {
@@ -75,7 +75,7 @@ def _timed(cases: Sequence[Case], what: str) -> list[Case]:
 
 
 def assign_baselines(cases: Sequence[Case], baseline: Sequence[Case], tolerance: Any) -> None:
-    """Each model is held against the baseline's latest run of it. Raises if there is no pair."""
+    """Pairs each model with the baseline's latest run of it. Raises if there is no pair."""
     tolerance = checked_tolerance("tolerance", tolerance)
     timed = _timed(cases, "the run")
     references = {case.job.model: case for case in _timed(baseline, "the baseline")}

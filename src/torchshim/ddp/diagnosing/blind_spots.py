@@ -1,4 +1,4 @@
-"""What a job's records cannot show, so that silence is not taken for health."""
+"""Lists what a job's records cannot show, so that a quiet report is not taken for health."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _reason_for_no_timings(job: Job) -> str | None:
 
 
 def why_untimed(job: Job, timings: Timings) -> str:
-    """For a job whose step time is unknown."""
+    """Explains why the job's step time is unknown."""
     if len(timings.steady.steps):
         return "no rank is seen to be slow, but these records do not show the time between steps"
     reason = _reason_for_no_timings(job)

@@ -20,9 +20,10 @@ _MOST_WORKERS = 32
 
 @dataclass(eq=False)
 class Case:
-    """Each view of the steps leaves out what an earlier analysis explains.
+    """A job with its cached analyses, and views of its steps for the rules to use.
 
-    From `steady` it goes to `running`, `usual` and `before_drift`. So one fault shows in one.
+    Each of `steady`, `running`, `usual` and `before_drift` is the view before it, minus what one
+    analysis explains. That keeps one fault from causing several findings.
     """
 
     job: Job
@@ -45,7 +46,7 @@ class Case:
 
     @property
     def tells_of_the_end(self) -> bool:
-        """What became of the processes is told with only one of their models."""
+        """Whether to report the processes' end with this job. Only one of their models does."""
         return self.job is self.group.current
 
     @cached_property

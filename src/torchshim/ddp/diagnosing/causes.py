@@ -12,7 +12,7 @@ from torchshim.ddp.diagnosing.rules.rule import Claim
 
 
 class Cause(NamedTuple):
-    """A finding, and the claim from which a verdict takes its words."""
+    """A finding, and the claim that it was made from, which supplies the verdict's wording."""
 
     finding: Finding
     claim: Claim

@@ -1,4 +1,4 @@
-"""Every rule over every job."""
+"""Runs every rule on every job."""
 
 from __future__ import annotations
 
@@ -32,7 +32,8 @@ class Diagnosis:
     case: Case
     causes: list[Cause]
     comparison: str | None  # with a baseline
-    repeated: list[Cause] = field(default_factory=list)  # reported with a model that runs beside it
+    # Causes that are listed under another model of the same processes.
+    repeated: list[Cause] = field(default_factory=list)
 
     @property
     def job(self) -> Job:
@@ -83,7 +84,7 @@ class Diagnosis:
 
 
 def _subject(job: Job, finding: Finding) -> object:
-    """Equal for what is wrong with the process, and so shows in each of its models."""
+    """A key that is equal for one fault of the process, as it shows in each of its models."""
     of_process = ("error", "memory_growth", *_ABOUT_THE_END)
     is_shared = "gain_ms" in finding.evidence or finding.kind in of_process
     # Only with DDP is it known to which model a forward or backward pass belongs.

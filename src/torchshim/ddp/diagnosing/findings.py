@@ -1,4 +1,4 @@
-"""What a diagnosis says."""
+"""The results of a diagnosis, `Finding` and `Summary`, and helpers that word them."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ class Finding:
     """One thing that is wrong with a job, or worth knowing about it.
 
     `docs/ddp-findings.md` lists the values of `kind`. `severity` is "info", "warning" or "error". A
-    straggler's `phase` is "input", "forward", "backward" or "optimizer". Keys of `evidence` end in
-    their unit. `file` and `line` are of the innermost frame of the user's own code, or None.
+    straggler's `phase` is "input", "forward", "backward" or "optimizer". A key of `evidence` that
+    holds a time ends in its unit. `file` and `line` are of the innermost frame of the user's own
+    code, or None.
     """
 
     kind: str

@@ -1,7 +1,7 @@
 """Timings from DDP's maps alone: dumps, logs, and recorder files of format 1.
 
-On a GPU the durations come from the device and the timestamps from the host, which runs ahead. The
-one difference of timestamps that is right on any device is from one forward's start to another's.
+On a GPU the durations come from the device and the timestamps from the host, which runs ahead. So
+timestamps are only subtracted from one forward's start to another's, which is right on any device.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ def _averages(step: int, record: Snapshot) -> list[int]:
 
 
 def _from_averages(records: list[Snapshot]) -> Matrix:
-    """A text log has running means. If it holds all of them, they give back each sample."""
+    """A text log has running means. If none is missing, each sample can be recovered from them."""
     means = {record.iteration or 0: record for record in records}
     table = np.array([_averages(*entry) for entry in means.items()], np.float64)
     if list(means)[:2] == [1, 2]:
@@ -62,7 +62,8 @@ def _between_ms(table: Matrix) -> Matrix:
     """The time before each sample in which DDP timed nothing. For sparse samples, a mean step."""
     starts = np.where(table[:, _START] > 0, table[:, _START] - table[0, _START], np.nan)
     span = table[:, _FORWARD] + table[:, _BACKWARD].astype(np.float64) + _wait_ns(table)
-    # From end to end, where the ranks agree however late one of them started.
+    # Measure from one step's end to the next: the ranks end together, however late one of them
+    # started.
     period = np.diff(starts + span) / np.diff(table[:, _STEP])
     between = np.where(np.diff(starts) > 0, period - span[1:], np.nan)
     between_ms: Matrix = np.append(np.nan, between) / 1e6
@@ -76,7 +77,7 @@ def _waits_in_tree(rank: int, late: int) -> bool:
 
 
 def _waiting_for_buffers(job: Job, ranks: list[int], forward: Matrix, start: Matrix) -> Matrix:
-    """With buffers, such as batch norm's, a punctual rank waits for late ones inside `forward`."""
+    """With buffers, such as batch norm's, a rank waits for late ones inside `forward`."""
     first = next(iter(job.latest.values()))
     known = context_of(first).syncs_buffers
     if known is False or (first.broadcast_buffers is False and not first.has_sync_bn):
@@ -110,8 +111,10 @@ def _spread_over_unsampled(phases: dict[str, Matrix], surplus: Matrix) -> None:
 
 
 def _other_models_ms(table: Matrix, others: list[Matrix]) -> tuple[Matrix, Matrix, Matrix]:
-    """What a process's other models took before each sample: waiting, and computing; and the
-    forward time that they took inside its backward pass, as when one model feeds another.
+    """The time that the process's other models took, for each of this model's samples.
+
+    Returns their waiting and their computing since the previous sample, and their forward time
+    inside this model's backward pass, as when one model feeds another.
     """
     waits, computes, inside = (np.zeros(len(table)) for _ in range(3))
     ends = table[:, _START] + table[:, _FORWARD] + table[:, _BACKWARD]
@@ -164,7 +167,8 @@ def timings_from_maps(job: Job, siblings: Sequence[Job]) -> Timings:
             others = [_samples(s.ranks[rank]) for s in siblings if rank in s.ranks]
             columns = np.searchsorted(steps, table[:, _STEP])
             waits, computes, inside = _other_models_ms(table, others)
-            # What the others' backward passes take may overlap this one's, and so be counted.
+            # The other models' backward passes may overlap this one's, so cap the times to avoid
+            # counting them twice.
             computes = np.minimum(computes, other[row, columns])
             waits = np.minimum(waits, other[row, columns] - computes)
             inside = np.minimum(inside, backward[row, columns])

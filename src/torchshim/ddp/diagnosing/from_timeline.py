@@ -29,7 +29,10 @@ def _rows(records: RankRecords) -> list[tuple[Matrix, Matrix]]:
 
 
 def _by_optimizer_step(timings: Timings, counts: Matrix) -> Timings:
-    """Joins the all-reduces that feed one optimizer step, which begins the row after them."""
+    """Joins the rows whose all-reduces feed one optimizer step.
+
+    A row ends with an all-reduce, so the optimizer step is counted in the row after them.
+    """
     starts = np.flatnonzero(counts[:, _OPTIMIZER_STEPS])
     sizes = np.diff(starts, append=len(counts))
     size = int(np.median(sizes[:-1])) if len(starts) > 1 else 1
@@ -68,7 +71,8 @@ def timings_from_timeline(job: Job) -> Timings | None:
         for name, matrix in phases.items():
             matrix[row, columns] = times[:, STEP_TIMES.index(name)]
     timings = Timings(list(rows), steps, phases, np.ones(len(steps)), True, True)
-    # Ranks that share a core both wait for it. One that waits alone is a straggler.
+    # Use the second-highest wait for a core: ranks that share one both wait for it, whereas a rank
+    # that waits alone is a straggler.
     latest = (records.history for records in job.ranks.values())
     cpu_waits = sorted([0, 0, *(h.cpu_wait_share for h in latest if h and h.device == "cpu")])
     timings = dataclasses.replace(timings, cpu_wait_share=cpu_waits[-2], rows=np.stack([steps] * 2))

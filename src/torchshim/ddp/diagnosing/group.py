@@ -21,12 +21,13 @@ PATIENCE_SECONDS = 5.0
 
 
 class Stop(NamedTuple):
-    culprits: Fates  # empty if the records single nobody out
-    is_watched: bool  # without a watchdog, a survivor that was ended looks like a rank that died
+    culprits: Fates  # empty if the records do not show which rank is at fault
+    # Whether a watchdog ran; if not, a rank that the launcher ended looks like one that died.
+    is_watched: bool
 
 
 class Group:
-    """`jobs` are their models. Ranks are numbered within the models' process group."""
+    """Processes that train `jobs` together. Ranks are numbered within the models' process group."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.timings: dict[Job, Timings] = {
@@ -36,7 +37,7 @@ class Group:
         }
         newest = max(jobs, key=lambda job: job.span_ns[1])
         self.current = next(job for job in jobs if job is newest or job.runs_beside(newest))
-        """The job that tells of the processes' end."""
+        """The job with which the processes' end is reported."""
         self.records = records_by_rank(jobs)
         self.histories = {rank: current_of(own).history for rank, own in self.records.items()}
         self._global_ranks = {
@@ -59,7 +60,7 @@ class Group:
 
     @functools.cached_property
     def stop(self) -> Stop | None:
-        """None unless some rank has let the others down, or they all wait for each other."""
+        """None unless some rank has stopped the others, or they all wait for each other."""
         job, fates = self.current, self.fates
         if not job.histories and all(f.state is not State.LOST_A_PEER for f in fates.values()):
             return None
@@ -75,7 +76,7 @@ class Group:
 
     @functools.cached_property
     def mismatch(self) -> Mismatch | None:
-        """By global rank. In a job that goes on, calls can only have seemed to differ."""
+        """By global rank. None for a job that goes on, where a difference would be spurious."""
         ends = State.RAISED, State.VANISHED, State.UNSEEN
         if self.stop is None and not any(fate.state in ends for fate in self.fates.values()):
             return None

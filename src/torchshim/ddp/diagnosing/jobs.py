@@ -31,7 +31,8 @@ class RankRecords:
         self.first = self.latest = first
         self.samples = array.array("q")  # rows of TIMING_KEYS
         self.averaged: list[Snapshot] = []  # from a log, which has running means only
-        self.histories: dict[History, tuple[int, int]] = {}  # with the iterations given of each
+        # Each with the first and last iteration of its given snapshots.
+        self.histories: dict[History, tuple[int, int]] = {}
         self._distinct: dict[tuple[object, ...], Snapshot] = {}
 
     @property
@@ -41,7 +42,7 @@ class RankRecords:
 
     @property
     def history(self) -> History | None:
-        """Of the latest recording, unless that was in format 1."""
+        """The history of the latest recording. None for format 1, dumps and logs."""
         return max(self.histories, key=lambda history: history.started_ns, default=None)
 
     def add(self, snapshot: Snapshot) -> None:
@@ -128,7 +129,7 @@ def _restarted(before: Snapshot, after: Snapshot) -> bool:
 
 
 class _Labeller:
-    """Gives ids to records that come without: a model by name and size, a run by its restart."""
+    """Gives ids to records that lack them: to a model by name and size, to a run by restarts."""
 
     def __init__(self) -> None:
         self._sizes: dict[tuple[int, str], list[int | None]] = {}

@@ -21,7 +21,7 @@ def blank(ranks: int, steps: int) -> Matrix:
 
 
 def quantile(values: Matrix, share: float, axis: int = 0) -> Matrix:
-    """The lower of two candidates. Much faster than `nanquantile`, and silent about gaps."""
+    """A quantile that ignores NaN and rounds down to a value. Much faster than `nanquantile`."""
     ordered = np.sort(values, axis=axis)  # NaN comes last
     count = (~np.isnan(values)).sum(axis=axis, keepdims=True)
     places = ((count - 1).clip(0) * share).astype(np.intp)
@@ -49,7 +49,7 @@ def fastest(values: Matrix) -> Matrix:
 
 
 def mean(values: Matrix, weights: Matrix) -> Matrix:
-    """Over the steps, and NaN where there is none."""
+    """The weighted mean over the steps, or NaN for a rank without any."""
     known = np.where(np.isnan(values), np.float32(0), weights.astype(np.float32))
     totals = np.nansum(values * known, axis=-1, dtype=np.float64)
     with np.errstate(invalid="ignore"):

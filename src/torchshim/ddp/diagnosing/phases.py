@@ -79,6 +79,6 @@ def phase_named(timings: Timings, name: str) -> Phase:
 
 
 def worst_phase(timings: Timings, excess: dict[str, Matrix]) -> Phase | None:
-    """None if it lies in another model, whose own job then has the finding."""
+    """The phase with the most excess. None if it is another model's, which then has the finding."""
     worst = max(excess, key=lambda name: float(np.nansum(excess[name])))
     return phase_named(timings, worst) if worst in PHASES else None

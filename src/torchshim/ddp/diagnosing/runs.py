@@ -1,4 +1,4 @@
-"""Matching up the processes that could not agree on a run's id, or have no model yet."""
+"""Assigns to runs the processes that could not agree on a run id, or have no model yet."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _process(job: Job) -> Process | None:
 
 
 def _adopt_runs(jobs: list[Job]) -> None:
-    """A rank that is stuck before it joins, or has no store, goes to the run that lacks it."""
+    """Puts a rank that never joined, or had no store, into the nearest run that lacks that rank."""
     runs: dict[str, _Run] = {}
     loners: dict[str, list[Job]] = {}
     for job in sorted(jobs, key=lambda job: job.started_ns):
@@ -53,7 +53,7 @@ def _adopt_runs(jobs: list[Job]) -> None:
 
 
 def _is_incidental(job: Job, jobs: list[Job]) -> bool:
-    """Such as a launcher's wait, or a trial backward pass before the real training."""
+    """Whether to drop the job, as for a launcher's wait or a trial pass before real training."""
     process, histories = _process(job), job.histories
     if process is None or process.launch is None:
         return False

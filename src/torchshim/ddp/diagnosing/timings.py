@@ -20,7 +20,7 @@ SHARES = {
     "evaluation": ("evaluation",),
     "other": ("other",),
 }
-"""The parts of the wall clock. A process's other models take their part of it too."""
+"""The parts of the wall clock. Each includes the time of the process's other models."""
 
 _BUCKET_REBUILD_STEPS = 2
 _LONG_WARM_UP_STEPS = 10
@@ -34,10 +34,10 @@ class Timings:
     steps: Matrix
     phases: dict[str, Matrix]
     weights: Matrix  # how many steps of the run each one stands for
-    is_timeline: bool = False  # as opposed to worked out from DDP's maps
+    is_timeline: bool = False  # timed by a recorder, rather than derived from DDP's maps
     knows_wall_clock: bool = False
     micro_steps: int | None = None
-    cpu_wait_share: float = 0  # of the time, which ranks lose by sharing CPU cores
+    cpu_wait_share: float = 0  # the share of the time that ranks wait for a CPU core
     rows: Matrix | None = None  # the numbers of each step's first and last row in a recording
 
     def of(self, *names: str) -> Matrix:
@@ -98,5 +98,5 @@ class Timings:
         return float(np.nanmean(sooner))
 
     def gain_if_shared_ms(self, moved: Matrix) -> float:
-        """The same, if that time's work were divided evenly among all the ranks instead."""
+        """Like `gain_ms`, if that work were spread evenly over all ranks instead of removed."""
         return self.gain_ms(moved - np.nansum(moved, axis=0) / len(moved))

@@ -97,7 +97,7 @@ def _long_work(case: Case) -> str | None:
 
 
 def _ending(case: Case, status: str) -> str:
-    """What a verdict without an error says first about a job that has not finished."""
+    """The opening words of a verdict that names no error, for a job that has not finished."""
     if status == "stopped":
         signals = {history.preempted_by for history in case.job.histories} - {None}
         by = f" by {signals.pop()}" if len(signals) == 1 else ""

@@ -1,4 +1,4 @@
-"""What every reader requires of a record, and how it says that a file is damaged."""
+"""The checks that every reader makes on a record, and the errors for a damaged file."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def checked_frames(record: dict[str, Any], line: int) -> list[Frame]:
 
 
 def checked_context(record: dict[str, Any], line: int) -> Context:
-    """From a recorder's first line."""
+    """The context that a recorder's first line holds."""
     return Context(
         checked_field(record, "run", str, line),
         checked_field(record, "model", str, line),

@@ -1,4 +1,4 @@
-"""Dumps and logs do not name their run, so a second copy of one would read as a restart."""
+"""Skips copies of dumps and logs. They have no run id, so a copy would look like a restart."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torchshim.ddp.snapshot import Snapshot
 class _Sequence:
     """One rank's records in one file."""
 
-    digest: int = 0  # of all so far
+    digest: int = 0  # a hash of all its records so far
     undecided: list[Snapshot] = field(default_factory=list)
     is_copy: bool = False
 
@@ -40,7 +40,8 @@ class Copies:
             self._digests.add(sequence.digest)
             yield from (*sequence.undecided, record)
             sequence.undecided.clear()
-        # A real restart repeats the settings, and the next dump of a run may repeat the timings.
+        # A real restart repeats the settings, and a run's next dump may repeat its timings, so one
+        # repeated record does not prove a copy.
         elif sequence.is_copy or (sequence.undecided and record.avg_forward_time):
             sequence.is_copy = True
             sequence.undecided.clear()

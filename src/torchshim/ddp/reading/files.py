@@ -19,7 +19,7 @@ def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def _is_json_file(path: Path) -> bool:
-    """Not a pipe, which could be read only once."""
+    """False for a pipe, which can be read only once and so must not be peeked at."""
     return path.suffix.lower() in JSON_SUFFIXES and path.is_file()
 
 
@@ -32,7 +32,7 @@ def _is_from_recorder(path: Path) -> bool:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """A recorder's files alone if there are any, since logs beside them tell of the same job."""
+    """Only a recorder's files if there are any, since logs beside them describe the same job."""
     found = [
         path
         for path in folder.rglob("*")
@@ -53,7 +53,7 @@ def _starts_with(path: Path, other: Path) -> bool:
 
 
 def _copies(files: Iterable[Path]) -> Iterator[Path]:
-    """Recorder files that another holds in full. One taken mid-run would read as a dead rank."""
+    """Recorder files that are a prefix of another. A mid-run copy would look like a dead rank."""
     by_first_line = collections.defaultdict(list)
     for path in filter(_is_json_file, files):
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""What reading gives besides snapshots: above all a rank's steps, and how it fared."""
+"""What is read besides snapshots: a rank's steps, stack samples, collectives and end."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ from torchshim.ddp.recording.stacks import Frame
 class Site(NamedTuple):
     """A place where time was spent or a collective was called.
 
-    `role` tells about time in the phase "other". It is "training" for a loss, clipping and the
-    like. For a function that the training loop calls, it is "value" if the loop uses the result and
-    "effect" if it does not. It is None for the loop's own line.
+    `role` classifies time in the phase "other". It is "training" for a loss, clipping, compiled
+    code or a method of the model. For a function that the training loop calls, it is "value" if the
+    loop uses the result and "effect" if it does not. It is None for the loop's own line.
     """
 
     phase: str
     where: tuple[Frame, ...]
     role: str | None = None
-    is_in_framework: bool = False  # whose loop runs inside the one line of the user's
+    is_in_framework: bool = False  # the training loop is a framework's, not the user's
     is_after_loop: bool = False
-    could_be_native: bool = False  # it waits for a loader of torch's whose dataset we would gather
+    # It waits for a torch DataLoader whose dataset torchshim could read natively.
+    could_be_native: bool = False
 
 
 class Channel(NamedTuple):
@@ -33,7 +34,7 @@ class Channel(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Of a collective. A size or a root of -1 is not to be compared."""
+    """One call of a collective. A size or a root of -1 must not be compared."""
 
     channel: Channel
     position: int
@@ -49,7 +50,7 @@ class Process:
 
     launch: str | None  # equal for the processes of one `torchshim record`
     rendezvous: str | None
-    has_joined: bool = False  # and so has its run's id from the other ranks
+    has_joined: bool = False  # it has agreed on a run id with the other ranks
     sites: dict[int, Site] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)  # the latest ones, in order
 
@@ -81,9 +82,9 @@ class Note(NamedTuple):
     where: list[Frame]
     cpu_wait_ms: int
     optimizer_steps: int  # since the last all-reduce
-    is_busy: bool  # with batches or collectives, though without progress
-    work: str | None = None  # "compiling" or "working", if it was seen at that in this standstill
-    quiet_s: float = 0  # since then
+    is_busy: bool  # it fetches batches or calls collectives, but begins no step
+    work: str | None = None  # "compiling" or "working", if seen since progress stopped
+    quiet_s: float = 0  # since that work was last seen
 
 
 # Pickled snapshots hold one, so a new field needs a plain default.
@@ -96,7 +97,7 @@ class History:
     hang_after_s: float | None = None
     global_rank: int | None = None
     is_running: bool = False  # when it was read
-    is_computing: bool = False  # its main thread, at that moment
+    is_computing: bool = False  # its main thread was running on a core when it was read
     may_be_cut: bool = False  # the process may have gone on after its last line
     process: Process | None = None
     kind: str = "ddp"  # or "replicate", "plain", or "setup" for a process that has no model yet
@@ -114,10 +115,10 @@ class History:
     end: Note | None = None
     exception: str | None = None
     is_own_error: bool = False  # it was not raised by a collective
-    preempted_by: str | None = None  # a signal that the script handled, and ended soon after
+    preempted_by: str | None = None  # a signal that the script handled shortly before it ended
     is_status_unseen: bool = False
     signal_stack: list[Frame] | None = None
-    was_frozen: bool = False  # by a call that held the GIL
+    was_frozen: bool = False  # a call held the GIL for too long
     was_signalled: bool = False
 
     @property
@@ -127,7 +128,7 @@ class History:
 
     @property
     def cpu_wait_share(self) -> float:
-        """Of the time, in which the training thread was ready to run but had no core."""
+        """The share of the time in which the training thread was ready to run but had no core."""
         note = self.end or next(reversed(self.notes), None)
         return min(1, note.cpu_wait_ms / note.at_ms) if note and note.at_ms > 0 else 0
 

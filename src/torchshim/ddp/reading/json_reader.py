@@ -25,7 +25,7 @@ _QUOTED_CHARACTERS = 20
 
 
 def _whole_numbers(items: Any) -> Any:
-    """Undoes what other JSON writers do: floats for integers, null, and fields of their own."""
+    """Undoes changes by other JSON writers: floats for integers, nulls and extra fields."""
     if not isinstance(items, dict):
         return items
     return {
@@ -61,7 +61,7 @@ class JsonReader:
     """If `thinned`, it leaves out the samples of a recording that say nothing new."""
 
     def __init__(self, path: Path, thinned: bool) -> None:
-        self.unrecorded: list[str] = []  # why a recorder of format 2 passed a model over
+        self.unrecorded: list[str] = []  # why a recorder of format 2 skipped a model
         self._path, self._thinned = path, thinned
         self._found_any = False
         self._contexts: dict[tuple[str, str], Context] = {}
@@ -97,7 +97,7 @@ class JsonReader:
             raise Damage(line, "the first line of this recording, which describes it, is missing")
 
     def _is_recorders_line(self, value: Any, line: int) -> bool:
-        """Of format 2 or later."""
+        """Whether a recorder of format 2 or later wrote the line."""
         if not isinstance(value, dict) or ("rank" in value and "ints_map" not in value):
             return False
         if "version" not in value:
@@ -135,7 +135,7 @@ class JsonReader:
             )
 
     def _unusual_lines(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, bool]]:
-        """Takes the rows out, and says of each other line whether some came before."""
+        """Stores the numeric rows. Yields each other line, and whether rows came just before it."""
         after_rows = False
         for number, line in lines:
             if self._rows:
@@ -150,7 +150,7 @@ class JsonReader:
         yield 0, "", after_rows
 
     def _read_lines(self, lines: Iterable[tuple[int, str]]) -> Iterator[Snapshot]:
-        """A broken line is forgiven at the end, and where a restarted recorder found one."""
+        """A cut-off line is allowed at the end of the file, or where a later recorder marked it."""
         cut: Damage | None = None
         for number, line, after_rows in self._unusual_lines(lines):
             if after_rows and cut is not None:

@@ -92,7 +92,7 @@ class _Parser:
         waiting = [
             m for m in self.unfinished if m.is_settings == (not average) and key not in m.values
         ]
-        # DDP's own words count under any prefix, but `rank: 0` may be anybody's output.
+        # Keys that only DDP uses count under any prefix, but any program may print `rank: 0`.
         is_ddps = average or (key in TELLTALE_KEYS and len(waiting) == 1)
         own = [
             m

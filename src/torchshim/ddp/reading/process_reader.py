@@ -35,27 +35,27 @@ def _ranks(record: dict[str, Any], key: str, line: int) -> tuple[int, ...] | Non
 
 
 class ProcessReader:
-    """In format 2 each recording describes its process itself, and has none of these lines."""
+    """Reads one process's lines. Format 2 has none: each recording describes its own process."""
 
     def __init__(self, header: dict[str, Any], line: int, path: Path) -> None:
         self.process: Process | None = None
         if header["version"] >= 3:
             texts = (checked_field(header, key, str, line) for key in ("launch", "rendezvous"))
             self.process = Process(*texts)
-        self.run: str | None = None  # that it has joined
+        self.run: str | None = None  # the id of the run that the process has joined
         self.hang_after_s = checked_field(header, "hang_after_s", float, line)
         self._path = path
         self._stacks = path.parent / Path(checked_field(header, "stacks", str, line) or "").name
         name, inode = [*(checked_field(header, "ring", list, line) or ()), None, None][:2]
         self._ring = path.parent / Path(str(name)).name
-        # Asked before the rest is read, so that a process that ends now is not taken for killed.
+        # Check this before reading the rest, or a process that ends meanwhile would look killed.
         self._state = process.state_of(checked_field(header, "process", str, line))
         # The ring is deleted if recording fails, and a copy of it has another inode.
         self._is_original = self._ring.is_file() and os.stat(self._ring).st_ino == inode
         self._channels: dict[int, Channel] = {}
         self._entries: dict[int, list[Any]] = {}
         self._is_complete = False
-        # A process that ends now moves its calls from the ring to the file, which is read later.
+        # Read the ring first: a process that ends meanwhile moves its calls from there to the file.
         self._read_ring()
 
     def take(self, record: dict[str, Any], line: int) -> bool:
@@ -86,7 +86,7 @@ class ProcessReader:
         return True
 
     def _read_ring(self) -> None:
-        """A line that is broken was being overwritten while the file was read or copied."""
+        """Skips broken lines, which were being overwritten while the file was read or copied."""
         try:
             with self._ring.open(encoding="utf-8-sig", errors="replace") as file:
                 lines = file.read(_MAX_RING_BYTES).splitlines()
@@ -117,7 +117,7 @@ class ProcessReader:
         self.process.calls, self._entries = latest[::-1], {}
 
     def complete(self, history: History) -> None:
-        """Adds what is known beside the file, above all of a recording that has not ended."""
+        """Adds the calls and, if the recording has not ended, the stack dump and process state."""
         self._complete_calls()
         history.process, history.hang_after_s = self.process, self.hang_after_s
         if history.end is not None:
@@ -127,7 +127,8 @@ class ProcessReader:
             history.is_running, history.is_computing = bool(self._state), self._state == "R"
             history.may_be_cut = self.process is not None and not self._is_original
             return
-        # The other host's clock may be off. The file system's tells only if the file is no copy.
+        # The other host's clock may be off. The file's modification time is valid only if the file
+        # is not a copy.
         written = [history.started_ns / 1e9 + history.last_ms / 1e3]
         written += [self._path.stat().st_mtime] * self._is_original
         is_recent = time.time() - max(written) < _SILENCE_SECONDS

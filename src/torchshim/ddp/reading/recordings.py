@@ -53,9 +53,9 @@ def _note(record: dict[str, Any], line: int, origin_ms: int) -> Note:
 
 
 class Recording:
-    """In format 3, a process has a recording of its own, which is the `owner` of its models'.
+    """In format 3, a process has its own recording, which is the `owner` of its models' ones.
 
-    That one gives snapshots only if the process never came to have a model.
+    The process's recording gives snapshots only if the process never had a model.
     """
 
     def __init__(
@@ -128,7 +128,7 @@ class Recording:
             self._whole.append((line, checked_snapshot(self._maps(record, line), line), exception))
 
     def _read_steps(self) -> Table:
-        """Gives the end of each step."""
+        """Stores the steps in the history, and returns the end time of each."""
         rows, history = self.rows["step"], self._history
         table = rows.table()
         counts = table[:, [i for i, name in enumerate(STEP_COUNTS) if name != "end_ms"]]

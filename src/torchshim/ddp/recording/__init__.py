@@ -1,1 +1,1 @@
-"""Saving the logging maps of a running job to files."""
+"""Recording a running job to files: its steps, stacks, collectives and DDP's logging maps."""

@@ -39,7 +39,7 @@ def _walk(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _innermost_loop(frames: list[FrameType], timeline: Timeline) -> Loop | None:
-    """None also for the training loop, whose progress the steps show."""
+    """The innermost loop around the thread. None for the training loop, which steps measure."""
     for frame in frames:
         for loop in loops_around(frame.f_code, frame.f_lasti):
             _, offset = timeline.loop_code.get(id(frame.f_code), (None, -1))
@@ -48,7 +48,7 @@ def _innermost_loop(frames: list[FrameType], timeline: Timeline) -> Loop | None:
 
 
 class Activity:
-    """Watches one thread through one standstill. Only the watchdog's thread may use it."""
+    """Watches one thread for as long as it makes no progress. For the watchdog's thread only."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -58,7 +58,7 @@ class Activity:
 
     @property
     def _uses_gpu(self) -> bool:
-        """Then threads spin while they wait, in CUDA and in NCCL."""
+        """On a GPU, threads spin while they wait in CUDA or NCCL, so CPU use proves no work."""
         return self._timeline.device_clock is not None or torch.cuda.is_initialized()
 
     def _measured(self) -> _Usage:
@@ -71,7 +71,7 @@ class Activity:
         return _Usage(time.monotonic(), own, helpers, transferred)
 
     def since_last_look(self, frame: FrameType | None) -> str | None:
-        """ "compiling" or "working", or None if nothing shows that the thread gets anywhere."""
+        """Returns "compiling" or "working", or None if the thread shows no sign of work."""
         frames = list(_walk(frame))
         places = [(f.f_code.co_filename, f.f_lineno) for f in frames]
         running = [f.f_code.co_filename for f in frames if f.f_code.co_name != "<module>"]

@@ -1,4 +1,4 @@
-"""What a function's bytecode shows about the place where a thread stands."""
+"""Reads from a function's bytecode which loops surround a call, and whether its result is used."""
 
 from __future__ import annotations
 

@@ -27,8 +27,8 @@ _ENTRY = '[%d,%d,%d,"%s",%d,%d,%d]'
 class Ring:
     """A file of `_SLOTS` lines, of which each entry overwrites the oldest.
 
-    It is written and not mapped. That survives a kill as well, and a full disk or a file that is
-    cut short gives an error here, where a mapping would end the job with SIGBUS.
+    It is written with `pwrite` and not memory-mapped. Both survive a kill, but a full disk or a
+    truncated file gives an error here, where a mapping would end the job with SIGBUS.
     """
 
     def __init__(self, path: Path, on_failure: Callable[[OSError], None]) -> None:
@@ -54,8 +54,8 @@ class Ring:
 class CollectiveLog:
     """Counts the calls in each channel: a process group, or the messages from one rank to another.
 
-    Calls at the same position of a channel meet each other. A backend's own sequence numbers would
-    not do, as gloo's also count each rank's sends and receives.
+    Calls at the same position in a channel must match. A backend's own sequence numbers would not
+    do, as gloo's also count each rank's sends and receives.
     """
 
     def __init__(self, definitions: list[dict[str, Any]]) -> None:
@@ -63,7 +63,8 @@ class CollectiveLog:
         self.listeners: list[Callable[[Entry], None]] = []
         self.reduced_bytes = 0  # by the script's own all-reduces and reduce-scatters
         self.model_calls = 0  # messages, and calls inside a forward or backward pass
-        self.watched: Callable[[], Any] | None = None  # gives a gradient that a step has used
+        # Returns the last step's gradient, to see if it is reduced late.
+        self.watched: Callable[[], Any] | None = None
         self.is_watched_reduced = False
         self._definitions = definitions
         self._channels: dict[object, int | None] = {}

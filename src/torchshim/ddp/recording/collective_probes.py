@@ -229,6 +229,7 @@ def install(patches: Patches, seen: Observations) -> None:
     for namespace, name, logged in operators:
         if (packet := getattr(namespace, name, None)) is not None:
             logger = logged and _operator_logger(seen, logged, packet.default._schema)
-            # Each of the two calls its `_op`, and keeps the identity that the compiler goes by.
+            # Patch the `_op` that both call, so that the operator objects, which the compiler
+            # recognizes by identity, stay the same.
             for operator in (packet, packet.default):
                 patches.wrap(operator, "_op", _probe, seen, logger)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class Descriptor:
-    """It closes when the last reference goes, so never under a thread that is still writing.
+    """Closes the file when the last reference goes, so never while a thread is writing to it.
 
     A lock could deadlock, since a signal's handler may end the recording in the midst of a write.
     """

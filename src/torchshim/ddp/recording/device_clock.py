@@ -34,7 +34,7 @@ class DeviceClock:
         self.mark(None)
 
     def mark(self, phase: object, is_collective: bool = False) -> None:
-        """Sooner or later, charges `phase` the microseconds since the previous mark."""
+        """Charges `phase` the time since the previous mark, once the device has passed this one."""
         if self._cuda.is_current_stream_capturing():
             return  # an event would become part of the user's CUDA graph
         stream = self._cuda.current_stream(self._device)

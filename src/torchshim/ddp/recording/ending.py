@@ -16,7 +16,7 @@ _COMMUNICATION = re.compile(
 
 
 def end_marker(error: BaseException | None, signal: tuple[str, int] | None) -> dict[str, Any]:
-    """`signal` is the latest that the script has handled, with its time."""
+    """The fields of the last line. `signal` is the last that the script handled, with its time."""
     end: dict[str, Any] = {"end": True}
     if signal is not None:
         end["signal"], end["signal_ms"] = signal

@@ -15,7 +15,7 @@ from torchshim._common.torch_internals import hidden_from_dynamo
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 handlers: list[Callable[[Exception], None]] = []
-"""Each ends something that records. They are called on any thread, and must not wait."""
+"""Callbacks that stop a recording. They are called on any thread, and must not wait."""
 
 
 def warn(message: str) -> None:
@@ -26,7 +26,7 @@ def warn(message: str) -> None:
 
 
 def guarded(function: Function) -> Function:
-    """For the code that the job calls. After an exception it gives None, and recording stops.
+    """Decorates recorder code that the job calls: an exception stops recording and returns None.
 
     `torch.compile` leaves it and its callees alone.
     """
@@ -45,7 +45,7 @@ def guarded(function: Function) -> Function:
 
 
 def reraise_if_the_jobs(error: Exception) -> None:
-    """A signal's handler runs wherever the thread happens to be, and its errors are the job's."""
+    """Re-raises an error from the job's signal handler, which may run inside recorder code."""
     ran = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
     for handler in map(signal.getsignal, signal.valid_signals()):
         function = getattr(handler, "func", handler)

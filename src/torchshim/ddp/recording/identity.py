@@ -50,7 +50,8 @@ def _agreed_run_id(store: Any) -> str:
     """The first rank to ask puts its proposal in the store. Nobody waits for anybody.
 
     A launcher may keep the store over a restart, and its nodes count restarts differently. So each
-    rank signs the id that it takes, and goes on to a successor if it finds its own signature.
+    rank marks the id that it takes. If it finds its own mark there, the id is an earlier run's, and
+    it moves on to the next.
     """
     key = f"torchshim/run/{dist.get_world_size()}"
     while True:
@@ -81,7 +82,7 @@ def class_name(module: Any) -> str:
 
 
 def unique_name(name: str, run: str) -> str:
-    """It is numbered in the order in which every rank records its models."""
+    """Numbers a repeated name. The ranks agree, as they record their models in the same order."""
     numbered = (f"{name}#{n}" if n > 1 else name for n in range(1, len(_taken_ids) + 2))
     free = next(candidate for candidate in numbered if (run, candidate) not in _taken_ids)
     _taken_ids.add((run, free))

@@ -1,4 +1,4 @@
-"""The probes and the watchdog, which a process has once for as long as anything records."""
+"""The probes and the watchdog, which all recordings of a process share."""
 
 from __future__ import annotations
 

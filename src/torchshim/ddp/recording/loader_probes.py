@@ -1,4 +1,4 @@
-"""Marks the waits for a loader of torch's that would be native as a `torchshim.DataLoader`."""
+"""Marks the waits for a torch DataLoader whose dataset torchshim could read natively."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MAX_LOADERS = 32  # a program may make one for every step, and each takes milli
 
 class _Verdicts:
     def __init__(self) -> None:
-        self.passes = weakref.WeakSet[Any]()  # of those that would be native
+        self.passes = weakref.WeakSet[Any]()  # the iterators of the loaders that would be native
         self._known, self._left = weakref.WeakKeyDictionary[Any, bool](), _MAX_LOADERS
 
     def note(self, loader: Any, iterator: Any) -> None:

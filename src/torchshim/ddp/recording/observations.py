@@ -44,7 +44,7 @@ class Observations:
         return timeline
 
     def site_of_call(self, timeline: Timeline | None, phase: str | None = None) -> int:
-        """Where the calling thread is, or the training thread if only that has the user's code."""
+        """The calling thread's site, or the training thread's if the caller runs no user code."""
         if timeline is None:
             return self.sites.of(sys._getframe(), "other", {})
         phase = phase or timeline.phase.name

@@ -1,4 +1,4 @@
-"""Putting probes in place of other people's functions, and taking them out again."""
+"""Replacing other libraries' functions with probes, and restoring them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def pass_through_compiler(probe: Any) -> Any:
 class _NativeMethod:
     """Gives the probe, except to instances of Python subclasses.
 
-    For those, pybind would take the probe for an override and call it again without end.
+    For those, pybind would mistake the probe for an override and recurse forever.
     """
 
     def __init__(self, native: type, probe: Any, original: Any) -> None:

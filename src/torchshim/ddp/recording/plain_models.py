@@ -16,7 +16,8 @@ from torchshim.ddp.recording.timeline import Timeline, Track
 _MAX_AT_ONCE = 8
 _MAX_IN_ALL = 100
 _MAX_MODULES = 64
-# More backward passes than any accumulation has show that the optimizer's steps are out of sight.
+# After this many backward passes without a step, assume that the optimizer's steps cannot be
+# observed.
 _LONGEST_ACCUMULATION = 256
 
 
@@ -29,7 +30,8 @@ class _Model:
         self.recording, self.track, self.check = recording, recording.track, check
         self.first = first  # the id of its optimizer's first parameter, which `owner` keeps alive
         self.owner = None if owner is None else weakref.ref(owner)
-        self.reduced_at_passes: list[int] = []  # the log's bytes at the step's first and last one
+        # The log's `reduced_bytes` at the step's first and last backward pass.
+        self.reduced_at_passes: list[int] = []
 
     @property
     def is_alive(self) -> bool:
@@ -105,7 +107,7 @@ class PlainModels:
         timeline.end_step(track)
 
     def _largest_module(self, parameters: list[Any]) -> tuple[Any, bool]:
-        """Of those that the script called itself. Also says whether it has the first parameter."""
+        """The largest module that the script called, and whether it has the first parameter."""
         own = set(map(id, parameters))
 
         def size(module: Any) -> int:

@@ -1,7 +1,7 @@
-"""The places in torch that tell a thread's timeline what it is doing, while a job is recorded.
+"""The hooks and wrappers in torch that report to a thread's timeline what the thread is doing.
 
-Nothing is stored on a model, where it would be copied or pickled. `torch.compile` sees no more
-than the call that a probe wraps.
+Nothing is stored on a model, where it would be copied or pickled. `torch.compile` sees no more than
+the call that a probe wraps.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ def _has_parameters(module: Any) -> bool:
 
 
 def _backward_call() -> object:
-    """The instructions in the three frames that have called `torch.autograd.backward`."""
+    """Identifies the caller of `torch.autograd.backward`, by code and offset in three frames."""
     frame: Any = sys._getframe(4)
     call: list[int] = []
     while (frame := frame.f_back) is not None and len(call) < 6:
@@ -154,7 +154,7 @@ class Probes:
             self._patches.wrap(iterator, "__next__", _phase_probe, self._timelines, begin)
 
     def time_our_loaders(self) -> None:
-        """Not at the start, when one of their modules may itself be importing torch."""
+        """Deferred, because at startup one of their modules may itself be importing torch."""
         from torchshim.data.batch_iterator import BatchIterator
         from torchshim.data.dropin.loader import DataLoader
         from torchshim.data.loader import DistributedRandomTensorDataLoader

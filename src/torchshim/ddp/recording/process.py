@@ -1,4 +1,4 @@
-"""What Linux tells of a process: whether it still runs, and what it uses."""
+"""Reads from /proc whether a process still runs, and what it uses."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def _machine() -> str:
-    """Changes with a reboot, and differs between containers that number processes apart."""
+    """An id that changes with a reboot, and differs between PID namespaces."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return f"{boot[:8]}-{os.stat('/proc/self/ns/pid').st_ino}"
 

@@ -33,9 +33,10 @@ def _given(argument: object, variable: str) -> int:
 
 
 class ProcessRecorder:
-    """Launchers and loaders' workers import torch too, so it writes nothing until it has a reason.
+    """Records one process under `torchshim record`.
 
-    The reasons are that the process joins a process group, trains, or stands still in the script.
+    Launchers and loaders' workers import torch too, so it writes nothing until the process joins a
+    process group, trains, or stops making progress in the user's script.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -53,7 +54,7 @@ class ProcessRecorder:
         self._watch_setup(True)
 
     def _watch_setup(self, is_wanted: bool) -> None:
-        """From the first model on, the models' recordings note the standstills."""
+        """Turns the watch for hangs during setup on or off. Each model later has its own."""
         watchdog = self.session.watchdog
         with watchdog.lock:
             watchdog.watches[:] = [watch for watch in watchdog.watches if watch is not self._watch]
@@ -98,7 +99,7 @@ class ProcessRecorder:
 
     @guarded
     def begin_joining(self, rank: object, world_size: object) -> Callable[[], None] | None:
-        """Gives what to call when `init_process_group` returns or raises."""
+        """Returns the function to call when `init_process_group` returns or raises."""
         if dist.is_initialized():  # torch is about to refuse the call
             return None
         self._end_models(None)
@@ -121,7 +122,8 @@ class ProcessRecorder:
 
     @guarded
     def record_ddp(self, model: Any, replicated: Any) -> None:
-        # The reducer is out of sight in these, so they are timed like a model without DDP.
+        # Without a logger or with the Python reducer, the all-reduce cannot be observed, so the
+        # model is timed like one without DDP.
         if model.logger is None or uses_python_reducer(model) or self.session.has_failed:
             return
         self._plain_models.end(None)
@@ -166,7 +168,7 @@ def start(settings: Settings) -> ProcessRecorder | None:
 
 
 def give_way(model: Any, folder: Path) -> None:
-    """To the script's own `Recorder` of a model, if that writes to the same folder."""
+    """Stops recording a model that the script's own `Recorder` records to the same folder."""
     if _recorder is not None and _recorder.session.folder.resolve() == folder.resolve():
         for recording in _recorder.ddp_recordings:
             if recording.model() is model:

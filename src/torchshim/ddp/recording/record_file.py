@@ -36,7 +36,7 @@ def _changes(maps: Maps, first: Maps) -> dict[str, Any]:
 
 
 class RecordFile:
-    """Each write is a single unbuffered one, so it is readable at once and survives a kill.
+    """Writes are unbuffered, so a line is readable at once and survives a kill.
 
     The constructor raises OSError. Later failures close the file and go to `on_failure`.
     """
@@ -86,7 +86,7 @@ class RecordFile:
         self._write(data)
 
     def _switch_variant(self, maps: Maps) -> bytes:
-        """The keys outside a row seldom change, so each state of them is written once."""
+        """The keys that are not in a sample's row seldom change, so each state is written once."""
         strs, ints = maps
         changes = _changes(maps, self._first_maps)
         if not ints.keys() >= set(SAMPLE_KEYS):  # DDP takes no timings of this model

@@ -9,7 +9,7 @@ FORMAT_VERSION = 3
 AFTER_CUT = "after_cut_line"
 """Marks the line after one that a killed process left unfinished."""
 HEARTBEAT_SECONDS = 20.0
-"""The longest that a living process leaves its file alone."""
+"""The longest time that a living process goes without writing a line."""
 CONFIRMATION_SECONDS = 0.5
 """A hang is noted again this much later, when every rank that is stuck has noted it once."""
 
@@ -41,7 +41,7 @@ DURATION_KEYS = (
     "backward_compute_comm_overlap_time",
 )
 TIMING_KEYS = ("iteration", "forward_compute_time_start", *DURATION_KEYS)
-"""Those that a diagnosis takes from each sample."""
+"""The keys that a diagnosis takes from each sample."""
 SAMPLE_KEYS = (
     "iteration",
     "unused_parameter_size",
@@ -60,7 +60,7 @@ _sampled_values = operator.itemgetter(*SAMPLE_KEYS)
 
 
 def packed_sample(ints: Mapping[str, int], origin_ns: int) -> tuple[int, ...]:
-    """Each timestamp becomes its distance from where the durations put it: 0 on a CPU."""
+    """Stores each timestamp as its offset from what the durations predict, which is 0 on a CPU."""
     values = _sampled_values(ints)
     forward, backward, comm, overlap = values[2:6]
     start, backward_start, backward_end, comm_start, comm_end = values[10:]

@@ -1,4 +1,4 @@
-"""One process's recording into one folder: who it is, its sites and collectives, and its models."""
+"""One process's recording into one folder: its rank, sites, collectives and models."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from torchshim.ddp.recording.stack_sampler import StackSampler
 from torchshim.ddp.recording.timeline import Track
 from torchshim.ddp.recording.watch import Watch
 
-# The ring's file is deleted at the end, and may not be copied along while the job hangs.
+# How many collectives to copy to the main file. The ring's file is deleted at the end, and a user
+# may forget to copy it while the job hangs.
 _COLLECTIVES_AT_A_GOOD_END = 16
 _COLLECTIVES_IN_TROUBLE = 256
 
@@ -47,7 +48,7 @@ class Session:
 
     @property
     def maps(self) -> Maps:
-        """Stand in for DDP's, so that a rank without a DDP model gives a snapshot too."""
+        """Substitutes for DDP's maps, so that a rank without a DDP model gives a snapshot too."""
         assert self.place is not None
         return {}, {**self.place._asdict(), "iteration": 0}
 
@@ -60,7 +61,7 @@ class Session:
         return self._world is not None and not dist.is_initialized()
 
     def open(self, place: Place) -> None:
-        """Starts the process's recording, afresh if it had another place before."""
+        """Starts the process's recording, or a new one if its rank or world size has changed."""
         with self.watchdog.lock:
             if self.has_failed or (place == self.place and not self.is_over()):
                 return
@@ -110,7 +111,7 @@ class Session:
         return self.recordings[-1]
 
     def write_definitions(self) -> None:
-        """Of the sites and channels that are new, before anything refers to them.
+        """Writes the new sites and channels. Call it before writing a line that refers to them.
 
         Two threads may both write one, which does no harm.
         """
@@ -137,7 +138,7 @@ class Session:
             self.give_up(error)
 
     def give_up(self, error: Exception) -> None:
-        """A reader sees by the missing ring that the records were cut short, and not the job."""
+        """Stops recording. It deletes the ring, which tells a reader that the job may go on."""
         failure.reraise_if_the_jobs(error)
         if self.has_failed:
             return
@@ -179,7 +180,7 @@ class Session:
 
 
 class Recording:
-    """One model's steps, samples and standstills in one file."""
+    """One model's steps, stack samples and notes of no progress, in one file."""
 
     def __init__(self, session: Session, track: Track, file: RecordFile) -> None:
         self.track, self.file, self._session = track, file, session
@@ -210,7 +211,7 @@ class Recording:
         self.file.note({"cpu_wait_ms": max(0, round(waited * 1000)), **fields}, maps)
 
     def end(self, error: BaseException | None, maps: Maps | None = None) -> None:
-        """`maps` are DDP's last ones, if they hold news."""
+        """`maps` are DDP's last ones, if the job failed or DDP has logged a new error."""
         session, watchdog = self._session, self._session.watchdog
         with watchdog.lock:
             if self not in session.recordings:

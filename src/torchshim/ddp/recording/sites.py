@@ -100,7 +100,10 @@ class Sites:
         only_caller: bool = False,
         could_be_native: bool = False,
     ) -> int:
-        """Keeps the user's two innermost frames, and their last one within the training loop."""
+        """The number of the site where `frame` is.
+
+        A site keeps the user's two innermost frames, and the outermost one in the training loop.
+        """
         own: list[FrameType] = []
         library = loop = callee = None
         is_training_code = is_in_call = is_inside = False

@@ -1,4 +1,4 @@
-"""Which site the training thread is at, ten to thirty times a second."""
+"""Samples the training thread's stack, up to about thirty times a second."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torchshim.ddp.recording.timeline import Timeline, Track
 _FIRST_INTERVAL_MS = 30
 _LAST_INTERVAL_MS = 90
 _SLOWING = 1.01  # from one interval to the next
-# A fixed rhythm could fall in with that of the steps, and always find the same line.
+# A fixed interval could synchronize with the steps, and always hit the same line.
 _GOLDEN_RATIO = 1.618034
 _JITTER = 0.5
 # Long steps need no more samples than short ones, which keeps the file's size for a step bounded.
@@ -25,7 +25,7 @@ _MODEL_PHASES = ("forward", "backward", "optimizer", "evaluation")
 
 
 def site_of(timeline: Timeline, sites: Sites) -> tuple[int, bool]:
-    """Also says whether the sample counts only if the device turns out to have been idle.
+    """The thread's site, and whether the sample counts only if the device was idle then.
 
     On a GPU, the host's line inside a model says nothing of the device's work. The line that called
     the model is charged instead.

@@ -1,4 +1,4 @@
-"""Where threads stand, as lists of `[file, line, function]` with the innermost call first."""
+"""Threads' stacks, as lists of `[file, line, function]` with the innermost call first."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ def gradient_bytes(parameters: Iterable[Any]) -> int:
 
 
 class SyncCheck:
-    """Writes the first such step of one model, and takes that back if the script averages by hand.
+    """Notes a model's first such step, and withdraws the note if the script averages by hand.
 
     Local SGD and hand-written reductions both step after `no_sync` on purpose.
     """
@@ -47,7 +47,7 @@ class SyncCheck:
     def at_plain_step(
         self, step: int, at_first_pass: int, at_last_pass: int, gradient: Callable[[], Any]
     ) -> None:
-        """Takes the log's `reduced_bytes` as the step's backward passes began."""
+        """`at_first_pass` and `at_last_pass` are `reduced_bytes` as those backward passes began."""
         log = self._log
         early, late = at_last_pass - at_first_pass, log.reduced_bytes - at_last_pass
         was_reduced_after, log.is_watched_reduced, log.watched = log.is_watched_reduced, False, None
@@ -63,7 +63,7 @@ class SyncCheck:
             log.watched = gradient
 
     def _shares_nothing(self) -> bool:
-        """As opposed to a pipeline or a split model, whose ranks exchange other tensors."""
+        """False for a pipeline or a split model, whose ranks exchange tensors in their passes."""
         return self._log.model_calls == self._model_calls_before
 
     def _tell(self, step: int, cause: str) -> None:

@@ -35,7 +35,7 @@ class _SamplingLogger:
         self.tap.begin_iteration(self.logger)
 
     def __del__(self) -> None:
-        """The model goes before its recorder does, as when a script's `main` returns."""
+        """Saves the last step if the model is freed before its recorder, as when `main` returns."""
         if self.tap.has_lost_its_model:
             self.tap.finish_last_step(self.logger)
 
@@ -74,7 +74,8 @@ class Tap:
         # For each of the model's optimizers, the backward passes before its latest step.
         self._optimizers: dict[weakref.ref[Any], int | None] = {}
         self._first_backward = 0
-        self._backward_sites: dict[object, int] = {}  # as finding one at each step is costly
+        # Cached, as finding a site at each step is costly.
+        self._backward_sites: dict[object, int] = {}
 
     def add(self, file: RecordFile, every: int) -> None:
         if not self.files and (model := self._model()) is not None:
@@ -120,7 +121,7 @@ class Tap:
 
     @guarded
     def finish_last_step(self, logger: Any) -> None:
-        """The maps lag a step behind."""
+        """DDP updates its maps only as the next step begins, so this forces the last update."""
         if self._is_probed and self._is_live:
             logger.set_runtime_stats_and_log()
             sample, timeline = self._new_sample(logger), self.track.timeline
@@ -141,7 +142,7 @@ class Tap:
             set_ddp_sample_rate(model, self._rate if self.files else DDP_SAMPLE_RATE)
 
     def write(self, sample: Maps | None = None) -> None:
-        """A step's row is written as the next step begins, which it thereby shows too."""
+        """Writes the finished rows. It runs as the next step begins, so a row shows that too."""
         rows, self.track.rows = self.track.rows, []
         for file, every in self.files.items():
             file.write(rows, sample if self._sampled % every == 0 else None)

@@ -62,10 +62,11 @@ class Track:
         self.optimizer_steps = 0
         self.will_reduce = False
         self.announce_reduction: Callable[[], None] | None = None
-        self.reduced_at = self.unreduced_at = 0  # the latest such backward passes, by number
-        self.is_always_sampled = False  # by DDP, on the host's clock
+        # The last backward passes with and without an all-reduce.
+        self.reduced_at = self.unreduced_at = 0
+        self.is_always_sampled = False  # DDP times every step, and on the host's clock
         self.spent = [0] * len(_COLUMNS)
-        self.totals = 0, 0, 0  # the timeline's, when the step began
+        self.totals = 0, 0, 0  # the timeline's totals when the step began
         self.rows: list[tuple[int, ...]] = []  # as in STEP_COLUMNS, until they are written
         self._unsplit: tuple[tuple[int, ...], list[int], tuple[int, ...]] | None = None
 
@@ -106,12 +107,13 @@ class Timeline:
         self.device_clock: DeviceClock | None = None
         self.phase = OTHER
         self.progress = 0  # forward passes, backward passes and optimizer steps begun
-        self.calls = 0  # for batches and collectives: signs of life, but not of progress
+        self.calls = 0  # batches fetched and collectives called: signs of life, not of progress
         self.backwards = self.backward_depth = self.input_bytes = 0
-        self.ddp_times_wait = False  # in this backward pass, which spares it a costly hook
-        self.loss_of: Track | None = None  # whose forward has ended, with no backward yet
+        # DDP's own timings give this pass's wait, which saves a costly hook.
+        self.ddp_times_wait = False
+        self.loss_of: Track | None = None  # the model whose forward has ended, with no backward yet
         self.loop_code: LoopCode = {}
-        self.could_be_native = False  # the loader of torch's that the thread is waiting for
+        self.could_be_native = False  # whether the loader that the thread waits for would be native
         self.backward_call: object = None  # tells apart the lines that call backward()
         self._memory, self._gc_clock = memory, gc_clock
         self._memory_kib, self._memory_us = (0, 0), 0
@@ -200,7 +202,7 @@ class Timeline:
             return self.phase
         self.progress += 1
         self._backwards_seen += 1
-        if not self._backwards_seen & (self._backwards_seen - 1):  # ever less often
+        if not self._backwards_seen & (self._backwards_seen - 1):  # at passes 1, 2, 4, 8 and so on
             self.loop_code = self.loop_code | loop_code_of(sys._getframe())
         self.backward_call = call
         self._reached, self._accumulates, track = [], accumulates, self.loss_of
@@ -265,7 +267,7 @@ class Timeline:
             clock.when_charged(functools.partial(track.add_row, counts, details, False))
 
     def sit_out(self, track: Track) -> None:
-        """Counts a step of the other ranks that this one, having joined, only answers."""
+        """Counts a step in which this rank, under `join()`, only answers the all-reduce."""
         self._enter(self.phase)
         self.progress += 1
         track.done += 1

@@ -1,4 +1,4 @@
-"""Noting where training stands still, so that a stuck job can be read while it is stuck."""
+"""Notes where training makes no progress, so that a stuck job can be read while it is stuck."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _LONGEST_LOOK_SECONDS = 5.0
 
 
 class Watch:
-    """One recording's standstills. It is noted ever less often, and in full after `hang_after`."""
+    """Notes a lack of progress at doubling intervals, and with all stacks after `hang_after`."""
 
     def __init__(
         self,
@@ -33,9 +33,9 @@ class Watch:
         self._moved = self._called = self._written = time.monotonic()
         self._worked = self._looked = self._moved
         self._activity: Activity | None = None
-        self._work: str | None = None  # of the latest kind in this standstill
+        self._work: str | None = None  # the latest kind of work seen since progress stopped
         self._due = _FIRST_NOTE_SECONDS
-        self._usual = self._longest = 0.0  # standstill, in the previous step and in this one
+        self._usual = self._longest = 0.0  # the longest pause in the last step, and in this one
         self._is_noted = self._is_hung = False
 
     @property

@@ -1,4 +1,4 @@
-"""The thread that samples the training thread's stack, and looks whether it stands still."""
+"""The thread that samples the training thread's stack, and checks that it makes progress."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Watchdog:
         self._thread.start()
 
     def keep_stacks(self, folder: Path, rank: int) -> str:
-        """The name of the file for the dumps of signal handlers, which a process has once."""
+        """Opens the process's one file for stack dumps from signal handlers. Returns its name."""
         if self.stacks is None:
             self.stacks = SignalStacks(folder / f"rank{rank}.{os.urandom(3).hex()}.stacks")
         return self.stacks.path.name
@@ -59,7 +59,7 @@ class Watchdog:
 
     @guarded
     def _tick(self) -> float:
-        """Gives the time until the next one."""
+        """Takes the samples and makes the checks that are due. Returns the seconds to sleep."""
         now = time.monotonic()
         now_ms, found = int(now * 1000), {}
         next_ms = math.inf

@@ -68,7 +68,7 @@ def _draw_shares(axes: Axes, diagnosis: Diagnosis) -> None:
 
 
 def _draw_spikes(axes: Axes, diagnosis: Diagnosis) -> None:
-    """Each kind of mark stands for a line, and the ranks are written beside each mark."""
+    """Each marker style stands for a source line, and the ranks are written beside the markers."""
     found, by_place = spikes(diagnosis.job, diagnosis.timings.steady), collections.defaultdict(list)
 
     def who(own: list[Spike]) -> str:

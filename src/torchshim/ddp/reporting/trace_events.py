@@ -13,7 +13,7 @@ from torchshim._common.atomic_files import replacing
 from torchshim.ddp.diagnosing.diagnosis import Diagnosis
 
 MAX_RANK_STEPS = 100_000
-"""Of each job. Perfetto opens a file of about this size in a browser."""
+"""The limit for a job, summed over its ranks. Perfetto can open about this many in a browser."""
 
 # Only each phase's total in a step is recorded. This is their order in an ordinary loop.
 _NAMES = {

@@ -1,4 +1,4 @@
-"""Holding the ranks' latest collectives against each other."""
+"""Compares the ranks' latest collective calls, to find a mismatch."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from torchshim.ddp.reading.history import Call, Channel
 from torchshim.ddp.recording.record_format import GRADIENTS
 
 Calls = dict[int, Call]
-"""One for each of some ranks, by global rank."""
+"""One call for each of some ranks, keyed by global rank."""
 
 
 class Mismatch(NamedTuple):
     odd: Calls
     usual: Calls  # empty if the others called nothing
-    is_certain: bool = True  # that the fault lies with `odd` and not with `usual`
+    is_certain: bool = True  # whether `odd`, and not `usual`, is known to be at fault
 
     @property
     def is_early_exit(self) -> bool:
@@ -30,7 +30,7 @@ class Mismatch(NamedTuple):
 
 
 def place_of(call: Call | None) -> object:
-    """Hosts may keep the script in different folders."""
+    """Identifies a call site without file names, as hosts may keep the script in other folders."""
     return call and (call.operation, *((f.line, f.function) for f in call.site.where))
 
 
@@ -45,10 +45,10 @@ def _disagree(calls: Collection[Call]) -> bool:
 
 
 class CollectiveOrder:
-    """Of one run. The calls at one position of a channel meet each other."""
+    """The collective calls of one run. Calls at the same position in a channel must match."""
 
     def __init__(self, calls: dict[int, list[Call]], runs_ahead: bool) -> None:
-        """On a GPU a rank `runs_ahead`: it goes on calling while an earlier call is stuck."""
+        """`runs_ahead` is true on a GPU, where a rank keeps calling past a call that is stuck."""
         self._calls, self._runs_ahead = calls, runs_ahead
         self._channels: dict[Channel, dict[int, dict[int, Call]]] = {}  # by rank, then position
         for rank, own in calls.items():
@@ -62,7 +62,7 @@ class CollectiveOrder:
             if (channel.group, destination) in mixed or self._is_out_of_step(by_rank):
                 del self._channels[channel]
         self.unanswered = self._find_unanswered()
-        """Each rank's first call that some other rank has not met."""
+        """Each rank's first call that some other rank has not made yet."""
 
     def _is_out_of_step(self, by_rank: dict[int, dict[int, Call]]) -> bool:
         """Whether even the oldest calls differ, so that the ranks' counts cannot be compared.
@@ -97,7 +97,11 @@ class CollectiveOrder:
         return found
 
     def _habit(self, rank: int, call: Call) -> tuple[int, int, bool]:
-        """How usual the call is for that rank: after the call before it, and at all."""
+        """How usual the call is for that rank, as a key to sort by.
+
+        It is how often the call followed the same previous call, how often it was made at all, and
+        whether it is a barrier or DDP's all-reduce.
+        """
         earlier = list(itertools.takewhile(lambda other: other is not call, self._calls[rank]))
         keys = [(place_of(other), other.size, other.root) for other in (*earlier, call)]
         pairs = list(itertools.pairwise(keys))
@@ -106,7 +110,7 @@ class CollectiveOrder:
         return in_sequence, [key[0] for key in keys[:-1]].count(place_of(call)), is_meeting_point
 
     def _sides(self, calls: Calls) -> Mismatch:
-        """The minority is at odds. Of two sides of one size, it is the one that left its habit."""
+        """Blames the minority, or in a tie the side whose call is less usual for it."""
         keyed: dict[object, Calls] = collections.defaultdict(dict)
         by_place = not _disagree(calls.values()) or len({c.channel for c in calls.values()}) > 1
         for rank, call in calls.items():
@@ -127,7 +131,7 @@ class CollectiveOrder:
         return {rank: own[position] for rank, own in sorted(by_rank.items()) if position in own}
 
     def _where_it_began(self, channel: Channel, position: int) -> int:
-        """One call too many goes unnoticed for as long as the calls that it shifts are alike."""
+        """Finds where an extra call was made. It clashes only once the shifted calls differ."""
         while not channel.is_route:
             here, before = (self._calls_at(channel, p) for p in (position, position - 1))
             earlier = set(map(place_of, before.values()))
@@ -159,7 +163,7 @@ class CollectiveOrder:
         return not self._habit(rank, call)[1] and call.operation != GRADIENTS
 
     def _lost_message(self, waiting: Calls) -> Mismatch | None:
-        """A message whose other rank has gone on to a collective. More ranks may queue behind."""
+        """Finds a send or receive whose peer waits in a collective instead."""
         for rank, call in waiting.items():
             ends = call.channel.ranks if call.channel.is_route else None
             for peer in set(ends or ()) & waiting.keys() - {rank}:

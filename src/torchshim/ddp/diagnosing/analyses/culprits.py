@@ -1,4 +1,4 @@
-"""Which ranks stopped a job, as opposed to those that were left waiting for them."""
+"""Finds the ranks that stopped a job, as opposed to those that were left waiting for them."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ def those(fates: Fates, condition: Callable[[Fate], object]) -> Fates:
 
 
 def least_advanced(fates: Fates) -> Fates:
-    """On a GPU the others run ahead, and do not visibly wait."""
+    """The ranks with the least progress. On a GPU the others run ahead instead of waiting."""
     least = min((fate.progress for fate in fates.values()), default=None)
     return those(fates, lambda fate: fate.progress == least)
 
 
 def find_culprits(fates: Fates, patience_s: float, may_be_uneven: bool) -> tuple[Fates, bool]:
-    """Also says whether anybody was let down, which holds even if no culprit shows."""
+    """Returns the culprits, and whether the job has stopped, which it may have with no culprit."""
 
     any_overdue = any(fate.is_overdue for fate in fates.values())
 
@@ -45,7 +45,7 @@ def find_culprits(fates: Fates, patience_s: float, may_be_uneven: bool) -> tuple
     ):
         behind = those(fates, lambda f: f.progress[1] < front and f.is_between_steps)
         if left := those(behind, lambda f: f.state is State.FINISHED or f.is_waiting):
-            # Whether they left early or the others skipped a collective, the fewer are at odds.
+            # Either these ranks left early or the others skipped a collective. Blame the minority.
             is_majority = len(left) > len(fates) / 2 and all(f.is_waiting for f in left.values())
             return ahead if is_majority else left, True
 

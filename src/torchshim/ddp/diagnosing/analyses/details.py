@@ -1,4 +1,4 @@
-"""What a recording's rows hold beside the times of the phases."""
+"""The columns of a recording other than phase times, such as input sizes and GC time."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def detail(job: Job, timings: Timings, name: str) -> Matrix:
 
 
 def has_larger_inputs(job: Job, timings: Timings, slow: Matrix) -> bool:
-    """Whether the ranks that are `slow` at a step were given more to do there than the others."""
+    """Whether the ranks that are `slow` at a step got larger inputs there than the others."""
     steps = slow.any(axis=0) & ~slow.all(axis=0)
     sizes, slow = detail(job, timings, "input_bytes")[:, steps], slow[:, steps]
     return bool(steps.any() and sizes[slow].mean() > 1.1 * sizes[~slow].mean() > 0)

@@ -14,7 +14,7 @@ STRETCHES = 6
 MIN_DRIFT_STEPS = 4 * STRETCHES
 _FLOOR_MS = 5.0
 _GROWTH = 0.15
-_LARGEST_JUMP = 0.55  # of the whole rise; more is a change at one point
+_LARGEST_JUMP = 0.55  # of the whole rise; a larger jump is a one-time change, not drift
 _LEAST_RISE = 0.04  # of the whole rise, from one stretch to the next
 
 

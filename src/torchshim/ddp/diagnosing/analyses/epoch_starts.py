@@ -20,7 +20,7 @@ class EpochStarts(NamedTuple):
     excess_ms: Matrix  # of each rank at each step, and zero where no pass begins late
 
     def left_out_of(self, timings: Timings) -> Timings:
-        """So that other causes at the same steps, such as a checkpoint, are judged on their own."""
+        """Subtracts these waits, so that other causes at the same steps are judged on their own."""
         others_waited = np.minimum(highest(self.excess_ms) - self.excess_ms, timings.phases["wait"])
         shorter = {
             "data": timings.phases["data"] - self.excess_ms,
@@ -30,7 +30,7 @@ class EpochStarts(NamedTuple):
 
 
 def epoch_starts(job: Job, timings: Timings) -> EpochStarts | None:
-    """None unless they cost as much as a stall must."""
+    """None unless the waits pass the thresholds for a stall."""
     if "data" not in timings.phases:
         return None
     first = detail(job, timings, "first_batch") / 1000

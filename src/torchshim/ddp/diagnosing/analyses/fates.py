@@ -14,7 +14,7 @@ from torchshim.ddp.recording.record_format import CONFIRMATION_SECONDS
 from torchshim.ddp.recording.stacks import Frame, telling_frames
 from torchshim.ddp.snapshot import context_of
 
-# A loader's own timeout or lost connection is a cause, and no sign of a lost peer.
+# A timeout or a lost connection in a DataLoader is the rank's own fault, so it must not match.
 _LOST_A_PEER = re.compile(
     r"^Dist\w+Error|/gloo/|NCCL (error|communicator)"
     r"|^(RuntimeError|(?!\w+: ))(?!.*DataLoader).*"
@@ -23,7 +23,7 @@ _LOST_A_PEER = re.compile(
 )
 _NAMES_THE_BACKEND = re.compile(r"^Dist\w+Error|/gloo/|NCCL")
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|bad_alloc|allocate memory", re.IGNORECASE)
-# No rank gets further ahead of another than this, as they meet in every step.
+# The most steps that one rank can be ahead of another, since they synchronize in every step.
 _LARGEST_LEAD = 3
 _INTERRUPTED = re.compile(r"KeyboardInterrupt|SignalException|SystemExit: (130|143)$")
 
@@ -44,12 +44,12 @@ class Fate:
     progress: tuple[int, int]  # steps done and begun, over all of the process's models
     error: str | None = None
     is_waiting: bool = False  # in a collective
-    still_s: float = 0.0  # without a sign of work
+    still_s: float = 0.0  # how long it has shown no sign of work
     work: str | None = None  # as in `Note`, if that still goes on
     work_s: float = 0.0
-    is_hung: bool = False  # for longer than its recorder's `hang_after`
-    is_overdue: bool = False  # and by so much that the other ranks' watchdogs have spoken too
-    is_busy: bool = False  # with batches or collectives, though without progress
+    is_hung: bool = False  # `still_s` has reached its recorder's `hang_after`
+    is_overdue: bool = False  # hung for so long that any other hung rank has been noted too
+    is_busy: bool = False  # it fetches batches or calls collectives, but begins no step
     moved_s: float = 0.0  # when it was last seen to move, since recording began
     phase: str | None = None
     where: list[Frame] = field(default_factory=list)
@@ -105,7 +105,7 @@ def _state(error: str | None, history: History | None) -> State:
 
 
 def current_of(models: Sequence[RankRecords]) -> RankRecords:
-    """Of one process's records, those that tell of its latest doings."""
+    """Of the records of one process's models, those that show what it did last."""
 
     def recency(records: RankRecords) -> tuple[bool, int]:
         if (history := records.history) is None:
@@ -175,7 +175,7 @@ def fates_of(jobs: Sequence[Job], ahead: Collection[int]) -> dict[int, Fate]:
         history = current_of(records[rank]).history
         if history and history.may_be_cut and not fate.still_s:
             if fate.progress[0] < front - _LARGEST_LEAD:
-                del fates[rank]  # it went on after its records ended, or the others could not have
+                del fates[rank]  # its records were cut: it must have trained on with the others
         elif rank in ahead and fate.still_s and not fate.work and fate.state is not State.FINISHED:
             fate.is_waiting = True
     ends = {State.RAISED, State.LOST_A_PEER, State.SIGNALLED, State.VANISHED}

@@ -27,7 +27,7 @@ def shows_all_ranks(job: Job, timings: Timings) -> bool:
 
 class InputTimes(NamedTuple):
     data_ms: float
-    other_ms: float  # without the lines that are seen to be no input
+    other_ms: float  # without the lines that are known not to be input
     step_ms: float
     is_bursty: bool
     sites: Profile  # in "data" and "other", apart from the loss and the like
@@ -38,14 +38,14 @@ class InputTimes(NamedTuple):
         return is_most(self.data_ms + self.other_ms, self.step_ms)
 
     def may_be_input(self, site: Site) -> bool:
-        """A function feeds the model only if its result is used and there is no loader."""
+        """A function may be input only if the loop uses its result and has no loader."""
         return site.role is None or (site.role == "value" and not self.has_loader)
 
 
 def _starves_in_bursts(timings: Timings) -> bool:
     """Whether every rank's loader prefetches, and still leaves it waiting at the same steps.
 
-    Which of such loaders is the last to deliver is chance, and mending only that one gains nothing.
+    Then it is chance which loader delivers last, and fixing only that one gains nothing.
     """
     data = timings.of("data")
     means = mean(data, timings.weights)
@@ -55,7 +55,7 @@ def _starves_in_bursts(timings: Timings) -> bool:
 
 
 def _shared_sites(job: Job, timings: Timings, totals: dict[str, float]) -> Profile:
-    """Divides each part's total among its sites, as on the ranks that are quickest in it."""
+    """Divides each part's total among its sites, using the ranks that are fastest in that part."""
     sites: Profile = {}
     for part, total in totals.items():
         means = mean(timings.of(part), timings.weights)

@@ -17,7 +17,7 @@ from torchshim.ddp.reading.history import Site
 from torchshim.ddp.recording.stacks import Frame, users_frames
 
 Profile = dict[Site, float]
-"""Milliseconds in a step."""
+"""For each site, its mean milliseconds in a step."""
 
 # A rank waits for DDP's all-reduce inside `backward()`, where a sample cannot tell the two apart.
 _SAMPLED_AS_ONE = ("backward", "wait")
@@ -25,7 +25,7 @@ _STANDARD_ERRORS = 3
 
 
 def _sampled(job: Job, timings: Timings, cells: Matrix, *, in_ms: bool) -> dict[Site, float]:
-    """Each site's samples, by their time or by their number."""
+    """For each site, the total time of its samples if `in_ms`, and otherwise their count."""
     totals: dict[Site, float] = collections.defaultdict(float)
     for row in np.flatnonzero(cells.any(axis=1)):
         for history in job.ranks[timings.ranks[row]].histories:
@@ -79,9 +79,9 @@ def growth(job: Job, timings: Timings, cells: Matrix, own: Profile, usual: Profi
 
 
 class Line(NamedTuple):
-    where: list[Frame]  # it leads with the line, after any frame of a library that the line calls
+    where: list[Frame]  # the stack from that line outward, after any library frame that it calls
     ms: float  # with all that the line calls
-    site: Site  # the costliest through it
+    site: Site  # the costliest site whose stack includes the line
 
 
 def costliest_line(costs: Profile, share: float = 0.75) -> Line | None:
@@ -109,7 +109,7 @@ class Blame(NamedTuple):
 
     line: Line | None
     is_gc: bool
-    share: float = 1  # of the extra time, which mending that line would remove
+    share: float = 1  # the part of the extra time that fixing that line would remove
 
     @property
     def where(self) -> list[Frame]:
@@ -119,7 +119,10 @@ class Blame(NamedTuple):
 def blame(
     job: Job, timings: Timings, slow: Matrix, parts: Collection[str], excess_ms: float
 ) -> Blame:
-    """Holds the cells that are `slow`, by `excess_ms` in those parts, against all the others."""
+    """Finds the line to blame, by comparing the `slow` cells with all the others.
+
+    A cell is one rank at one step. The slow ones take `excess_ms` longer in those `parts`.
+    """
     if timings.rows is None or not slow.any():
         return Blame(None, False)
     own = {site: ms for site, ms in profile(job, timings, slow).items() if site.phase in parts}
@@ -130,9 +133,10 @@ def blame(
     gc_ms = collecting[slow].mean() - (collecting[~slow].mean() if not slow.all() else 0)
     line, is_gc = costliest_line(costs), bool(gc_ms > excess_ms / 2)
     share = line.ms / sum(costs.values()) if line else 1
-    if is_gc:  # an automatic collection strikes at whichever line allocates, which is not to blame
+    if is_gc:  # an automatic collection starts at any line that allocates
         return Blame(line if share > 0.5 else None, True)
-    # Inside a model, several lines share one cause. Outside it, each statement is one.
+    # Inside a model, several lines share one cause. In "other", each statement is a separate cause,
+    # so fixing the line gains only its share.
     return Blame(line, False, share if share < 0.75 and "other" in parts else 1)
 
 

@@ -13,7 +13,7 @@ from torchshim.ddp.reading.history import History
 _STRETCHES = 6
 _MIN_STEPS = 3 * _STRETCHES
 _FLOOR_KIB = 16 * 1024
-# An allocator settles: each of its rises is smaller than the one before.
+# Growth from an allocator's warm-up levels off, so a leak must keep rising in every stretch.
 _LEAST_RISE = 0.3  # of an even share of the whole rise
 
 
@@ -30,7 +30,7 @@ def _growth(history: History, name: str, timings: Timings) -> Growth | None:
     if (sizes := (history.details or {}).get(name)) is None or is_steady.sum() < _MIN_STEPS:
         return None
     numbers, sizes = numbers[is_steady], sizes[is_steady].astype(np.float64)
-    # What is freed again, such as an evaluation's results, leaves a stretch's lowest value alone.
+    # Use each stretch's minimum, which ignores memory that is freed again, as after an evaluation.
     levels = np.array([part.min() for part in np.array_split(sizes, _STRETCHES)])
     rise = levels[-1] - levels[0]
     if rise < _FLOOR_KIB or np.diff(levels).min() < _LEAST_RISE * rise / (_STRETCHES - 1):
@@ -41,7 +41,7 @@ def _growth(history: History, name: str, timings: Timings) -> Growth | None:
 
 
 def memory_growths(job: Job, timings: Timings) -> dict[int, Growth]:
-    """By rank. A device's memory is the scarcer, so it comes first."""
+    """By rank. If both grow, the GPU's memory is reported, because it runs out sooner."""
     if timings.rows is None or len(timings.steps) < _MIN_STEPS:
         return {}
     found = {}

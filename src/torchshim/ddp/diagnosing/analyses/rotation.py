@@ -13,21 +13,21 @@ from torchshim.ddp.diagnosing.phases import Phase, worst_phase
 from torchshim.ddp.diagnosing.timings import Timings
 
 _MIN_STEPS = 8
-# Some rank is always the last, so it must be so by much to count as late.
+# Some rank is always last, so only a large delay counts as late.
 _FLOOR_MS = 10.0
-_SHARE_OF_STEP = (0.15, 0.3)  # the more, the more that a rank's good steps vary
+_SHARE_OF_STEP = (0.15, 0.3)  # the range of the threshold, which rises with the noise
 _NOISE_MULTIPLE = 10
 _LATE_STEPS = 0.55
-_ALWAYS = 0.75  # of the steps at which anybody is late
+_ALWAYS = 0.75  # a rank that is late in this share of the late steps is a plain straggler
 _CORRELATION = 0.8
-_TAKES_A_TURN = 0.25  # of a fair share of those steps
+_TAKES_A_TURN = 0.25  # a rank takes turns if it has this much of an even share of them
 
 
 class Rotation(NamedTuple):
     ranks: list[int]
     phase: Phase
     lateness_ms: Matrix  # of each rank at each step, and zero where it is not late
-    variable_ms: Matrix  # each rank's work, without what it always lags by
+    variable_ms: Matrix  # each rank's work, minus its constant lag
 
 
 def _beyond_noise(timings: Timings, busy: Matrix) -> Matrix | None:
@@ -56,7 +56,7 @@ def _through_larger_inputs(job: Job, timings: Timings, busy: Matrix) -> Matrix |
 def rotation_of(job: Job, timings: Timings) -> Rotation | None:
     if len(timings.ranks) < 2 or len(timings.steps) < _MIN_STEPS:
         return None
-    # What a rank always lags by makes it a plain straggler, and is no part of this.
+    # A constant lag is a matter for the straggler rule, so it is subtracted here.
     constant = quantile(timings.busy - fastest(timings.busy), 1 - _ALWAYS, axis=1)
     busy = timings.busy - constant[:, None]
     if (lateness := _beyond_noise(timings, busy)) is None:

@@ -19,7 +19,7 @@ _MAX_SPIKES = 200
 class Spike(NamedTuple):
     step: int
     ms: float
-    ranks: list[int]  # all of them, if none did more than wait
+    ranks: list[int]  # all ranks, if the extra time was only waiting
     part: str
     line: Frame | None
 

@@ -17,30 +17,30 @@ _MIN_STEPS = 10
 _FLOOR_MS = 15.0
 _SHARE_OF_STEP = 0.5
 _NOISE_MULTIPLE = 6.0
-# More long steps in a row are a slow spell.
+# More long steps in a row than this are a slow period, not a stall.
 _LONGEST_STRETCH = 3
 _LONGEST_RECURRING_STRETCH = 12
 
 SHARE_OF_RUN = 0.1
 _RARE = 0.3  # of the steps, for any one rank
 _REGULAR = 0.75  # of the intervals
-# A busy machine pauses any job now and then, so stalls without a rhythm must be heavier.
+# A busy machine pauses any job now and then, so irregular stalls must be longer to count.
 _IRREGULAR_EACH_MS = 100.0
 _IRREGULAR_TOTAL_MS = 800.0
 
 
 class LongSteps(NamedTuple):
     is_long: Matrix
-    is_evaluation: Matrix  # on every rank, which is work and no fault
+    is_evaluation: Matrix  # steps in which every rank evaluates, which is not a fault
     excess_ms: Matrix
 
 
 class Stalls(NamedTuple):
-    steps: Matrix  # whether each one has stalled
-    cells: Matrix  # at which of them each of `ranks` has
+    steps: Matrix  # for each step, whether it stalled
+    cells: Matrix  # for each rank and step, whether that rank caused the stall
     own_ms: Matrix  # each rank's extra work, at the steps of `cells`
     ranks: list[int]
-    phase: Phase | None  # None if they are in another model
+    phase: Phase | None  # None if the stalls are in another model
     period: int | None
     times: int
     typical_ms: float
@@ -66,7 +66,7 @@ def _outside_stretches(is_long: Matrix) -> Matrix:
 
 
 def _beginnings(steps: Matrix) -> Matrix:
-    """Of the stretches of consecutive steps."""
+    """The first step of each run of consecutive steps."""
     first: Matrix = steps[np.diff(steps, prepend=steps[:1] - 2) > 1]
     return first
 
@@ -75,7 +75,8 @@ def long_steps(job: Job, timings: Timings) -> LongSteps:
     excess = timings.step_ms - float(np.median(timings.step_ms))
     evaluation = timings.of("evaluation")
     is_evaluation = lowest(evaluation - 2 * median(evaluation, 1)[:, None]) > 0
-    # Such as the one step in five in which a GAN also trains its generator.
+    # A step with more backward passes than usual is not a stall. A GAN may, for example, train its
+    # generator in one step of five.
     backwards = detail(job, timings, "backwards")
     trains_more = lowest(backwards - median(backwards, 1)[:, None]) > 0
     is_long = _outside_stretches((excess > least_excess_ms(timings)) & ~trains_more)
@@ -95,7 +96,7 @@ def period_of(steps: Matrix, run: Matrix) -> int | None:
 
 
 def _excesses(timings: Timings, long: LongSteps) -> tuple[dict[str, Matrix], Matrix]:
-    """Of the long steps: each rank's excess by phase, and the step's."""
+    """For the long steps: each rank's extra time by phase, and each step's extra time."""
     excess = {
         name: times[:, long.is_long] - median(times, 1)[:, None]
         for name, times in timings.phases.items()
@@ -113,7 +114,8 @@ def stalls_of(job: Job, timings: Timings, long: LongSteps) -> Stalls | None:
     if len(timings.steps) < _MIN_STEPS or not long.is_long.any():
         return None
     excess, cost = _excesses(timings, long)
-    # The stalls that matter are of like size. Much smaller ones would blur their ranks and period.
+    # The stalls that matter are similar in size. Much smaller ones would blur their ranks and
+    # period.
     ordered = np.sort(cost)
     typical = float(
         ordered[np.searchsorted(np.cumsum(ordered), cost.sum() / 2).clip(0, len(cost) - 1)]
@@ -138,12 +140,12 @@ def stalls_of(job: Job, timings: Timings, long: LongSteps) -> Stalls | None:
     count = len(_beginnings(steps[kept]))
     if stalls.sum(axis=1).max() > _RARE * len(timings.steps) and len(rows) < len(timings.ranks):
         return None
-    # Pauses that the collector was seen to make are not the machine's, even without a rhythm.
+    # Pauses that were measured in the garbage collector count even if they are irregular.
     gc_ms = float(highest(detail(job, timings, "gc")[:, long.is_long])[kept].sum()) / 1000
     if not is_heavy(typical, lost) and (count < 3 or (period is None and gc_ms < lost / 2)):
         return None
 
-    # What other ranks lose now and then has another cause, and would be no part of the gain.
+    # Occasional delays of other ranks have another cause, and must not count toward the gain.
     stalls = stalls & np.isin(np.arange(len(stalls)), rows)[:, None]
     stalled = np.zeros(len(timings.steps), bool)
     stalled[np.flatnonzero(long.is_long)[kept]] = True

@@ -56,6 +56,6 @@ def _signs_in(records: list[Snapshot]) -> Signs:
 
 
 def unused_signs(job: Job) -> dict[int, Signs]:
-    """Of the ranks that have any."""
+    """By rank, for the ranks that show any sign of unused parameters."""
     found = {rank: _signs_in(records.distinct) for rank, records in job.ranks.items()}
     return {rank: signs for rank, signs in found.items() if signs}

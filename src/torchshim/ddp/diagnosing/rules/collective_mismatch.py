@@ -44,7 +44,7 @@ def find(case: Case) -> Iterator[Claim]:
     if not case.tells_of_the_end or (mismatch := case.group.mismatch) is None:
         return
     if mismatch.is_early_exit:
-        return  # which is a matter for `stopped`
+        return  # the `stopped` rule reports that
 
     ranks, others = map(case.group.local, (mismatch.odd, mismatch.usual))
     odd, usual = next(iter(mismatch.odd.values())), next(iter(mismatch.usual.values()), None)

@@ -9,7 +9,7 @@ from torchshim.ddp.diagnosing.case import Case
 from torchshim.ddp.diagnosing.findings import name_ranks, some_of
 from torchshim.ddp.diagnosing.rules.rule import Claim, Rule
 
-# Whether ranks that disagree on it can hang or go wrong, rather than just run unevenly.
+# For each setting, whether a disagreement can hang the job or corrupt it, rather than only slow it.
 _SETTINGS = {
     "world_size": True,
     "backend_name": True,

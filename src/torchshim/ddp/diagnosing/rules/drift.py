@@ -39,7 +39,7 @@ def find(case: Case) -> Iterator[Claim]:
         phase=phase.name,
         where=blamed.where,
         cause="gc" if blamed.is_gc else None,
-        # The first stretch has grown already, by half as much as it does toward the second.
+        # The first stretch already includes some growth: about half of the rise to the second.
         gain_ms=float(levels.mean() - levels[0] + max(0, levels[1] - levels[0]) / 2),
     )
 

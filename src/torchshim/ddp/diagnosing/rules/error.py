@@ -1,4 +1,4 @@
-"""A rank's own exception, or its reducer's. Losing a peer is neither, and nor is Ctrl-C."""
+"""A rank's own exception, or its reducer's. Losing a peer and Ctrl-C do not count."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ _OUR_LOADER = (
 
 
 def _may_accumulate(timings: Timings, between_ms: float) -> bool:
-    """In DDP's maps, steps under no_sync show only as a gap of so many computations."""
+    """Whether the gap fits a whole number of no_sync micro-steps, which DDP's maps do not time."""
     if timings.is_timeline:
         return False
     computations = between_ms / float(np.median(lowest(timings.of("forward", "backward"))))
@@ -81,7 +81,7 @@ def find(case: Case) -> Iterator[Claim]:
 
 
 def _covers_late_rank(case: Case, own: Claim, late: Claim) -> bool:
-    """Of loaders that are all too slow, one is the last, and mending only it would gain nothing."""
+    """When all loaders are too slow, one is still the last, but fixing only it gains nothing."""
     assert case.input_times is not None
     is_slight = (late.gain_ms or 0) <= case.input_times.data_ms / 3
     return late.phase == "input" and (case.input_times.is_bursty or is_slight)

@@ -10,7 +10,7 @@ from torchshim.ddp.diagnosing.findings import name_ranks
 from torchshim.ddp.diagnosing.rules.advice import growth_of
 from torchshim.ddp.diagnosing.rules.rule import Claim, Rule
 
-_MOST_MS_FOR_A_MIB = 4.0  # a virtual machine can take over three
+_MOST_MS_FOR_A_MIB = 4.0  # to allocate; a virtual machine can take over 3 ms
 
 
 def find(case: Case) -> Iterator[Claim]:
@@ -33,7 +33,7 @@ def find(case: Case) -> Iterator[Claim]:
 
 
 def _is_allocation(case: Case, own: Claim, slow: Claim) -> bool:
-    """New pages take time to hand out, and that comes back when the growth is mended."""
+    """Whether allocating the new memory explains the slowdown, which then needs no finding."""
     growths = [case.memory_growths.get(rank) for rank in slow.ranks or case.job.ranks]
     return all(
         growth is not None

@@ -58,7 +58,7 @@ def find(case: Case) -> Iterator[Claim]:
     sites = {s: t for s, t in profile(job, timings).items() if s.phase in ("backward", "wait")}
     statements = {frame for site in sites for frame in users_frames(site.where)[-1:]}
     if len(statements) > 1 and any(map(job.runs_beside, case.group.timings)):
-        return  # the passes train different models, as in a GAN, and are no micro-steps
+        return  # the passes train different models, as in a GAN, so are not micro-steps
     where = line.where if (line := costliest_line(sites)) else []
     yield Claim(
         "warning",

@@ -26,7 +26,7 @@ def _functions(site: Site) -> object:
 
 
 def _line_that_grew(now: Case, before: Case, part: str) -> Line | None:
-    """Lines may have moved since the baseline, so what is left unmatched goes by its function."""
+    """Matches sites by line and then by function, as lines may have moved since the baseline."""
     new, old = (profile(case.job, case.steady) for case in (now, before))
     usual = dict.fromkeys(new, 0.0)
     for key_of in (_lines, _functions):

@@ -1,4 +1,4 @@
-"""The shape that every rule has."""
+"""The types that every rule uses: `Rule` and `Claim`."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ class Claim:
     phase: str | None = None
     where: Sequence[Frame] = ()
     cause: str | None = None
-    gain_ms: float | None = None  # of the fix that the details advise
-    is_limit: bool = False  # a fix is unlikely to gain all of that
-    doubt: str | None = None  # what else it may be, in which case there is nothing to fix
+    gain_ms: float | None = None  # what the advised fix would save in a step
+    is_limit: bool = False  # `gain_ms` is an upper bound
+    doubt: str | None = None  # a harmless explanation that may hold instead
 
     @property
     def line(self) -> Frame | None:

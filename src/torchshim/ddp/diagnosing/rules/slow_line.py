@@ -24,8 +24,8 @@ def find(case: Case) -> Iterator[Claim]:
     if times is None or timings is None or len(timings.steps) < _MIN_STEPS:
         return
     least_ms = max(_FLOOR_MS, (_SHARE_OF_STEP + timings.cpu_wait_share) * times.step_ms)
-    # By the statement of the loop. A framework's whole loop runs in one of the user's lines, so
-    # there it goes by the framework's function.
+    # Group the sites by the statement in the training loop. A framework's whole loop runs inside
+    # one of the user's lines, so there they are grouped by the framework's function.
     statements: dict[object, Profile] = collections.defaultdict(dict)
     for site, time in times.sites.items():
         if own := users_frames(site.where):

@@ -12,7 +12,7 @@ _MIB = 2**20
 
 
 def find(case: Case) -> Iterator[Claim]:
-    # Every rank takes over the first rank's layout, and bucket_sizes is only the initial one.
+    # Every rank adopts the first rank's bucket layout. `bucket_sizes` is only the initial layout.
     record = next(iter(case.job.latest.values()))
     count = len(record.rebuilt_bucket_sizes or []) or record.num_buckets_reduced or 0
     cap = record.bucket_cap_bytes or 25 * _MIB

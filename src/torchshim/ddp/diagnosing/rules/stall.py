@@ -19,7 +19,7 @@ _RECOMPILING = (
     "torch.compile compiles the model again there. Run with TORCH_LOGS=recompiles to see why, and "
     "mark the sizes that change as dynamic."
 )
-# A model is compiled anew for its first evaluation and its first batch of another size.
+# Three compilations are normal: the first, one for evaluation, and one for a second batch size.
 _USUAL_COMPILATIONS = 3
 
 

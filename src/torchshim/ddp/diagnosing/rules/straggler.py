@@ -1,4 +1,4 @@
-"""Which ranks keep the others waiting, and in which phase."""
+"""Ranks that keep the others waiting, and the phase in which they are slow."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class _Slowness(NamedTuple):
 
 
 def _is_beyond_chance(count: int, samples: int, usual_rate: float, tries: int) -> bool:
-    """Chernoff's bound on so many slow steps turning up anywhere, were all ranks alike."""
+    """Whether so many slow steps would be unlikely if all ranks were alike (Chernoff's bound)."""
     rate = min(count / samples, 1 - 1e-9)
     if rate <= usual_rate:
         return False
@@ -95,9 +95,9 @@ def _slow_rows(phase: str, timings: Timings, step_ms: float) -> dict[int, _Slown
     times = timings.of(*_PARTS[phase])
     baseline = fastest(times)
     excess = times - baseline
-    # Taken from the calmer half of the ranks, or a straggler would hide in its own noise.
+    # Take the median over the ranks, or a straggler's own noise would raise its threshold.
     noise = median(median(np.abs(times - median(times, 1)[:, None]), 1))
-    # Ranks that share cores take turns unevenly, by about as much as each waits for its turn.
+    # Ranks that share cores differ by about the time that each waits for a core.
     work_ms = max(float(np.median(lowest(timings.busy))), _FLOOR_MS)
     sharing = (
         timings.cpu_wait_share * timings.mean_step_ms * min(1.5, 6 * np.median(baseline) / work_ms)
@@ -153,7 +153,8 @@ def _claim(case: Case, timings: Timings, phase: str, group: dict[int, _Slowness]
     blamed = blame(case.job, timings, slow, [named.part], float(saved[slow].mean()))
     is_uneven = named.part != "other" and has_larger_inputs(case.job, timings, slow)
     if is_uneven or named.part in ("forward", "backward"):
-        # More work, or a slower device, lengthens both passes, though one may stay unremarkable.
+        # More work, or a slower device, lengthens both passes, even if only one passes the
+        # threshold.
         work = timings.busy if is_uneven else timings.of("forward", "backward")
         saved = np.fmax(saved, np.where(slow, work - fastest(work), 0))
     advice, is_shared = advice_for(named, blamed), not blamed.is_gc

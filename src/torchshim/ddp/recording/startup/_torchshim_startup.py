@@ -1,4 +1,4 @@
-"""Waits for a process to import torch, starts its recorder, and tells that how the process ends.
+"""Starts a process's recorder when it imports torch, and tells the recorder how it ends.
 
 Every Python process under a launcher runs this, so it imports neither torch nor torchshim itself.
 """
@@ -161,7 +161,10 @@ def _finish_with_child(module: Any) -> None:
 
 
 def _watch_the_exits() -> None:
-    """Only a process with torch is changed so. Exit handlers are not told why Python ends."""
+    """Patches the ways to exit, since exit handlers are not told why Python ends.
+
+    It is called only in a process that has imported torch.
+    """
     import threading
     import traceback
 
@@ -180,7 +183,7 @@ def _watch_the_exits() -> None:
     @functools.wraps(exit_now)
     def finish_and_exit(status: int) -> None:
         try:
-            if not status:  # a failure may be a watchdog's, in a process that holds our locks
+            if not status:  # a failing exit may come from a watchdog while our locks are held
                 finish()
         finally:
             exit_now(status)
@@ -234,7 +237,8 @@ def install() -> None:
     }
     for name in changes.keys() & sys.modules.keys():
         changes[name](sys.modules[name])
-    # This cannot wait for torch: `sys.exit(main())` looks the function up first.
+    # Patch `sys.exit` now, not when torch is imported: `sys.exit(main())` looks it up before `main`
+    # runs.
     sys.exit = _noting_the_status(sys.exit)
     if quitter := getattr(builtins, "exit", None):
         type(quitter).__call__ = _noting_the_status(type(quitter).__call__)

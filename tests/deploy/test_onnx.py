@@ -59,6 +59,11 @@ def test_the_printed_lines_carry_the_state_over_100_calls(capsys):
     assert onnx_model.outputs == ["output", "next_state.hidden", "next_state.cell"]
     assert np.array_equal(onnx_model.state["state.cell"], np.ones((1, 1, 4)))
 
+    # The old state file stays beside a new model without state, which rejects it.
+    served(nn.ReLU(), torch.ones(1, 3))
+    with pytest.raises(Exception, match=r"state\.(hidden|cell)"):
+        Served("m.onnx").session.run(None, {"input": x.numpy(), **np.load("m.state.npz")})
+
 
 class Actuator(nn.Module):
     def __init__(self):

@@ -1,6 +1,7 @@
 """Operators in ONNX Runtime beside torch, on values that an ordinary example does not have."""
 
 import io
+from math import inf, nan
 
 import pytest
 import torch
@@ -25,6 +26,9 @@ FLOATS = [
     "x.log1p() * 1e8",
     "x.expm1() * 1e8",
     "torch.ops.aten.log_sigmoid(x)",
+    "x * x.sigmoid()",
+    "(x / 4).sigmoid().log()",
+    "(x / 4).double().sigmoid_().log()",
     "torch.logaddexp(x, y)",
     "torch.logaddexp2(x, y)",
     "torch.binary_cross_entropy_with_logits(x, y.sigmoid(), None, y.abs(), 0)",
@@ -41,6 +45,33 @@ FLOAT_CALLS = [
     ([1e-8, 0, 1e-9, -1e-8, 1e-4, 1e-6], [1, 1, 1e-9, 0.5, 2, 3]),
     ([-1, -1, -2, -54321.1, -1, -3], [0, 0, 1, 6.2831, 0, 0]),
 ]
+EXTREMES = [
+    "x.max()",
+    "x.min()",
+    "g.amax(2)",
+    "g.amin([2, 3])",
+    "g.max(2)[0]",
+    "g.max(2)[1]",
+    "g.min(3, keepdim=True)[1]",
+    "x.argmax()",
+    "g.argmin(2)",
+    "torch.aminmax(x)[0]",
+    "torch.aminmax(g, dim=3)[1]",
+    "torch.max_pool2d(g, 2, 1, 1)",
+    "torch.max_pool1d(g[0], 2)",
+    "torch.adaptive_max_pool1d(g[0], 1)[0]",
+    "torch.ops.aten.linalg_vector_norm(x, float('inf'))",
+    "torch.ops.aten.linalg_norm(g, float('-inf'), [2])",
+    "x.sign()",
+    "y.scatter_reduce(0, torch.arange(6) % 4, x, 'amax')",
+    "x.scatter_reduce(0, torch.arange(6) % 4, y, 'amin', include_self=False)",
+]
+EXTREME_CALLS = [
+    ([0.1, 0.5, 0.3, 0.2, 0.6, 0.4], [0.7, 0.2, 0.9, 0.4, 0.5, 0.6]),
+    ([1, 2, nan, 5, -3, 4], [1, 2, 3, nan, 5, 0]),
+    ([1, 2, 3, 0, -inf, nan], [nan, inf, 3, 4, 1, nan]),
+    ([nan, 2, inf, nan, 1, 0], [1, -inf, 3, 4, nan, 0]),
+]
 INTEGERS = [
     "x // y",
     "torch.div(x, y, rounding_mode='trunc')",
@@ -49,6 +80,10 @@ INTEGERS = [
     "x * (int(x[0]) // 3)",
     "torch.ones(4).scatter_reduce(0, x % 4, y.float(), 'mean')",
     "torch.ones(4).scatter_reduce(0, x % 4, y.float(), 'mean', include_self=False)",
+    "(x + 36028797018963969).sum()",
+    "(x + 36028797018963969).view(2, 1, 2).sum([0, -1], keepdim=True)",
+    "x.view(2, 2).int().sum(0)",
+    "x[x > 0].sum()",
 ]
 INTEGER_CALLS = [
     ([1, 2, 3, 4], [7, 3, 2, 5]),
@@ -71,8 +106,12 @@ def exported(folder, expressions, example, **options):
 
 @pytest.mark.parametrize(
     "expressions, calls, dtype",
-    [(FLOATS, FLOAT_CALLS, torch.float32), (INTEGERS, INTEGER_CALLS, torch.int64)],
-    ids=["floats", "integers"],
+    [
+        (FLOATS, FLOAT_CALLS, torch.float32),
+        (EXTREMES, EXTREME_CALLS, torch.float32),
+        (INTEGERS, INTEGER_CALLS, torch.int64),
+    ],
+    ids=["floats", "extremes", "integers"],
 )
 def test_values_that_the_example_lacks(tmp_path, expressions, calls, dtype):
     calls = [tuple(torch.tensor(each, dtype=dtype) for each in call) for call in calls]
@@ -98,12 +137,21 @@ def test_sizes_that_the_example_lacks(tmp_path):
         "torch.ops.aten.upsample_nearest1d(x, None, [1.3])",
         "torch.ops.aten._upsample_nearest_exact2d(x[None], [5, 24], None)",
         "x * torch.ceil(x.size(2) / 3)",
+        "(x * 9).long().sum(2)",
     ]
     example, free = (torch.randn(1, 2, 16), torch.ones(6)), [{2: "time"}, None]
     function, served = exported(tmp_path, expressions, example, dynamic_shapes=free)
     for length in range(5, 41):
         call = torch.randn(1, 2, length), example[1]
         assert_close(served(*call), list(function(*call)))
+
+
+def test_an_integer_product_that_would_be_rounded_is_an_error(tmp_path):
+    ones = torch.ones(2, dtype=torch.int64)
+    _, served = exported(tmp_path, ["(x * y).prod()"], (ones, ones))
+    assert served(ones * (2**26 + 1), ones) == [(2**26 + 1) ** 2]
+    with pytest.raises(Exception, match="inexact"):
+        served(ones * (2**27 + 1), ones)
 
 
 def test_a_negative_token_is_an_error_as_in_torch(tmp_path):

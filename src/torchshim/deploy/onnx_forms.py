@@ -16,7 +16,7 @@ import torch
 from onnxscript import opset18 as onnx
 from torch import Tensor
 
-from torchshim.deploy import float_forms, onnx_resizing
+from torchshim.deploy import float_forms, onnx_extremes, onnx_resizing
 
 _aten = torch.ops.aten
 
@@ -75,6 +75,19 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = Non
     return x.sum(list(axes), keepdim, dtype=dtype) / count
 
 
+def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """ONNX Runtime sums integers as float64, which rounds past 2**53. Its `cumsum` is exact."""
+    if x.dtype not in (torch.int32, torch.int64) or dtype not in (None, torch.int64) or not x.dim():
+        is_total = dim is None and not keepdim
+        return x.sum(dtype=dtype) if is_total else x.sum(dim, keepdim, dtype=dtype)
+    axes, x = sorted(axis % x.dim() for axis in dim or range(x.dim())), x.long()
+    for axis in reversed(axes):
+        zero = x.new_zeros(*x.shape[:axis], 1, *x.shape[axis + 1 :])  # for an empty axis
+        x = torch.cat([zero, x], axis).cumsum(axis).select(axis, -1)
+        x = x.unsqueeze(axis) if keepdim else x
+    return x
+
+
 def _is_decided_by_values(size: Any) -> bool:
     return bool(torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(size))
 
@@ -82,10 +95,14 @@ def _is_decided_by_values(size: Any) -> bool:
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    """A mean would keep only the last value for each index."""
-    if reduce != "mean":
-        return x.scatter_reduce(dim, index, source, reduce, include_self=include_self)
+    """The usual translation keeps only the last value for a mean, and skips NaN for an extreme."""
     zeros = torch.zeros_like(x)
+    if reduce != "mean":
+        result = x.scatter_reduce(dim, index, source, reduce, include_self=include_self)
+        if reduce not in ("amax", "amin") or not x.is_floating_point():
+            return result
+        has_nan = zeros.scatter_add(dim, index, source.isnan().to(x.dtype)) > 0
+        return torch.where(has_nan | x.isnan() if include_self else has_nan, math.nan, result)
     counts = zeros.scatter_add(dim, index, torch.ones_like(source))
     sums = (x if include_self else zeros).scatter_add(dim, index, source)
     divisors = counts + 1 if include_self else counts.clamp(min=1)
@@ -109,6 +126,19 @@ def _log1p(x: Tensor) -> Tensor:
     rounded = 1 + x
     corrected = rounded.log() * (x / (rounded - 1))
     return torch.where((rounded == 1) | (x == math.inf), x, corrected)
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """ONNX Runtime's own is 0 below about -17, where its logarithm would be infinite."""
+    if not x.is_floating_point():
+        return x.sigmoid()
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (1 + (-wide).exp()).reciprocal().to(x.dtype)
+
+
+def _sign(x: Tensor) -> Tensor:
+    """In torch the sign of NaN is 0."""
+    return torch.where(x.isnan(), 0.0, x.sign()) if x.is_floating_point() else x.sign()
 
 
 def _log_sigmoid(x: Tensor) -> Tensor:
@@ -164,10 +194,14 @@ FORMS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([_aten.all.default, _aten.all.dim, _aten.all.dims], _all),
     _aten.mean.default: _mean,
     _aten.mean.dim: _mean,
+    _aten.sum.default: _sum,
+    _aten.sum.dim_IntList: _sum,
     _aten.scatter_reduce.two: _scatter_reduce,
     _aten.scaled_dot_product_attention.default: _attention,
     _aten.log1p.default: _log1p,
     _aten.expm1.default: float_forms.expm1,
+    _aten.sigmoid.default: _sigmoid,
+    _aten.sign.default: _sign,
     _aten.log_sigmoid.default: _log_sigmoid,
     _aten.logaddexp.default: _logaddexp,
     _aten.logaddexp2.default: _logaddexp2,
@@ -178,6 +212,7 @@ FORMS: dict[Any, Callable[..., Any]] = {
     _aten.fill_.Tensor: _copy_into,
     _aten.embedding.default: _embedding,
     **onnx_resizing.FORMS,
+    **onnx_extremes.FORMS,  # These come last, as they wrap the adaptive max pools.
 }
 """Each takes the arguments of its operator. It also serves the operator's in-place variant."""
 

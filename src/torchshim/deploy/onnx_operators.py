@@ -29,6 +29,7 @@ _ON_TENSORS: dict[Any, Callable[..., torch.Tensor]] = {
     **{each: each for each in (operator.add, operator.sub, operator.mul, operator.mod)},
 }
 _CONVOLUTIONS = (_aten.conv1d.default, _aten.conv2d.default, _aten.conv3d.default)
+_PRODUCTS = (_aten.prod.default, _aten.prod.dim_int)
 
 
 def _size(tensor: torch.Tensor, axis: int) -> torch.Tensor:
@@ -104,6 +105,14 @@ def _is_widened(node: Node) -> bool:
     )
 
 
+def _is_silu(node: Node) -> bool:
+    """Whether the node is the sigmoid in `x * x.sigmoid()`, which ONNX Runtime fuses."""
+    return node.target == _aten.sigmoid.default and all(
+        each.target == _aten.mul.Tensor and {*each.args} == {node, node.args[0]}
+        for each in node.users
+    )
+
+
 class OnnxInterpreter(Interpreter):
     def __init__(self, module: GraphModule, assertions: Assertions) -> None:
         super().__init__(module, garbage_collect_values=False)
@@ -138,7 +147,16 @@ class OnnxInterpreter(Interpreter):
             # ONNX Runtime has no float64 convolution.
             (x, weight, *options), kwargs = self.fetch_args_kwargs_from_env(n)
             return n.target(x.float(), weight.float(), *options, **kwargs).double()
-        return super().run_node(n)
+        if _is_silu(n):  # The precise sigmoid is slower, and changes this product very little.
+            return self.fetch_args_kwargs_from_env(n)[0][0].sigmoid()
+        result = super().run_node(n)
+        if n.target in _PRODUCTS and result.dtype == torch.int64:
+            # ONNX Runtime multiplies integers as float64.
+            is_too_large = result.double().abs() >= 2.0**53
+            self._assertions.require(
+                is_too_large.float().sum() == 0, "prod() of integers is inexact from 2**53 on"
+            )
+        return result
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target in torch_internals.TENSOR_ASSERTIONS:

@@ -48,7 +48,8 @@ def make_data_loader(
     applied to each batch as it is handed out.
 
     Workers are threads, not processes as in torch's DataLoader. They all use the one dataset
-    object, so they share its open files and random generators, and it must be thread-safe.
+    object, so it must be thread-safe, and they share its random generators. If it holds an open
+    file, they read it one at a time.
     """
     if is_table(dataset):
         dataset = TensorDataset.from_table(dataset)

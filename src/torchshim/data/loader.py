@@ -109,8 +109,8 @@ class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
     """Batches of one rank's rows. Each complete pass moves on to the next epoch.
 
     `dataset` is a `TensorDataset`, or any object with `__len__` and `__getitem__`, whose examples
-    go through `collate_fn` or torch's `default_collate`. Workers are threads, which share
-    the dataset's open files and random generators.
+    go through `collate_fn` or torch's `default_collate`. Workers are threads, as in
+    `make_data_loader`.
     """
 
     _ptr: _ffi.ts_loader
@@ -143,7 +143,7 @@ class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
                 f"{type(sampler).__name__} defines: reorder the dataset instead"
             )
         resolved = instance("options", options, DataLoaderOptions)._resolved()
-        source = source_for(dataset, reading, resolved.workers > 0)
+        source = source_for(dataset, reading, resolved)
         if len(dataset) != sampler.size:
             raise ValueError(
                 f"the sampler covers {sampler.size} rows, but the dataset has {len(dataset)}"
@@ -275,7 +275,7 @@ class DistributedRandomTensorDataLoader(Rebuildable, struct="ts_loader"):
         parts = self._parts
         has_workers = parts.options.workers > 0
         if not parts.source.is_current():
-            source = source_for(parts.source.dataset, parts.reading, has_workers)
+            source = source_for(parts.source.dataset, parts.reading, parts.options)
             check(lib.ts_loader_set_dataset(self._ptr, source.native._ptr))
             parts.source = source
             parts.details.follow(source)

@@ -16,6 +16,7 @@ from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import lib
 from torchshim._native.request import Opaque, Request
+from torchshim.data.shared_files import FileGuard
 from torchshim.data.torch_internals import pinned
 from torchshim.tensor import is_numpy
 
@@ -79,6 +80,7 @@ class PythonDataset(Handle, struct="ts_dataset"):
         collate_fn: Collate | None,
         with_mask: bool,
         pin_memory: bool,
+        is_ordered: bool,
         gather: Callable[[list[int]], Any] | None = None,
     ) -> None:
         require_dataset(dataset)
@@ -88,7 +90,7 @@ class PythonDataset(Handle, struct="ts_dataset"):
             collate_fn = default_collate
         elif not callable(collate_fn):
             raise wrong_type("collate_fn", "callable", collate_fn)
-        self.dataset = dataset
+        self.dataset, self._file_guard = dataset, FileGuard(dataset, is_ordered)
         self._with_mask, self._pin_memory = with_mask, pin_memory
         self._collate, self._gather = collate_fn, gather
         # If C++ held a strong reference, a dataset that refers to its loader could never be
@@ -105,7 +107,7 @@ class PythonDataset(Handle, struct="ts_dataset"):
         try:
             examples = None
             if (batch := self._gather and self._gather(rows)) is None:
-                examples = examples_of(self.dataset, rows)
+                examples = self._file_guard.read(lambda: examples_of(self.dataset, rows))
                 batch = self._collate(examples)
         except StopIteration as error:
             # An escaping StopIteration would silently end the user's loop.

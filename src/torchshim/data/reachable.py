@@ -51,7 +51,7 @@ def _of_class(cls: type) -> Iterator[tuple[str, Any]]:
 def _of_container(container: Any) -> Iterable[tuple[Any, Any]]:
     items = container.items() if isinstance(container, dict) else enumerate(container)
     if len(container) <= _MAX_ITEMS:
-        return [(key, each) for key, each in items if type(key) in (str, int)]
+        return [(key, each) for key, each in list(items) if type(key) in (str, int)]
     is_datasets = isinstance(container, list) and is_from(
         "torch.utils.data", "Dataset", container[0]
     )

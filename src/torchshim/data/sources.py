@@ -11,6 +11,7 @@ from torchshim._common.argument_checks import overrides
 from torchshim._common.torch_internals import torch_wrapper
 from torchshim._native.library import lib, take
 from torchshim.data.columns import NativeColumns
+from torchshim.data.options import DataLoaderOptions
 from torchshim.data.python_dataset import ROW_READERS, Collate, PythonDataset
 from torchshim.data.tensor_dataset import TensorDataset
 from torchshim.tensor import Tensor, Wrapper, as_tensor
@@ -54,13 +55,13 @@ def _of_columns(dataset: TensorDataset, with_mask: bool) -> Source:
     return Source(dataset, dataset, as_tensor, build_mixed)
 
 
-def source_for(dataset: Any, reading: Reading, has_workers: bool) -> Source:
+def source_for(dataset: Any, reading: Reading, options: DataLoaderOptions) -> Source:
     if isinstance(dataset, TensorDataset) and not overrides(dataset, TensorDataset, *ROW_READERS):
         if reading.collate_fn is not None:
             raise ValueError("a TensorDataset does its own batching, so it takes no collate_fn")
         return _of_columns(TensorDataset.cast(dataset), reading.with_mask)
     if reading.collate_fn is not None and "torch" not in sys.modules:
-        return Source(dataset, PythonDataset(dataset, *reading))
+        return Source(dataset, PythonDataset(dataset, *reading, options.enforce_ordering))
     from torch.utils.data import default_collate
 
     from torchshim.data.gathering import Gathering
@@ -74,8 +75,8 @@ def source_for(dataset: Any, reading: Reading, has_workers: bool) -> Source:
         # A dataset with code of its own is read through Python. If it is native, its guards are
         # checked there before each batch.
         gather = gathering.gather_indices if plan.reader else None
-        return Source(dataset, PythonDataset(dataset, *reading, gather))
+        return Source(dataset, PythonDataset(dataset, *reading, options.enforce_ordering, gather))
     build = builder_of(layout.structure)
     build = functools.partial(_with_mask, build) if reading.with_mask else build
-    native = NativeColumns(layout.columns, layout.rows, fix_sizes=has_workers)
+    native = NativeColumns(layout.columns, layout.rows, fix_sizes=options.workers > 0)
     return Source(dataset, native, torch_wrapper(), build, plan.guards.hold_for_a_new_pass)

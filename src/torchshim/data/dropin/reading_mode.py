@@ -25,7 +25,7 @@ BACKGROUND_BYTES = 256 << 10
 
 class Mode(NamedTuple):
     refusal: NotNative | None
-    is_stock: bool = False  # the dataset has no code of its own; see `Plan`
+    is_stock: bool = False  # the dataset has no code of its own (see `Plan`), and starts no workers
     is_inline: bool = False  # each batch is gathered on the loop's thread when it is asked for
     why_processes: str | None = None  # why a native loader starts torch's workers, if it does
 
@@ -62,8 +62,6 @@ def _why_processes(loader: Any) -> str | None:
     """The reason why the loader's settings need real worker processes, or None."""
     context = loader.multiprocessing_context or multiprocessing
     method = context.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-    if loader.worker_init_fn is not None:
-        return "worker_init_fn must run in them"
     if method != "fork":
         return f"they start by {method}, which may give them another dataset"
     has_own_state = has_state(loader.dataset) or epoch_of(loader.dataset) is not None
@@ -75,6 +73,8 @@ def _why_processes(loader: Any) -> str | None:
 def _with_workers(loader: Any, plan: Plan) -> Mode:
     assert plan.reader is not None
     layout, snapshot = plan.reader.layout, DatasetSnapshot()
+    if loader.worker_init_fn is not None:  # it may change even a dataset without code of its own
+        return Mode(None, why_processes="worker_init_fn must run in them")
     if not plan.is_stock:
         try:
             layout.copied(snapshot)

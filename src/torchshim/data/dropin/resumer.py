@@ -16,7 +16,7 @@ from torchshim.data.dropin.opener import Opener
 from torchshim.data.dropin.order import ElasticOrder, Order
 from torchshim.data.dropin.readers import Reader
 from torchshim.data.dropin.resume_state import ResumeState
-from torchshim.data.dropin.sampler_attributes import SamplerAttributes
+from torchshim.data.dropin.sampler_attributes import KEPT_ITERATOR, SamplerAttributes
 from torchshim.data.dropin.state_format import from_state, to_state
 from torchshim.data.generators import GLOBAL_NAMES
 from torchshim.data.randomness import Randomness
@@ -48,6 +48,16 @@ def _require_same_workers(saved: ResumeState, loader: Inspection) -> None:
             f"the state is for num_workers={workers}, but this loader has {loader.workers}, and "
             f"each worker reads its own part of an IterableDataset"
         )
+
+
+def _require_no_kept_iterator(saved: ResumeState) -> None:
+    for name, text in (item for changed in saved.attributes or () for item in changed.items()):
+        if text == KEPT_ITERATOR:
+            raise ValueError(
+                f"the sampler carries the iterator `{name}` from pass to pass, and no state can "
+                f"hold its position, so resuming would repeat rows. Give the sampler state_dict() "
+                f"and load_state_dict(), or make the iterator in its __iter__"
+            )
 
 
 class Resumer:
@@ -103,7 +113,10 @@ class Resumer:
             with progress.lock:
                 self._add_pass(saved, progress, reader)
         if not saved.is_under_way:
-            saved.attributes = [each.changed() for each in self._attributes]
+            saved.attributes = [
+                each.changed() | ({} if reader is None else each.kept_iterators())
+                for each in self._attributes
+            ]
         return saved
 
     def _add_pass(self, saved: ResumeState, progress: Progress, reader: Reader) -> None:
@@ -168,6 +181,7 @@ class Resumer:
         if randomness["rank"] == seen.rank or seen.samplers_rank is not None:
             self._splits.require_same(saved.splits, seen.split_roots)
         _require_same_workers(saved, seen)
+        _require_no_kept_iterator(saved)
         seen.variables.require_restorable(randomness["now"])
         # A sampler's state from inside a pass includes what was read ahead, so it is not restored
         # here. The replay restores it.

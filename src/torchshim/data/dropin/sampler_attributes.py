@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from torchshim.data.dropin.sampler_chain import attributes_of
 # Flags and attributes that start as None are left out. They tend to say that something else has
 # been set up, which a restored sampler would then not do.
 _KINDS = int, float, list, tuple, dict, np.ndarray, torch.Tensor
+
+KEPT_ITERATOR = "iterator"  # stands for an attribute that cannot be saved, and is not valid JSON
 
 
 def _encoded(value: Any) -> Any:
@@ -71,6 +74,19 @@ class SamplerAttributes:
             if type(value) in _KINDS and name not in ("epoch", "_epoch")
             if (type(value) is int or id(value) not in shared) and (original := _pickled(value))
         }
+        # A sampler with `set_epoch` may well make a new iterator there, after the save.
+        held = {} if hasattr(sampler, "set_epoch") else attributes_of(sampler)
+        self._iterators = {
+            name: value
+            for name, value in held.items()
+            if type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator)
+        }
+
+    def kept_iterators(self) -> dict[str, str]:
+        """The iterators that the sampler has had since the loader was made."""
+        attributes = attributes_of(self.sampler)
+        kept = (name for name, each in self._iterators.items() if attributes.get(name) is each)
+        return dict.fromkeys(kept, KEPT_ITERATOR)
 
     def changed(self) -> dict[str, str]:
         texts, attributes = {}, attributes_of(self.sampler)

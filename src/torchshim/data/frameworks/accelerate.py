@@ -76,6 +76,10 @@ def _initialize(
     extras = copy._torchshim
     extras.is_read_ahead = extras.resumer.order_is_shared = True
     extras.why_not_resumable = _CANNOT_DISPATCH if is_dispatched else None
+    # A state that was loaded before `prepare` moves to the copy. One that was loaded into a
+    # prepared loader stays there, since `skip_first_batches` copies that and skips by itself.
+    if original._torchshim.resumer.loaded and not original._torchshim.is_read_ahead:
+        copy.load_state_dict(original._state_after(None))
     return None
 
 

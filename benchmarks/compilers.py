@@ -27,7 +27,7 @@ def epoch_of(name):
     *data, batch_size = WORKLOADS[name]
     x, y = peers.workload(*data)
     run = peers.ours(x, y, batch_size)
-    # An operator first, as in training: its threads then spin, and compete with any others.
+    # An operator runs first, as in training. Torch's threads then spin and compete for the cores.
     return lambda: (torch.ones(1 << 16).sum(), run())
 
 

@@ -1,4 +1,4 @@
-"""What recording adds to a 20 ms step on one gloo rank, in time and in bytes."""
+"""The time and bytes that recording adds to a 20 ms step, on one gloo rank and without DDP."""
 
 import contextlib
 import operator
@@ -25,7 +25,7 @@ MATRIX = torch.ones(64, 64)
 
 
 def keep_busy(work, usual_seconds):
-    """Gives the time for which the thread was held up, as by the sampler's taking the GIL."""
+    """Runs `work` for 20 ms. Returns the time spent stalled, as when the sampler takes the GIL."""
     held, now = 0.0, time.perf_counter()
     deadline = now + STEP_SECONDS
     while now < deadline:
@@ -40,7 +40,7 @@ def python():
 
 
 def operators():
-    """Each releases the GIL."""
+    """Runs torch operators, each of which releases the GIL."""
     return keep_busy(lambda: MATRIX.mm(MATRIX), 25e-6)
 
 
@@ -67,7 +67,7 @@ def recorded_process(model, folder):
 
 
 def train(model, steps, pause, recorder=None):
-    """The time of each step, with its pause counted as 20 ms and what it was held up."""
+    """The time of each step. Its pause counts as 20 ms, plus any time that it was stalled."""
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
     loader = torch.utils.data.DataLoader(torch.ones(steps, 8))
     times = []

@@ -1,4 +1,4 @@
-"""The gain that each finding predicts, against what its advice gains, on real gloo ranks."""
+"""Each finding's predicted gain, against the gain from following its advice, on real gloo ranks."""
 
 import contextlib
 import gc

@@ -16,7 +16,7 @@ from benchmarks.timing import duration, print_table
 
 RANKS = 256
 STEPS = 10_000
-# It measures itself, because a child's peak memory would start from this process's.
+# The child reads its own peak memory, because `getrusage` would include this process's peak.
 REPORT = """
 import re, sys, torchshim.cli
 torchshim.cli.main(["ddp", sys.argv[1]])

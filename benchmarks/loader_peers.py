@@ -43,7 +43,7 @@ def numpy_take(x, y, batch_size):
 
 
 def unshuffled_copy(x, y, batch_size):
-    """The limit: the same bytes, in order, into one buffer that is overwritten each time."""
+    """A lower bound on the time: copies the same bytes, in order, into one reused buffer."""
     parts = list(zip(x.split(batch_size), y.split(batch_size), strict=True))[: len(x) // batch_size]
     x_out, y_out = (part.clone() for part in parts[0])
     return lambda: drain((x_out.copy_(x_part), y_out.copy_(y_part)) for x_part, y_part in parts)

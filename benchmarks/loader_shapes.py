@@ -1,4 +1,4 @@
-"""Other row widths and batch sizes, and ten times the rows."""
+"""The loader with other row widths and batch sizes, and with up to 100 times as many rows."""
 
 import subprocess
 import sys

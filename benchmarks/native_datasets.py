@@ -20,7 +20,7 @@ def drain(batches):
 
 
 def plain_copy(loader):
-    """Copies as many bytes as the loader's batches hold, from and to memory that is at hand."""
+    """Copies as many bytes as the loader's batches hold, between preallocated tensors."""
     batch = next(iter(loader))
     tensors = list(batch.values() if isinstance(batch, Mapping) else batch)
     size, count = sum(tensor.nbytes for tensor in tensors), len(loader)

@@ -1,4 +1,4 @@
-"""Which resumed runs are exact, beside torchdata's loader, and what a state costs."""
+"""Which set-ups resume exactly, and the time to save and load a state, against torchdata."""
 
 import itertools
 import random

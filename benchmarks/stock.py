@@ -1,4 +1,4 @@
-"""The peers from torch's Python JIT, which is public up to torch 2.15."""
+"""Finds the silero-vad archive, and hides the deprecation warnings of torch's Python JIT."""
 
 import importlib.util
 import warnings

@@ -1,4 +1,4 @@
-"""Times contenders in turn, so that they share whatever else the machine is doing."""
+"""Times contenders in turn, so that other load on the machine affects them equally."""
 
 import gc
 import statistics

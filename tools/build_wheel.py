@@ -29,7 +29,7 @@ def run(*command, **options):
 
 
 def needs(*libraries):
-    """The newest symbol version that they ask of each system library, such as GLIBC: (2, 34)."""
+    """The newest symbol version that `libraries` need in each family, such as GLIBC: (2, 34)."""
     versions = re.findall(
         r"Name: (GLIBC|GLIBCXX|CXXABI)_([\d.]+) ", run("readelf", "-V", *libraries)
     )
@@ -41,7 +41,7 @@ def spelled(versions):
 
 
 def unpacked_plain_wheel(work):
-    # By way of the sdist, so that nothing left in the checkout's build folder gets in.
+    # The wheel is built from the sdist, so stale files in the checkout's build folder stay out.
     run(sys.executable, "-m", "build", "--outdir", work / "plain", ROOT, stderr=subprocess.STDOUT)
     run(
         sys.executable, "-m", "wheel", "unpack", "--dest", work / "files", *work.glob("plain/*.whl")

@@ -1,4 +1,4 @@
-"""Compiles each C and C++ file alone, with warnings as errors. Users' builds never do that."""
+"""Compiles each C and C++ file alone, with warnings as errors. Users' builds allow warnings."""
 
 import os
 import subprocess

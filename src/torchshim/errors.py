@@ -14,11 +14,11 @@ class TorchError(TorchShimError):
 
 
 class RaisedByScript(TorchError):
-    """A `raise` or `assert` in TorchScript code. Programs know it as a TorchError."""
+    """A `raise` or `assert` in TorchScript code. It is private: users catch it as TorchError."""
 
 
 class ClosedError(TorchShimError):
-    """A handle was used after `close()`, or after its native object went away."""
+    """A handle was used after `close()`, or after its libtorch object was destroyed."""
 
 
 class TraceError(TorchShimError):

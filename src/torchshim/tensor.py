@@ -1,4 +1,4 @@
-"""Arrays in and out: `Tensor`, and requests that hold TorchScript values."""
+"""`Tensor`, and `Values`, which encodes arrays and other TorchScript values for the shim."""
 
 from __future__ import annotations
 
@@ -42,18 +42,18 @@ def _consumer_stream(producer: Any) -> int | None:
     import torch
 
     stream: int = torch.cuda.current_stream(index).cuda_stream
-    # CUDA's default stream is 0 to torch, which the protocol forbids as ambiguous.
+    # Torch numbers CUDA's default stream 0, but DLPack forbids 0 as ambiguous.
     return stream if stream or kind == _DLPACK_ROCM else _LEGACY_DEFAULT_STREAM
 
 
 def _newest_capsule(producer: Any) -> object:
-    """Only a versioned capsule can say that its memory is read-only."""
-    # Given our stream, the producer makes it wait for the work that fills the memory.
+    """Asks for a versioned capsule first, because only that can mark its memory as read-only."""
+    # The producer makes our stream wait until its own pending writes to the memory are done.
     stream = _consumer_stream(producer)
     request = {} if stream is None else {"stream": stream}
     try:
         return producer.__dlpack__(**request, max_version=(1, 0))
-    except TypeError:  # the protocol's way to tell a producer from before versions
+    except TypeError:  # a producer that predates versioned DLPack rejects `max_version`
         return producer.__dlpack__(**request)
 
 
@@ -197,7 +197,7 @@ def is_array(value: object) -> bool:
 
 
 def wrapper_for(array: object) -> Wrapper:
-    """The wrapper that gives back the kind of `array`."""
+    """The wrapper that returns tensors in the same form as `array`: torch, NumPy or `Tensor`."""
     return torch_wrapper() if is_torch(array) else as_numpy if is_numpy(array) else as_tensor
 
 
@@ -209,7 +209,7 @@ _torch_tensor_types: set[type] = set()
 
 
 class Values(Request):
-    """A request of TorchScript values. `wrap` gives results the kind of array that went in."""
+    """Encodes TorchScript values. `wrap` converts results to the array type of the arguments."""
 
     __slots__ = ("wrap",)
 
@@ -217,7 +217,7 @@ class Values(Request):
         self.wrap = wrap
         self._kept = [value]
         if type(value) is tuple and value and _torch_tensor_types.issuperset(map(type, value)):
-            # The usual arguments of a call, where the general path would show in its time.
+            # Fast path for a tuple of torch tensors. The general path measurably slows a call.
             self.wrap = torch_wrapper()
             self += (_TUPLE, len(value), len(value))
             for tensor in value:

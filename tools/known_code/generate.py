@@ -1,9 +1,9 @@
-"""Writes the tables by which the decompiler knows the scripted code of torch's own.
+"""Writes the tables by which the decompiler recognises torch's own scripted layers and functions.
 
     python tools/known_code/generate.py WORK PYTHON...
 
 Each PYTHON has one release of torch, which scripts sample layers into a folder below WORK. A folder
-that is there from an earlier run is used again. Run this itself on the newest supported torch.
+that is there from an earlier run is used again. Run this script with the newest supported torch.
 """
 
 import collections
@@ -23,8 +23,8 @@ from torchshim.migrate.decompile.stock.terms import Mismatch, is_literal
 
 Sample = collections.namedtuple("Sample", "code layer stock")
 
-# From the first of these releases to the last, the code computes something else than today's. If a
-# flag is named, that holds only where it is set.
+# Each is (names, flag, first release, last release). In those releases the code computes something
+# different from today's. If a flag is named, that holds only for layers that have it set.
 CHANGES = [
     # Other ranks of input counted as a batch.
     ("Dropout2d dropout2d", "", (1, 11), (1, 11)),
@@ -66,7 +66,7 @@ def layer_of(call):
 
 
 def read_samples(archive):
-    """In groups whose code differs in nothing but constants."""
+    """The archive's samples, in groups whose code differs only in its constants."""
     try:
         holder = torchshim.load(archive)
     except torchshim.TorchError:
@@ -92,7 +92,7 @@ def varies(values):
 
 
 def templates(group):
-    """Finds for each constant that differs among the samples the attribute that it holds."""
+    """For each constant that varies among the samples, finds the attribute that it holds."""
     names = [*attributes(group[0].stock), *known_code.DERIVED]
     slots = {}
     for index, constants in enumerate(zip(*(each.code.constants for each in group), strict=True)):
@@ -101,7 +101,7 @@ def templates(group):
         pairs = list(zip(constants, (each.stock for each in group), strict=True))
         fitting = (name for name in names if all(known_code.holds(*pair, name) for pair in pairs))
         if (name := next(fitting, None)) is None:
-            # It follows from a choice among forms, so each of its values gets a template.
+            # No attribute holds this constant, so each of its values gets its own template.
             parts = collections.defaultdict(list)
             for constant, sample in zip(constants, group, strict=True):
                 parts[repr(constant)].append(sample)
@@ -121,7 +121,7 @@ def templates(group):
 
 
 def spans(digests):
-    """With the first and the last release that give each."""
+    """Maps each digest to the first and the last release that give it."""
     return {key: "-".join(dict.fromkeys((found[0], found[-1]))) for key, found in digests.items()}
 
 

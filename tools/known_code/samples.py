@@ -1,4 +1,4 @@
-"""The constructor calls from whose scripted code the table of known code is made."""
+"""Constructor calls for the sample layers that are scripted to make the table of known code."""
 
 import collections
 import itertools
@@ -8,7 +8,10 @@ from torch import nn
 from torchshim.migrate.decompile.stock.constructors import CONTAINERS, parameters, spatial_rank
 
 ROWS = 3
-"""The samples for each form of a class's code. Over these, no two settings have equal values."""
+"""The number of samples for each form of a class's code.
+
+Across them, no two settings have the same sequence of values.
+"""
 
 # They are abstract, or cannot be scripted.
 SKIPPED = (
@@ -160,7 +163,7 @@ def calls(name):
 
 
 def all_calls():
-    """By the name of the class."""
+    """The constructor calls for each class of `torch.nn`, by the class's name."""
     classes = {name: cls for name, cls in vars(nn).items() if isinstance(cls, type)}
     layers = (name for name, cls in classes.items() if issubclass(cls, nn.Module))
     return {n: calls(n) for n in sorted(layers) if n not in SKIPPED and not n.startswith("Lazy")}

@@ -22,7 +22,7 @@ compiler = getattr(torch.jit, "_script", torch.jit)
 
 
 def build(call):
-    """Removes from the call the arguments that this release does not have."""
+    """Builds the layer, after deleting from `call` the arguments that this release lacks."""
     cls, arguments = getattr(nn, call["name"]), call["arguments"]
     declared = inspect.signature(cls.__init__).parameters
     if "kwargs" not in declared:

@@ -63,7 +63,7 @@ def overrides(value: object, base: type, *names: str) -> bool:
 
 
 def flag(name: str, value: Any) -> bool:
-    """Takes True, False, 1 and 0. A string such as "false" would silently count as true."""
+    """Accepts only True, False, 1 and 0, because a string such as "false" would count as true."""
     if (isinstance(value, int) or is_from("numpy", "bool_", value)) and value in (0, 1):
         return bool(value)
     raise wrong_type(name, "a bool", value)

@@ -13,7 +13,7 @@ Path = str | os.PathLike[str]
 
 
 def _require_writable(path: Path) -> None:
-    """Renaming over a file would ignore its permissions. Root, too, respects a read-only one."""
+    """Rejects a read-only file, even for root. A rename over it would ignore its permissions."""
     if not os.access(path, os.W_OK, effective_ids=True) or not os.stat(path).st_mode & 0o222:
         raise PermissionError(errno.EACCES, "the file is read-only", os.fspath(path))
 

@@ -40,7 +40,7 @@ def _interceptor() -> Any:
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
-            return False  # Skipping it means importing it, which takes seconds.
+            return False  # To skip Dynamo, torch would import it, which takes seconds.
 
         def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             return self.handler(func._schema, args, kwargs or {})

@@ -1,4 +1,4 @@
-"""Keeps importable the old module paths that stored pickles name."""
+"""Keeps old module paths importable, because stored pickles refer to them."""
 
 from __future__ import annotations
 

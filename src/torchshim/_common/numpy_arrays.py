@@ -33,7 +33,7 @@ def shareable(array: Array) -> Array:
 
 
 class _LentMemory:
-    """The base of an array over other memory, which `owner` keeps alive."""
+    """The `base` object of a NumPy array over foreign memory. `owner` keeps that memory alive."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Tells a lack of memory from other errors, whichever library reports it."""
+"""Recognises out-of-memory errors, whichever library reports them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ALLOCATOR_MESSAGE = re.compile(
 
 
 class OutOfMemory(MemoryError, TorchError):
-    """Programs know it as a MemoryError, or as a TorchError."""
+    """This class is private: users catch it as MemoryError or as TorchError."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -43,8 +43,8 @@ def _chain(error: BaseException | None, until: BaseException | None) -> list[Bas
 def reporting_out_of_memory(task: str) -> Iterator[None]:
     """Raises OutOfMemory in place of any error that a lack of memory led to.
 
-    So the code inside may blame the model for every error that it catches, provided that it raises
-    in the `except` block, or `from` the error.
+    So code inside the block may report any error that it catches as a fault of the model. It must
+    raise in the `except` block, or `from` the error, so that the original stays in the chain.
     """
     earlier = sys.exc_info()[1]
     try:

@@ -28,7 +28,7 @@ def library_prefixes() -> tuple[str, ...]:
 
 
 def first_frame_outside(frame: FrameType, prefixes: tuple[str, ...]) -> tuple[FrameType, int]:
-    """Walks outwards past files that start with a prefix. Also returns the frames skipped."""
+    """Walks outwards past files that start with a prefix. Also returns how many it skipped."""
     skipped = 0
     while frame.f_back is not None and frame.f_code.co_filename.startswith(prefixes):
         frame = frame.f_back

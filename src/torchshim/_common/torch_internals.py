@@ -48,16 +48,16 @@ def tensor_impl(tensor: Any) -> int:
 
 @functools.cache
 def torch_wrapper() -> int:
-    """The address of the function that gives a native tensor its one `torch.Tensor`."""
+    """The address of torch's function that returns the `torch.Tensor` for a C++ tensor."""
     import torch
 
-    # The search goes on in the libraries that this one links, wherever they are installed.
+    # dlsym also searches the libraries that this one links to, wherever they are installed.
     extension = ctypes.CDLL(torch._C.__file__)
     return ctypes.cast(getattr(extension, _WRAP_SYMBOL), ctypes.c_void_p).value or 0
 
 
 def hidden_from_dynamo(function: Function) -> Function:
-    """`torch.compile` starts no graph in it or its callees. This does not import the compiler."""
+    """Makes `torch.compile` start no graph in it or its callees, without importing Dynamo."""
     frames = sys.modules["torch._C"]._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

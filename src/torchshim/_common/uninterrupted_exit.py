@@ -17,8 +17,8 @@ _Exit = Callable[[type[BaseException] | None, BaseException | None, TracebackTyp
 class UninterruptedExit:
     """An `__exit__` that calls the object's `_exit` and then, whatever happens, its `_abandon`.
 
-    Ctrl-C can stop a Python `__exit__` before its first line. The `with` statement looks this one
-    up before it enters the block, and what it later calls is written in C.
+    Ctrl-C can stop a Python `__exit__` before its first line. The `with` statement looks up this
+    descriptor before it enters the block, and gets a C callable, which Ctrl-C cannot stop early.
     """
 
     def __get__(self, manager: Any, owner: type) -> _Exit:

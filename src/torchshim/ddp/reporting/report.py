@@ -22,7 +22,7 @@ _MAX_ROWS = 16
 _MAX_FINDINGS = 20
 _LEAST_SHARE = 0.01  # of a step, for a line to be listed
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
-_ONLY_IN_TIMELINES = ("data", "optimizer", "evaluation")  # DDP's maps count these as "other"
+_BETWEEN_STEPS = ("data", "optimizer", "evaluation", "other")
 
 
 def title(diagnosis: Diagnosis, several_runs: bool) -> str:
@@ -44,7 +44,7 @@ def rank_means(diagnosis: Diagnosis) -> dict[int, dict[str, float]]:
 
 
 def _measured_shares(diagnosis: Diagnosis) -> list[str]:
-    unseen = () if diagnosis.timings.is_timeline else _ONLY_IN_TIMELINES
+    unseen = () if diagnosis.timings.is_timeline else _BETWEEN_STEPS[:-1]
     return [share for share in SHARES if share not in unseen]
 
 
@@ -139,7 +139,8 @@ def print_report(diagnoses: Sequence[Diagnosis], console: Console) -> None:
 
 
 def _rank_as_json(rank: int, times: dict[str, float]) -> dict[str, float]:
-    return {"rank": rank, **{f"{name}_ms": round(time, 3) for name, time in times.items()}}
+    with_input = {"input": sum(times[share] for share in _BETWEEN_STEPS), **times}
+    return {"rank": rank, **{f"{name}_ms": round(time, 3) for name, time in with_input.items()}}
 
 
 def as_json(diagnoses: Sequence[Diagnosis]) -> dict[str, Any]:

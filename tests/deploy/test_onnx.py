@@ -255,7 +255,7 @@ class Best(nn.Module):
 def test_what_the_program_assumes_of_a_selection_is_checked():
     onnx_model, notes = served(Best(), x := torch.tensor([1.0, -1, 2]))
     assert_close(onnx_model(x * 3), Best()(x * 3))
-    assert "leave nothing" in " ".join(notes)
+    assert "an empty selection" in " ".join(notes)
     with pytest.raises(Exception, match="assertion"):
         onnx_model(-x.abs())
 

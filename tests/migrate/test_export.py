@@ -1,5 +1,3 @@
-import importlib
-
 import pytest
 import torch
 from exported import assert_alike, saved_and_loaded
@@ -103,8 +101,6 @@ def test_what_cannot_be_exported_names_its_line():
     with pytest.raises(ts.TorchError, match=line) as caught:
         scripted(Halving()).export(torch.ones(2))
     assert isinstance(caught.value, ValueError)
-    for old in ("torchshim.jit.replay", "torchshim.migrate.replay"):
-        assert caught.type is importlib.import_module(old).NotExportable
     with pytest.raises(ts.TorchError, match=r"for row in range.*asked to be dynamic"):
         scripted(PerRow()).export(torch.ones(3), dynamic_shapes=[{0: torch.export.Dim("n")}])
 
@@ -149,7 +145,7 @@ def test_a_side_for_an_empty_selection_is_rejected_if_no_cond_can_hold_it():
     assert_alike(exported := program.module(), Detects(), [(x,), (x.abs(),)])
     with pytest.raises(RuntimeError):
         exported(-x.abs())
-    assert "leave nothing" in notes and "if kept.size(0) > 0" in notes
+    assert "an empty selection" in notes and "if kept.size(0) > 0" in notes
 
 
 class Texts(nn.Module):

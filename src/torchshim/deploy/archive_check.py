@@ -22,7 +22,7 @@ def _is_same_tensor(expected: torch.Tensor, actual: torch.Tensor) -> bool:
         return True
     if expected.is_quantized or expected.shape != actual.shape:
         return expected.shape == actual.shape and torch.equal(expected, actual)
-    # Bytes are equal also where the values are NaN.
+    # Comparing bytes makes a NaN equal to itself.
     flat = (each.detach().resolve_conj().resolve_neg().flatten() for each in (expected, actual))
     return torch.equal(*(each.contiguous().view(torch.uint8) for each in flat))
 
@@ -34,7 +34,7 @@ def _is_same(expected: Any, actual: Any) -> bool:
 
 
 def _contents(owner: Object, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """Each method's signature and each value, by a name that a message can show."""
+    """Yields each method's signature and each attribute's value, with a name for messages."""
     for name in owner.methods if isinstance(owner, Module) else ():
         yield f"the method {prefix}{name}", _MANGLING.sub("", owner.method(name).signature)
     # A class that pickles itself decides what it keeps.

@@ -19,7 +19,7 @@ from torchshim.migrate.export.refusal import refusal
 from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.comparison import Model
 
-# The caller has handed over the handles, so they are freed before the error leaves.
+# The callee owns the input handles, so `require` frees them before it throws.
 _CHECK = """
 static void check_inputs(AtenTensorHandle* inputs) {{
     auto require = [&](bool holds, const char* message) {{
@@ -74,7 +74,7 @@ def _checks(rules: InputRules) -> Iterator[str]:
 
 
 def _check_source(rules: InputRules) -> str:
-    """Compiled code reads its inputs' memory as it expects them, whatever they are."""
+    """The C++ that checks the inputs. Without it, compiled code would misread a wrong tensor."""
     return _CHECK.format(count=len(rules.names), lines="\n".join(_checks(rules)))
 
 
@@ -123,7 +123,7 @@ def write(job: Job) -> None:
     texts = job.extra_texts("get_metadata() of the loaded package")
 
     job.report("compiling it with AOTInductor, which may take minutes")
-    # The rules are read again while it compiles, as Inductor may assume more of the sizes.
+    # The checks are generated during compilation, because Inductor may add conditions on sizes.
     source = functools.cache(lambda: _check_source(job.rules(program)))
     module, example = module_to_compile(program), job.axes.example.fresh()
     keywords = rules.names if _needs_keywords(job) else None

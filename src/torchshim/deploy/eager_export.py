@@ -22,7 +22,7 @@ _NOTE = (
 
 
 def _attributes(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    """All but the parameters and buffers, which are the only state that torch.export follows."""
+    """The plain attributes, whose changes torch.export would not record."""
     bookkeeping = vars(torch.nn.Module())
     for path, layer in model.named_modules():
         for name, value in vars(layer).items():
@@ -59,7 +59,10 @@ def _with_forward(model: torch.nn.Module, method: str) -> torch.nn.Module:
 def export_eager(
     model: torch.nn.Module, method: str, example: Arguments, dynamic_shapes: Any, obstacle: str
 ) -> Export:
-    """`obstacle` says why it does not compile. The caller checks the result."""
+    """Traces the Python with torch.export. The caller checks the result.
+
+    `obstacle` says why the model does not compile as TorchScript.
+    """
 
     def refusal(reason: str) -> NotExportable:
         return NotExportable(one_line(f"{obstacle.rstrip('.')}. As plain Python, {reason}"))

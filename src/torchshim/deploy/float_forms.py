@@ -1,4 +1,4 @@
-"""Forms of three operators on floats, which both ONNX and AOTInductor would round wrongly."""
+"""Replacements for three float operators that ONNX and AOTInductor would round wrongly."""
 
 from __future__ import annotations
 

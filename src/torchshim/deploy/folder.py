@@ -1,4 +1,4 @@
-"""Opens a folder that `decompile` wrote, as its files are now."""
+"""Imports a folder that `decompile` wrote, including any edits made since."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class Folder:
     model: torch.nn.Module
     extra_files: dict[str, bytes]
     is_current: bool
-    """False if its code is from before the decompiler declared the types that TorchScript needs."""
+    """False for a folder from an older torchshim, which lacks the types that TorchScript needs."""
     _importer: _Importer
 
     @property
@@ -108,11 +108,11 @@ class Folder:
         return list(dict.fromkeys(["forward"] * has_forward + public))
 
     def failure(self, what: str, error: BaseException) -> NotExportable:
-        """For an error that the folder's code raised. The place of its line follows `what`."""
+        """The refusal for an error in the folder's code: `what`, then the line, then the error."""
         return _failure(self.path, what, error)
 
     def imports(self) -> contextlib.AbstractContextManager[list[ModuleType]]:
-        """Inside the block, the folder's modules can be imported and inspected. It gives them."""
+        """Makes the folder's modules importable in the block. Yields those imported so far."""
         return self._importer.active()
 
 
@@ -136,7 +136,7 @@ def _failure(path: pathlib.Path, what: str, error: BaseException) -> NotExportab
 
 
 def _extra_files(path: pathlib.Path, names: dict[str, str]) -> dict[str, bytes]:
-    """`names` has the name in the archive of each file that could not have it as its path."""
+    """Reads `extra/`. `names` maps each file that was renamed to its name in the archive."""
     extra = path / "extra"
     walk = os.walk(extra, followlinks=True)
     files = sorted(pathlib.Path(folder, name) for folder, _, names in walk for name in names)

@@ -30,7 +30,7 @@ class MissingExtra(ImportError, ValueError):
 
 
 def format_of(out: pathlib.Path, compile: bool) -> Format:
-    """Raises before any long work if the file cannot be made."""
+    """The format for the file's suffix. Raises early if it is unknown or a package is missing."""
     found = _BY_SUFFIX.get(out.suffix.lower())
     if found is None:
         raise ValueError(

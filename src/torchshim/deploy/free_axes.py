@@ -48,7 +48,10 @@ def _must_vary(dim: Any) -> bool:
 
 
 class FreeAxes:
-    """A name may stand in the place of a `Dim`, and takes whatever sizes the model allows."""
+    """An example and its free (dynamic) axes.
+
+    A string may replace a `Dim`, for an axis of any size that the model allows.
+    """
 
     def __init__(self, signature: inspect.Signature, stated: Arguments, dynamic_shapes: Any):
         self.arguments = dict(signature.bind(*stated.args, **stated.kwargs).arguments)
@@ -68,7 +71,7 @@ class FreeAxes:
             for x, axes in tensors
         ]
         self.example = with_shapes(self.stated, shapes)
-        """Each free axis of size 1 has size 2 here, as torch.export would take it to be fixed."""
+        """The example with free axes of size 1 grown to 2, since torch.export would fix them."""
         self.has_grown = shapes != [list(x.shape) for x, _ in tensors]
         sizes: dict[str, list[int]] = {}
         for shape, names in zip(shapes, self.names, strict=True):
@@ -79,7 +82,7 @@ class FreeAxes:
         self.shared_names = [name for name, each in sizes.items() if len(each) > 1]
 
     def for_torch(self, *, joined: bool = False) -> Any:
-        """As `torch.export` takes them. Only with `joined` does a name make its axes equal."""
+        """`dynamic_shapes` for `torch.export`. With `joined`, axes of one name share a `Dim`."""
         dims = {name: Dim(f"d{i}") for i, name in enumerate(self.shared_names) if joined}
 
         def as_dim(dim: Any) -> Any:

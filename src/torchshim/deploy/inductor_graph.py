@@ -1,4 +1,4 @@
-"""An exported program's graph, without what AOTInductor would compile wrongly."""
+"""Rewrites the parts of an exported program that AOTInductor would compile wrongly."""
 
 from __future__ import annotations
 

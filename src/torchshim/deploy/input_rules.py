@@ -44,7 +44,10 @@ def _holds(expression: Any, sizes: dict[Any, int]) -> bool:
 
 
 class InputRules:
-    """`names` has a name for each tensor that the program takes. No weight is kept alive."""
+    """The dtypes, shapes and size conditions of a program's inputs.
+
+    `names` has a name for each input tensor. The object keeps no reference to the weights.
+    """
 
     def __init__(self, program: torch.export.ExportedProgram, names: Sequence[str]) -> None:
         values = _user_inputs(program)
@@ -59,7 +62,7 @@ class InputRules:
             for axis, size in enumerate(shape)
             if size.free_symbols
         }
-        """A symbol for each free axis, with the number of its tensor and its own."""
+        """Maps a symbol for each free axis to (index of the tensor, axis)."""
         self._has_free_numbers = any(isinstance(value, torch.SymInt) for value in values)
         sizes = [size for tensor in tensors for size in tensor.shape]
         self._example, guards = torch_internals.example_and_guards(sizes)
@@ -86,7 +89,7 @@ class InputRules:
         return self.shapes[index][axis]
 
     def _solved_roots(self) -> dict[Any, Any]:
-        """Each of torch's symbols, in terms of the first axis whose size is linear in it."""
+        """Solves for each of torch's size symbols (roots), from the first axis linear in it."""
         roots: dict[Any, Any] = {}
         for symbol in sorted(self.axes, key=lambda each: not self._size(each).is_Symbol):
             offset, term = self._size(symbol).as_coeff_Add()
@@ -123,7 +126,7 @@ class InputRules:
         return shapes if allowed and all(size > 0 for size in sizes.values()) else None
 
     def probes(self) -> Iterator[list[Shapes]]:
-        """Lists of shapes to try. The first of each that the original takes is enough.
+        """Yields lists of candidate shapes. From each, the caller tests the first that works.
 
         Each free axis gets the size 1 and another size, and then all get the size 1 together.
         """

@@ -37,9 +37,9 @@ def unique_names(paths: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
 
 @dataclass
 class Job:
-    """A writer makes `path`, and any files that belong to it, in a scratch folder.
+    """One export. The writer creates `path` and any companion files in a scratch folder.
 
-    They are moved beside `destination` once the writer has checked them.
+    They are copied to `destination` and beside it once the writer has checked them.
     """
 
     source: Source
@@ -97,14 +97,14 @@ class Job:
         ) from error
 
     def note_fixed_arguments(self) -> None:
-        """For a runtime that takes only tensors, and so cannot reject another value."""
+        """Adds a note that each non-tensor argument is fixed at the example's value."""
         plain = [(path, x) for path, x in self._leaves() if not isinstance(x, torch.Tensor)]
         if plain:
             fixed = ", ".join(f"{path} is always {value!r}" for path, value in plain)
             self.notes.append(f"only tensors are inputs, so {fixed}")
 
     def extra_texts(self, reader: str) -> dict[str, str]:
-        """The source's extra files for a format that holds only text, which `reader` reads."""
+        """The source's extra files as text. `reader` names the call that reads them, for a note."""
         files, texts = self.source.extra_files, {}
         for name, content in files.items():
             try:

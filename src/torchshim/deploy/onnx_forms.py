@@ -1,7 +1,8 @@
-"""Other forms of the operators whose usual translation to ONNX is wrong for some values.
+"""Replacements ("forms") for operators whose usual ONNX translation is wrong for some values.
 
-An example would pass the check, and a later input would not: a negative number, a large integer,
-a repeated index, an empty selection or a row that a mask hides.
+An example would pass the check, and a later input would be wrong: a negative number, a large
+integer, a repeated index, an empty selection or a wholly masked row. Most docstrings below say what
+would go wrong without the replacement.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ def _remainder(a: Any, b: Any) -> Tensor:
 
 
 def _floor_of_numbers(a: Any, b: Any) -> Any:
-    """Of sizes and other symbolic integers. ONNX's `Div` rounds towards zero."""
+    """`//` for sizes and other symbolic integers. ONNX's `Div` rounds towards zero."""
     return onnx.Div(onnx.Sub(a, onnx.Mod(a, b)), b)
 
 
@@ -55,7 +56,7 @@ def _count(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
 
 
 def _any(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    """The largest of no values would count as true."""
+    """The usual translation takes a maximum, and so gives true for an empty tensor."""
     return (_count(x.bool(), dim, keepdim) > 0).to(
         x.dtype if x.dtype == torch.uint8 else torch.bool
     )
@@ -67,7 +68,7 @@ def _all(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    """The mean of no values would be 0. Only a size that values decide is likely to be 0."""
+    """The mean of an empty tensor would be 0, not NaN. Only data-dependent sizes are handled."""
     axes = dim or range(x.dim())
     if not x.dim() or not any(_is_decided_by_values(x.shape[axis]) for axis in axes):
         return x.mean(dim, keepdim, dtype=dtype)
@@ -214,7 +215,7 @@ FORMS: dict[Any, Callable[..., Any]] = {
     **onnx_resizing.FORMS,
     **onnx_extremes.FORMS,  # These come last, as they wrap the adaptive max pools.
 }
-"""Each takes the arguments of its operator. It also serves the operator's in-place variant."""
+"""The replacement for each operator and its in-place variant. It takes the same arguments."""
 
 TRANSLATIONS: dict[Any, Any] = {operator.floordiv: _floor_of_numbers}
-"""For torch's exporter, in the place of its own."""
+"""Translations to ONNX nodes that override those of torch's exporter."""

@@ -34,7 +34,7 @@ def _root_cause(error: BaseException) -> str:
 
 
 def _axis_names(job: Job, rules: InputRules) -> list[dict[int, str]]:
-    """Axes that are equal get one name: the user's, or else one such as `x_0` for axis 0 of x."""
+    """Names the free axes. Equal axes share a name: the user's, or `x_0` for axis 0 of x."""
     by_size: dict[Any, str] = {}
     for index, axis in sorted(rules.axes.values(), key=lambda x: x[1] not in job.axes.names[x[0]]):
         name = job.axes.names[index].get(axis, f"{rules.names[index]}_{axis}")

@@ -1,7 +1,7 @@
-"""Runs an exported program's graph again, in operators that keep their meaning in ONNX.
+"""Replays an exported program's graph, using operators that keep their meaning in ONNX.
 
-Torch's ONNX exporter drops assertions, and ONNX has none. But reading past the end of a tensor is
-an error, so each assertion becomes such a read, on which an output depends.
+ONNX has no assertions, and torch's exporter drops them. But an index out of range is an error, so
+each assertion becomes a `Gather` that fails if it is false, and an output depends on that node.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torchshim.migrate.export.numbers import as_tensor
 from torchshim.migrate.export.refusal import refusal
 
 MESSAGE = "torchshim.message"
-"""The key under which the node of an assertion has its message."""
+"""The metadata key that holds the message of an assertion's node."""
 
 _aten, _higher = torch.ops.aten, torch.ops.higher_order
 _ON_TENSORS: dict[Any, Callable[..., torch.Tensor]] = {
@@ -33,12 +33,12 @@ _PRODUCTS = (_aten.prod.default, _aten.prod.dim_int)
 
 
 def _size(tensor: torch.Tensor, axis: int) -> torch.Tensor:
-    """Read with ONNX's own operator, or torch would drop the checks that it takes to be true."""
+    """Reads a size with ONNX's `Shape`, so that torch cannot drop checks that it assumes true."""
     return torch.onnx.ops.symbolic("Shape", [tensor], dtype=torch.int64, shape=[tensor.dim()])[axis]
 
 
 class Assertions:
-    """`one` is a tensor that is 1, and that cannot be computed if an assertion has failed."""
+    """Collects assertions in `one`, a tensor of value 1 whose computation fails if any is false."""
 
     def __init__(self) -> None:
         self.one: torch.Tensor | None = None
@@ -72,7 +72,7 @@ class Assertions:
 
 
 def _may_fail(node: Node) -> bool:
-    """Whether it asserts more of some numbers than that a size is not negative."""
+    """Whether the node is an assertion on numbers, other than the trivial `size >= 0`."""
     if node.target != torch_internals.NUMBER_ASSERTION or not isinstance(node.args[0], Node):
         return False
     match node.args[0].target, node.args[0].args:
@@ -128,7 +128,7 @@ class OnnxInterpreter(Interpreter):
         return run
 
     def _as_tensor(self, number: Any) -> torch.Tensor:
-        """Works a symbolic number out again, from the tensors that it was read from."""
+        """Recomputes a symbolic number with tensor operators, from its source tensors."""
         if not isinstance(number, Node):
             return as_tensor(number)
         if number.target == _aten.sym_size.int:

@@ -12,10 +12,10 @@ from torchshim.deploy.onnx_operators import MESSAGE
 
 
 def _simplify(model: onnx_ir.Model) -> None:
-    """The exporter's own optimizer, without its patterns.
+    """Runs the exporter's optimizer, without its pattern rewrites.
 
-    Those take any constant up to 1e-8 for 0, and so drop the epsilon from `x / (norm + 1e-8)`.
-    ONNX Runtime fuses layers when it loads the model.
+    Those treat any constant up to 1e-8 as 0, and so drop the epsilon from `x / (norm + 1e-8)`.
+    Little is lost, because ONNX Runtime fuses layers when it loads the model.
     """
     common.InlinePass()(model)
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""Forms of the operators that give axes new sizes, which are right for any size of the input."""
+"""Replacements for adaptive pooling and nearest upsampling that hold at any input size."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _is_fixed(sizes: Sequence[Any]) -> bool:
 
 
 def _windows(x: Tensor, axis: int, count: Any) -> Tensor:
-    """For each place on the axis, whether each window of an adaptive pool holds it."""
+    """A [length, count] mask of which positions on the axis lie in which adaptive window."""
     length = x.shape[axis]
     places = torch.arange(length, device=x.device)[:, None] * count
     starts = torch.arange(count, device=x.device) * length
@@ -29,7 +29,7 @@ def _windows(x: Tensor, axis: int, count: Any) -> Tensor:
 
 
 def _adaptive_average(original: Any, x: Tensor, sizes: Sequence[Any]) -> Any:
-    """ONNX has only windows of one fixed size, so each axis is multiplied by its weights."""
+    """ONNX pools have a fixed window size, so this multiplies each axis by an averaging matrix."""
     if _is_fixed(x.shape[-len(sizes) :]) or list(sizes) == [1] * len(sizes):
         return original(x, sizes)
     for axis, size in enumerate(sizes, -len(sizes)):

@@ -41,7 +41,11 @@ def _is_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 class _Watch:
-    """A version counts a write that changed no value. Batch norm changes values and counts none."""
+    """Detects writes to a tensor, by its version counter and by its values.
+
+    The counter shows a write that changed no value. The values show batch norm's updates, which do
+    not advance the counter.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._version = tensor, version_of(tensor)
@@ -74,14 +78,14 @@ def _call(program: torch.export.ExportedProgram, arguments: Arguments) -> Any:
 
 
 class Writes(NamedTuple):
-    """What each call changes: held tensors, and the numbers of its own tensor arguments."""
+    """What each call changes: the program's own tensors, and the indices of tensor arguments."""
 
     state: list[Held]
     arguments: list[int]
 
 
 def observed_writes(program: torch.export.ExportedProgram, example: Arguments) -> Writes:
-    """One call shows them all, as no branch of a graph may write to what is outside it."""
+    """Calls the program once. That shows every write, since a cond never writes to its inputs."""
     arguments = example.fresh()
     given = list(map(_Watch, arguments.arrays()))
     with _keeping_state(program) as watches:
@@ -91,7 +95,7 @@ def observed_writes(program: torch.export.ExportedProgram, example: Arguments) -
 
 
 def accepts(program: torch.export.ExportedProgram, arguments: Arguments) -> bool:
-    """Whether a call gives a result. The program keeps its state."""
+    """Whether the program runs on these arguments without an error. Its state is restored."""
     try:
         with _keeping_state(program):
             _call(program, arguments.fresh())

@@ -33,7 +33,7 @@ def _require_method(method: str, methods: list[str]) -> None:
 
 
 class ModuleSource:
-    """`name` is what the result is compared with, as this torch cannot run every archive."""
+    """A TorchScript module. `name` tells messages whether it is the original or was rewritten."""
 
     def __init__(self, revival: Revival) -> None:
         self.opened = self.model = revival.module
@@ -94,7 +94,7 @@ class FolderSource:
         yield functools.partial(self._call, deep_copy(self.model), method)
 
     def export(self, method: str, example: Arguments, dynamic_shapes: Any) -> Export:
-        """As TorchScript where it compiles, since only then are branches and state followed."""
+        """Goes through TorchScript if the code compiles, as only that keeps branches and state."""
         with self.copy_of(method) as model:
             example.passed_to(model)
         try:

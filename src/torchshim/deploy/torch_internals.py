@@ -43,7 +43,7 @@ def floor_divided(dividend: Any, divisor: Any) -> Any:
 
 
 def can_fail(guard: Any) -> bool:
-    """False only if the guard surely holds while each of its symbols is at least 2."""
+    """Whether the guard may be false when all of its symbols are at least 2."""
     ranges = dict.fromkeys(guard.free_symbols, ValueRanges(2, int_oo))
     return bool(bound_sympy(guard, ranges).lower != sympy.true)
 
@@ -93,7 +93,10 @@ def out_of_place(operator: Any) -> Any:
 
 
 def may_write_arguments(operator: Any) -> bool:
-    """A view counts. The norms' schemas do not say that they update their running statistics."""
+    """Whether the operator may write to an argument, or returns a view of one.
+
+    The schemas of batch norm and instance norm omit that they update their running statistics.
+    """
     schema = getattr(operator, "_schema", None)
     if schema is None or "batch_norm" in schema.name or "instance_norm" in schema.name:
         return True
@@ -107,10 +110,10 @@ def unflattened(program: torch.export.ExportedProgram, outputs: Sequence[Any]) -
 
 @contextlib.contextmanager
 def checking_inputs_with(source: Callable[[], str]) -> Iterator[None]:
-    """Makes each call of a package compiled meanwhile run `check_inputs` from this C++ source.
+    """Makes a package that is compiled in the block run `check_inputs` from this C++ source.
 
     AOTInductor's own checks run only under an environment variable, reject the size 1, and miss
-    most rules. This holds for the whole process meanwhile.
+    most rules. The patch affects the whole process until the block ends.
     """
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
@@ -161,7 +164,7 @@ def compile_package(
     metadata: dict[str, str],
     has_free_axes: bool,
 ) -> None:
-    """It takes the two steps of `aoti_compile_and_package`, which needs a program's own example."""
+    """Does what `aoti_compile_and_package` does, but for a module and an example of our choice."""
     from torch._inductor import aot_compile
     from torch._inductor.package.package import package_aoti
 

@@ -44,7 +44,7 @@ def _not_scriptable(folder: Folder, problem: Diagnostic) -> NotScriptable:
 
 @room_to_recurse()
 def _compile(folder: Folder, method: str | None) -> tuple[Module, list[str]]:
-    """The module shares the model's tensors. The notes name what it lacks."""
+    """Returns a module that shares the model's tensors, and notes on what was left out."""
     try:
         with folder.imports() as own_modules:
             module, left_out = compile_model(folder.model, own_modules)
@@ -88,9 +88,10 @@ def _loaded(path: str) -> Module:
 
 
 def scripted(folder: Folder, method: str | None = None) -> Module:
-    """The folder's model as libtorch loads it, with copies of its tensors and its extra files.
+    """The folder's model, compiled, saved and loaded again, so that it has its own tensors.
 
-    A method that does not compile is left out, unless it is `forward`, `method` or a marked one.
+    A method that does not compile is left out. If it is `forward`, `method` or marked as exported,
+    that is an error.
     """
     module, _ = _compile(folder, method)
     with module, _saved(module, folder) as path:

@@ -24,7 +24,7 @@ _CALLS = 4
 
 
 class _Trial(NamedTuple):
-    """Calls in a row from the first state. A probe's sizes are our choice, and not the user's."""
+    """A series of calls from the initial state. A probe uses sizes that the user did not give."""
 
     arguments: Arguments
     comparison: Comparison
@@ -32,7 +32,7 @@ class _Trial(NamedTuple):
 
 
 class Trials:
-    """Records the original's results at once, so that its copy is gone when a runtime is loaded."""
+    """Records the original's results up front, to free its copy before a runtime is loaded."""
 
     def __init__(self, source: Source, method: str, axes: FreeAxes, rules: InputRules) -> None:
         self._source, self._method, self._free_axes = source, method, rules.distinct_axes()
@@ -77,10 +77,10 @@ class Trials:
     def run(
         self, what: str, start: Callable[[], Model], may_reject: Callable[[Arguments], bool]
     ) -> dict[str, list[int]]:
-        """Raises unless each trial matches. Returns the sizes that did, for each free axis.
+        """Raises unless each trial matches. Returns the sizes that matched, for each free axis.
 
-        `start` gives the runtime's model in its first state. `may_reject` says whether the
-        exported program raises for some inputs, which a note has then told the user.
+        `start` returns the runtime's model in its initial state. `may_reject` says whether an error
+        is acceptable for a probe's arguments, because the exported program rejects them too.
         """
         matched = []
         for trial in self._trials:

@@ -44,5 +44,5 @@ def _digest(tensor: torch.Tensor) -> bytes:
 
 
 def digests(model: torch.nn.Module) -> dict[str, bytes]:
-    """With these, two loads can be compared without holding both models."""
+    """A hash of each tensor, to compare two loads without holding both models in memory."""
     return {name: _digest(tensor) for name, tensor in _tensors(model)}

@@ -22,14 +22,14 @@ _Tree = TypeVar("_Tree")
 
 
 def _is_plain(value: object) -> bool:
-    """Whether it is a strided window on one storage, and no more."""
+    """Whether it is an ordinary dense tensor or parameter: no subclass, not sparse or nested."""
     if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
     return value.layout == torch.strided and not value.is_nested
 
 
 def deep_copy(tree: _Tree, memo: dict[int, Any] | None = None) -> _Tree:
-    """As `copy.deepcopy`, which keeps storage shared between tensors but not with a parameter."""
+    """Like `copy.deepcopy`, but a parameter too keeps sharing its storage with other tensors."""
     memo = {} if memo is None else memo
     for _, leaf in leaves(tree):
         if isinstance(leaf, torch.nn.Parameter) and _is_plain(leaf) and id(leaf) not in memo:
@@ -91,8 +91,8 @@ def _constant_bytes(module: Module) -> list[torch.Tensor]:
 def scratch_copy(module: Module) -> Iterator[Module]:
     """A copy to call inside the block. Its memory is freed when the block ends.
 
-    A copy shares the module's code, and a trace may write to a tensor that is a constant in that
-    code. Such a tensor gets its values back.
+    The copy shares the module's code, and a trace may write to a tensor that is a constant in that
+    code. Such tensors are restored when the block ends.
     """
     constants = [(memory, memory.clone()) for memory in _constant_bytes(module)]
     try:
@@ -106,5 +106,5 @@ def scratch_copy(module: Module) -> Iterator[Module]:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps the memory of freed tensors of a few MB, and often cannot use it for new ones."""
+    """Returns free memory to the OS. glibc keeps freed tensors of a few MB, often unusably."""
     ctypes.CDLL(None).malloc_trim(0)

@@ -35,7 +35,7 @@ class TensorEntry:
 
 @dataclass
 class ModuleEntry:
-    """Its totals include its children, and leave out what an earlier entry counted."""
+    """One module. Its totals include its children, but not tensors that were counted earlier."""
 
     name: str
     class_name: str
@@ -54,7 +54,7 @@ class ModuleEntry:
 
 
 def _tensors_in(value: Any, path: str, owners: Iterable[Object]) -> Iterator[tuple[str, Tensor]]:
-    """Enters each object once, and none of `owners`, since objects may refer to each other."""
+    """The tensors in a value. To avoid cycles, it visits each object once and skips `owners`."""
     entered = set(owners)
     pending = list(leaves(value, path))[::-1]
     while pending:

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 
 class Sink(io.RawIOBase):
-    """Keeps a failure for later, because torch's writer aborts the process if a write fails."""
+    """Holds back a write error until `raise_failure`, as it would make torch's writer abort."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -26,6 +26,6 @@ class Sink(io.RawIOBase):
         return 0
 
     def raise_failure(self) -> None:
-        """Lets go of the error, whose traceback would otherwise keep the model alive in a cycle."""
+        """Raises the held error and forgets it, or its traceback would keep the model alive."""
         if self._failures:
             raise self._failures.pop()

@@ -1,4 +1,4 @@
-"""Which tensors may share memory in TorchScript, where a cond has made copies of them."""
+"""Tracks tensors that may share memory in TorchScript, but that a cond has copied apart."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Aliases:
     def note_cond(
         self, outputs: Iterable[tuple[torch.Tensor, Any, Any]], place: SourceLocation | None
     ) -> None:
-        """Takes each output with what the two sides give for it."""
+        """Records a cond. Each item is an output, and the values that the two sides give for it."""
         self._conds += 1
         for output, first, second in outputs:
             memory = memory_of(output)
@@ -50,7 +50,7 @@ class Aliases:
                     self._parted.setdefault(memory_of(each), (each, place))
 
     def require_current(self, value: Any) -> list[torch.Tensor]:
-        """Refuses a tensor that has missed a write to its copy. Returns those that have copies."""
+        """Refuses a tensor whose copy was written to. Returns the tensors that have copies."""
         found = []
         for _, leaf in leaves(value) if self._parted else ():
             memory = memory_of(leaf) if isinstance(leaf, torch.Tensor) else None
@@ -61,7 +61,7 @@ class Aliases:
 
     @contextlib.contextmanager
     def using(self, arguments: Any) -> Iterator[None]:
-        """Around an operator. A write makes the other copies stale, which is harmless if unused."""
+        """Wraps an operator. If it writes to a tensor, that tensor's copies are marked stale."""
         tensors = [(each, version_of(each)) for each in self.require_current(arguments)]
         yield
         for tensor, version in tensors:
@@ -85,7 +85,7 @@ class Aliases:
             if memories in seen or not any(choices):
                 continue
             seen.add(memories)
-            # Two outputs of one cond come from the same side, so they are undone together.
+            # Outputs of one cond always come from the same side, so trace them back together.
             last = max(choice.cond for choice in choices if choice)
             options = [
                 choice.sides if choice and choice.cond == last else (tensor, tensor)
@@ -102,6 +102,6 @@ class Aliases:
         return [each for each in near if self.may_share(each, tensor)]
 
     def _origins(self, tensor: torch.Tensor) -> frozenset[int]:
-        """The memories that it has on any path."""
+        """The storages that the tensor may have, on any path through the conds."""
         memory = memory_of(tensor)
         return self._choices[memory].origins if memory in self._choices else frozenset([memory])

@@ -49,7 +49,7 @@ def _reason(error: Exception) -> str:
 
 
 class Origins:
-    """The lines at which a tensor's values became numbers or sizes that export cannot know."""
+    """Records the line that created each data-dependent number or size."""
 
     def __init__(self) -> None:
         self._symbols = torch_symbols.symbols_so_far()
@@ -57,19 +57,19 @@ class Origins:
         self._places: dict[str, SourceLocation | None] = {}
 
     def note(self, place: SourceLocation | None) -> None:
-        """The symbols that are new were made at this place."""
+        """Attributes the symbols created since the last call to this line."""
         new = itertools.islice(reversed(self._symbols), len(self._symbols) - self._count)
         self._places |= dict.fromkeys(reversed([str(symbol) for symbol in new]), place)
         self._count = len(self._symbols)
 
     def refusal(self, error: Exception, place: SourceLocation | None) -> NotExportable:
-        """An operator that needs to know a size is not at fault if values decide that size."""
+        """The refusal for an error. It blames the line that made an unknown size, if any."""
         self.note(place)
         unknown = set(_UNKNOWN.findall(str(error).strip().partition("\n")[0]))
         origin = next((at for name, at in self._places.items() if name in unknown and at), place)
         if origin == place:
             return refusal(_reason(error), place)
-        if torch_calls.__name__ not in _modules(error):  # It is a loop or index of the model's own.
+        if torch_calls.__name__ not in _modules(error):  # The model's own loop or index failed.
             return refusal(f"{_reason(error)}; they come from {named(origin)}", place)
         reason = "it makes a number or size that only the running program knows"
         return refusal(f"{reason}, and torch.export needs it for a later operator", origin)

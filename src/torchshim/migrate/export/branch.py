@@ -32,7 +32,7 @@ class ModelRaises(Exception):
 
 
 def known_truth(condition: Any) -> bool | None:
-    """None if it depends on a tensor's values. One that depends on sizes becomes a guard."""
+    """The condition's truth, or None if it depends on values. One on sizes adds a guard."""
     if isinstance(condition, torch.Tensor) and not torch_symbols.has_known_values(condition):
         return None
     truth = numbers.truth(condition)
@@ -42,7 +42,7 @@ def known_truth(condition: Any) -> bool | None:
 
 
 def depends_on_sizes(condition: Any) -> bool:
-    """Whether sizes alone decide it, and may decide it either way. A size may be 1, too."""
+    """Whether the condition depends only on sizes, and can go either way, counting size 1."""
     truth = None if isinstance(condition, torch.Tensor) else numbers.truth(condition)
     if not isinstance(truth, torch.SymBool) or symbolic_shapes.has_free_unbacked_symbols(truth):
         return False
@@ -73,7 +73,10 @@ def _kind(leaf: Any) -> tuple[type, ...] | None:
 
 
 def _is_weight(value: Any) -> bool:
-    """Whether a recording can find it by use. Torch records `item()` only on a declared input."""
+    """Whether the tensor can be left out of a recording's declared inputs, and found when used.
+
+    A tensor of one element cannot, because torch records `item()` only on a declared input.
+    """
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return False
     return not symbolic_shapes.free_symbols(value) and value.numel() > 1
@@ -84,12 +87,16 @@ class Trial(NamedTuple):
 
     values: list[Any]
     recording: cond.Recording
-    outputs: dict[tuple[int, str], torch.Tensor]  # of the recording, for the leaves that it made
-    written: list[torch.Tensor]  # from outside
+    outputs: dict[tuple[int, str], torch.Tensor]  # the recording's output for each new leaf
+    written: list[torch.Tensor]  # the outer tensors that it changed in place
 
 
 class Branch:
-    """`shared` gains the lists and dicts that its results are in TorchScript, but here copy."""
+    """Records the two sides of one branch, and joins them in a cond.
+
+    `shared` collects the lists and dicts that the cond returns as copies, where TorchScript would
+    return the same object. The run refuses the model if one of them changes later.
+    """
 
     def __init__(
         self, operands: Sequence[Any], aliases: Aliases, place: SourceLocation | None
@@ -149,9 +156,10 @@ class Branch:
     def _as_side(
         self, trial: Trial, open_leaves: dict[tuple[int, str], Any], written: list[torch.Tensor]
     ) -> cond.Side:
-        """The leaves that the side did not make are constants, or come from outside.
+        """Completes a side, so that it returns a tensor for each of `open_leaves`.
 
-        After them it gives the tensors that either side has `written` to.
+        Leaves that the side did not compute are constants or outer values. After those outputs, it
+        returns the tensors that either side has `written` to.
         """
         indices = {index for index, _ in open_leaves}
         given = {(i, path): leaf for i in indices for path, leaf in leaves(trial.values[i])}
@@ -196,9 +204,7 @@ class Branch:
         outputs = outputs_of(cond.cond(flag := as_flag(condition), *sides), written)
         if written:
             writes.copy_back(flag, written, outputs[len(open_leaves) :], first.written)
-        elif (
-            not open_leaves
-        ):  # The sides may hold asserts, which go with a cond that nothing reads.
+        elif not open_leaves:  # Torch would remove an unused cond, and any asserts in it.
             torch_symbols.assert_when_run(outputs[0], "")
         chosen = {
             key: output if isinstance(like, torch.Tensor) else output.item()
@@ -218,7 +224,7 @@ class Branch:
     def _note_sharing(
         self, differing: dict[int, Any], chosen: dict[tuple[int, str], Any], merged: list[Any]
     ) -> None:
-        """A cond gives copies, where a side may give an operand, or one tensor twice."""
+        """Records sharing that the cond loses: a side may return an operand, or a tensor twice."""
         given = [
             {(i, path): leaf for i, pair in differing.items() for path, leaf in leaves(pair[side])}
             for side in (0, 1)

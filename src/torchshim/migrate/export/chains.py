@@ -28,7 +28,10 @@ def captured(block: Block) -> list[Var]:
 
 
 def _chain(op: Op, links: int) -> list[tuple[Op, Block]] | None:
-    """That many branches, each with the side that ends in the next. The last side has more."""
+    """A chain of `links` nested branches, each paired with its side that holds the next.
+
+    The last side must hold a further branch. Returns None if there is no such chain.
+    """
     for side in reversed(op.blocks):
         if links == 1 and any(inner.kind == "prim::If" for inner in side.ops):
             return [(op, side)]
@@ -47,9 +50,10 @@ def _fresh(variables: list[Var], op: Op) -> list[Var]:
 
 
 def _cut(chain: list[tuple[Op, Block]]) -> Op:
-    """Moves the last side into a new branch, which is to follow the chain's first.
+    """Moves the chain's last side into a new branch, to be inserted after the whole chain.
 
-    The chain then says whether it has reached that side, and hands on the values that it needs.
+    The chain gains outputs: a flag for whether it reached that side, and the values that the side
+    needs.
     """
     head, last = chain[0][0], chain[-1][1]
     results = last.outputs
@@ -73,7 +77,7 @@ def _cut(chain: list[tuple[Op, Block]]) -> Op:
 
 
 def cut_chains(body: Block) -> None:
-    """The branch that a cut adds is the head of what is left of the chain, and is cut in turn."""
+    """Cuts each long chain in the block. The remainder after a cut is cut again if still long."""
     pending = [body]
     while pending:
         block = pending.pop()

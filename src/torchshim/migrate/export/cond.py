@@ -17,9 +17,10 @@ from torchshim.migrate.torch_internals import memory_of
 
 
 class Recording:
-    """A graph of `function()`, apart from the export under way.
+    """A graph of `function()`, recorded separately from the export in progress.
 
-    `outside` has every value with a symbolic size that it may read. Other tensors are found by use.
+    `outside` must list each value with a symbolic size that it may read. Other tensors are found
+    when they are used.
     """
 
     def __init__(self, function: Callable[[], list[torch.Tensor]], outside: list[Any]) -> None:
@@ -91,7 +92,10 @@ class Made(NamedTuple):
 
 
 def cond(flag: torch.Tensor, then: Side, otherwise: Side) -> Made:
-    """What the sides read become operands. So do their constants: torch saves none in a branch."""
+    """Adds the cond to the program. Everything that the sides read becomes an operand.
+
+    That includes constant tensors, which torch cannot save inside a branch.
+    """
     operands = list({id(value): value for value in then.reads() + otherwise.reads()}.values())
     graphs = then.over(operands), otherwise.over(operands)
     memories = set[int]()

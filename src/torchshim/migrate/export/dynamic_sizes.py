@@ -29,7 +29,7 @@ _PROBED = sorted({*range(1, 18), *(2**power + step for power in range(5, 17) for
 
 
 class Rejection(NamedTuple):
-    """Sizes that a program must not accept: those at which all of `sizes` hold at once."""
+    """A combination of sizes that the program must reject, and the line that is the cause."""
 
     sizes: tuple[tuple[str, int], ...]  # by names such as `x.size(0)`
     place: SourceLocation | None
@@ -55,7 +55,7 @@ class _Spec:
 
 
 class DynamicSizes:
-    """Made when the call begins. Torch learns more about the sizes until it ends."""
+    """The dynamic sizes of one call. Torch adds guards on them for as long as the call runs."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self._arguments = map_leaves(
@@ -95,7 +95,7 @@ class DynamicSizes:
         return {name: int(each.subs(point)) for name, each in self._expressions.items()}
 
     def _was_asked_for(self, point: Point) -> bool:
-        """Torch enforces no lower bound under 3."""
+        """Whether the point is within the user's ranges. Torch enforces no lower bound under 3."""
         for name, value in self._values(point).items():
             bounds = self._asked[name]
             if value > bounds.upper or (value < 0 and name.endswith(")")):
@@ -105,7 +105,10 @@ class DynamicSizes:
         return True
 
     def is_accepted(self, point: Point) -> bool:
-        """It may be so in spite of a guard on a size below 2, as torch drops many of those."""
+        """Whether the program may accept the point.
+
+        Guards on a size below 2 are ignored here, because torch drops many of them.
+        """
         if not self._was_asked_for(point):
             return False
         # The bound of a size such as n + 1 would follow from the assumption that n is at least 2.
@@ -195,13 +198,13 @@ class DynamicSizes:
                             break
 
     def edges(self) -> list[dict[str, int]]:
-        """Sizes that torch rules out because one that follows from them is, or is not, 1."""
+        """The nearest input sizes that torch excludes by a guard on whether a derived size is 1."""
         guards = (guard.expr for guard in self._shapes.guards[self._first_guard :])
         points = (p for each in guards if _is_about_one(each) for p in self._nearest_excluded(each))
         return list({str(values): values for values in map(self._values, points)}.values())
 
     def point_of(self, values: Mapping[str, int]) -> Point:
-        """From the sizes by their names, as an earlier export found them."""
+        """The point for sizes given by name, as an earlier attempt returned them from `edges`."""
         symbols = ((size.node.expr, values[name]) for name, size in self.sizes.items())
         return self._moved({symbol: value for symbol, value in symbols if symbol.is_Symbol})
 

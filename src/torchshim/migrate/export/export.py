@@ -34,7 +34,7 @@ _SATURATION = (
 )
 _QUANTIZED = (
     "the program does its quantized arithmetic in floating point, which is slower, "
-    "and rounds a few values in a million to the next step"
+    "and rounds a few values in a million to the neighbouring quantized value"
 )
 
 
@@ -56,7 +56,7 @@ def _exportable(
     front: torch.nn.Module = type(type(model).__name__, (torch.nn.Module,), {"forward": forward})()
     vars(front).update({name: vars(model)[name] for name in _SHARED_WITH_THE_MODEL})
     for buffer in front.buffers():
-        buffer.requires_grad_(False)  # state that an earlier call left in its autograd graph
+        buffer.requires_grad_(False)  # An earlier call may have left it in an autograd graph.
     keep_shared_buffers_together(front)
     return front
 
@@ -98,15 +98,15 @@ class Export(NamedTuple):
 
 
 class _Attempts:
-    """Exports a method until the program is right at every size that it accepts.
+    """Repeats the export until the program is right at every size that it accepts.
 
-    State gets buffers as the attempts show what it needs. A branch on a dynamic size is first kept
-    as a cond. If that fails, each such branch takes the example's side. Then any small size at
-    which the program would be wrong is made to raise.
+    Each attempt may show that some state needs other buffers. A branch on a dynamic size is first
+    tried as a cond; if that fails, all such branches take the example's side. Then each small size
+    at which the program would be wrong is made to raise.
 
-    Torch rules out sizes at which one that follows from them, such as the length after a
-    convolution, turns 1 or stops being 1. Export then tries once without those guards, and keeps
-    that program if it is right at these edges.
+    Torch also adds guards on whether a derived size, such as the length after a convolution, is 1.
+    The nearest input sizes that these guards exclude are the edges. One attempt runs without the
+    guards, and its program is kept if it is right at the edges.
     """
 
     def __init__(
@@ -130,7 +130,7 @@ class _Attempts:
         return Arguments(tuple(resized.values())[: len(args)], {n: resized[n] for n in kwargs})
 
     def _try(self, translated: TranslatedMethod) -> Export | None:
-        """None if it has found more sizes to reject."""
+        """One attempt. Returns None if it found edges or more sizes to reject."""
         front = _exportable(translated, self._size_conds, self._rejections)
         with torch_symbols.ignoring_sizes_of_one(bool(self._edges)):
             program = _capture(front, translated, self._example, self._dynamic_shapes)

@@ -1,6 +1,6 @@
-"""A method that calls autograd itself, as a model does that gives forces beside an energy.
+"""Exports a method that calls autograd, such as one that derives forces from an energy.
 
-Its operators are recorded below autograd, where those of the backward pass show as well. So the
+Operators are recorded below autograd, where those of the backward pass are visible too. So the
 program computes the gradients with plain operators, and runs under `no_grad`.
 """
 
@@ -36,7 +36,7 @@ def _detached(leaf: Any) -> Any:
 
 
 def call(function: Callable[[Any], Any], arguments: Any) -> Any:
-    """The function gets its own tensors, as the recording fits only one layout of each."""
+    """Records the function on contiguous copies, since the recording depends on the strides."""
     given = {id(x): x for _, x in leaves(arguments) if isinstance(x, torch.Tensor)}
     copies = {k: x.detach().clone(memory_format=torch.contiguous_format) for k, x in given.items()}
     with torch_graphs.recording_below_autograd(), torch.enable_grad():
@@ -99,9 +99,10 @@ class _ThroughCond(torch.autograd.Function):
 def follow(
     made: cond.Made, obstacle: str | None, written: Sequence[torch.Tensor] = ()
 ) -> Sequence[torch.Tensor]:
-    """A cond's outputs, joined to its operands for autograd. `obstacle` raises if that is used.
+    """Connects a cond's outputs to its operands for autograd.
 
-    The last outputs are the new values of the `written` tensors.
+    If `obstacle` is given, a backward pass through the cond is refused with that reason. The last
+    outputs are the new values of the `written` tensors.
     """
     if not torch.is_grad_enabled() or not any(map(_learns, made.operands)):
         return made.outputs

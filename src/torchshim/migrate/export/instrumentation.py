@@ -1,8 +1,8 @@
-"""Edits a program so that its code reports to the `Run` that `torch.export` watches.
+"""Rewrites the decompiler's IR, so that the generated code calls into a `Run` during export.
 
-Each branch becomes two functions, which `torch.cond` needs. The code also says which line of the
-archive it has reached and which numbers it relies on, and leaves storing attributes and raising
-exceptions to the run.
+Each branch becomes two functions, as `torch.cond` needs. The code also reports which line of the
+archive it has reached and which numbers it uses. The `Run` stores attributes and raises exceptions
+on its behalf.
 """
 
 from __future__ import annotations
@@ -72,7 +72,8 @@ def _is_number(type: Type) -> bool:
 def _numbers_taken(op: Op) -> list[Op]:
     """Reports the numbers among an operator's inputs.
 
-    A list of them counts only beside a tensor, since one size of a shape may be all that is read.
+    A list of numbers counts only if the operator also takes or returns a tensor. Otherwise the code
+    may be reading just one size of a shape.
     """
     variables = [*op.inputs, *op.outputs]
     takes_lists = op.kind not in _HAND_ON and any(var.type.kind == "Tensor" for var in variables)
@@ -96,7 +97,7 @@ def _lists_given(op: Op) -> list[Op]:
 
 
 def _report_squeezes(body: Block) -> None:
-    """The shape that a `squeeze` gives depends on whether a size is 1, which values may decide."""
+    """Reports each read of a shape after `squeeze`, which depends on whether a size is 1."""
 
     def rule(op: Op, _: Replacements) -> list[Op] | None:
         squeeze = op.inputs[0].made_by("aten::squeeze") if op.kind in _READ_SHAPE else None
@@ -197,7 +198,10 @@ class _Rewriter:
 
 
 def report_to_run(program: Program) -> list[SourceLocation]:
-    """Takes branches that still have outputs. Returns the lines that `Run.reach` counts in."""
+    """Instruments a program whose branches still have outputs.
+
+    Returns the source lines that the argument of `Run.reach` indexes.
+    """
     rewriter = _Rewriter(program)
     warnings_once.drop_flags(program)
     for function in program.functions:

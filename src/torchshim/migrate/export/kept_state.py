@@ -1,7 +1,7 @@
-"""State that is no buffer of one shape: counters, lists, and tensors that the first call sets up.
+"""State that does not fit one fixed buffer: counters, lists, tensors set up by the first call.
 
-A call loads each such attribute from buffers, and stores it again. If the values before the first
-call are of another kind than the later ones, the program has the method twice, in a cond on a flag.
+A call loads each such attribute from buffers, and stores it again. If the initial values are of
+another kind than the later ones, the program holds the method twice, in a cond on a flag.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Wanted(NamedTuple):
 
 
 Layouts = dict[int, Wanted]
-"""By the attribute's position among the slots of the model as it was built."""
+"""The layout of each attribute, keyed by its index in `slots_below` of the freshly built model."""
 
 
 class NeedsRoom(NotExportable):
@@ -59,7 +59,7 @@ class Host(Protocol):
 
 
 def _containers(value: Any) -> Iterator[Any]:
-    """Those that can be changed in place."""
+    """The lists, dicts and objects in a value, which can all be changed in place."""
     if isinstance(value, (list, dict)) or state.is_object(value):
         yield value
     if isinstance(value, (list, dict, tuple)):
@@ -77,7 +77,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _sharers(values: Sequence[Any], kept: Sequence[int], aliases: Aliases) -> set[int]:
-    """The positions of the values that have a tensor in common with a kept one, and of those."""
+    """The indices of values that share a tensor, where at least one of the pair is in `kept`."""
     held = [(key, tensor) for key, value in enumerate(values) for tensor in _tensors(value)]
     containers = [id(each) for value in values for each in _containers(value)]
     if any(containers.count(id(each)) > 1 for key in kept for each in _containers(values[key])):
@@ -130,7 +130,7 @@ class KeptState:
             self._is_set_up = Buffer(model, "is_set_up", numbers.as_tensor(False))
 
     def call(self, run: Host, method: Callable[[], Any]) -> Any:
-        """Leaves the new state in the places of the buffers."""
+        """Calls the method, and assigns the new state to the buffers' attributes."""
         uses = _Uses(set(self._shared))
         phase = functools.partial(self._phase, run, method, uses)
         run.notes.update({note: None for cell in self._cells.values() for note in cell.notes()})
@@ -152,7 +152,7 @@ class KeptState:
         return result
 
     def _at_new_sizes(self, run: Host, phase: Callable[..., Any]) -> Any:
-        """A call whose state has the sizes of the call before, which were not its own."""
+        """Records the case where the input sizes differ from those of the previous call."""
         last = {name: buffer.get().item() for name, buffer in self._last_sizes.items()}
         for name, size in last.items():
             torch_symbols.expect(size >= 1)
@@ -224,7 +224,7 @@ class KeptState:
     def _require_own_copies(
         self, run: Host, uses: _Uses, before: list[state.Contents], values: list[Any]
     ) -> None:
-        """Each buffer gets a copy, which shows if the tensor is shared and changed in place."""
+        """Refuses a shared tensor that is changed in place, since each buffer holds a copy."""
         uses.shared |= _sharers(values, list(self._cells), run.aliases)
         for key, old in enumerate(before):
             listed = itertools.chain(_seen_in_lists(old.value), _seen_in_lists(values[key]))
@@ -243,7 +243,7 @@ class KeptState:
 
 
 class _Uses:
-    """What any call does with the tensors of each attribute, by its position."""
+    """The indices of the attributes whose tensors some call shares, writes to or replaces."""
 
     def __init__(self, shared: set[int]) -> None:
         self.shared, self.written, self.moved = shared, set[int](), set[int]()

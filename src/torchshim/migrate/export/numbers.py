@@ -1,4 +1,4 @@
-"""Python's own functions would fix a symbolic number. These forms keep it symbolic."""
+"""Replacements for `int`, `min` and the like, which would make a symbolic number constant."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def truth(value: Any) -> Any:
 
 
 def truth_unless_empty(expression: Any, shapes: Any) -> bool | None:
-    """None unless the expression only asks whether a size that values decide is 0."""
+    """If the expression only tests for an empty tensor, its value for other tensors; else None."""
     symbols = free_unbacked_symbols(expression)
     if not symbols or any(shapes.var_to_range[each].lower != 0 for each in symbols):
         return None
@@ -102,7 +102,7 @@ GLOBALS = {
     "symbolic_not": _not,
     "call_on_list": tensor_list.call,
 }
-"""What the code needs after `keep_symbolic`."""
+"""The globals that the code needs after `keep_symbolic` has rewritten it."""
 
 
 class _Rewriter(ast.NodeTransformer):

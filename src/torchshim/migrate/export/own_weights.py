@@ -16,7 +16,7 @@ def _is_strided(leaf: Any) -> bool:
 
 
 class OwnWeights:
-    """Releasing them while the original runs keeps an export within twice the model's size."""
+    """Copies of the weights. Releasing them while the original runs saves one model's memory."""
 
     def __init__(self, originals: dict[str, Any]) -> None:
         self.values = deep_copy(originals)
@@ -29,7 +29,7 @@ class OwnWeights:
         }
 
     def adopt_buffers(self, model: torch.nn.Module) -> None:
-        """Makes `renew` restore those too that were added to the model since it was built."""
+        """Makes `renew` also restore the buffers that were added after the model was built."""
         for buffer in filter(_is_strided, model.buffers()):
             if (memory := memory_of(buffer)) not in self._storages:
                 self._storages[memory] = buffer.untyped_storage(), buffer.untyped_storage().clone()

@@ -24,11 +24,11 @@ from torchshim.tracing.comparison import Comparison, Model
 _CALLS_ON_THE_EXAMPLE = 3
 
 Resized = tuple[Arguments, Rejection | None]
-"""The example at other sizes, and what would rule them out if the program may do so."""
+"""The example at other sizes, and the rejection to add if the program is wrong there, if any."""
 
 
 class ProgramCheck:
-    """Runs a copy of the module at once, and raises its own error if it rejects an example."""
+    """Records the module's results up front. If it rejects an example, its own error is raised."""
 
     def __init__(
         self, module: Module, method: str, example: Arguments, others: Sequence[Arguments]
@@ -62,9 +62,10 @@ class ProgramCheck:
     def run(
         self, program: Any, weights: OwnWeights, resized: Sequence[Resized], hint: str
     ) -> Rejection | None:
-        """Returns sizes that the program must reject, or raises if it is wrong at any other.
+        """Compares the program with the module, and then resets its state to the module's.
 
-        It leaves the program with the module's state. `hint` follows the report of a difference.
+        At a mismatch it returns the rejection that `resized` gives for those sizes. If there is
+        none, it raises, with `hint` at the end of the message.
         """
         series: list[list[tuple[Comparison, Rejection | None]]] = [
             [(each, None)] for each in self._stated
@@ -86,5 +87,5 @@ class ProgramCheck:
             weights.renew()
         if parted.was_changed_in_place():
             names = ", ".join(map(repr, parted.value))
-            raise refusal(f"it writes to memory that {names} share, which a .pt2 file would part")
+            raise refusal(f"it writes to memory that {names} share, and saving would separate them")
         return None

@@ -1,8 +1,8 @@
-"""Quantized operators in plain arithmetic, since a program holds no quantized or packed tensor.
+"""Quantized operators in plain arithmetic, since a program cannot hold quantized tensors.
 
-They round as libtorch's x86 kernels do, but for the few ties in a million on which those differ
-from each other too. Integers are kept in floats, and summed in float64, where such sums are exact.
-So they never saturate, unlike the kernels on processors without VNNI.
+They round as libtorch's x86 kernels do, except for a few ties in a million, on which those kernels
+also disagree with each other. Integers are kept in floats and summed in float64, which is exact. So
+they never saturate, unlike the kernels on processors without VNNI.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torchshim.migrate.export.numbers import as_tensor
 from torchshim.migrate.export.refusal import Unsupported
 
 _SMALLEST_DYNAMIC_SCALE = 6.1e-5
-# These give the same on the integers as on the numbers that they stand for.
+# These can be applied to the integers directly, and keep the scale.
 _KEEP_THE_SCALE = {
     *("relu", "relu_", "max_pool1d", "max_pool2d", "clone", "contiguous"),
     *("flatten", "view", "reshape", "permute", "transpose", "squeeze", "unsqueeze"),
@@ -83,7 +83,7 @@ class PackedWeights:
 
 
 def unpacked(native: Any) -> PackedWeights | None:
-    """None for any other object of a C++ class, and for weights that are not symmetric int8."""
+    """Unpacks symmetric int8 linear or 2-D convolution weights. Returns None for anything else."""
     kind, options = str(native), tuple[Any, ...]()
     if "quantized.LinearPackedParamsBase" in kind:
         weight, bias = native.__getstate__()[0]
@@ -163,4 +163,4 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "quantized::linear_dynamic": _dynamic_linear,
     "quantized::linear_relu_dynamic": _then_relu(_dynamic_linear),
 }
-"""By the name of the overload."""
+"""The replacement for each quantized operator, by the name of its overload."""

@@ -72,8 +72,10 @@ class _Packing(NamedTuple):
 
 
 def _holding_the_cell(x: Tensor, weight: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Adds a feature that is 1 in the padding, where it shuts an LSTM's input gate and opens its
-    forget gate. So the final cell state is the one after each sequence's own last step.
+    """Makes an LSTM keep its cell state through the padding after each sequence.
+
+    It adds a feature that is 1 in the padding, where it closes the input gate and opens the forget
+    gate.
     """
     huge = min(1e30, torch.finfo(weight.dtype).max / 4)
     ones = weight.new_ones(weight.shape[0] // 4, 1)
@@ -82,7 +84,7 @@ def _holding_the_cell(x: Tensor, weight: Tensor, mask: Tensor) -> tuple[Tensor, 
 
 
 class Recurrent:
-    """The forms of the operators, for one run. A packed sequence is computed on as a padded one."""
+    """Replacements for recurrent operators in one run. Packed sequences are computed as padded."""
 
     def __init__(self, calls_autograd: bool) -> None:
         self._calls_autograd = calls_autograd

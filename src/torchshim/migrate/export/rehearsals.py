@@ -32,13 +32,13 @@ class SmallSizes(NamedTuple):
 
 
 def _is_rejection(error: NotExportable | None) -> bool:
-    """Whether the model itself fails, as opposed to doing what no program can."""
+    """Whether the error is the model's own, and not a limit of export."""
     cause = error.__cause__ if error else None
     return is_operator_error(cause) or isinstance(cause, ModelRaises)
 
 
 class Rehearsals:
-    """`run` has ended. `start` makes a new one for some arguments, and `call` carries it out."""
+    """Rehearses a finished `run`. `start` creates a new `Run` for arguments; `call` executes it."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Rehearsals:
         return found
 
     def edges(self) -> list[dict[str, int]]:
-        """Those of the run's `edges` that the model accepts."""
+        """The sizes from `DynamicSizes.edges` that the model accepts."""
         found = []
         for values in self.run.sizes.edges()[:_MOST_GUARDS]:
             if not _is_rejection(self._at(self.run.sizes.point_of(values))[1]):

@@ -1,4 +1,4 @@
-"""Runs a method's generated code while `torch.export` watches."""
+"""Runs a method's generated code under `torch.export`."""
 
 from __future__ import annotations
 
@@ -102,17 +102,17 @@ class Run:
         self.move_to(self._places[index])
 
     def rely_on(self, *values: Any) -> None:
-        """The numbers among the values go into something that may need them to be constants."""
+        """Records numbers that an operator takes, and that torch may turn into constants."""
         if self._is_compared:
             self.transcript.add(self.place, values, may_be_fixed=True)
 
     def pass_on(self, *values: Any) -> None:
-        """The numbers among the values go into a computation that the program repeats."""
+        """Records numbers that the program computes again when it runs."""
         if self._is_compared:
             self.transcript.add(self.place, values)
 
     def rely_on_squeeze(self, tensor: torch.Tensor, dims: int | list[int] | None = None) -> None:
-        """Torch takes a size that values decide not to be 1, and does not check that."""
+        """Asserts that no data-dependent size is 1, which torch's `squeeze` assumes unchecked."""
         for axis in range(tensor.dim()) if dims is None else (d for _, d in leaves(dims)):
             if tensor.dim() and has_free_unbacked_symbols(size := tensor.shape[axis]):
                 cause = named(self.place)
@@ -121,9 +121,8 @@ class Run:
                 self.notes[note] = None
 
     def _note_on_nothing(self, place: SourceLocation | None) -> str:
-        self.notes[note := f"the program rejects values that leave nothing for {named(place)}"] = (
-            None
-        )
+        note = f"the program rejects values that give an empty selection in {named(place)}"
+        self.notes[note] = None
         return note
 
     def _unless_empty(self, expression: Any, shapes: Any) -> bool | None:
@@ -132,7 +131,7 @@ class Run:
         return truth
 
     def note_cut(self) -> None:
-        """The model does something to gradients that a recorded graph does not show."""
+        """Counts a use of `detach`, `no_grad` or autograd, which a recorded graph may not show."""
         self._cuts += 1
 
     def note_change(self, name: str) -> None:
@@ -146,7 +145,7 @@ class Run:
         self.place = place
 
     def choose(self, flag: torch.Tensor, then: Callable[[], Any], otherwise: Any) -> Any:
-        """A cond between two forms of the whole call. The second is tried first."""
+        """A cond between two versions of the whole call. `otherwise` is recorded first."""
         operands = self._model, *self._arguments.arguments.values()
         sides = (lambda *_: (then(),)), (lambda *_: (otherwise(),))
         self._state_conds += 1
@@ -164,7 +163,7 @@ class Run:
         self.note_change(name)
 
     def set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
-        """Has a new tensor stand for the old one, whose earlier views keep their values."""
+        """`tensor.data = data`. Later uses get the new data; earlier views keep their values."""
         tensor = self.calls.current(tensor)
         if len(self._open_conds) > self._state_conds:
             raise Unsupported(f"{BRANCH} sets a tensor's data")
@@ -192,7 +191,7 @@ class Run:
     def branch(
         self, condition: Any, then: Side, otherwise: Side, first: bool, *operands: Any
     ) -> Any:
-        """`first` says which side to try first. If that one raises, the other is run only once."""
+        """Runs an `if`. `first` is the side to record first; if it raises, the other runs once."""
         operands = tuple(map(self.calls.current, operands)) if self.calls.replaced else operands
         scalars = [
             each if isinstance(each, (int, float, *numbers.SYMBOLIC)) else None for each in operands

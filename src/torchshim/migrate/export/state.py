@@ -31,7 +31,7 @@ def holder_of(owner: object, name: str) -> dict[str, Any]:
 
 
 def is_same(first: Any, second: Any) -> bool:
-    """Whether it is one tensor or object, or surely an equal plain value."""
+    """Whether the two are the same object, or plain values that are known to be equal."""
     if first is second:
         return True
     return (
@@ -133,7 +133,7 @@ def _written_in_any_call(slots: list[Slot], rebound: list[Slot], aliases: Aliase
     """The slots whose tensor is changed in place, in this call or after it has moved to another."""
     written = [slot for slot in slots if slot.before.was_changed_in_place()]
     known, moved = set(map(id, written)), set(map(id, rebound))
-    for target in written:  # It grows meanwhile.
+    for target in written:  # The loop appends to this list.
         for slot in slots if id(target) in moved else ():
             is_source = any(aliases.may_share(target.value, old) for old in slot.before.tensors)
             if is_source and id(slot) not in known:
@@ -145,11 +145,14 @@ def _written_in_any_call(slots: list[Slot], rebound: list[Slot], aliases: Aliase
 def _lost_sharing(
     slots: list[Slot], rebound: list[Slot], aliases: Aliases
 ) -> tuple[str, str] | None:
-    """A buffer gets a copy of its new value, so it misses later changes to the tensor itself."""
+    """Finds a buffer that is set to a shared tensor which is also changed in place.
+
+    The buffer gets a copy, and would miss that change. Returns its name and the reason.
+    """
     written = set(map(id, _written_in_any_call(slots, rebound, aliases)))
     for slot in rebound if written else ():
         for other in slots:
-            # Two names for one buffer stay so, if they get one value.
+            # Two names for one buffer may both be set to the same tensor.
             is_twin = other.value is slot.value and other.before.value is slot.before.value
             if is_twin or written.isdisjoint([id(slot), id(other)]):
                 continue

@@ -23,8 +23,8 @@ from torchshim.migrate.export.state_layouts import (
     Sizes,
 )
 
-# Each call copies all of a buffer. So one for a size that varies is kept to the first number of
-# bytes, unless that is too little for `_USUAL` slices.
+# Each call copies the whole buffer, so one whose size varies gets `_SMALL` bytes. If that is too
+# little for `_USUAL` slices, it gets room for those, up to `_LARGE` bytes.
 _SMALL, _LARGE, _USUAL = 2**18, 2**26, 256
 
 
@@ -47,7 +47,7 @@ class Buffer:
 
 
 def _capacities(array: Array) -> dict[int, int]:
-    """For each axis whose size varies."""
+    """The buffer's length along each axis whose size varies."""
     free = {axis: size for axis, size in enumerate(array.shape) if not isinstance(size, Fixed)}
     fixed = math.prod(size.value for size in array.shape if isinstance(size, Fixed))
     unit = max(fixed, 1) * array.dtype.itemsize
@@ -60,7 +60,7 @@ def _capacities(array: Array) -> dict[int, int]:
 
 
 class _StoredArray:
-    """A tensor at the start of a buffer with room to spare. More buffers hold its own sizes."""
+    """A tensor stored at the start of an oversized buffer. Further buffers hold its sizes."""
 
     def __init__(self, owner: torch.nn.Module, name: str, array: Array) -> None:
         self._array, self._capacities = array, _capacities(array)
@@ -102,7 +102,7 @@ class _StoredArray:
         return tensor if self._capacities else tensor.clone()
 
     def store(self, tensor: torch.Tensor, name: str) -> None:
-        """It uses indices, so that too large a tensor fails in ONNX too, which has no asserts."""
+        """Stores with `index_copy`, so that too large a tensor fails even without the assert."""
         tensor, limits = tensor.detach(), self.limits(name)
         for axis, capacity in self._capacities.items():
             length = tensor.shape[axis]
@@ -177,7 +177,7 @@ class Cell:
         return map_leaves(lambda _: next(values), self.layout)
 
     def store(self, value: Any) -> None:
-        """The buffers must be in their places."""
+        """Writes the value to the buffers. The attribute must first be reset to its buffer."""
         for (leaf, store), part in zip(self._stores, _parts(self.layout, value), strict=True):
             if isinstance(leaf, Rows):
                 store.store(tensor_list.stacked(part, store.empty()), self.name)

@@ -31,7 +31,7 @@ class Fixed:
 
 @dataclass(frozen=True)
 class Number:
-    """Any bool, int or float. As a size, it has been `seen` to be that large."""
+    """Any bool, int or float. For a size, `seen` is a value that it had, to size the buffer."""
 
     kind: type
     seen: int = 0
@@ -39,7 +39,7 @@ class Number:
 
 @dataclass(frozen=True)
 class InputSize:
-    """A dynamic size of the latest call's arguments, which is at `most` that if it has a bound."""
+    """A dynamic size of the latest call's arguments. `most` is its upper bound, if it has one."""
 
     name: str
     seen: int
@@ -62,7 +62,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Settings:
-    """An object of one of the model's own classes, which has only plain values that stay."""
+    """An object of one of the model's own classes, whose fields are constant plain values."""
 
     class_name: str
     fields: dict[str, Any]

@@ -21,9 +21,9 @@ def _no_form(*_: Any) -> NoReturn:
 
 
 class TensorList:
-    """`stacked` is its only attribute that changes, so a branch treats it as any other object.
+    """A list held as one tensor, `stacked`, which a branch handles like any other attribute.
 
-    `seen` gains each tensor that a real list would share with the model's code, and its version.
+    `seen` collects each tensor that a real list would share with the model's code, and its version.
     """
 
     __slots__ = ("__dict__", "seen")
@@ -85,7 +85,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch.stack": TensorList.stack,
     "torch.cat": TensorList.cat,
 }
-"""By the name that the generated code calls."""
+"""Replacements for functions that take a list, by the name that the generated code calls."""
 
 
 def call(name: str, plain: Callable[..., Any], items: Any, *args: Any, **kwargs: Any) -> Any:

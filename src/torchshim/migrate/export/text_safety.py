@@ -31,10 +31,11 @@ def require_plain_names(program: torch.export.ExportedProgram) -> None:
 
 
 def keep_text_out_of_code(program: torch.export.ExportedProgram) -> None:
-    """Torch pastes each string between quotes, with no escapes, and runs that as code.
+    """Stops torch from pasting an unsafe string argument, unescaped, into generated code.
 
-    It does so only for a program that holds its example. For any other it compares the arguments
-    directly, but then checks no condition on their sizes beyond a range.
+    Torch generates that code only for a program that holds its example, so this drops the example.
+    Torch then checks only ranges and equality of sizes, so a program with other conditions is
+    refused.
     """
     texts = _texts(program.example_inputs)
     if (text := next((x for x in texts if not x.isprintable() or {*x} & {*"'\"\\"}), None)) is None:

@@ -1,4 +1,4 @@
-"""Sees each of torch's functions that the model calls, inside torch's own layers too."""
+"""Intercepts each torch function that the model calls, also inside torch's own layers."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _is_transposed_at_any_length(x: torch.Tensor) -> bool:
 
 
 def _by_position(name: str, args: Any, kwargs: Any) -> tuple[Any, ...]:
-    """A recurrent layer has a second overload, whose `batch_sizes` are integers."""
+    """All arguments by position. An integer second argument selects the packed overload."""
     packet = getattr(torch.ops.aten, name)
     second = args[1] if len(args) > 1 else kwargs.get("batch_sizes")
     is_packed = isinstance(second, torch.Tensor) and not second.is_floating_point()
@@ -80,7 +80,7 @@ def _require_candidates(name: str, x: Any, dim: Any = None, *_: Any, **options: 
 
 
 def _into(function: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
-    """Torch would ask whether `out` must be resized, which values decide."""
+    """Handles `out=` without asking whether a data-dependent size needs `out` to be resized."""
     result = function(*args, **kwargs)
     if (result.dim(), result.dtype) != (out.dim(), out.dtype):
         return function(*args, out=out, **kwargs)
@@ -89,7 +89,7 @@ def _into(function: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
 
 
 class TorchCalls(TorchFunctionMode):
-    """`decide` answers what an operator asks about sizes that values decide, if it can."""
+    """Replaces calls that export gets wrong. `decide` answers data-dependent tests, if it can."""
 
     def __init__(
         self, aliases: Aliases, calls_autograd: bool, decide: Callable[[Any, Any], bool | None]
@@ -98,7 +98,7 @@ class TorchCalls(TorchFunctionMode):
         self._decide = decide
         self._aliases, self.recurrent = aliases, recurrent.Recurrent(calls_autograd)
         self.replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        """Each tensor whose `data` was set, with the tensor that stands for it since."""
+        """By `id`, each tensor whose `data` was set, and the tensor that now replaces it."""
 
     def current(self, value: Any) -> Any:
         """The value with the new data of its tensors. Its containers are new only if need be."""

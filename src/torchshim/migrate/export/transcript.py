@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 
 
 def _believed(number: Any, point: Point, may_be_fixed: bool = False) -> Any:
-    """What a program takes the number to be at `point`. None if it is computed from values."""
+    """The value that the program would use at `point`. None if the number is data-dependent."""
     if not isinstance(number, SYMBOLIC):
         return number
     expression, shapes = number.node.expr, number.node.shape_env
@@ -78,7 +78,7 @@ class Transcript:
             self._next = outer
 
     def departure(self, concrete: Transcript, point: Point) -> Entry | None:
-        """The first entry of a run at the sizes of `point` that this run does not foresee."""
+        """The first entry of `concrete`, a run at `point`, that differs from this symbolic run."""
         for key, actual in concrete._entries.items():
             general = self._entries.get(key)
             if general is None or len(general.numbers) != len(actual.numbers):

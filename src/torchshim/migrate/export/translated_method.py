@@ -38,7 +38,7 @@ from torchshim.migrate.export.run import Run
 
 
 def _share_tensors(model: torch.nn.Module, module: Instance) -> None:
-    """Gives `model` the very tensors of a view, which are those that the export follows."""
+    """Gives `model` the view's own tensors, not copies, because export tracks those."""
     for name, value in module.fields.items():
         holder, role = state.holder_of(model, name), module.cls.members[name].role
         found = [leaf for _, leaf in leaves(value)]
@@ -52,7 +52,7 @@ def _share_tensors(model: torch.nn.Module, module: Instance) -> None:
 
 
 def _replace_native_objects(model: torch.nn.Module) -> None:
-    """`torch.export` would fail on them even if nothing used them, and name no line."""
+    """Replaces objects of C++ classes, on which `torch.export` fails even if they are unused."""
 
     def replacement(leaf: Any) -> Any:
         return quantized.unpacked(leaf) if isinstance(leaf, torch.ScriptObject) else leaf
@@ -63,9 +63,9 @@ def _replace_native_objects(model: torch.nn.Module) -> None:
 
 
 class TranslatedMethod:
-    """`model` holds a copy of the module's tensors, and buffers for the state in `layouts`.
+    """One method as Python. `model` holds copies of the tensors, and buffers for `layouts`.
 
-    Without those it is for a view, and holds the tensors themselves.
+    `layouts` is None for a view inside another model. Then `model` holds the tensors themselves.
     """
 
     def __init__(self, module: Module, method: str, layouts: Layouts | None) -> None:
@@ -128,7 +128,7 @@ class TranslatedMethod:
         return map_leaves(lambda leaf: leaf.value if isinstance(leaf, enum.Enum) else leaf, result)
 
     def rehearsals(self) -> Rehearsals:
-        """Of the latest call."""
+        """The rehearsals for the latest call."""
 
         def start(arguments: dict[str, Any]) -> Run:
             bound = inspect.BoundArguments(self.signature, OrderedDict(arguments))

@@ -22,7 +22,7 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 class Watch:
-    """Made before a side is recorded, over all that it can reach.
+    """Detects a side's writes. Create it before recording, with all that the side can reach.
 
     With `keeps_histories`, autograd forgets the side's writes, as they are not in the outer graph.
     """
@@ -46,7 +46,7 @@ class Watch:
                 tensor.copy_(self._histories[id(tensor)])
 
     def written(self, reads: Sequence[Any], updated: Sequence[Any]) -> list[torch.Tensor]:
-        """Those of the side's `reads` that it has changed. `updated` shows in no version."""
+        """The `reads` that the side changed. `updated` lists writes that advance no version."""
         changed = [x for x in updated if isinstance(x, torch.Tensor)]
         for tensor, version, geometry in self._before:
             if version_of(tensor) != version:
@@ -61,7 +61,7 @@ class Watch:
 
 
 def require_apart(written: Sequence[torch.Tensor], reads: Sequence[Any]) -> None:
-    """A side's other views of a tensor would not see what it writes to its copy."""
+    """Refuses a side that writes to a tensor and reads another view, which would miss the write."""
     tensors = [x for x in reads if isinstance(x, torch.Tensor)]
     for target in written:
         memory = memory_of(target)
@@ -75,7 +75,7 @@ def require_apart(written: Sequence[torch.Tensor], reads: Sequence[Any]) -> None
 def copy_back(
     flag: torch.Tensor, targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor], then: Any
 ) -> None:
-    """`then` lists the targets of the first side."""
+    """Copies the cond's `values` into `targets`. `then` lists those that the first side wrote."""
     memories = list(map(memory_of, targets))
     for target, value, memory in zip(targets, values, memories, strict=True):
         if memories.count(memory) > 1:

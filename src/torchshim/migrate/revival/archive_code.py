@@ -73,7 +73,7 @@ def _starts(lines: Sequence[str]) -> list[int]:
 
 
 def replace_lines(records: Records, record: str, new: Sequence[str]) -> None:
-    """`new` has the text for each old line. Errors go on naming the lines of the author's code."""
+    """Replaces each line by its entry in `new`, and keeps the map to the original source valid."""
     if new == (old := lines_of(records, record)):
         return
     records[record] = "\n".join(new).encode("latin-1")

@@ -27,9 +27,9 @@ from torchshim.migrate.revival.quantized_layers import DECLARATION, retype_packe
 
 
 class Revival(NamedTuple):
-    """`replaced` names what had to go, and is empty if `module` is the archive as it stands.
+    """A module that this torch can run. `replaced` names what was rewritten, and may be empty.
 
-    `original` is the archive as it stands, if this torch can load that.
+    `original` is the unchanged archive, if this torch can load that.
     """
 
     module: Module
@@ -96,7 +96,7 @@ class _Rewriter:
         self.replaced.append("quantized layers from before torch 1.6")
         with _refusing(self.archive):
             retype_packed_weights(self.records)
-        self.notes.append("its quantized layers are older than torch 1.6, and may round otherwise")
+        self.notes.append("its quantized layers predate torch 1.6, and may round differently")
 
     def replace_calls(self, operators: list[str]) -> None:
         calls = [STRICTER_OPERATORS.get(name, name) for name in operators]
@@ -140,7 +140,7 @@ def revive_file(path: Path | IO[bytes], device: object = None) -> Revival:
 
 
 def revive_module(module: Module) -> Revival:
-    """For a module that has loaded. It stays as it is, and a revived one has its own tensors."""
+    """Like `revive`, for a loaded module, which is not changed. A rewrite copies its tensors."""
     operators = {f"aten::{name}" for name in REMOVED_OPERATORS}
     graphs = (module.method(name).inlined_graph for name in module.methods)
     kinds = {node.kind for graph in graphs for node in graph.all_nodes}

@@ -1,8 +1,8 @@
-"""What each old operator computed, as TorchScript in today's operators.
+"""The old operators, written in TorchScript with today's operators.
 
-`tests/fixtures/old-torch/` holds the results of the old operators, against which these are tested.
-None may use `div`, `full`, `gelu`, `linspace` or `logspace`, to which libtorch gives an older
-meaning throughout an old archive. Every function ends up in the user's `model.py` if it is called.
+They are tested against the old results in `tests/fixtures/old-torch/`. None may use `div`, `full`,
+`gelu`, `linspace` or `logspace`, because libtorch gives those their older meaning throughout an old
+archive. Each function that the model calls ends up in the user's `model.py`.
 """
 
 SOURCE = """\

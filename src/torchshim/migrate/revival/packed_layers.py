@@ -80,7 +80,7 @@ def _activated(result: str, low: str, high: str) -> str:
 
 
 def _as_function(kind: _Kind, given: str, arguments: Sequence[str]) -> str:
-    """The printer leaves out the last arguments where they are None."""
+    """The call as a plain operator. Archives omit trailing arguments that are None."""
     *operands, low, high = [*arguments, *["None"] * (kind.settings + 4 - len(arguments))]
     return _activated(kind.call.format(given, *operands), low, high)
 
@@ -97,7 +97,7 @@ class _Unpacker:
         self.constants = list(pickles.loads(records["constants.pkl"]))
         self.instances = pickles.instances_in(self.data)
         self.text = code.text_of(records)
-        # The printer numbers the variables that have no name.
+        # Archives call unnamed variables `_0`, `_1` and so on. New ones continue the count.
         last = max(map(int, re.findall(r"\b_(\d+)\b", self.text)), default=0)
         self.numbers = itertools.count(last + 1)
         self.weights: dict[tuple[Any, ...], Call] = {}
@@ -130,7 +130,7 @@ class _Unpacker:
         return Call(tensor.function, (copy, offset, size, stride, True, *rest))
 
     def layer_class(self, kind: _Kind, settings: Sequence[str], names: Sequence[str]) -> Global:
-        """It has the form of a traced layer, which the decompiler recognises."""
+        """Adds a class that looks like a traced layer, so that the decompiler recognises it."""
         module, name = kind.layer.split(".")
         qualifier = f"__torch__.torch.nn.modules.{module}.___torch_mangle_{{}}"
         cls = Global(qualifier.format(self.unused_record(code.record_of(qualifier))), name)
@@ -148,7 +148,7 @@ class _Unpacker:
         return cls
 
     def layer(self, kind: _Kind, contexts: list[Instance], folder: str, settings: list[str]) -> str:
-        """The attribute under which each owner has a layer for its context, made at first use."""
+        """Gives each owner a layer for its packed weight, once. Returns the attribute's name."""
 
         def place(tensor: Call | None) -> tuple[Any, ...] | None:
             if tensor is None:
@@ -190,7 +190,7 @@ class _Unpacker:
         return found if all(isinstance(each, Instance) for each in found) else []
 
     def contexts(self, expression: str) -> tuple[list[Instance], str]:
-        """The packed weights that it gives for the owners, and the folder of their tensors."""
+        """The expression's packed weight for each owner, and the folder of their tensors."""
         found, folder = self.objects(expression), "data"
         if constant := re.fullmatch(r"CONSTANTS\.c(\d+)", expression):
             found = [self.constants[int(constant[1])]] * len(self.owners)

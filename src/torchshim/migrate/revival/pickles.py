@@ -150,12 +150,12 @@ def _written(value: Any, memo: dict[int, int]) -> Iterator[bytes]:
 
 
 def dumps(value: Any) -> bytes:
-    """What is one object in the tree is one object again when libtorch reads it."""
+    """Pickles a tree. An object that occurs twice is still one object when libtorch reads it."""
     return b"".join([pickle.PROTO, b"\x02", *_written(value, {}), pickle.STOP])
 
 
 def instances_in(root: Any) -> list[Instance]:
-    """Each one once."""
+    """Each `Instance` in the tree, listed once."""
     found: dict[int, Any] = {}
     pending = [root]
     while pending:

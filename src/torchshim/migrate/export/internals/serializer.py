@@ -1,4 +1,4 @@
-"""What torch's serializer of programs needs changed, in it or in the program."""
+"""Works around the limits of `torch.export.save`, by patching it or editing the program."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch import fx
 def saving_without_copies() -> Iterator[None]:
     """Makes `torch.export.save` write each weight from its own memory, and not copy it twice.
 
-    This holds for the whole process meanwhile.
+    The patch affects the whole process until the block ends.
     """
     from unittest.mock import patch
 
@@ -96,10 +96,10 @@ def make_rounding_savable(program: torch.export.ExportedProgram) -> None:
 
 
 def with_savable_named_tuples(value: Any) -> Any:
-    """A result whose named tuples come out of an exported program with their fields.
+    """Wraps the named tuples in a result, so that the program returns them and can be saved.
 
-    Torch saves no program that gives a named tuple unless its class is registered, and loads it
-    only where it is registered again. These are saved as plain tuples.
+    Torch saves and loads a named tuple only if its class is registered in that process. The wrapped
+    ones are saved as plain tuples.
     """
     if isinstance(value, dict):
         return {key: with_savable_named_tuples(item) for key, item in value.items()}

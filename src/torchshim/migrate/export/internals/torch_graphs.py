@@ -21,7 +21,7 @@ def decomposition_of(operator: Any) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def recording_below_autograd() -> Iterator[None]:
-    """Makes the export under way record operators as autograd hands them on, in the same graph."""
+    """Makes the current export record operators below autograd, including a backward pass."""
     from unittest.mock import patch
 
     from torch._decomp import core_aten_decompositions
@@ -110,7 +110,8 @@ def cond_of_graphs(flag: Any, graphs: Any, outputs: Any, operands: list[Any]) ->
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
     cond = torch.ops.higher_order.cond
-    # It has no kernel for the key of our private generator, under which a program is checked.
+    # Programs are checked under our private random generator, which uses this dispatch key. cond
+    # has no kernel for it.
     cond.fallthrough(torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode"))
     fake_mode: Any = torch._guards.detect_fake_mode([flag, *outputs[0]])
     with proxy_tensor.disable_proxy_modes_tracing():

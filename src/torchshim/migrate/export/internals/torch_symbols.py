@@ -10,12 +10,12 @@ import torch
 
 
 def has_known_values(tensor: Any) -> bool:
-    """Whether a tensor under `torch.export` is a constant, and no stand-in for any values."""
+    """Whether `torch.export` knows the tensor's values, because it is a constant."""
     return getattr(tensor, "constant", None) is not None
 
 
 def forget_values(tensor: Any) -> None:
-    """Makes a constant under `torch.export`, and each view of it, a stand-in for any values."""
+    """Makes `torch.export` treat a constant tensor, and each view of it, as unknown."""
     if has_known_values(tensor):
         tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
 
@@ -31,7 +31,7 @@ def expect(condition: Any) -> None:
 
 
 def example_and_bound(size: Any) -> tuple[int, int | None]:
-    """A symbolic size in the example, or 0 if values decide it, and its upper bound if any."""
+    """A size's value in the example (0 if it is data-dependent), and its upper bound if any."""
     shapes, expression = size.node.shape_env, size.node.expr
     example, upper = expression.subs(example_values(shapes)), shapes.bound_sympy(expression).upper
     return int(example) if example.is_Integer else 0, int(upper) if upper < 2**31 else None
@@ -64,9 +64,9 @@ def as_function(expression: Any, symbols: list[Any]) -> Callable[..., Any]:
 
 
 def knowing_small_constants() -> Any:
-    """A context in which export follows the values of a tensor such as `torch.tensor(x.shape)`.
+    """A context in which export knows the values of a tensor such as `torch.tensor(x.shape)`.
 
-    Torch does so only for a single value. This holds for the whole process meanwhile.
+    By default torch does so only for one element. The patch affects the whole process.
     """
     from unittest.mock import patch
 
@@ -76,7 +76,7 @@ def knowing_small_constants() -> Any:
 
 
 def ignoring_sizes_of_one(ignores: bool) -> Any:
-    """A context in which export never asks whether a dynamic size is 1, but takes it not to be."""
+    """A context in which export, if `ignores`, assumes without a guard that no size is 1."""
     from torch.fx.experimental import _config
 
     return _config.patch(backed_size_oblivious=ignores)  # type: ignore[attr-defined]
@@ -101,16 +101,16 @@ def new_fake_mode() -> Iterator[None]:
 
 
 def symbols_so_far() -> dict[Any, Any]:
-    """Its keys are the symbols of the export under way, in order, and it goes on growing."""
+    """A live dict whose keys are the symbols of the current export, in order of creation."""
     mode: Any = torch._guards.detect_fake_mode()
     return mode.shape_env.var_to_range if mode and mode.shape_env else {}
 
 
 @contextlib.contextmanager
 def assuming(decide: Callable[[Any, Any], bool | None]) -> Iterator[None]:
-    """Asks `decide(expression, shape_env)` where torch would fail on what only values decide.
+    """Asks `decide(expression, shape_env)` where torch would fail on a data-dependent condition.
 
-    The program checks each answer when it runs. With None, torch fails as before.
+    The program checks each answer when it runs. If the answer is None, torch fails as usual.
     """
     import sympy
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode

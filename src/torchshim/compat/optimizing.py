@@ -7,7 +7,7 @@ from typing import Any
 from torchshim._common.torch_internals import is_nn_module
 from torchshim.errors import TorchShimError
 from torchshim.jit.module import Module
-from torchshim.jit.optimizing import frozen, swap_fusion_strategy, tuned
+from torchshim.jit.optimizing import frozen, keep_tuned_copy, swap_fusion_strategy
 from torchshim.jit.sharing import native_module
 
 
@@ -52,7 +52,7 @@ def optimize_for_inference(mod: Any, other_methods: list[str] | None = None) -> 
         module = frozen(module.eval(), other_methods, True)
     view: Any = module.to_torch()
     if not module.type.attributes:  # the tuned copy could not share an attribute with the module
-        view._torchshim_module._tuned = tuned(module)
+        keep_tuned_copy(view._torchshim_module)
     return view
 
 

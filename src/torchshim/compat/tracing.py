@@ -11,7 +11,7 @@ from torchshim._common.torch_internals import is_nn_module
 from torchshim.jit.module import Module
 from torchshim.jit.sharing import native_module
 from torchshim.tracing.arguments import Arguments
-from torchshim.tracing.trace import model_of
+from torchshim.tracing.traced_call import model_of
 
 
 class _Job(NamedTuple):

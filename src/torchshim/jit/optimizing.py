@@ -20,9 +20,18 @@ def frozen(module: Module, preserved: Iterable[str] | None, optimize_numerics: b
     return take_typed(lib.ts_module_freeze(module._ptr, names, bool(optimize_numerics)))
 
 
-def tuned(module: Module) -> Module:
-    """A copy of a frozen module, with operators for this machine. Its archive would not load."""
-    return take_typed(lib.ts_module_tune(module._ptr))
+def keep_tuned_copy(module: Module) -> None:
+    """Gives a frozen module a copy with operators for this machine. The copy cannot be saved."""
+    module._tuned = take_typed(lib.ts_module_tune(module._ptr))
+
+
+def drop_tuned_copy(module: Module) -> None:
+    module._tuned = None
+
+
+def fastest_form(module: Module) -> Module:
+    """The module's tuned copy if it has one, or else the module."""
+    return module if module._tuned is None else module._tuned
 
 
 def swap_fusion_strategy(strategy: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:

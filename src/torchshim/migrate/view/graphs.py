@@ -16,6 +16,7 @@ from torchshim._common.argument_checks import wrong_type
 from torchshim.jit.ir import Block, Graph, Node, Use, Value
 from torchshim.jit.module import Module
 from torchshim.jit.objects import Method
+from torchshim.jit.optimizing import drop_tuned_copy
 from torchshim.migrate.torch_internals import script_type
 from torchshim.tensor import Tensor
 
@@ -188,7 +189,7 @@ class NodeView(_WithValues, Node):
         output.constant = value
         if self._origin is not None:
             self._origin.method.set_constant(self._origin.positions[self], value)
-            self._origin.module._tuned = None  # the tuned copy still has the old constant
+            drop_tuned_copy(self._origin.module)  # it still has the old constant
         return self
 
     i_ = f_ = s_ = _set

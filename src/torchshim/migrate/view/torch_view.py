@@ -18,6 +18,7 @@ from torchshim._common.trees import leaves
 from torchshim._workarounds import script_modules
 from torchshim.errors import RaisedByScript, TorchError
 from torchshim.jit.activation import activated_state
+from torchshim.jit.optimizing import fastest_form
 from torchshim.jit.sharing import as_script_module
 from torchshim.jit.tracing_state import TracingState
 from torchshim.migrate.copies import deep_copy, held_tensors, tensor_attributes
@@ -100,7 +101,7 @@ class TorchView(torch.nn.Module):
             return call_while_exporting(self._torchshim_module, name, args, kwargs)
         module = self._torchshim_module
         if not is_tracing():
-            module = module if module._tuned is None else module._tuned
+            module = fastest_form(module)
         elif TracingState.current() is not activated_state():  # the trace is torch's own
             theirs = as_script_module(module)
             return (theirs if hooks else getattr(theirs, name))(*args, **kwargs)

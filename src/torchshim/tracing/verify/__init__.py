@@ -10,8 +10,8 @@ from torchshim.errors import TraceError
 from torchshim.jit.sharing import compiled_module
 from torchshim.jit.tracing_state import TracingState
 from torchshim.tracing.arguments import Arguments
-from torchshim.tracing.trace import require_traceable
 from torchshim.tracing.trace_finding import TraceFinding
+from torchshim.tracing.traced_call import require_traceable
 
 _ASPECTS = ("values", "sizes", "dtypes", "ranks")
 

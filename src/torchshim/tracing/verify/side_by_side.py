@@ -13,8 +13,8 @@ from torchshim.jit.module import Module
 from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.comparison import Comparison, Mismatch
 from torchshim.tracing.random_replay import SEEDS_ITSELF, RandomReplay
-from torchshim.tracing.trace import model_of, record
 from torchshim.tracing.trace_finding import TraceFinding
+from torchshim.tracing.traced_call import model_of, record
 from torchshim.tracing.tracing_session import TracingSession
 from torchshim.tracing.verify.coverage import Coverage
 from torchshim.tracing.verify.device_asserts import call_without_asserts, uses_accelerator

@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import sys
+import threading
 from collections.abc import Mapping
 
 import numpy as np
@@ -20,6 +22,11 @@ def plain(batch):
     if isinstance(batch, Mapping):
         return type(batch), [(key, plain(value)) for key, value in batch.items()]
     return (type(batch), list(map(plain, batch))) if isinstance(batch, (list, tuple)) else batch
+
+
+def is_loop_waiting():
+    """Whether the main thread is asking a loader's workers for a batch."""
+    return sys._current_frames()[threading.main_thread().ident].f_code.co_name == "_fetch"
 
 
 class PythonRows(data.Dataset):

@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import contextlib
 import faulthandler
 import gc
 import importlib.util
@@ -39,7 +40,8 @@ def run_isolated(path, name, arguments, pipe):
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         getattr(module, name)(**arguments)
-        gc.collect()
+        with contextlib.suppress(AssertionError):
+            wait_until(nothing_is_held)
         assert torchshim.live_handles() == {}, torchshim.live_handles()
     except BaseException:
         pipe.send(traceback.format_exc())
@@ -105,6 +107,12 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition did not come true within a minute"
         time.sleep(0.01)
+
+
+def nothing_is_held():
+    """A worker that outlives its loader holds parts of it until its batch ends."""
+    gc.collect()
+    return not torchshim.live_handles()
 
 
 def stock(name):

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -32,4 +31,4 @@ for step, (rows, mask) in enumerate(loader):
         path.write_text(json.dumps({"loader": loader.state_dict(), "rows": seen}))
     dist.barrier()
 dist.destroy_process_group()
-time.sleep(0.3)  # torch aborts if gloo's threads are still freeing tensors when Python exits
+os._exit(0)  # torch aborts if gloo's threads are still freeing tensors when Python exits

@@ -2,9 +2,9 @@
 
 import functools
 import itertools
+import multiprocessing
 import os
 import pickle
-import time
 import types
 
 import pytest
@@ -182,19 +182,22 @@ def test_resuming_takes_no_longer_late_in_a_long_pass(dataset, monkeypatch):
     assert len(draws) == 1
 
 
-class SlowFirstRow(PythonRows):
-    def __getitem__(self, row):
-        time.sleep(0.5 * (row == 0))
-        return row
-
-
 @pytest.mark.isolated
 def test_unordered_workers_lose_no_row():
+    overtaken = multiprocessing.get_context("fork").Event()
+
+    class SlowFirstRow(PythonRows):
+        def __getitem__(self, row):
+            assert row or overtaken.wait(60)
+            return row
+
     options = dict(num_workers=2, in_order=False, multiprocessing_context="fork")
     loader = ts.DataLoader(SlowFirstRow(30), 2, **options)
     seen = list(itertools.islice(batches := iter(loader), 5))
+    state = loader.state_dict()
+    overtaken.set()
     for resumed in (ts.DataLoader(SlowFirstRow(30), 2, **each) for each in (options, {})):
-        resumed.load_state_dict(loader.state_dict())
+        resumed.load_state_dict(state)
         assert sorted(torch.cat([*seen, *resumed]).tolist()) == list(range(30))
     assert len(list(batches)) == 10
 

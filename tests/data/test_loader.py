@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import signal
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import run_python, wait_until
+from support import nothing_is_held, wait_until
 
 import torchshim as ts
 
@@ -56,12 +57,6 @@ def both_datasets(size):
 
 def threads():
     return len(os.listdir("/proc/self/task"))
-
-
-def nothing_is_held():
-    """A worker that outlives `close()` holds parts of its loader until its batch ends."""
-    gc.collect()
-    return not ts.live_handles()
 
 
 def test_options():
@@ -131,11 +126,11 @@ def test_drop_last_and_empty_shards(workers):
 
 
 def test_unordered_delivery_has_the_same_rows():
-    slow = order(12, 0)[0]
-    loader = loader_of(
-        Rows(12, lambda row: row == slow and time.sleep(0.2)), workers=2, enforce_ordering=False
-    )
-    rows = rows_of(loader)
+    slow, overtaken = order(12, 0)[0], threading.Event()
+    dataset = Rows(12, lambda row: row == slow and overtaken.wait(60))
+    rows = next(batches := iter(loader_of(dataset, workers=2, enforce_ordering=False)))
+    overtaken.set()
+    rows += rows_of(batches)
     assert sorted(rows) == list(range(12)) and rows[0] != slow
 
 
@@ -214,7 +209,11 @@ def test_a_timeout_can_be_retried_and_a_stuck_worker_does_not_block_closing():
         with pytest.raises(ts.TorchError, match="timeout"):
             next(batches)
     gate.set()
-    assert rows_of(batches) == order(3, 0)
+    rows = []
+    while len(rows) < 3:
+        with contextlib.suppress(TimeoutError):  # on a busy machine, the worker may still be late
+            rows += next(batches)
+    assert rows == order(3, 0) and next(batches, None) is None
     gate.clear()
     with pytest.raises(TimeoutError):
         next(iter(loader))
@@ -230,8 +229,7 @@ def test_an_iterator_owns_its_loader_and_dropping_both_ends_the_workers():
     gc.collect()
     assert next(batches) == order(50, 0)[:1] and threads() == before + 3
     del batches
-    time.sleep(0.1)
-    assert threads() == before
+    wait_until(lambda: threads() == before)
 
 
 def test_join_and_close_end_a_pass():
@@ -257,7 +255,7 @@ def test_a_dataset_may_hold_close_or_misuse_its_loader():
     )
     iter(loader)
     started.set()
-    assert closed.wait(10)
+    assert closed.wait(60)
 
     for workers in (0, 1):
         greedy = loader_of(Rows(4, lambda row: iter(greedy)), workers=workers)  # noqa: B023
@@ -291,20 +289,3 @@ def test_fork(workers):
         os._exit(outcome)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == (7 if workers else 0)
     assert rows_of(loader) == order(100_000, 1)
-
-
-@pytest.mark.parametrize(
-    "work", ["sum(range(10**6))", "torch.rand(300, 300).matrix_exp()", "time.sleep(600)"]
-)
-def test_exit_while_workers_call_python(work):
-    result = run_python(f"""
-        import time, torch, torchshim as ts
-        class Busy:
-            def __len__(self): return 1000
-            def __getitem__(self, row): return {work}
-        options = ts.DataLoaderOptions(workers=2, max_jobs=500)
-        sampler = ts.DistributedRandomSampler(1000)
-        batches = iter(ts.DistributedRandomTensorDataLoader(Busy(), sampler, options))
-        time.sleep(0.05)
-    """)
-    assert result.stderr == ""

@@ -1,12 +1,13 @@
 """Subclasses, interruptions and other uses that the loader was not made for."""
 
 import signal
-import time
+import threading
 
 import numpy as np
 import pytest
 import torch
-from support import run_python
+from loading import is_loop_waiting
+from support import wait_until
 
 import torchshim as ts
 
@@ -110,11 +111,14 @@ def test_the_mask_does_not_take_examples_for_columns():
 
 
 def test_a_worker_cannot_take_batches_from_its_own_pass():
+    started = threading.Event()
+
     def collate(rows):
-        time.sleep(0.1)
+        started.wait()
         return next(batches)
 
     batches = iter(ts.make_data_loader(range(1), 1, workers=1, collate_fn=collate))
+    started.set()
     with pytest.raises(ValueError, match="cannot use the loader"):
         next(batches)
 
@@ -126,7 +130,7 @@ def test_a_pass_goes_on_after_ctrl_c_with_the_same_batch(workers):
     def collate(rows):
         if rows[0] not in interrupted:
             interrupted.add(rows[0])
-            time.sleep(0.1)  # until the loop waits for this batch
+            wait_until(lambda: not workers or is_loop_waiting())
             signal.raise_signal(signal.SIGINT)
         return rows
 
@@ -143,15 +147,3 @@ def test_a_pass_goes_on_after_ctrl_c_with_the_same_batch(workers):
         except KeyboardInterrupt:
             interruptions += 1
     assert seen == [[0, 1], [2, 3], [4, 5]] and interruptions > 0
-
-
-def test_exit_while_a_long_batch_runs_torch_operators():
-    result = run_python("""
-        import time, torch, torchshim as ts
-        def collate(rows):
-            while True:
-                torch.ones(200, 200) @ torch.ones(200, 200)
-        batches = iter(ts.make_data_loader(range(4), 1, workers=1, collate_fn=collate))
-        time.sleep(0.1)
-    """)
-    assert result.stderr == ""

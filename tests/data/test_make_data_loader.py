@@ -3,12 +3,12 @@ import itertools
 import os
 import signal
 import threading
-import time
 
 import numpy as np
 import pytest
 import torch
-from support import resident_mib
+from loading import is_loop_waiting
+from support import resident_mib, wait_until
 from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
@@ -170,13 +170,17 @@ def test_ctrl_c_interrupts_a_waiting_loop():
     gate = threading.Event()
     loader = ts.make_data_loader(range(4), 1, workers=1, collate_fn=lambda rows: gate.wait(60))
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    def interrupt():
+        wait_until(is_loop_waiting)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         list(loader)
     assert loader.state_dict()["position"] == 0
     gate.set()
     assert list(loader) == [True] * 4
-    time.sleep(0.1)
 
 
 def test_tqdm():

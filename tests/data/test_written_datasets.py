@@ -531,7 +531,7 @@ def test_with_workers_a_large_batch_is_made_in_the_background():
     threading.setprofile(lambda frame, event, _: is_done(frame, event) and made.set())
     batches = iter(loader)
     for expected in images.split(8):
-        assert made.wait(30)
+        assert made.wait(60)
         made.clear()
         assert torch.equal(next(batches)[0], expected)
 

@@ -1,4 +1,4 @@
-"""Threads, forks and exits. The loader's own cases are in data/test_loader.py."""
+"""Threads and forks. The loader's own cases are in data/test_loader.py."""
 
 import contextlib
 import copy
@@ -156,34 +156,11 @@ def test_an_endless_loop_blocks_neither_other_threads_nor_the_exit():
           return (%trips)''')
         plan = ts.ExecutionPlan(graph)
         (stuck := threading.Thread(target=plan, args=(2**63 - 1, True), daemon=True)).start()
-        time.sleep(0.1)
+        while time.clock_gettime(time.pthread_getcpuclockid(stuck.ident)) < 0.1:
+            time.sleep(0.01)
         print(plan(3, True), stuck.is_alive())
     """
     assert run_python(code).stdout == "3 True\n"
-
-
-@pytest.mark.parametrize(
-    "ending",
-    [
-        "s = ts.TracingSession().__enter__(); y = Custom.apply(s.input(x))",
-        "threading.Thread(target=trace_and_wait, daemon=True).start()",
-        "m = ts.trace(lambda x: Custom.apply(x), x); a = m(x).numpy(); c = a.__dlpack__()",
-        "i = iter(ts.make_data_loader(ts.TensorDataset(x.repeat(10**6)), 2, workers=3))",
-    ],
-)
-def test_a_clean_exit(ending):
-    code = """
-        import sys, threading, time, torch, torchshim as ts
-        class Custom(torch.autograd.Function):
-            forward = staticmethod(lambda ctx, x: x * 2)
-        def trace_and_wait():
-            with ts.TracingSession():
-                time.sleep(99)
-        x = torch.ones(2)
-        exec(sys.argv[1])
-        time.sleep(0.1)
-    """
-    assert run_python(code, ending).stderr == ""
 
 
 class Parent(torch.nn.Module):

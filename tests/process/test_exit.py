@@ -1,7 +1,8 @@
-"""Exit functions, whenever they were registered."""
+"""Python exits cleanly, whatever is still open or running, and exit functions can use torchshim."""
 
 import pytest
 from support import run_python
+from warm import warm_python
 
 
 @pytest.mark.parametrize("before", ["", "epoch()", "kept = iter(loader()); next(kept)"])
@@ -34,5 +35,59 @@ def test_workers_that_an_exit_function_leaves_busy_are_stopped():
             batches = iter(ts.make_data_loader(Slow(), 2, workers=2))
             print(len(next(batches)))
     """
-    result = run_python(code)
+    result = run_python(code, python=warm_python())
     assert (result.stdout, result.stderr) == ("2\n", "")
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "sum(range(10**6))",
+        "torch.rand(300, 300).matrix_exp()",
+        "while True: torch.ones(200, 200) @ torch.ones(200, 200)",
+        "time.sleep(600)",
+    ],
+)
+def test_exit_while_workers_call_python(work):
+    code = """
+        import sys, threading, time, torch, torchshim as ts
+        from torchshim.data import shutdown
+        class Busy:
+            def __len__(self):
+                return 1000
+            def __getitem__(self, row):
+                started.set()
+                exec(sys.argv[1])
+                return row
+        started, options = threading.Event(), ts.DataLoaderOptions(workers=2, max_jobs=500)
+        sampler = ts.DistributedRandomSampler(1000)
+        batches = iter(ts.DistributedRandomTensorDataLoader(Busy(), sampler, options))
+        started.wait()
+        if "sleep" in sys.argv[1]:  # no wait is long enough for it, so a short one tests the same
+            shutdown._EXIT_WAIT_MS //= 30
+    """
+    assert run_python(code, work, python=warm_python()).stderr == ""
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "s = ts.TracingSession().__enter__(); y = Custom.apply(s.input(x))",
+        "threading.Thread(target=trace_and_wait, daemon=True).start(); tracing.wait()",
+        "m = ts.trace(lambda x: Custom.apply(x), x); a = m(x).numpy(); c = a.__dlpack__()",
+        "next(i := iter(ts.make_data_loader(ts.TensorDataset(x.repeat(10**6)), 2, workers=3)))",
+    ],
+)
+def test_a_clean_exit(ending):
+    code = """
+        import sys, threading, time, torch, torchshim as ts
+        class Custom(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 2)
+        def trace_and_wait():
+            with ts.TracingSession():
+                tracing.set()
+                time.sleep(600)
+        x, tracing = torch.ones(2), threading.Event()
+        exec(sys.argv[1])
+    """
+    assert run_python(code, ending, python=warm_python()).stderr == ""

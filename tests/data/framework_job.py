@@ -28,6 +28,9 @@ FOLDER, IS_FIRST = Path(sys.argv[1]), sys.argv[2] == "first"
 RANK = int(os.environ["RANK"])
 LOADERS = {"torch": data.DataLoader, "ours": ts.DataLoader}
 DATASET = data.StackDataset(rows=data.Subset(torch.arange(100), range(90)))
+# The steps from which the second run resumes each job.
+RESUMED = {f"lightning-{kind}": [4, 6, 9] for kind in ("ours", "bound", "noisy")}
+RESUMED["trainer-ours"] = [4, 8]
 results, python_reads = {}, []
 stock_fetch = data._utils.fetch._MapDatasetFetcher.fetch
 data._utils.fetch._MapDatasetFetcher.fetch = lambda *given: (
@@ -80,7 +83,8 @@ def record(name, run, *arguments):
 
 
 def under_lightning(name, make_loader, step=None):
-    """Six steps are an epoch."""
+    """Six steps are an epoch. Only the first run of a job in RESUMED saves checkpoints."""
+    saves = name in RESUMED and not step
     saving = ModelCheckpoint(FOLDER / name, "{step}", every_n_train_steps=1, save_top_k=-1)
     quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
     trainer = lightning.Trainer(
@@ -88,8 +92,8 @@ def under_lightning(name, make_loader, step=None):
         devices=2,
         strategy="ddp",
         max_steps=18,
-        callbacks=[] if step else [saving],
-        enable_checkpointing=not step,
+        callbacks=[saving] if saves else [],
+        enable_checkpointing=saves,
         **quiet,
     )
     trainer.fit(
@@ -125,7 +129,7 @@ def under_trainer(name, make_loader, step=None):
         use_cpu=True,
         num_train_epochs=2,
         save_steps=4,
-        save_strategy="no" if step else "steps",
+        save_strategy="steps" if name in RESUMED and not step else "no",
         disable_tqdm=True,
     )
     checkpoint = step and str(FOLDER / name / f"checkpoint-{step}")
@@ -224,7 +228,7 @@ dist.init_process_group("gloo")
 
 makers = {kind: lambda cls=cls: cls(DATASET, 8, shuffle=True) for kind, cls in LOADERS.items()}
 for kind, make in {**makers, "bound": lambda: early, "noisy": seeded_by_rank}.items():
-    for step in [None] if IS_FIRST else [4, 6, 9]:
+    for step in [None] if IS_FIRST else RESUMED.get(f"lightning-{kind}", []):
         record(f"lightning {kind} {step}", under_lightning, f"lightning-{kind}", make, step)
 if IS_FIRST:
     for kind, cls in LOADERS.items():
@@ -234,7 +238,7 @@ if IS_FIRST:
         record(f"{name} bound", run, ts.make_data_loader(DATASET, 8))
     record("skipping bound", under_accelerate, ts.make_data_loader(DATASET, 8), 2)
 for kind, make in makers.items():
-    for step in [None] if IS_FIRST else [4, 8]:
+    for step in [None] if IS_FIRST else RESUMED.get(f"trainer-{kind}", []):
         record(f"trainer {kind} {step}", under_trainer, f"trainer-{kind}", make, step)
 for kind, cls in LOADERS.items() if IS_FIRST else ():
     make = functools.partial(cls, Written(), 8, shuffle=True)

@@ -47,14 +47,14 @@ TRIED = []
 
 
 class Training(lightning.LightningModule):
-    def __init__(self, name):
+    def __init__(self, name, chosen):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(()))
         self.name, self.saved, self.batches, self.validations = name, [], [], 0
-        self.validated_before = {}
+        self.validated_before, self.chosen, self.moments = {}, chosen, itertools.count()
 
     def save(self, moment):
-        if self.name and self.current_epoch < 2:
+        if self.current_epoch < 2 and next(self.moments) in self.chosen:
             self.trainer.save_checkpoint(path := f"{self.name}-{len(self.saved)}.ckpt")
             self.saved.append((path, moment, len(self.batches)))
             self.validated_before[path] = self.validations
@@ -82,13 +82,13 @@ class Training(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
-def fit(loader, validates, limits, path=None, name=None):
+def fit(loader, validates, limits, path=None, name=None, chosen=()):
     quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
     trainer = lightning.Trainer(
         accelerator="cpu", enable_checkpointing=False, num_sanity_val_steps=0, **quiet, **limits
     )
     validation = [torch.ones(1)] if validates else None
-    trainer.fit(model := Training(name), loader, validation, ckpt_path=path)
+    trainer.fit(model := Training(name, chosen), loader, validation, ckpt_path=path)
     rate = trainer.optimizers[0].param_groups[0]["lr"]
     return model, (trainer.global_step, model.validations, rate)
 
@@ -96,12 +96,12 @@ def fit(loader, validates, limits, path=None, name=None):
 def faults(kind, validates, limits, chosen):
     make = LOADERS[kind]
     seed_all(0)
-    whole, expected = fit(make(ts.DataLoader), validates, limits, name="ours")
+    whole, expected = fit(make(ts.DataLoader), validates, limits, name="ours", chosen=chosen)
     seed_all(0)
-    theirs, _ = fit(make(data.DataLoader), validates, limits, name="torch")
+    theirs, _ = fit(make(data.DataLoader), validates, limits, name="torch", chosen=chosen)
     if kind != "bound" and theirs.batches != whole.batches:
         yield ("not torch's batches",)
-    for path, moment, done in (each for each in whole.saved if next(chosen)):
+    for path, moment, done in whole.saved:
         TRIED.append(path)
         seed_all(1)
         resumed, outcome = fit(make(ts.DataLoader), validates, limits, path)
@@ -122,8 +122,8 @@ def faults(kind, validates, limits, chosen):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    chosen = itertools.cycle([True] + [False] * (int(sys.argv[1]) - 1))
-    for case in itertools.product(LOADERS, (True, False), LIMITS):
-        for fault in faults(*case, chosen):
+    step = int(sys.argv[1])
+    for number, case in enumerate(itertools.product(LOADERS, (True, False), LIMITS)):
+        for fault in faults(*case, chosen=range(number % step, sys.maxsize, step)):
             print(*case, *fault)
     print("tried", len(TRIED))

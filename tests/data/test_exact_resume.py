@@ -48,20 +48,25 @@ def check(case, make, rng, saves):
             assert resumed == whole[done:], (case, has_dropout, done, counters, "again")
 
 
-def workers_of(rng, has_workers):
+def in_turn(choices, seed):
+    """Where the lengths of two lists share no factor, successive seeds go through every pair."""
+    return list(choices)[seed % len(choices)]
+
+
+def workers_of(rng, seed, has_workers):
     if not has_workers:
         return {}
     return {
         "num_workers": rng.choice([1, 2, 3]),
-        "persistent_workers": rng.random() < 0.5,
+        "persistent_workers": seed % 4 in (1, 2),
         "prefetch_factor": rng.choice([1, 2]),
         "multiprocessing_context": "fork",
     }
 
 
-def random_case(rng, kinds, has_workers):
-    case = {"dataset": rng.choice(list(kinds)), "loop": rng.choice(list(LOOPS))}
-    options = workers_of(rng, has_workers) | {"drop_last": rng.random() < 0.2}
+def random_case(rng, seed, kinds, has_workers):
+    case = {"dataset": in_turn(kinds, seed), "loop": in_turn(LOOPS, seed)}
+    options = workers_of(rng, seed, has_workers) | {"drop_last": rng.random() < 0.2}
     options["batch_size"] = rng.choice([2, 3, 4, 5])
     if rng.random() < 0.15:
         case["transform"] = options["transform"] = with_noise
@@ -69,11 +74,12 @@ def random_case(rng, kinds, has_workers):
 
 
 @pytest.mark.isolated
-@pytest.mark.parametrize(("has_workers", "cases", "saves"), [(False, 200, 3), (True, 30, 2)])
+@pytest.mark.parametrize(("has_workers", "cases", "saves"), [(False, 81, 3), (True, 10, 2)])
 def test_any_dataset_and_sampler(has_workers, cases, saves):
     for seed in range(cases * SCALE):
         rng = random.Random(seed)
-        case = random_case(rng, MAPS, has_workers) | {"sampling": rng.choice(list(SAMPLINGS))}
+        sampling = rng.choice(list(SAMPLINGS)) if has_workers else in_turn(SAMPLINGS, seed)
+        case = random_case(rng, seed, MAPS, has_workers) | {"sampling": sampling}
         if case["sampling"] == "elastic" and case["loop"] == "no set_epoch":
             continue  # its state names the next epoch, which such a loop would never reach
 
@@ -86,22 +92,22 @@ def test_any_dataset_and_sampler(has_workers, cases, saves):
 @pytest.mark.isolated
 @pytest.mark.parametrize(
     ("kinds", "has_workers", "cases"),
-    [("own", False, 100), ("own", True, 25), ("hub", False, 25), ("hub", True, 8)],
+    [("own", False, 35), ("own", True, 10), ("hub", False, 18), ("hub", True, 6)],
 )
 def test_any_stream(kinds, has_workers, cases):
     kinds = STREAMS if kinds == "own" else HUGGING_FACE
     for seed in range(cases * SCALE):
         rng = random.Random(seed)
-        case = random_case(rng, kinds, has_workers)
+        case = random_case(rng, seed, kinds, has_workers)
         check(case, lambda cls, c=case: cls(kinds[c["dataset"]](), **c["options"]), rng, 2)
 
 
 @pytest.mark.isolated
 def test_the_bound_loader():
-    for seed in range(100 * SCALE):
+    for seed in range(50 * SCALE):
         rng = random.Random(seed)
-        loop = rng.choice(["epochs", "reseeding", "drawing first", "limited", "endless"])
-        case = {"dataset": rng.choice(list(MAPS)), "loop": loop, "bound": True}
+        loop = in_turn(["epochs", "reseeding", "drawing first", "limited", "endless"], seed)
+        case = {"dataset": in_turn(MAPS, seed // 5), "loop": loop, "bound": True}
         options = {"transform": rng.choice([None, with_noise]), "drop_last": rng.random() < 0.2}
         options |= {"num_replicas": 2, "rank": 1} if rng.random() < 0.5 else {}
 

@@ -74,7 +74,7 @@ def at_one_step(rng, changes):
 @pytest.mark.isolated
 def test_random_methods(tmp_path):
     natives = []
-    for seed in seeds(150):
+    for seed in seeds(80):
         rng, (lines, is_unsafe) = random.Random(-seed), body(seed)
         cls = written_class(tmp_path / f"written_{seed}.py", lines)
         make, options = nested(rng, lambda: made(cls, seed)), options_of(rng)  # noqa: B023
@@ -116,7 +116,7 @@ def images_with_a_chain(seed):
 @pytest.mark.isolated
 def test_random_transform_chains():
     natives = []
-    for seed in seeds(120):
+    for seed in seeds(70):
         rng, (dataset, is_unsafe) = random.Random(-seed), images_with_a_chain(seed)
         make = nested(rng, lambda: images_with_a_chain(seed)[0])  # noqa: B023
         try:

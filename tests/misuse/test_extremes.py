@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import sys
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -34,8 +35,15 @@ class Holder(nn.Module):
 
 @pytest.mark.memory
 def test_a_long_chain_of_operators():
+    """A small stack overflows with a shorter chain, which libtorch compiles far sooner."""
+    threading.stack_size(2**20)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(run_a_long_chain).result()
+
+
+def run_a_long_chain():
     def chain(x):
-        for _ in range(25_001):
+        for _ in range(5_001):
             x = x.neg()
         return x
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import random
 import sys
 import warnings
@@ -15,6 +16,19 @@ from torch import nn
 import torchshim as ts
 
 pytestmark = pytest.mark.isolated
+
+# `verify` is interrupted at every line of the files that change or restore the model, the
+# generators or the thread, and at one line in STRIDE of the others.
+RESTORING_FILES = (
+    "verify/__init__",
+    "saved_state",
+    "side_by_side",
+    "turns",
+    "quiet",
+    "random_replay",
+    "assignments",
+)
+STRIDE = int(os.environ.get("TORCHSHIM_INTERRUPT_STRIDE", "5"))
 
 
 class Stateful(nn.Module):
@@ -119,8 +133,8 @@ def test_verify_leaves_the_model_whole():
         assert ts.verify(module, model, x, vary=())
 
     before = state()
-    for interruption in interruptions(action):
-        if interruption.visit == 1 or "verify" in interruption.place[0]:
+    for number, interruption in enumerate(interruptions(action)):
+        if number % STRIDE == 0 or any(name in interruption.place[0] for name in RESTORING_FILES):
             interruption.must_escape(action)
             assert state() == before, interruption
     forgive_leaks()
@@ -128,8 +142,8 @@ def test_verify_leaves_the_model_whole():
 
 def make_loader(kind):
     if kind.startswith("drop-in"):
-        sampler = torch.utils.data.DistributedSampler(range(13), 1, 0)
-        rows = torch.utils.data.StackDataset(torch.arange(13) if "native" in kind else range(13))
+        rows = torch.utils.data.StackDataset(torch.arange(13) if "native" in kind else range(5))
+        sampler = torch.utils.data.DistributedSampler(rows, 1, 0)
         return ts.DataLoader(rows, 2, sampler=sampler)
     if kind == "python":
         return ts.make_data_loader(range(7), 2, collate_fn=lambda rows: (np.array(rows),))

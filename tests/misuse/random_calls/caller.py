@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import inspect
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 import torch
+from misuse.random_calls.reach import CLASS_NAMES, FUNCTION_NAMES
 
 import torchshim as ts
 
@@ -22,12 +24,7 @@ ALLOWED = (
 JUNK = [None, True, -1, 0, 1, 3, 2**63, 0.5, float("nan"), "", "x", b"x", [], (), {}]
 JUNK += [[1, "a"], {"a": 1}]
 POOL_SIZE = 6
-PUBLIC_CLASSES = {
-    value
-    for module in (ts, ts.ddp)
-    for name in module.__all__
-    if isinstance(value := getattr(module, name), type) and not issubclass(value, tuple)
-}
+PUBLIC_CLASSES = {cls for cls in CLASS_NAMES if not issubclass(cls, tuple)}
 
 
 @functools.cache
@@ -47,7 +44,8 @@ def is_foreign(error):
         return module.startswith("torch.nn.") or module.endswith(("specimens", "models"))
     if "Boolean value of Tensor" in str(error):  # one was passed for a flag
         return True
-    return isinstance(error, RuntimeError) and not module.startswith("torchshim")
+    is_ours = module.startswith("torchshim") and frame.f_code.co_name != "__torch_function__"
+    return isinstance(error, RuntimeError) and not is_ours
 
 
 class Caller:
@@ -58,11 +56,15 @@ class Caller:
         self.pools = defaultdict(list)
         self.blocks = []
         self.calls = self.successes = 0
-        self.allowed = ALLOWED
+        self.allowed, self.allows_foreign = ALLOWED, True
+        # The classes of results and errors, and the names of functions and other outcomes.
+        self.reached = Counter()
 
     def keep(self, result, name=None):
         is_many = name is None and isinstance(result, (list, tuple))
+        self.reached[type(result)] += is_many
         for item in result[-POOL_SIZE:] if is_many else [result]:
+            self.reached[type(item)] += 1
             if is_many and isinstance(item, tuple):
                 self.keep(item)
             elif item is not None and (key := name or pool_name(type(item))):
@@ -128,11 +130,22 @@ class Caller:
         finally:
             self.allowed = before
 
+    @contextlib.contextmanager
+    def without_foreign_errors(self):
+        """For a call that must turn the errors of torch and of the model into its own."""
+        self.allows_foreign = bool(self.blocks)
+        try:
+            yield
+        finally:
+            self.allows_foreign = True
+
     def is_proper(self, error):
         if isinstance(error, self.allowed):
             return "INTERNAL ASSERT FAILED" not in str(error)
         if isinstance(error, NotImplementedError) and "a pass cannot be copied" in str(error):
             return True  # torch's class of error; any object may have been given a pass to hold
+        if not self.allows_foreign:
+            return False
         # Inside a trace, torch's tracer may object to any operator that a tool runs.
         return is_foreign(error) or (type(error) is RuntimeError and bool(self.blocks))
 
@@ -144,8 +157,11 @@ class Caller:
         except Exception as error:
             if not self.is_proper(error):
                 raise
+            self.reached[type(error)] += 1
             return None
         self.successes += 1
+        if inspect.isfunction(function) and function in FUNCTION_NAMES:
+            self.reached[FUNCTION_NAMES[function]] += 1
         return self.keep(result)
 
     def use(self, name, member, /, *args, **kwargs):

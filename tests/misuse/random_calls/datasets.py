@@ -2,6 +2,8 @@
 
 import numpy as np
 import torch
+from misuse.random_calls import written_datasets
+from random_runs import CountsReads
 from torch.utils import data
 
 import torchshim as ts
@@ -56,6 +58,8 @@ def flat(c, size):
         lambda: torch.arange(size),
         lambda: range(size),
         lambda: Images(size),
+        lambda: written_datasets.written(c, size),
+        lambda: data.Subset(CountsReads(), range(size)),
         lambda: Rows(size, c.choose(None, None, 3)),
     )
 
@@ -103,6 +107,8 @@ def change(c, dataset):
         )
     elif isinstance(dataset, Images):
         c.pick(lambda: dataset.images.set_(dataset.images[1:].clone()), dataset.images.zero_)
+    elif isinstance(dataset, written_datasets.Written):
+        written_datasets.change(c, dataset)
     elif isinstance(dataset, Rows):
         dataset.size = c.random.randrange(12)
     elif isinstance(dataset, ts.TensorDataset) and c.chance(0.2):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from pathlib import Path
 
 from misuse.random_calls import specimens
@@ -57,20 +58,53 @@ def read(c):
     if c.chance(0.3):
         content = "\n".join(json.dumps(d.to_dict()) for d in c.pools["DDPLoggingData"]).encode()
     (file := Path(source.name)).write_bytes(specimens.damaged(c, content))
-    return ddp.read(c.one(file, [file]))
+    c.call(ddp.read, c.one(file, [file]))
+
+
+def with_other_value(c, content):
+    """One value in one line is replaced, and the line is still JSON."""
+    lines = content.splitlines() or [b"[0]"]
+    number = c.random.randrange(len(lines))
+    holder = record = json.loads(lines[number]) if lines[number].strip() else [0]
+    while True:
+        key = c.choose(*(holder if isinstance(holder, dict) else range(len(holder))))
+        if not (isinstance(holder[key], (dict, list)) and holder[key] and c.chance(0.8)):
+            break
+        holder = holder[key]
+    holder[key] = c.one(*INTEGERS, 2, 7, "", None, [])
+    lines[number] = json.dumps(record, default=repr).encode()
+    return b"\n".join([*lines, b""])
+
+
+def read_run(c):
+    """A recorder's folder of format 3. An aborted rank has left its ring of collectives."""
+    shutil.rmtree(folder := Path("run"), ignore_errors=True)
+    run = c.choose("aborted", "aborted", "aborted", "finished")
+    shutil.copytree(FIXTURES / "format-3-recorder" / run, folder)
+    files = sorted(folder.iterdir())
+    file = c.choose(*files, *folder.glob("*.collectives"))
+    if c.chance(0.1):
+        file.unlink()
+    else:
+        file.write_bytes(c.choose(specimens.damaged, with_other_value)(c, file.read_bytes()))
+    if (records := c.call(ddp.read, folder)) is not None:
+        for judging in (ddp.diagnose, ddp.summarize):
+            assert c.call(judging, records) is not None, "what was read can be judged"
 
 
 def judge(c):
     records = c.one([c.any("Snapshot") for _ in range(c.choose(0, 1, 4))], c.pools["Snapshot"])
     if c.chance(0.3):
-        return ddp.summarize(records)
-    return ddp.diagnose(records, **c.some(baseline=[c.pools["Snapshot"]], tolerance=[0, 0.5]))
+        return c.call(ddp.summarize, records)
+    return c.call(
+        ddp.diagnose, records, **c.some(baseline=[c.pools["Snapshot"]], tolerance=[0, 0.5])
+    )
 
 
 def step(c):
-    if c.chance(0.08):
+    if c.chance(0.1):
         with c.allowing(OSError):
-            c.call(c.choose(read, judge, judge), c)
+            c.call(c.choose(read, read_run, judge, judge), c)
         return
     c.pick(
         lambda: c.call(ts.DDPLoggingData, **c.some(strs_map=[{"a": "b"}], ints_map=[{"a": 1}])),
@@ -82,6 +116,6 @@ def step(c):
         lambda: c.call(ddp.Snapshot, c.any("DDPLoggingData")),
         lambda: c.use("Snapshot", "raw", c.one("rank", *KEYS)),
         lambda: c.read("Snapshot", "data extra to_dict"),
-        lambda: c.chance(0.2) and c.keep(c.call(c.open_block, ddp.usage_records()), "usage"),
+        lambda: c.chance(0.2) and c.keep(c.call(c.open_block, c.call(ddp.usage_records)), "usage"),
         lambda: c.read("usage", "dropped __len__"),
     )

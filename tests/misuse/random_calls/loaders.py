@@ -7,7 +7,9 @@ import pickle
 from unittest import mock
 
 import torch
-from misuse.random_calls import datasets
+from loading import SavesItself
+from misuse.random_calls import datasets, specimens
+from random_runs import CountsReads, KeepsItsPlace
 from torch.utils import data
 
 import torchshim as ts
@@ -15,6 +17,7 @@ import torchshim as ts
 BOUND = "DistributedRandomTensorDataLoader"
 SAMPLERS = "ElasticSampler", "DistributedRandomSampler"
 SIZES = 0, 1, 7, 7, 7, 7, 12  # mostly alike, so that one loader's state fits another
+DETAILS = "settings", "epochs", "generators", "sampler"  # the keys that may hold JSON
 OPTIONS = {
     "batch_size": [1, 5],
     "workers": [0, 2],
@@ -69,7 +72,7 @@ def make_loader(c, size):
         weights=datasets.weights(c, size),
         transform=[copy.copy, copy.copy, failing],
     )
-    return ts.make_data_loader(datasets.dataset(c, size), c.one(1, 2, 5), **options)
+    return c.call(ts.make_data_loader, datasets.dataset(c, size), c.one(1, 2, 5), **options)
 
 
 def drop_in(c, size):
@@ -78,24 +81,36 @@ def drop_in(c, size):
         lambda: {"shuffle": c.one(True, False)},
         lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
         lambda: {"sampler": sampler(c, size)},
+        lambda: {"sampler": SavesItself(size)},
         lambda: {"sampler": data.DistributedSampler(rows, 2, c.choose(0, 1))},
         lambda: {"sampler": data.WeightedRandomSampler([1.0] * (size + 1), 5)},
         lambda: {"sampler": [c.one(*rows, -1, size) for _ in rows]},
         lambda: {"batch_sampler": [[c.one(*rows, 0)] * c.choose(0, 1, 3) for _ in rows]},
     )
-    if c.chance(0.1):
-        return ts.DataLoader(Stream(), 2)
+    if c.chance(0.15):
+        return ts.DataLoader(c.choose(Stream, KeepsItsPlace, CountsReads)(), 2)
     if "batch_sampler" not in order:
         order |= {"batch_size": c.one(2, 2, 5, None), **c.some(drop_last=[True])}
     options = c.some(pin_memory=[True], collate_fn=[None, list], transform=[copy.copy, failing])
     return ts.DataLoader(datasets.dataset(c, size), **order, **options)
 
 
+def damaged_details(c, details):
+    """The details are text, or a tuple of text and the states of the dataset and the sampler."""
+    if isinstance(details, str):
+        return specimens.damaged(c, details.encode()).decode("latin-1")
+    text, *states = details
+    return c.choose(text, [text, *states[1:]], (damaged_details(c, text), *states), states)
+
+
 def edited(c, state):
     state = copy.deepcopy(state)
     part = c.choose(state, *(value for value in state.values() if isinstance(value, dict)))
     key = c.choose(*part, *{"position", "batches"}.intersection(part))
-    if isinstance(text := part[key], str) and text.startswith("["):
+    if c.chance(0.3) and (details := [name for name in part if name in DETAILS]):
+        key = c.choose(*details)
+        part[key] = damaged_details(c, part[key])
+    elif isinstance(text := part[key], str) and text.startswith("["):
         items = json.loads(text)
         items[c.random.randrange(len(items))] = c.one([], [[], []], [["00"], ["00"]], [7], ["a"])
         part[key] = json.dumps(items, default=repr)
@@ -147,7 +162,7 @@ def act(c):
         *[lambda: c.apply(resume, reader)] * 2,
         lambda: c.use(reader, "__len__"),
         lambda: c.read(BOUND, "sampler sampler options dataset join"),
-        lambda: c.use("DataLoader", "native"),
+        lambda: c.read("DataLoader", "native explain"),
         lambda: c.use(c.choose(BOUND, *SAMPLERS), "set_epoch", c.one(0, 2)),
         lambda: c.use(c.choose(*SAMPLERS), c.choose("next", "reset"), c.one(None, 2)),
         lambda: c.use(c.choose(*SAMPLERS), "index"),

@@ -101,7 +101,8 @@ def on_method(c):
 def on_policy(c):
     policy = c.random.choice(POLICIES)
     c.pick(
-        lambda: c.call(lambda: policy().all_slots),
+        lambda: c.call(policy),
+        lambda: c.read(policy.__name__, "all_slots"),
         lambda: c.use("Module", "slots", c.one(policy), **c.some(recurse=[False])),
         lambda: c.call(policy.valid, c.any("ClassType"), c.one(0, 2, 9), c.argument()),
         lambda: c.call(policy.create, [c.any("SlotCursor")], c.argument()),

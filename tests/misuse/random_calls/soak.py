@@ -1,23 +1,29 @@
 """Sequences of calls. A seed decides each one, whatever came before it."""
 
+import faulthandler
 import gc
 import os
 import random
+import sys
 import warnings
 from unittest import mock
 
 import numpy as np
 import torch
 from misuse.random_calls import (
+    audits,
     ddp_logs,
+    exports,
     graphs,
     handles,
     loaders,
     modules,
+    scripting,
     specimens,
     tools,
     tracer,
     views,
+    written_datasets,
 )
 from misuse.random_calls.caller import Caller
 from misuse.random_calls.reach import Reach
@@ -25,6 +31,7 @@ from misuse.random_calls.reach import Reach
 import torchshim as ts
 
 BURSTS = 60
+HANG_SECONDS = 900  # a sequence usually takes less than one
 # How often each area has a burst, and how many steps one has.
 AREAS = {
     graphs: (20, 25),
@@ -34,7 +41,11 @@ AREAS = {
     loaders: (16, 25),
     ddp_logs: (5, 20),
     handles: (18, 12),
-    tools: (3, 1),
+    scripting: (3, 12),
+    written_datasets: (3, 1),
+    audits: (2, 2),
+    tools: (2, 1),
+    exports: (3, 1),
 }
 
 
@@ -54,11 +65,12 @@ def process_state():
 class Soak:
     """Writes files into the current folder."""
 
-    def __init__(self):
+    def __init__(self, outcomes=()):
         self.calls = self.successes = 0
-        self.reach = Reach()
+        self.reach = Reach(outcomes)
         # Made now, because torch cannot compile inside the trace that a sequence may have open.
         specimens.archives()
+        exports.folders()
         gc.collect()
         self.before = process_state()
 
@@ -76,6 +88,7 @@ class Soak:
             set_seed(seed)
         c, unraisable = Caller(random.Random(seed)), []
         noting = mock.patch("sys.unraisablehook", lambda it: unraisable.append(it.exc_value))
+        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=sys.__stderr__)
         try:
             with noting, self.reach.counting(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -93,5 +106,8 @@ class Soak:
             assert (after := process_state()) == self.before, (self.before, after)
         except Exception as error:
             raise AssertionError(f"the sequence with seed {seed} failed") from error
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+        self.reach.add(c.reached)
         self.calls += c.calls
         self.successes += c.successes

@@ -5,6 +5,7 @@ import functools
 import torch
 from model_files import torchscript
 from models import Box, Branching
+from support import FIXTURES
 from torch import Tensor, nn
 
 
@@ -95,6 +96,21 @@ class Convolving(nn.Module):
         return self.other(self.layer(x.view(1, -1, 1, 1).expand(1, -1, 2, 2))).relu().sum((0, 2, 3))
 
 
+class Remembering(Tiny):
+    """Its trace has a `no_grad` block, an assignment and a write through `.data`."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("steps", torch.zeros(1))
+        self.scratch = torch.zeros(2)
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.scratch = self.scratch / 2 + self.layer(x)
+        self.steps.data.add_(1)
+        return self.layer(x) + self.scratch * self.steps
+
+
 @torch.library.custom_op("random_calls::twice", mutates_args=())
 def twice(x: Tensor) -> Tensor:
     return x * 2
@@ -112,12 +128,16 @@ def reshaping(x, scale=2):
 METHODS = "forward", "forward", "forward1", "count", "scaled", "weighted"
 SLOTS = "layer", "other", "other.layer", "layer.weight", "layer.bias", "training", "steps"
 SLOTS += "scratch", "gain", "history", "box", "box.content"
+OLD_ARCHIVES = sorted(
+    path for end in ("*.pt", "*.ptl") for path in (FIXTURES / "old-torch").glob(end)
+)
 
 
 def eager(c):
     if c.chance(0.2):
         return c.choose(reshaping, customized)
-    return c.choose(Tiny, Exporting, Exporting, Branching, Convolving)().train(c.chance(0.3))
+    cls = c.choose(Tiny, Exporting, Exporting, Branching, Convolving, Remembering)
+    return cls().train(c.chance(0.3))
 
 
 @functools.cache

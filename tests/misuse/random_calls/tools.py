@@ -1,13 +1,10 @@
-"""What reads a whole model or file. Each call takes as long as hundreds of the others."""
-
-from pathlib import Path
+"""What reads a whole model. Each call takes as long as hundreds of the others."""
 
 import torch
 from misuse.random_calls import specimens
 from misuse.random_calls.modules import new_module
 from misuse.random_calls.specimens import METHODS
 from misuse.random_calls.views import compiled
-from model_files import zipped
 
 import torchshim as ts
 
@@ -16,14 +13,7 @@ def verify(c):
     model, example = specimens.eager(c), torch.ones(2)
     module = ts.trace(model, example) if c.chance(0.5) else compiled(c)
     options = c.some(vary=["values", ("sizes", "dtypes"), ["ranks"]], seed=[1, 2**64 - 1])
-    return ts.verify(module, c.one(model, model, c.kept("view")), c.one(example), **options)
-
-
-def audit(c):
-    data = specimens.archive(c)
-    data = zipped({"inner.pt": data}) if c.chance(0.2) else data
-    Path("audited.pt").write_bytes(specimens.damaged(c, data) if c.chance(0.7) else data)
-    return ts.audit(c.one("audited.pt", "audited.pt", "saved.pt"))
+    c.call(ts.verify, module, c.one(model, model, c.kept("view")), c.one(example), **options)
 
 
 def decompile(c):
@@ -40,7 +30,7 @@ def export(c):
 def step(c):
     if not c.pools["Module"]:
         new_module(c)
-    if c.chance(0.7):
-        c.call(c.choose(verify, audit), c)
+    if c.chance(0.55):
+        c.call(verify, c)
     else:
         c.pick(lambda: c.use("Module", "to_python"), lambda: decompile(c), lambda: export(c))

@@ -42,6 +42,22 @@ def fail_to_parse(c, a, b):
         c.close_blocks()
 
 
+def switch_gradients(c, a, b):
+    """The blocks nest, and an error may leave them."""
+    modes = torch.no_grad, torch.no_grad, torch.enable_grad, torch.inference_mode
+    outer, inner = c.choose(*modes), c.choose(*modes)
+    try:
+        with outer():
+            total = a + b
+            with inner():
+                return c.pick(lambda: total * a, lambda: a.data.mul_(total), lambda: total.mm(b))
+    except Exception:
+        # After an error has left inference mode, a custom operator in this trace crashes libtorch.
+        if torch.inference_mode in (outer, inner):
+            c.close_blocks()
+        raise
+
+
 def operate(c):
     a, b = (ts.Tensor(c.tensor()).torch() for _ in range(2))
     return c.pick(
@@ -52,6 +68,7 @@ def operate(c):
         lambda: a.sum().item(),
         a.relu_,
         lambda: torch.no_grad()(torch.mul)(a, b),
+        lambda: switch_gradients(c, a, b),
     )
 
 

@@ -26,10 +26,10 @@ def trace(c):
     options = c.some(check_trace=[False], strict=[False], _force_outplace=[True])
     if c.chance(0.7):
         options |= c.some(check_inputs=[[torch.zeros(2)], [(torch.ones(3, 2),)]])
-        return compat.trace(model, c.one(torch.ones(2)), **options)
+        return c.call(compat.trace, model, c.one(torch.ones(2)), **options)
     names = c.random.sample(["forward", "scaled"], c.choose(1, 2))
     inputs = {name: c.one(torch.ones(2)) for name in names if hasattr(model, name)}
-    return compat.trace_module(model, c.one(inputs), **options)
+    return c.call(compat.trace_module, model, c.one(inputs), **options)
 
 
 def new_view(c):
@@ -44,7 +44,8 @@ def new_view(c):
 
 def fuse(c):
     stages = [(c.one("STATIC", "DYNAMIC"), c.one(0, 2)) for _ in range(c.choose(0, 1, 2))]
-    compat.set_fusion_strategy(compat.set_fusion_strategy(c.one(stages)))
+    if (before := c.call(compat.set_fusion_strategy, c.one(stages))) is not None:
+        compat.set_fusion_strategy(before)
 
 
 def costly(c):
@@ -65,7 +66,10 @@ def eagerly(c):
         lambda: c.call(
             c.choose(compat.script, compat.script_method, compat.interface), c.any("view")
         ),
-        lambda: c.call(lambda: compat.wait(compat.fork(c.any("view"), c.tensor()))),
+        lambda: (
+            (future := c.call(compat.fork, c.any("view"), torch.ones(2)))
+            and c.call(compat.wait, future)
+        ),
         lambda: c.call(lambda: compat.script(torch.nn.ReLU()).save("x")),
     )
 

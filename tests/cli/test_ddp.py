@@ -7,6 +7,7 @@ import re
 
 import pytest
 from ddp.diagnosing.simulation import simulate
+from ddp.recording.jobs import run_ddp
 from support import DDP_RUNS, FIXTURES, run_cli
 
 from torchshim import ddp
@@ -30,9 +31,9 @@ def test_a_report_opens_with_the_verdict_and_the_figures():
 def test_a_baseline_fails_the_check_only_beyond_the_tolerance(tmp_path):
     before = dumped(tmp_path / "before.jsonl", simulate(2, 40))
     after = dumped(tmp_path / "after.jsonl", simulate(2, 40, lambda rank, step: {"forward": 6}))
-    text = run_cli("ddp", after, "--baseline", before, "--check", status=1).stdout
+    text = run_ddp(after, "--baseline", before, "--check", status=1).stdout
     assert "slower than the baseline's, in the forward pass" in text.splitlines()[0]
-    text = run_cli("ddp", after, "--baseline", before, "--check", "--tolerance", "0.3").stdout
+    text = run_ddp(after, "--baseline", before, "--check", "--tolerance", "0.3").stdout
     assert "against the baseline's" in text and "regression" not in text
     for wrong in (
         ["--baseline", DDP_RUNS / "log_info_healthy"],
@@ -40,11 +41,11 @@ def test_a_baseline_fails_the_check_only_beyond_the_tolerance(tmp_path):
         ["--baseline", before, "--tolerance", "-1"],
         ["--tolerance", "0.2"],
     ):
-        assert run_cli("ddp", after, "--check", *wrong, status=2).stderr.count("\n") == 1
+        assert run_ddp(after, "--check", *wrong, status=2).stderr.count("\n") == 1
 
 
 def test_the_trace_has_each_ranks_phases_in_step_with_the_others(tmp_path):
-    run_cli("ddp", FINISHED, "--trace", tmp_path / "trace.json")
+    run_ddp(FINISHED, "--trace", tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     slices = collections.defaultdict(list)
     for event in events:
@@ -78,14 +79,14 @@ def test_a_long_file_of_format_1_gives_the_command_what_it_gives_the_functions(t
             }
             with (tmp_path / f"rank{record['rank']}.jsonl").open("a") as file:
                 print(json.dumps(line), file=file)
-    report, records = json.loads(run_cli("ddp", tmp_path, "--json").stdout), ddp.read(tmp_path)
+    report, records = json.loads(run_ddp(tmp_path, "--json").stdout), ddp.read(tmp_path)
     assert [finding["kind"] for finding in report["findings"]] == 2 * ["stall", "unused_parameters"]
     assert report["findings"] == [vars(finding) for finding in ddp.diagnose(records)]
     assert [job["sampled_steps"] for job in report["jobs"]] == [150, 150]
 
     path = tmp_path / "rank0.jsonl"
     path.write_text(path.read_text().replace('"iteration": 120,', '"iteration": 120,,'))
-    assert "rank0.jsonl:120: " in run_cli("ddp", tmp_path, status=2).stderr
+    assert "rank0.jsonl:120: " in run_ddp(tmp_path, status=2).stderr
 
 
 def test_the_report_stays_short_at_1024_ranks(tmp_path):
@@ -93,29 +94,29 @@ def test_the_report_stays_short_at_1024_ranks(tmp_path):
     (path := tmp_path / "all.jsonl").write_text(
         "\n".join(json.dumps({**r, "module_name": "[b]$x^\x1b"}) for r in records)
     )
-    text = run_cli("ddp", path, "--check", "--plot", tmp_path / "plot.svg", status=1).stdout
+    text = run_ddp(path, "--check", "--plot", tmp_path / "plot.svg", status=1).stdout
     assert len(text.splitlines()) < 30 and "Ranks 7, 900" in text and "cannot show" in text
     assert "[b]$x^\\x1b" in text and "<svg" in (tmp_path / "plot.svg").read_text()
 
 
 def test_json_and_check_serve_scripts(tmp_path):
-    report = json.loads(run_cli("ddp", DDP_RUNS / "slow_forward", "--json").stdout)
+    report = json.loads(run_ddp(DDP_RUNS / "slow_forward", "--json").stdout)
     assert (
         report["findings"][0]["ranks"] == [1] and report["jobs"][0]["ranks"][1]["forward_ms"] > 50
     )
     for name in ("healthy", "unused_found", "log_info_healthy"):
-        run_cli("ddp", DDP_RUNS / name, "--check")
+        run_ddp(DDP_RUNS / name, "--check")
     for arguments in (
         [tmp_path],
         [tmp_path / "absent"],
         [DDP_RUNS / "healthy", "--plot", tmp_path / "a.nope"],
     ):
-        assert run_cli("ddp", *arguments, status=2).stderr.count("\n") == 1
+        assert run_ddp(*arguments, status=2).stderr.count("\n") == 1
     assert list(tmp_path.iterdir()) == []
 
 
 def test_the_plot_has_the_verdict_and_marks_each_spike(tmp_path):
-    run_cli("ddp", FIXTURES / "format-3-recorder" / "finished", "--plot", tmp_path / "plot.svg")
+    run_ddp(FIXTURES / "format-3-recorder" / "finished", "--plot", tmp_path / "plot.svg")
     texts = re.findall(r"<!-- (.*) -->", (tmp_path / "plot.svg").read_text())
     assert any(text.startswith("Rank 1 stalls every 8 steps") for text in texts)
     assert texts.count("rank 1") == 4
@@ -126,5 +127,5 @@ def test_a_copy_without_the_collectives_says_so(tmp_path):
     original = FIXTURES / "format-3-recorder" / "aborted"
     for file in original.glob("*.jsonl"):
         (tmp_path / file.name).write_bytes(file.read_bytes())
-    assert "Copy the whole folder" in " ".join(run_cli("ddp", tmp_path).stdout.split())
-    assert ".collectives" not in run_cli("ddp", original).stdout
+    assert "Copy the whole folder" in " ".join(run_ddp(tmp_path).stdout.split())
+    assert ".collectives" not in run_ddp(original).stdout

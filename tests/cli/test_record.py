@@ -1,5 +1,6 @@
-"""`torchshim record`, with the real launchers."""
+"""`torchshim record`, with the real launchers. Verdicts are tested on stored recordings."""
 
+import functools
 import os
 import shutil
 import signal
@@ -9,9 +10,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from ddp.recording.jobs import JOB, LOOPBACK, injected
+from ddp.recording.jobs import JOB, LOOPBACK, errors_in, job_python, report_on, run_ddp
 from support import FIXTURES, run_cli
-from warm import warm_python
 
 from torchshim import ddp
 
@@ -19,51 +19,13 @@ SPAWNER = """
     import os, sys, torch.multiprocessing as mp
     from faulty_job import main
 
-    def worker(rank, fault):
-        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    def worker(rank, fault, ranks):
+        os.environ.update(RANK=str(rank), WORLD_SIZE=ranks)
         main(fault)
 
     if __name__ == "__main__":
-        mp.start_processes(worker, (sys.argv[1],), 2, start_method=sys.argv[2])
-"""
-ACCELERATE = """
-    import time, accelerate, torch
-    from faulty_job import Net, Rows
-
-    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
-    net, rows = Net(""), torch.utils.data.Subset(Rows("data"), range(48))
-    net, optimizer, loader = accelerator.prepare(
-        net, torch.optim.SGD(net.parameters(), 0.01), torch.utils.data.DataLoader(rows)
-    )
-    for x in loader:
-        with accelerator.accumulate(net):
-            accelerator.backward(net(x).sum())
-            optimizer.step()
-    accelerator.end_training()
-    time.sleep(0.3)
-"""
-LIGHTNING = """
-    import time, lightning, torch
-    from faulty_job import Net, Rows
-
-    class Task(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = Net("forward")
-
-        def training_step(self, x):
-            loss = self.net(x).sum()
-            self.log("loss", loss, sync_dist=True, batch_size=1)
-            return loss
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.01)
-
-    lightning.Trainer(
-        accelerator="cpu", devices=2, strategy="ddp", max_steps=12, accumulate_grad_batches=2,
-        logger=False, enable_checkpointing=False,
-    ).fit(Task(), torch.utils.data.DataLoader(Rows("")))
-    time.sleep(0.3)
+        fault, ranks, method = sys.argv[1:]
+        mp.start_processes(worker, (fault, ranks), int(ranks), start_method=method)
 """
 
 
@@ -71,55 +33,63 @@ LIGHTNING = """
 def record(tmp_path):
     """Runs `record` in a folder that has the faulty job, with this Python's programs on PATH."""
     shutil.copy(JOB, tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    # A port that is bound but not listened on stays free for the job, and for nobody else.
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    port = reserved.getsockname()[1]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     usual = {**LOOPBACK, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "PATH": path}
-    usual["LATE"] = 0.2  # far more than a busy host adds
+    usual |= {"PYTHON_EXEC": job_python(), "STEPS": 6}
 
-    def run(*command, script="", env=(), **options):
+    def run(*command, script="", env=(), python=None, **options):
         (tmp_path / "train.py").write_text(textwrap.dedent(script))
         command = (str(word).replace("PORT", str(port)) for word in command)
-        return run_cli(
-            "record", "--out", "run", *command, cwd=tmp_path, env=usual | dict(env), **options
-        )
+        options |= {"cwd": tmp_path, "env": usual | dict(env), "python": python or job_python()}
+        return run_cli("record", "--out", "run", *command, **options)
 
-    return run
+    with reserved:
+        yield run
 
 
-def outcome(folder):
-    records = ddp.read(folder / "run")
-    (summary,) = ddp.summarize(records)
-    findings = [(f.kind, f.ranks, f.phase) for f in injected(ddp.diagnose(records))]
-    return summary.status, summary.micro_steps, findings
+def assert_measured(folder, ranks, micro_steps, part):
+    """Every rank was recorded to its end, and the last one's sleeps were charged to that part."""
+    (job,) = report_on(folder / "run").values()
+    assert (job["status"], job["micro_steps"]) == ("finished", micro_steps)
+    assert [row["rank"] for row in job["ranks"]] == list(range(ranks))
+    assert job["ranks"][-1][f"{part}_ms"] >= 30 * micro_steps  # of 40, as Accelerate reads ahead
 
 
 def test_torchrun(record, tmp_path):
     launcher = "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     assert "torchshim" not in record("--", *launcher, "faulty_job.py", "data").stderr
-    assert outcome(tmp_path) == ("finished", 1, [("straggler", [1], "input")])
+    assert_measured(tmp_path, 2, 1, "data")
 
 
 def test_accelerate(record, tmp_path):
+    launcher = job_python(), "-m", "accelerate.commands.launch"
     # Without MPI, accelerate starts several CPU processes only through its launcher for GPUs.
     options = "--multi_gpu", "--num_processes=2", "--main_process_port=PORT"
-    record("--", "accelerate", "launch", *options, "train.py", script=ACCELERATE)
-    assert outcome(tmp_path) == ("finished", 2, [("straggler", [1], "input")])
+    record("--", *launcher, *options, JOB.with_name("accelerate_job.py"))
+    assert_measured(tmp_path, 2, 2, "input")
 
 
 def test_lightning_as_its_own_launcher(record, tmp_path):
-    record("train.py", script=LIGHTNING)
-    assert outcome(tmp_path) == ("finished", 2, [("straggler", [1], "forward")])
+    record(JOB.with_name("lightning_job.py"))
+    assert_measured(tmp_path, 2, 2, "forward")
 
 
 def test_a_module_that_spawns(record, tmp_path):
-    record("-m", "train", "optimizer", "spawn", script=SPAWNER, python=warm_python())
-    assert outcome(tmp_path) == ("finished", 1, [("straggler", [1], "optimizer")])
+    """The rank is a new Python, in which recording begins with `import torch`."""
+    record("-m", "train", "optimizer", 1, "spawn", script=SPAWNER)
+    assert_measured(tmp_path, 1, 1, "optimizer")
 
 
 def test_the_exception_of_a_forked_rank(record, tmp_path):
-    record("train.py", "raise", "fork", script=SPAWNER, status=1, python=warm_python())
-    assert outcome(tmp_path) == ("stopped", 1, [("stopped", [1], None), ("error", [1], None)])
+    record("train.py", "raise", 2, "fork", script=SPAWNER, status=1)
+    (summary,) = ddp.summarize(ddp.read(tmp_path / "run"))
+    found = [(finding.kind, finding.ranks) for finding in errors_in(tmp_path / "run")]
+    assert (summary.status, found) == ("stopped", [("stopped", [1]), ("error", [1])])
 
 
 def test_a_script_may_have_a_recorder_of_its_own(record, tmp_path):
@@ -134,7 +104,7 @@ def test_a_script_may_have_a_recorder_of_its_own(record, tmp_path):
                 model(torch.ones(2)).sum().backward()
         exit(3)
     """
-    record("--", warm_python(), "train.py", script=script, status=3)
+    record("--", job_python(), "train.py", script=script, status=3)
     assert [snapshot.iteration for snapshot in ddp.read(tmp_path / "own")] == [0, 3, 6]
     *samples, last = ddp.read(tmp_path / "run")
     assert [s.iteration for s in samples] == list(range(8)) and last.exception == "SystemExit: 3"
@@ -157,14 +127,14 @@ def test_how_a_launched_process_ends(record, tmp_path, ending, status, words):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         {ending}
     """
-    record("--", warm_python(), "train.py", script=script, status=status)
-    report = run_cli("ddp", tmp_path / "run").stdout
+    record("--", job_python(), "train.py", script=script, status=status)
+    report = run_ddp(tmp_path / "run").stdout
     assert words in report and ("SystemExit" in report) == bool(status)
 
 
 def test_a_subgroups_ranks_are_given_as_global_ranks_too(record, tmp_path):
     script = """
-        import os, time, torch, torch.distributed as dist, torch.multiprocessing as mp
+        import torch, torch.distributed as dist, torch.multiprocessing as mp
 
         def worker(rank):
             dist.init_process_group("gloo", rank=rank, world_size=3)
@@ -172,16 +142,16 @@ def test_a_subgroups_ranks_are_given_as_global_ranks_too(record, tmp_path):
             if rank:
                 net = torch.nn.Linear(2, 2)
                 model = torch.nn.parallel.DistributedDataParallel(net, process_group=group)
-                for _ in range(12):
-                    time.sleep(0.2 * (rank == 2))
+                for step in range(5):
+                    assert (rank, step) != (2, 3)
                     model(torch.ones(2)).sum().backward()
             dist.barrier()
 
         mp.start_processes(worker, (), 3, start_method="fork")
     """
-    record("train.py", script=script, python=warm_python())
-    records = ddp.read(tmp_path / "run")
-    (finding,), (summary,) = injected(ddp.diagnose(records)), ddp.summarize(records)
+    record("train.py", script=script, status=1)
+    (finding,) = (f for f in errors_in(tmp_path / "run") if f.kind == "error")
+    (summary,) = ddp.summarize(ddp.read(tmp_path / "run"))
     assert (finding.ranks, finding.evidence["global_ranks"]) == ([1], [2])
     assert "global rank 2" in finding.message and "global rank 2" in summary.verdict
 
@@ -190,17 +160,21 @@ def test_the_users_sitecustomize_runs_and_nothing_heavy_is_imported(record, tmp_
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("OWN = True")
     code = "import sys, sitecustomize as s; print(s.OWN, {'torch', 'torchshim'} & {*sys.modules})"
-    result = record("--", "python", "-c", code, env={"PYTHONPATH": tmp_path / "site"})
+    result = record(
+        "--", "python", "-c", code, env={"PYTHONPATH": tmp_path / "site"}, python=sys.executable
+    )
     assert result.stdout == "True set()\n" and "nothing was recorded" in result.stderr
 
 
 def test_a_programs_status_and_signals_are_its_own(record):
+    record = functools.partial(record, python=sys.executable)
     record("--", "sh", "-c", "exit 9", status=9)
     record("--", "sh", "-c", "kill -TERM $$", status=-signal.SIGTERM)
     record("--", "sh", "-c", "kill -PIPE $$", status=-signal.SIGPIPE)
 
 
 def test_a_module_and_a_package_see_what_python_would_give_them(record, tmp_path):
+    record = functools.partial(record, python=sys.executable)
     (tmp_path / "pack").mkdir()
     code = "import sys; print(__name__, __spec__.name, __package__, sys.argv)"
     (main := tmp_path / "pack" / "__main__.py").write_text(code)
@@ -215,7 +189,7 @@ def test_a_module_and_a_package_see_what_python_would_give_them(record, tmp_path
     [[], ["-m"], ["-m", "absent.module"], ["--", "absent"], ["--hang-after", "0", "train.py"]],
 )
 def test_bad_commands_are_refused_in_one_line(record, tmp_path, command):
-    assert record(*command, status=2).stderr.count("\n") == 1
+    assert record(*command, status=2, python=sys.executable).stderr.count("\n") == 1
     assert not (tmp_path / "run").exists()
 
 

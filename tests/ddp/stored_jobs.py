@@ -9,6 +9,7 @@ test then fails, see whether the host added a real slowdown to that recording.
 
 import atexit
 import functools
+import os
 import shutil
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from support import FIXTURES, ROOT
 from torchshim import ddp
 
 SCRIPTS, STORE = Path(__file__).with_name("recording"), FIXTURES / "recorded-jobs"
+DEMO = ROOT / "examples" / "digits"
 SHARED_FAULTS = ["healthy", "slow_batch", "logging_on_all", "save", "logging", "slow_layer"]
 RANKS = {"ddp": 2, "replicate": 2, "fsdp": 3, "tensor": 2, "by_hand": 3, "alone": 0}
 FAULTS_OF = dict.fromkeys(RANKS, SHARED_FAULTS) | {
@@ -39,23 +41,33 @@ JOBS = {kind: (RANKS[kind], [], "any_job.py", [kind, *FAULTS_OF[kind]]) for kind
     "leaks": (2, [], "any_job.py", ["ddp", "leak_and_7", "leak_and_30"]),
     "sampled": (2, ["--every", 8], "faulty_job.py", ["rotating", "save"]),
     "causes": (2, [], "causes_job.py", []),
+    "accelerate": (2, [], "accelerate_job.py", []),
+    "lightning": (2, [], "lightning_job.py", []),
+    "demo": (2, [], DEMO / "train.py", [os.devnull]),
 }
 
 
 def record(name, folder):
     ranks, flags, script, arguments = JOBS[name]
-    assert not any(run_to_the_end(ranks, folder, SCRIPTS / script, *arguments, flags=flags))
+    env = {"STEPS": "12", "LATE": "0.2"} if name in ("accelerate", "lightning") else {}
+    command = SCRIPTS / script, *arguments
+    assert not any(run_to_the_end(ranks, folder, *command, flags=flags, env=env))
     return folder
 
 
 def store(name):
     """The script is kept too, so that its line numbers stay those of the recording."""
-    script = JOBS[name][2]
-    places = {SCRIPTS: "/src", sys.prefix: "/venv", sys.base_prefix: "/usr", ROOT: "/checkout"}
+    script = SCRIPTS / JOBS[name][2]
+    places = {
+        script.parent: "/src",
+        sys.prefix: "/venv",
+        sys.base_prefix: "/usr",
+        ROOT: "/checkout",
+    }
     with tempfile.TemporaryDirectory() as folder:
         files = sorted(record(name, Path(folder)).glob("*.jsonl"))
         with zipfile.ZipFile(STORE / f"{name}.zip", "w", zipfile.ZIP_LZMA) as archive:
-            archive.write(SCRIPTS / script, script)
+            archive.write(script, script.name)
             for file in files:
                 text = file.read_text()
                 for place, short in places.items():
@@ -73,7 +85,7 @@ def stored(name):
 
 def stored_place(name, word):
     """The file and line, as the recording has them, whose comment has that word."""
-    script = JOBS[name][2]
+    script = Path(JOBS[name][2]).name
     return f"/src/{script}", marked_line(stored(name) / script, word)
 
 

@@ -3,8 +3,8 @@
 import json
 
 import pytest
+from ddp.recording.jobs import run_ddp
 from ddp.stored_jobs import FAULTS_OF, RANKS, records_of, stored, stored_place
-from support import run_cli
 
 from torchshim import ddp
 
@@ -45,7 +45,7 @@ def test_each_fault_gives_one_finding_with_its_line(kind, fault):
 
 @pytest.mark.parametrize("kind", [kind for kind in RANKS if kind != "alone"])
 def test_waiting_is_told_from_computing(kind):
-    jobs = json.loads(run_cli("ddp", stored(kind), "--json").stdout)["jobs"]
+    jobs = json.loads(run_ddp(stored(kind), "--json").stdout)["jobs"]
     (ranks,) = (job["ranks"] for job in jobs if job["model"] == "logging")
     assert ranks[0]["wait_ms"] > 20 > ranks[0]["backward_ms"] + ranks[0]["other_ms"]
     assert ranks[0]["forward_ms"] < 35 and ranks[-1]["other_ms"] >= 30 > ranks[-1]["wait_ms"]
@@ -57,12 +57,21 @@ def test_a_leak_explains_only_the_delay_that_new_memory_can_cost(late_ms, others
     assert sorted(finding.kind for finding in ddp.diagnose(records)) == ["memory_growth", *others]
 
 
+@pytest.mark.parametrize("name, phase", [("accelerate", "input"), ("lightning", "forward")])
+def test_a_frameworks_slow_rank_is_its_only_finding(name, phase):
+    records = ddp.read(stored(name))
+    assert [(f.kind, f.ranks, f.phase) for f in ddp.diagnose(records)] == [
+        ("straggler", [1], phase)
+    ]
+    assert [(job.status, job.micro_steps) for job in ddp.summarize(records)] == [("finished", 2)]
+
+
 def test_a_healthy_job_lists_its_costliest_lines():
     folder, (file, line) = stored("alone"), stored_place("alone", "healthy")
-    report = json.loads(run_cli("ddp", folder, "--json").stdout)
+    report = json.loads(run_ddp(folder, "--json").stdout)
     costliest = report["jobs"][0]["lines"][0]
     assert (costliest["file"], costliest["line"]) == (file, line) and costliest["ms"] > 18
-    assert f"{file}:{line} in forward (forward)" in run_cli("ddp", folder).stdout
+    assert f"{file}:{line} in forward (forward)" in run_ddp(folder).stdout
     assert {finding["line"] for finding in report["findings"]} > {stored_place("alone", "save")[1]}
 
 

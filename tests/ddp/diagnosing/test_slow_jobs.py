@@ -3,8 +3,8 @@
 import json
 
 import pytest
+from ddp.recording.jobs import run_ddp
 from ddp.stored_jobs import records_of, stored
-from support import run_cli
 
 from torchshim import ddp
 
@@ -106,7 +106,7 @@ def test_leaving_out_snapshots_leaves_out_their_steps():
 
 def test_the_command_agrees_with_the_functions():
     folder = stored("slowdowns")
-    report, records = json.loads(run_cli("ddp", folder, "--json").stdout), ddp.read(folder)
+    report, records = json.loads(run_ddp(folder, "--json").stdout), ddp.read(folder)
     assert report["findings"] == [vars(finding) for finding in ddp.diagnose(records)]
     assert "SystemExit" not in str(report)
     for job, summary in zip(report["jobs"], ddp.summarize(records), strict=True):

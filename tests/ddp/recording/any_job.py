@@ -1,7 +1,8 @@
 """A training script for each way of sharing a model: any_job.py KIND FAULT...
 
 Each fault gets a model of its own, named after it. A fault of one rank is the last rank's, and a
-comment marks the line that a report should name. A step takes about 25 ms.
+comment marks the line that a report should name. A step takes about 25 ms. The faults after
+the word `--fake-clock` run on a `FakeClock`, and the variable STEPS shortens most of them.
 """
 
 import gc
@@ -27,10 +28,12 @@ class Net(nn.Module):
         self.up, self.down = nn.Linear(12, 24), nn.Linear(24, 12)
 
     def forward(self, x):
-        done_at = time.monotonic() + len(x) / 400
+        seconds = len(x) / 400
         if self.fault.startswith("leak") and is_faulty():
+            done_at = time.monotonic() + seconds
             self.kept.append(torch.ones(2**19))  # fresh memory can be slow, which the sleep hides
-        time.sleep(max(0, done_at - time.monotonic()))  # healthy, uneven
+            seconds = max(0, done_at - time.monotonic())
+        time.sleep(seconds)  # healthy, uneven
         if self.fault == "slow_layer" and is_faulty():
             time.sleep(LATE)  # slow_layer
         return self.down(self.up(x).relu())
@@ -76,7 +79,8 @@ def train(kind, fault):
     logs = fault.startswith("logging") and (fault == "logging_on_all" or is_faulty())
     _collected = [[number] for number in range(400_000 * (fault == "collector"))]
     x = get_batch(fault)
-    for step in range(40 if fault.startswith(("save", "leak", "collector")) else 26):
+    steps = int(os.environ.get("STEPS", 40 if fault == "save" else 26))
+    for step in range(40 if fault.startswith(("leak", "collector")) else steps):
         loss = model(x).sum()
         if logs and fault != "logging_after_backward":
             log_metrics(loss.item())
@@ -94,6 +98,8 @@ def train(kind, fault):
             gc.collect()  # collector
         if fault.startswith("leak_and_") and is_faulty():
             time.sleep(int(fault.removeprefix("leak_and_")) / 1000)
+        if fault == "late" and is_faulty():
+            time.sleep(0.2)
         if fault == "hang" and step == 5 and is_faulty():
             time.sleep(1000)  # hang
 
@@ -102,7 +108,12 @@ if __name__ == "__main__":
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
     for name in sys.argv[2:]:
-        train(sys.argv[1], name)
+        if name == "--fake-clock":
+            from fake_clock import FakeClock
+
+            FakeClock()
+        else:
+            train(sys.argv[1], name)
     if dist.is_initialized():
         dist.barrier()
-        time.sleep(0.3)  # torch aborts if gloo's threads are still freeing tensors at the exit
+        os._exit(0)  # torch aborts if gloo's threads are still freeing tensors in Python's shutdown

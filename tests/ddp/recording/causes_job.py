@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import time
 
 import torch
@@ -81,4 +82,4 @@ if __name__ == "__main__":
     for name, reduced in [("right", 2), ("first", 0), ("late", "late"), ("never", None)]:
         reduce_by_hand(f"{name}_by_hand", reduced)
         gc.collect()
-    time.sleep(0.3)
+    os._exit(0)  # torch aborts if gloo's threads are still freeing tensors in Python's shutdown

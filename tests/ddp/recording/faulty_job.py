@@ -1,7 +1,7 @@
 """A training script that knows nothing of torchshim: torchrun ... faulty_job.py FAULT...
 
 Each fault gets a model of its own, named after it. The last rank is the faulty one. A step takes
-about 15 ms.
+about 15 ms. The faults after the word `--fake-clock` run on a `FakeClock`.
 """
 
 import contextlib
@@ -12,13 +12,14 @@ import os
 import signal
 import sys
 import time
+from time import sleep as real_sleep
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-STEPS = 40
+STEPS = int(os.environ.get("STEPS", 40))
 FATAL_STEP = 7
 LATE = float(os.environ.get("LATE", 0.04))
 
@@ -115,7 +116,8 @@ def train(fault):
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     optimizer.register_step_pre_hook(lambda *_: pause("optimizer" in fault and is_faulty()))
     loader = torch.utils.data.DataLoader(Rows(fault), None, num_workers=2 * ("workers" in fault))
-    steps = 14 if fault.endswith(("forward", "backward", "data", "optimizer", "comm")) else STEPS
+    is_brief = fault.endswith(("forward", "backward", "data", "optimizer", "comm"))
+    steps = min(14, STEPS) if is_brief else STEPS
     if fault in ("skip_backward_once", "last_save"):
         steps = FATAL_STEP - (fault == "last_save")
     for step, x in zip(range(1, steps + 1), loader, strict=False):
@@ -123,6 +125,9 @@ def train(fault):
             go_wrong(fault)
             if fault.startswith("uneven"):
                 break
+        if step == FATAL_STEP and fault == "hang_until_timeout":
+            # Set only now, because on a loaded machine a sound step could outlast it.
+            dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))
         between_steps(fault, step, model)
         for _ in range(2 * ("accum" in fault)):
             with contextlib.nullcontext() if "synced" in fault else model.no_sync():
@@ -150,12 +155,18 @@ def train_unevenly_under_join():
 
 
 def main(*faults):
-    timeout = datetime.timedelta(seconds=float(os.environ.get("GROUP_TIMEOUT", 120)))
-    dist.init_process_group("gloo", timeout=timeout)
+    dist.init_process_group("gloo")
     for fault in faults:
-        train_unevenly_under_join() if fault == "joined" else train(fault)
+        if fault == "--fake-clock":
+            from fake_clock import FakeClock
+
+            FakeClock()
+        elif fault == "joined":
+            train_unevenly_under_join()
+        else:
+            train(fault)
     dist.destroy_process_group()
-    time.sleep(0.3)  # torch aborts if gloo's threads are still freeing tensors when Python exits
+    real_sleep(0.3)  # torch aborts if gloo's threads are still freeing tensors when Python exits
 
 
 if __name__ == "__main__":

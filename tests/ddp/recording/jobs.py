@@ -1,46 +1,81 @@
-"""Starting real gloo jobs on loopback."""
+"""Starting real gloo jobs on loopback.
+
+A test of a live job must pass on a loaded machine. It may assert what does not depend on timing, or
+a lower bound on a time. Test verdicts on stored or simulated recordings, or with `FakeClock`.
+"""
 
 import contextlib
+import io
+import json
+import math
 import os
 import re
 import signal
-import socket
 import subprocess
-import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from support import TIMEOUT, torchrun, wait_until
+from support import TIMEOUT, torchrun
 from warm import warm_python
 
-from torchshim import ddp
+from torchshim import cli, ddp
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 JOB = Path(__file__).with_name("faulty_job.py")
+HANG_AFTER = 0.25  # for a job that is meant to get stuck
+DEADLINE = 120
+
+
+def job_python():
+    """A warm Python that has also imported what every recorded process imports."""
+    modules = (
+        "cli",
+        "ddp.recording.process_recorder",
+        "data.dropin.loader",
+        "data.dropin.reading_mode",
+    )
+    return warm_python(*(f"torchshim.{name}" for name in modules))
+
+
+def run_ddp(*arguments, status=0):
+    """Runs `torchshim ddp` in this process, which is much faster than starting one."""
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+        mock.patch.object(cli.ddp, "_QUIET_SECONDS", math.inf),  # a slow read prints its progress
+    ):
+        found = cli.main(["ddp", *map(str, arguments)])
+    assert found == status, out.getvalue() + err.getvalue()
+    return subprocess.CompletedProcess(arguments, found, out.getvalue(), err.getvalue())
 
 
 def record(ranks, folder, *faults, **options):
-    return torchrun(ranks, "-m", "torchshim", "record", "--out", folder, JOB, *faults, **options)
+    command = "-m", "torchshim", "record", "--out", folder, JOB, *faults
+    return torchrun(ranks, *command, python=job_python(), **options)
 
 
 @contextlib.contextmanager
-def running(ranks, folder, *arguments, hang_after=60, flags=()):
+def running(ranks, folder, *arguments, hang_after=60, flags=(), env=()):
     """Records Python with those arguments, once for each rank. Nothing ends a survivor.
 
     With no ranks it is one process that knows of no others.
     """
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    # The launcher holds the store, as torchrun does, so no other program can take its port.
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    meeting["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     places = [
         {**meeting, "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
         for rank in range(ranks)
     ]
-    command = [sys.executable, "-m", "torchshim", "record", "--out", folder, *flags, "--hang-after"]
+    command = [job_python(), "-m", "torchshim", "record", "--out", folder, *flags, "--hang-after"]
     processes = [
         subprocess.Popen(
-            list(map(str, [*command, hang_after, "--", warm_python(), *arguments])),
-            env=os.environ | LOOPBACK | place,
+            list(map(str, [*command, hang_after, "--", job_python(), *arguments])),
+            env=os.environ | LOOPBACK | place | dict(env),
             preexec_fn=os.setpgrp,  # a warm Python cannot join another session
         )
         for place in places or [{}]
@@ -51,14 +86,17 @@ def running(ranks, folder, *arguments, hang_after=60, flags=()):
         kill(*processes)
 
 
-def kill(*leaders):
+def kill(*leaders, ending=signal.SIGKILL):
     """Ends those process groups, and waits for every member: a warm Python has a second one."""
     groups = {leader.pid for leader in leaders if leader.poll() is None}
-    for group in groups:
-        os.killpg(group, signal.SIGKILL)
+    # All are stopped first, so that none lives to see another one end.
+    for number in (signal.SIGSTOP, ending, signal.SIGCONT):
+        for group in groups:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, number)
     for leader in leaders:
-        leader.wait()
-    wait_until(lambda: groups.isdisjoint(living_groups()))
+        leader.wait(TIMEOUT)
+    wait_for(lambda: groups.isdisjoint(living_groups()))
 
 
 def living_groups():
@@ -69,10 +107,28 @@ def living_groups():
                 yield int(group)
 
 
+def statuses_of(processes):
+    return [process.wait(TIMEOUT) for process in processes]
+
+
 def run_to_the_end(ranks, folder, *arguments, **options):
     """Gives the ranks' exit statuses."""
     with running(ranks, folder, *arguments, **options) as processes:
-        return [process.wait(TIMEOUT) for process in processes]
+        return statuses_of(processes)
+
+
+def wait_for(read, expected=True):
+    """Polls until `read()` gives `expected`. Before that, a slow start can look like any hang."""
+    deadline = time.monotonic() + DEADLINE
+    while (found := read()) != expected:
+        assert time.monotonic() < deadline, f"expected {expected!r}, but still found {found!r}"
+        time.sleep(0.05)
+
+
+def lines_of(path):
+    """The complete lines of a rank's file, which may still be growing."""
+    text = path.read_text() if path.exists() else ""
+    return list(map(json.loads, text.split("\n")[:-1]))
 
 
 def records_so_far(folder):
@@ -86,26 +142,17 @@ def errors_in(folder):
     return [f for f in ddp.diagnose(records_so_far(folder)) if f.severity == "error"]
 
 
-def injected(findings):
-    """Leaves out what a busy host really adds to a live job: pauses and a slow network."""
-    hosts = ("stall", "drift", "comm_bound", "rotating_straggler")
-    return [finding for finding in findings if finding.kind not in hosts]
+def blamed_in(folder):
+    return [(finding.kind, finding.ranks, finding.line) for finding in errors_in(folder)]
 
 
-def wait_for_error(folder, line):
-    """Gives the errors once one names that line. On a busy machine, a start can seem to hang.
-
-    They come from the very reading that named it, since the next reading of a live job may differ.
-    """
-    errors = []
-
-    def names_the_line():
-        errors[:] = errors_in(folder)
-        return any(finding.line == line for finding in errors)
-
-    with contextlib.suppress(AssertionError):
-        wait_until(names_the_line)
-    return errors
+def report_on(folder):
+    """The jobs in the JSON report by their models, each with its findings."""
+    report = json.loads(run_ddp(folder, "--json").stdout)
+    jobs = {job["model"]: job | {"findings": []} for job in report["jobs"]}
+    for finding in report["findings"]:
+        jobs[finding["model"]]["findings"].append(finding)
+    return jobs
 
 
 def marked_line(script, word):

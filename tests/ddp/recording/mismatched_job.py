@@ -3,9 +3,9 @@
 A comment marks the line that a report should name.
 """
 
+import os
 import sys
 import threading
-import time
 
 import torch
 import torch.distributed as dist
@@ -87,7 +87,7 @@ def main(fault):
         dist.all_reduce(torch.ones(size))  # size, ring
     if is_faulty and fault == "at_the_end":
         dist.all_reduce(torch.ones(1))  # at_the_end
-    time.sleep(0.3)
+    os._exit(0)  # torch aborts if gloo's threads are still freeing tensors in Python's shutdown
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import torch
 import torch.distributed as dist
-from ddp.recording.jobs import injected, run_to_the_end, single_rank_model
+from ddp.recording.jobs import report_on, run_to_the_end, single_rank_model
 
 from torchshim import ddp
 
@@ -63,7 +63,7 @@ def test_recording_changes_nothing_that_is_compiled(tmp_path):
 
 def test_a_split_model_compiles_whole_and_its_collectives_are_seen(tmp_path):
     script = """
-        import time, torch, torch.distributed as dist
+        import os, time, torch, torch.distributed as dist
         from torch.distributed.tensor import parallel
 
         dist.init_process_group("gloo")
@@ -73,13 +73,13 @@ def test_a_split_model_compiles_whole_and_its_collectives_are_seen(tmp_path):
         torch._dynamo.config.error_on_recompile = True
         model = torch.compile(net, fullgraph=True, backend="aot_eager")
         optimizer = torch.optim.SGD(net.parameters(), 0.01)
-        for _ in range(12):
+        for _ in range(7):
             time.sleep(0.2 * dist.get_rank())
             model(torch.ones(2, 4)).sum().backward()
             optimizer.step()
-        time.sleep(0.3)
+        os._exit(0)
     """
     assert run_to_the_end(2, tmp_path, "-c", textwrap.dedent(script)) == [0, 0]
-    records = ddp.read(tmp_path)
-    assert [(f.kind, f.ranks) for f in injected(ddp.diagnose(records))] == [("straggler", [1])]
-    assert ddp.summarize(records)[0].shares["wait"] > 0.3
+    (job,) = report_on(tmp_path).values()
+    early, late = job["ranks"]
+    assert early["wait_ms"] > 50 and late["other_ms"] >= 200

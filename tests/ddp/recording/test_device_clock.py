@@ -8,7 +8,8 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from ddp.recording.jobs import injected, single_rank_model
+from ddp.recording.fake_clock import FakeClock
+from ddp.recording.jobs import single_rank_model
 from support import line_of
 
 from torchshim import ddp
@@ -17,16 +18,16 @@ LIVING_EVENTS = weakref.WeakSet()
 
 
 class Device:
-    """One stream, which runs its work in order and in real time while the host goes on."""
+    """One stream, which runs its work in order while the host goes on."""
 
-    def __init__(self):
-        self.free_at = 0.0
+    def __init__(self, clock):
+        self.now_ns, self.free_at = clock.monotonic_ns, 0
 
     def launch(self, seconds):
-        self.free_at = max(self.free_at, time.monotonic()) + seconds
+        self.free_at = max(self.free_at, self.now_ns()) + round(seconds * 1e9)
 
     def synchronize(self):
-        time.sleep(max(0, self.free_at - time.monotonic()))
+        time.sleep(max(0, self.free_at - self.now_ns()) / 1e9)
 
 
 class Event:
@@ -37,14 +38,14 @@ class Event:
         LIVING_EVENTS.add(self)
 
     def record(self, stream):
-        self.at = max(stream.free_at, time.monotonic())
+        self.stream, self.at = stream, max(stream.free_at, stream.now_ns())
 
     def query(self):
-        return time.monotonic() >= self.at
+        return self.stream.now_ns() >= self.at
 
     def elapsed_time(self, later):
         assert self.query() and later.query()
-        return (later.at - self.at) * 1000
+        return (later.at - self.at) / 1e6
 
 
 class Net(torch.nn.Linear):
@@ -64,7 +65,7 @@ def loader(seconds, device="cpu"):
 
 
 def on_a_simulated_gpu():
-    gpu = Net.gpu = Device()
+    gpu = Net.gpu = Device(FakeClock())
     model = single_rank_model(Net(2, 2))
     model.device, model.device_type = torch.device("cuda", 0), "cuda"
     torch.cuda.Event, torch.cuda.current_stream = Event, lambda device: gpu
@@ -84,7 +85,7 @@ def test_a_line_is_charged_only_while_the_device_is_idle(tmp_path):
             model(torch.ones(2)).sum().backward()
             gpu.synchronize()  # as in .item(), where the host spends two thirds of its time
             log()
-    (finding,) = injected(ddp.diagnose(ddp.read(tmp_path)))
+    (finding,) = ddp.diagnose(ddp.read(tmp_path))
     assert (finding.kind, finding.line) == ("slow_line", line_of(log, "sleep"))
     assert finding.evidence["gain_ms"] == pytest.approx(30, rel=0.25)
 
@@ -115,10 +116,10 @@ def test_phases_are_the_devices_and_the_host_never_waits(tmp_path):
 
     # A loader that is faster than the device costs nothing, and a slower one what it sticks out.
     (hidden,) = ddp.summarize(ddp.read(tmp_path / "0.01"))
-    assert hidden.step_ms["p50"] == pytest.approx(60, abs=0.1) and hidden.shares["data"] < 0.05
-    assert hidden.shares["backward"] == pytest.approx(2 * hidden.shares["forward"], rel=0.1)
-    (finding,) = injected(ddp.diagnose(ddp.read(tmp_path / "0.2")))
-    assert finding.kind == "input_bound" and 135 < finding.evidence["data_ms"] < 200
+    assert hidden.step_ms["p50"] == 60 and hidden.shares["data"] == 0
+    assert hidden.shares["backward"] == pytest.approx(2 * hidden.shares["forward"])
+    (finding,) = ddp.diagnose(ddp.read(tmp_path / "0.2"))
+    assert finding.kind == "input_bound" and finding.evidence["data_ms"] == 200 - 60
     # DDP has taken no sample beyond its own first ten, each of which would make the host wait.
     assert model._get_ddp_logging_data()["iteration"] <= 16
 
@@ -131,5 +132,6 @@ def test_a_slow_loader_on_a_real_gpu(tmp_path):
     with ddp.Recorder(model, tmp_path):
         for x in loader(0.05, "cuda"):
             model(x).sum().backward()
-    assert [finding.kind for finding in ddp.diagnose(ddp.read(tmp_path))] == ["input_bound"]
+    (summary,) = ddp.summarize(ddp.read(tmp_path))
+    assert summary.shares["data"] * summary.step_ms["mean"] > 25
     dist.destroy_process_group()

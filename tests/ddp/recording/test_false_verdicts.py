@@ -4,18 +4,27 @@ import json
 import os
 import shutil
 import textwrap
+import time
+from pathlib import Path
 
 import pytest
+import torch
+from ddp.recording.fake_clock import FakeClock
 from ddp.recording.jobs import (
+    HANG_AFTER,
+    blamed_in,
     errors_in,
     kill,
+    lines_of,
     marked_line,
     records_so_far,
     run_to_the_end,
     running,
-    wait_for_error,
+    single_rank_model,
+    statuses_of,
+    train,
+    wait_for,
 )
-from support import TIMEOUT, run_cli, wait_until
 
 from torchshim import ddp
 
@@ -26,6 +35,8 @@ MODEL = """
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
 """
+# torch aborts if gloo's threads are still freeing tensors in Python's shutdown.
+EXIT = "os._exit(0)"
 
 
 @pytest.fixture
@@ -75,13 +86,18 @@ def test_ranks_that_wait_as_under_nccl_are_not_blamed(script, tmp_path):
             stream.join()
         """,
     )
-    run, line = tmp_path / "run", marked_line(job, "hang")
-    with running(3, run, job, hang_after=1) as ranks:
-        while_stuck = wait_for_error(run, line)
+    run, expected = tmp_path / "run", [("stopped", [2], marked_line(job, "hang"))]
+
+    def has_waited(rank):
+        notes = lines_of(run / f"rank{rank}.jsonl")
+        return any("threads" in note and note.get("done") == 7 for note in notes)
+
+    with running(3, run, job, hang_after=HANG_AFTER) as ranks:
+        wait_for(lambda: has_waited(0) and has_waited(1))
+        wait_for(lambda: blamed_in(run), expected)
         kill(ranks[0])
-        after_the_abort = errors_in(run)
-    for findings in (while_stuck, after_the_abort, errors_in(run)):
-        assert [(f.kind, f.ranks, f.line) for f in findings] == [("stopped", [2], line)]
+        assert blamed_in(run) == expected
+    assert blamed_in(run) == expected
 
 
 @pytest.mark.parametrize("before", ["init_process_group", "DistributedDataParallel"])
@@ -89,29 +105,44 @@ def test_a_hang_before_the_model_is_named(script, tmp_path, before):
     lines = textwrap.dedent(MODEL).splitlines(keepends=True)
     at = next(number for number, line in enumerate(lines) if before in line)
     job = script(*lines[:at], "time.sleep(1000 * int(os.environ['RANK']))  # hang\n", *lines[at:])
-    run, line = tmp_path / "run", marked_line(job, "hang")
-    with running(2, run, job, hang_after=1):
-        wait_for_error(run, line)
-        (finding,) = ddp.diagnose(ddp.read(run))
-    assert (finding.kind, finding.ranks, finding.line) == ("stopped", [1], line)
+    run = tmp_path / "run"
+
+    def found():
+        return [(f.kind, f.ranks, f.line) for f in ddp.diagnose(records_so_far(run))]
+
+    with running(2, run, job, hang_after=HANG_AFTER):
+        wait_for(found, [("stopped", [1], marked_line(job, "hang"))])
 
 
-WORK = """
+# Each works for two seconds of a fake clock. `hold` stops that clock for the test to look.
+LONG_WORK = f"""
+    sys.path.insert(0, {str(Path(__file__).parent)!r})
+    from fake_clock import FakeClock
+    from faulty_job import real_sleep
+
+    clock = FakeClock() if rank == 1 else None
+
+    def hold():
+        open(sys.argv[1] + ".held", "w").close()
+        while not os.path.exists(sys.argv[1] + ".released"):
+            real_sleep(0.01)
+
     def compute():
-        while not os.path.exists(sys.argv[1]):
-            sorted(range(10_000))
+        end = clock.monotonic() + 2
+        while clock.monotonic() < end:
+            due = time.thread_time() + 0.01
+            while time.thread_time() < due:
+                pass
+            time.sleep(0.05)  # so it has used a fifth of a core
 
     def go_through_files():
-        for _ in range(10_000):
-            if os.path.exists(sys.argv[1]):
-                break
+        for _ in range(40):
             time.sleep(0.05)
 
     def poll():
-        while not os.path.exists(sys.argv[1]): time.sleep(0.05)  # poll
-
-    def spin():
-        while True: pass  # spin
+        end = clock.monotonic() + 2
+        while clock.monotonic() < end:
+            time.sleep(0.05)
 
     def compile_slowly():
         torch.compile(lambda x: x + 1, backend=lambda graph, _: poll() or graph)(torch.ones(1))
@@ -123,32 +154,65 @@ WORK = """
     [("compute", "at work"), ("go_through_files", "at work"), ("compile_slowly", "compiling")],
 )
 def test_long_work_is_no_hang(script, tmp_path, work, words):
-    job, run = (
-        script(WORK, MODEL, loop(f"rank == 1 and step == 15 and {work}()", 40)),
-        tmp_path / "run",
-    )
+    """Rank 0 stays on the real clock, where it waits for rank 1 for longer than `hang_after`."""
+    body = f"rank == 1 and step == 5 and ({work}(), hold())"
+    job, run = script(MODEL, LONG_WORK, loop(body, 7), EXIT), tmp_path / "run"
 
-    def longest_standstill():
-        lines = (run / "rank1.jsonl").read_text().splitlines()[:-1] if has_stepped(run, 15) else []
-        return max((n["still_s"] for n in map(json.loads, lines) if n.get("done") == 16), default=0)
+    def has_waited():
+        notes = lines_of(run / "rank0.jsonl")
+        return any(note.get("done") == 6 and note.get("still_s", 0) >= 1 for note in notes)
 
-    with running(2, run, job, tmp_path / "done", hang_after=1) as ranks:
-        wait_until(lambda: longest_standstill() > 3)
+    with running(2, run, job, tmp_path / "work", hang_after=0.5) as ranks:
+        wait_for(lambda: (tmp_path / "work.held").exists() and has_waited())
         summary = summary_of(run)
         assert summary.status == "running" and summary.verdict.startswith(f"Rank 1 is {words}")
-        run_cli("ddp", run, "--check")
-        (tmp_path / "done").touch()
-        for process in ranks:
-            process.wait(TIMEOUT)
-    assert ", finished" in run_cli("ddp", run, "--check").stdout
+        assert errors_in(run) == []
+        (tmp_path / "work.released").touch()
+        assert statuses_of(ranks) == [0, 0]
+    assert summary_of(run).status == "finished" and errors_in(run) == []
+
+
+@pytest.mark.isolated
+def test_one_long_stall_is_a_warning_only_if_no_work_was_seen(tmp_path):
+    clock = FakeClock()
+
+    def go_through_files():
+        for _ in range(80):
+            time.sleep(0.05)
+
+    def poll():
+        end = clock.monotonic() + 4
+        while clock.monotonic() < end:
+            time.sleep(0.05)
+
+    def compile_slowly():
+        torch.compile(lambda x: x + 1, backend=lambda graph, _: poll() or graph)(torch.ones(1))
+
+    for work, severity in [(go_through_files, "info"), (compile_slowly, "info"), (poll, "warning")]:
+        model = single_rank_model()
+        model.module.register_forward_pre_hook(lambda *_: time.sleep(0.02))
+        with ddp.Recorder(model, tmp_path / work.__name__):
+            train(model, 15)
+            work()
+            train(model, 25)
+        findings = ddp.diagnose(ddp.read(tmp_path / work.__name__))
+        assert [(f.kind, f.severity) for f in findings] == [("stall", severity)], work
+
+
+WAITING = """
+    def poll():
+        while not os.path.exists("/nowhere"): time.sleep(0.05)  # poll
+
+    def spin():
+        while True: pass  # spin
+"""
 
 
 @pytest.mark.parametrize("work", ["poll", "spin"])
 def test_a_loop_that_only_waits_is_a_hang(script, tmp_path, work):
-    job = script(WORK, MODEL, loop(f"rank == 1 and step == 5 and {work}()"))
-    with running(2, tmp_path / "run", job, tmp_path / "never", hang_after=1):
-        (finding,) = wait_for_error(tmp_path / "run", marked_line(job, work))
-    assert (finding.kind, finding.ranks, finding.line) == ("stopped", [1], marked_line(job, work))
+    job = script(WAITING, MODEL, loop(f"rank == 1 and step == 5 and {work}()"))
+    with running(2, tmp_path / "run", job, hang_after=HANG_AFTER):
+        wait_for(lambda: blamed_in(tmp_path / "run"), [("stopped", [1], marked_line(job, work))])
 
 
 @pytest.mark.parametrize(
@@ -161,8 +225,8 @@ def test_a_loop_that_only_waits_is_a_hang(script, tmp_path, work):
 def test_a_ranks_own_error_is_no_lost_peer(script, tmp_path, error):
     job = script(MODEL, loop(f"if rank == 1 and step == 5: raise {error}  # error"))
     run_to_the_end(3, tmp_path / "run", job)
-    found = [(f.kind, f.ranks, f.line) for f in errors_in(tmp_path / "run")]
-    assert found == [(kind, [1], marked_line(job, "error")) for kind in ("stopped", "error")]
+    line = marked_line(job, "error")
+    assert blamed_in(tmp_path / "run") == [("stopped", [1], line), ("error", [1], line)]
 
 
 @pytest.mark.parametrize("stops, status", [(True, "stopped"), (False, "finished")])
@@ -173,7 +237,7 @@ def test_a_preemption_is_not_a_finish(script, tmp_path, stops, status):
         assert signal.getsignal(signal.SIGTERM) is note
     """
     body = f"step == 5 and signal.raise_signal(signal.SIGTERM)\n        if asked and {stops}: break"
-    job = script(MODEL, handler, loop(body, 30), "time.sleep(0.3)")
+    job = script(MODEL, handler, loop(body, 30), EXIT)
     assert run_to_the_end(2, tmp_path / "run", job) == [0, 0]
     summary = summary_of(tmp_path / "run")
     assert (summary.status, "by SIGTERM" in summary.verdict) == (status, stops)
@@ -183,7 +247,7 @@ def test_a_copy_or_another_hosts_clock_does_not_end_a_job(script, tmp_path):
     run = tmp_path / "run"
     with running(2, run, script(MODEL, loop("time.sleep(0.02)", 10_000))):
         # These are enough steps for a finding about the sleep, which must not hide the end.
-        wait_until(lambda: has_stepped(run, 40))
+        wait_for(lambda: has_stepped(run, 40))
         copy = shutil.copytree(run, tmp_path / "copy")
     assert summary_of(run).verdict.startswith("The job was ended from outside, and up to then ")
     assert summary_of(copy).status == "unknown" and "from outside" not in summary_of(copy).verdict
@@ -208,7 +272,7 @@ def test_a_full_disk_does_not_end_a_job(script, tmp_path):
             sys.stderr = open(os.devnull, "w")
             resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
     """
-    job = script(MODEL, limit, loop("pass", 100), "time.sleep(0.3)")
+    job = script(MODEL, limit, loop("pass", 100), EXIT)
     assert run_to_the_end(2, tmp_path / "run", job) == [0, 0]
     summary = summary_of(tmp_path / "run")
     assert summary.status == "unknown" and "from outside" not in summary.verdict

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from ddp.recording.jobs import marked_line, running, wait_for_error
+from ddp.recording.jobs import HANG_AFTER, errors_in, marked_line, running, wait_for
 from ddp.stored_jobs import RANKS
 
 JOB = Path(__file__).with_name("any_job.py")
@@ -11,7 +11,8 @@ JOB = Path(__file__).with_name("any_job.py")
 
 @pytest.mark.parametrize("kind", ["fsdp", "tensor", "alone"])
 def test_a_hang_names_its_rank_and_line(tmp_path, kind):
-    with running(RANKS[kind], tmp_path, JOB, kind, "hang", hang_after=1):
-        (finding,) = wait_for_error(tmp_path, marked_line(JOB, "hang"))
-    assert (finding.kind, finding.ranks) == ("stopped", [max(0, RANKS[kind] - 1)])
-    assert (finding.line, finding.evidence["last_step"]) == (marked_line(JOB, "hang"), 6)
+    def found():
+        return [(f.kind, f.ranks, f.line, f.evidence.get("last_step")) for f in errors_in(tmp_path)]
+
+    with running(RANKS[kind], tmp_path, JOB, kind, "hang", hang_after=HANG_AFTER):
+        wait_for(found, [("stopped", [max(0, RANKS[kind] - 1)], marked_line(JOB, "hang"), 6)])

@@ -13,9 +13,15 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from ddp.recording.jobs import LOOPBACK, single_rank_model, train
+from ddp.recording.fake_clock import FakeClock
+from ddp.recording.jobs import (
+    LOOPBACK,
+    job_python,
+    single_rank_model,
+    train,
+    wait_for,
+)
 from support import run_cli
-from warm import warm_python
 
 import torchshim
 from torchshim import ddp
@@ -51,8 +57,8 @@ SCRIPT = """
 )
 def test_a_folder_that_fails_gives_one_warning(tmp_path, mishap):
     (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT))
-    command = "record", "--out", "run", "--", warm_python(), "train.py", mishap
-    result = run_cli(*command, cwd=tmp_path, env=LOOPBACK)
+    command = "record", "--out", "run", "--", job_python(), "train.py", mishap
+    result = run_cli(*command, python=job_python(), cwd=tmp_path, env=LOOPBACK)
     assert result.stdout == "trained\n" and result.stderr.count("training goes on") == 1
 
 
@@ -80,12 +86,13 @@ def test_an_exception_from_the_jobs_signal_handler_reaches_the_job(tmp_path):
     signal.signal(signal.SIGALRM, time_out)
     model = single_rank_model()
     with ddp.Recorder(model, tmp_path), pytest.raises(TimeoutError):
-        process.MemoryGauge.kib = lambda _: os.kill(os.getpid(), signal.SIGALRM) or time.sleep(1)
+        process.MemoryGauge.kib = lambda _: signal.raise_signal(signal.SIGALRM)
         train(model, 5)
 
 
 @pytest.mark.isolated
 def test_a_trace_leaves_the_timing_of_evaluation_alone(tmp_path):
+    FakeClock()
     model, x = single_rank_model(), torch.ones(2)
     with ddp.Recorder(model, tmp_path):
         assert torchshim.trace(model.module, x)(x).shape == (2,)
@@ -95,7 +102,7 @@ def test_a_trace_leaves_the_timing_of_evaluation_alone(tmp_path):
             with torch.no_grad():
                 model.module(x)
     (summary,) = ddp.summarize(ddp.read(tmp_path))
-    assert summary.shares["evaluation"] * summary.step_ms["mean"] >= 10
+    assert summary.shares["evaluation"] * summary.step_ms["mean"] == pytest.approx(10)
     assert vars(torch.nn.Module)["_compiled_call_impl"] is None
 
 
@@ -114,7 +121,7 @@ def test_ctrl_c_during_a_collection_reaches_the_job(tmp_path):
         garbage.cycle = garbage
         del garbage
         gc.collect()
-        time.sleep(1)
+        wait_for(lambda: False)  # until the handler raises
 
 
 @pytest.mark.isolated
@@ -136,6 +143,6 @@ def test_parameters_can_still_be_swapped(tmp_path):
     swap = "model = torch.nn.Linear(2, 2); train(lambda _: model); model.double()"
     script = "import torch; torch.__future__.set_swap_module_params_on_conversion(True)"
     (tmp_path / "train.py").write_text(script + textwrap.dedent(SCRIPT))
-    command = "record", "--out", "run", "--", warm_python(), "train.py", f"gc.collect(); {swap}"
-    assert run_cli(*command, cwd=tmp_path, env=LOOPBACK).stdout == "trained\n"
+    command = "record", "--out", "run", "--", job_python(), "train.py", f"gc.collect(); {swap}"
+    assert run_cli(*command, python=job_python(), cwd=tmp_path, env=LOOPBACK).stdout == "trained\n"
     assert "Linear#2" in {snapshot.model for snapshot in ddp.read(tmp_path / "run")}

@@ -1,13 +1,13 @@
 """How the ranks come to one id for their run."""
 
+import json
 import os
 import textwrap
 
 import pytest
 import torch.distributed as dist
-from ddp.recording.jobs import injected, run_to_the_end
+from ddp.recording.jobs import run_ddp, run_to_the_end
 
-from torchshim import ddp
 from torchshim.ddp.recording import identity
 
 
@@ -28,18 +28,17 @@ def test_a_restart_has_one_new_id_whatever_the_nodes_count(monkeypatch, keeps_st
 def test_ranks_without_a_store_are_matched_up(tmp_path):
     """With MPI, a process group's store is a placeholder whose methods raise."""
     script = """
-        import time, torch, torch.distributed as dist
+        import os, torch, torch.distributed as dist
 
         dist.ProcessGroup.get_group_store = lambda self: dist.PrefixStore("", dist.Store())
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-        for _ in range(12):
-            time.sleep(0.2 * dist.get_rank())
+        for _ in range(4):
             model(torch.ones(2)).sum().backward()
-        time.sleep(0.3)
+        os._exit(0)
     """
     for _ in range(2):
         assert run_to_the_end(2, tmp_path, "-c", textwrap.dedent(script)) == [0, 0]
-    findings = injected(ddp.diagnose(ddp.read(tmp_path)))
-    assert [(f.kind, f.ranks) for f in findings] == 2 * [("straggler", [1])]
-    assert findings[0].run != findings[1].run
+    jobs = json.loads(run_ddp(tmp_path, "--json").stdout)["jobs"]
+    assert [[row["rank"] for row in job["ranks"]] for job in jobs] == [[0, 1], [0, 1]]
+    assert jobs[0]["run"] != jobs[1]["run"]

@@ -18,8 +18,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ddp.recording.jobs import record, single_rank_model, train
-from support import on_thread, run_cli, run_python
+from ddp.recording.fake_clock import FakeClock
+from ddp.recording.jobs import LOOPBACK, job_python, record, run_ddp, single_rank_model, train
+from support import on_thread, run_python
 
 import torchshim
 from torchshim import DDPLoggingData, ddp
@@ -36,7 +37,7 @@ def test_a_kill_and_a_restart_keep_both_runs_apart(tmp_path):
     assert [snapshot for snapshot in records if snapshot.run == killed[0].run] == killed
     error, unused = (finding for finding in ddp.diagnose(records) if finding.run != killed[0].run)
     assert (error.kind, unused.evidence["names"]) == ("error", ["spare.bias", "spare.weight"])
-    assert len(json.loads(run_cli("ddp", tmp_path, "--json", "--latest").stdout)["jobs"]) == 1
+    assert len(json.loads(run_ddp(tmp_path, "--json", "--latest").stdout)["jobs"]) == 1
 
 
 @pytest.mark.isolated
@@ -84,13 +85,14 @@ def test_the_recorder_samples_and_puts_everything_back(tmp_path):
 @pytest.mark.parametrize("slow", ["transform", "collate_fn"])
 @pytest.mark.parametrize("maker", ["DataLoader", "make_data_loader"])
 def test_time_in_our_loaders_is_data(tmp_path, maker, slow):
+    FakeClock()
     model = single_rank_model()
     loader = getattr(torchshim, maker)(torch.ones(12), 1, **{slow: lambda _: time.sleep(0.05)})
     with ddp.Recorder(model, tmp_path):
         for _ in loader:
             train(model, 1)
     (summary,) = ddp.summarize(ddp.read(tmp_path))
-    assert summary.shares["data"] > summary.shares["other"]
+    assert (summary.shares["data"], summary.step_ms["mean"]) == (1, 50)
 
 
 def process_state():
@@ -157,9 +159,14 @@ def test_snapshots_hold_exactly_what_ddp_logged(tmp_path):
 
 @pytest.mark.isolated
 def test_a_step_takes_at_most_400_bytes(tmp_path):
+    FakeClock()  # or a loaded machine would have more stack samples in each step
     model = single_rank_model(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(20))))
+    model.module.register_forward_pre_hook(lambda *_: time.sleep(0.01))
+    model.module[0].bias.register_hook(lambda _: time.sleep(0.01))
     with ddp.Recorder(model, tmp_path):
-        train(model, 200)
+        for _ in range(200):
+            train(model, 1)
+            time.sleep(0.01)
     assert (tmp_path / "rank0.jsonl").stat().st_size <= 400 * 200
 
 
@@ -173,7 +180,7 @@ def test_recording_may_begin_late_and_be_resumed(tmp_path):
     samples = [snapshot.iteration for snapshot in ddp.read(tmp_path)]
     assert samples == [10, 25, 30, 30, 60, 65]
     trace = tmp_path / "trace.json"
-    run_cli("ddp", tmp_path, "--trace", trace)
+    run_ddp(tmp_path, "--trace", trace)
     events = json.loads(trace.read_text())["traceEvents"]
     assert {e["args"].get("step") for e in events} == {None, *range(25, 34), *range(58, 67)}
 
@@ -244,4 +251,4 @@ def test_exit_while_collecting_usage_records():
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         print(len(records))
     """
-    assert run_python(code, env={"GLOO_SOCKET_IFNAME": "lo"}).stdout.splitlines()[-1] == "1"
+    assert run_python(code, python=job_python(), env=LOOPBACK).stdout.splitlines()[-1] == "1"

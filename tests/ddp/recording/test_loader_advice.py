@@ -1,38 +1,42 @@
 """An `input_bound` finding names our loader only for a dataset that it would read natively."""
 
+import time
+
 import pytest
-from support import run_cli
-from warm import warm_python
+import torch
+from ddp.recording.fake_clock import FakeClock
+from ddp.recording.jobs import single_rank_model
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from torchshim import ddp
 
-SCRIPT = """
-import sys, time, torch
 
 class Rows(torch.utils.data.Dataset):
-    x = torch.zeros(12 * 20_000, 2)
+    x = torch.zeros(24, 2)
+
     def __len__(self):
         return len(self.x)
+
     def __getitem__(self, i):
         return self.x[i] * 2 + 1
 
+
 class Waits(Rows):
     def __getitem__(self, i):
-        if i % 20_000 == 0:
-            time.sleep(0.05)
+        time.sleep(0.01)
         return self.x[i]
 
-model = torch.nn.Linear(2, 1)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-for batch in torch.utils.data.DataLoader(globals()[sys.argv[1]](), 20_000):
-    model(batch).sum().backward()
-    optimizer.step()
-"""
 
-
+@pytest.mark.isolated
 @pytest.mark.parametrize(("dataset", "would_help"), [("Rows", True), ("Waits", False)])
 def test_the_advice_follows_the_dataset(tmp_path, dataset, would_help):
-    (script := tmp_path / "train.py").write_text(SCRIPT)
-    run_cli("record", "--out", tmp_path / "run", "--", warm_python(), script, dataset)
-    (finding,) = (f for f in ddp.diagnose(ddp.read(tmp_path / "run")) if f.kind == "input_bound")
+    FakeClock()
+    fetch = _MapDatasetFetcher.fetch
+    _MapDatasetFetcher.fetch = lambda *arguments: time.sleep(0.05) or fetch(*arguments)
+    model = single_rank_model()
+    with ddp.Recorder(model, tmp_path):
+        for batch in torch.utils.data.DataLoader(globals()[dataset](), 2):
+            model(batch).sum().backward()
+    (finding,) = ddp.diagnose(ddp.read(tmp_path))
+    assert finding.kind == "input_bound"
     assert ("torchshim.DataLoader would make the same batches" in finding.message) == would_help

@@ -11,8 +11,6 @@ import torchshim
 from torchshim._native.library import ensure_built
 
 ISOLATED_TIMEOUT = 300
-# These record live jobs, so another test's load would show up in them as a fault.
-NEED_QUIET = ("tests/ddp/recording/", "tests/cli/test_record.py", "tests/test_demo.py")
 
 os.environ["TORCHSHIM_VERIFY_IR"] = "1"
 
@@ -31,24 +29,6 @@ _children.set_forkserver_preload(["torch", "torch._dynamo", "numpy", "pytest", "
 
 def pytest_sessionstart():
     ensure_built()  # so that no child's timeout has to cover the compiler
-
-
-def needs_quiet(item):
-    return item.nodeid.startswith(NEED_QUIET)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """One process gets all the tests that need quiet, before any other. A file stays together."""
-    items.sort(key=needs_quiet, reverse=True)
-    for item in items:
-        group = "quiet" if needs_quiet(item) else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
-
-
-def pytest_runtest_setup(item):
-    if "PYTEST_XDIST_WORKER" in os.environ and not needs_quiet(item):
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))  # children inherit it
 
 
 def pytest_collection_finish():

@@ -1,7 +1,5 @@
 """AOTInductor packages, beside eager torch. Each compile takes long, so a model has many cases."""
 
-from typing import Optional
-
 import pytest
 import torch
 from support import scripted
@@ -18,8 +16,7 @@ class Filter(nn.Module):
         self.layer = nn.Linear(3, 2)
         self.total = torch.zeros(2)
 
-    def forward(self, parts: dict[str, torch.Tensor], gain: int):
-        x, weights = parts["x"], parts["weights"]
+    def forward(self, x, weights, gain: int):
         if x.size(0) % 4 == 3:
             return x
         if bool((weights < 0).any()):
@@ -35,11 +32,9 @@ def test_a_package_keeps_its_state_and_rejects_what_it_would_misread(tmp_path):
     model, path = Filter().eval(), str(tmp_path / "m.pt2")
     module = scripted(model)
     module.extra_files = {"labels.txt": b"cat"}
-    example = {"x": torch.ones(1, 3), "weights": torch.ones(1)}, 2
-    free = [{"x": {0: "n"}, "weights": {0: "n"}}, None]
+    example, free = (torch.ones(1, 3), torch.ones(1), 2), [{0: "n"}, {0: "n"}, None]
     notes = " ".join(ts.export(module, path, example, dynamic_shapes=free, compile=True))
     assert "has state (total)" in notes and "gain is always 2" in notes
-    assert "package(parts_x=..., parts_weights=...)" in notes
 
     package = torch._inductor.aoti_load_package(path)
     assert package.get_metadata()["labels.txt"] == "cat"
@@ -53,20 +48,14 @@ def test_a_package_keeps_its_state_and_rejects_what_it_would_misread(tmp_path):
         (torch.ones(4, 3), -torch.ones(4)),
     ]:
         with pytest.raises(RuntimeError):
-            package(parts_x=x, parts_weights=weights)
-    # Torch's loader would ignore the keys of a dict, and the value of a number.
-    with pytest.raises(ValueError, match="parts_x"):
-        package(example[0], 3)
-    with pytest.raises(ValueError, match="gain"):
-        package(parts_x=torch.ones(1, 3), parts_weights=torch.ones(1), gain=3)
+            package(x, weights, 2)
     for n in (1, 6, 40, 1):
-        x, weights = torch.randn(n, 3), torch.rand(n)
-        expected = model({"weights": weights, "x": x}, 2)
-        assert_close(package(parts_weights=weights, parts_x=x), expected)
+        args = torch.randn(n, 3), torch.rand(n), 2
+        assert_close(package(*args), model(*args))
 
 
 class Rounding(nn.Module):
-    def forward(self, x, unused: Optional[torch.Tensor] = None):  # noqa: UP045
+    def forward(self, x):
         chosen = x % 0.7 if x.sum() > 0 else x // 0.1
         floors = x // 0.3, torch.div(x, 0.3, rounding_mode="floor"), x.clone().floor_divide_(0.3)
         return floors, chosen, x % -0.3, x.clone().remainder_(0.3), x.long() % 0.3, x.expm1() * 1e8

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import torch
 
 from torchshim.deploy import torch_internals
 from torchshim.deploy.inductor_graph import module_to_compile
@@ -16,8 +12,6 @@ from torchshim.deploy.input_rules import InputRules
 from torchshim.deploy.job import Job
 from torchshim.deploy.program_state import accepts, observed_writes
 from torchshim.migrate.export.refusal import refusal
-from torchshim.tracing.arguments import Arguments
-from torchshim.tracing.comparison import Model
 
 # The callee owns the input handles, so `require` frees them before it throws.
 _CHECK = """
@@ -83,38 +77,6 @@ def _compiler_problem(error: Exception) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}"
 
 
-def _is_only_tensors(value: Any) -> bool:
-    if isinstance(value, (tuple, list)):
-        return all(map(_is_only_tensors, value))
-    return isinstance(value, torch.Tensor)
-
-
-def _needs_keywords(job: Job) -> bool:
-    """Whether a call in the method's own form could give a wrong result and no error.
-
-    Torch's loader drops each argument that is not a tensor, and ignores the keys of a dict.
-    """
-    given, parameters = job.axes.arguments, job.source.signature(job.method).parameters.values()
-    optional = [each for each in parameters if each.default is not each.empty]
-    omitted = [each for each in optional if each.name not in given]
-    # An omitted tensor is safe: passing it changes the number of tensors, which the loader checks.
-    return (
-        not all(map(_is_only_tensors, given.values()))
-        or any("Tensor" not in str(each.annotation) for each in omitted)
-        or 0 < len(omitted) < len(optional)  # One optional tensor could take another's place.
-    )
-
-
-def _loaded(path: str, keywords: Sequence[str] | None) -> Model:
-    """The package as a function that takes the method's own arguments."""
-    package: Model = torch_internals.load_package(path)
-    if keywords is None:
-        return package
-    return lambda *args, **kwargs: package(
-        **dict(zip(keywords, Arguments(args, kwargs).arrays(), strict=True))
-    )
-
-
 def write(job: Job) -> None:
     program = job.program()
     rules = job.rules(program)
@@ -126,10 +88,8 @@ def write(job: Job) -> None:
     # The checks are generated during compilation, because Inductor may add conditions on sizes.
     source = functools.cache(lambda: _check_source(job.rules(program)))
     module, example = module_to_compile(program), job.axes.example.fresh()
-    keywords = rules.names if _needs_keywords(job) else None
-    naming = torch_internals.taking_keywords(keywords) if keywords else contextlib.nullcontext()
     try:
-        with torch_internals.checking_inputs_with(source), naming:
+        with torch_internals.checking_inputs_with(source):
             torch_internals.compile_package(
                 module, example, str(job.path), texts, bool(program.range_constraints)
             )
@@ -144,7 +104,7 @@ def write(job: Job) -> None:
             raise refusal(f"AOTInductor fixes {label} at {size}; ONNX or a plain .pt2 may not")
 
     job.report("checking the compiled package")
-    start = functools.partial(_loaded, str(job.path), keywords)
+    start = functools.partial(torch_internals.load_package, str(job.path))
     job.matched = job.trials(final).run(
         "the compiled package",
         start if state else functools.cache(start),
@@ -157,8 +117,6 @@ def write(job: Job) -> None:
     order = ", ".join(rules.names)
     job.notes.append(
         "load it with torch._inductor.aoti_load_package; it is compiled for this kind of "
-        f"processor and this torch, and takes contiguous tensors in the order {order}"
+        f"processor and this torch, and takes contiguous tensors in the order {order}, "
+        "whatever the keys of a dict that holds them"
     )
-    if keywords:
-        call = ", ".join(f"{name}=..." for name in keywords)
-        job.notes.append(f"in Python, pass only its tensors, by name: package({call})")

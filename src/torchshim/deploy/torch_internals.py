@@ -128,26 +128,6 @@ def checking_inputs_with(source: Callable[[], str]) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def taking_keywords(names: Sequence[str]) -> Iterator[None]:
-    """Makes a package that is compiled in the block take its tensors under these names.
-
-    Torch's loader checks only the names of keyword arguments. The patch affects the whole process.
-    """
-    from torch._inductor import compile_fx
-    from torch.utils import _pytree as pytree
-
-    flatten = compile_fx._aoti_flatten_inputs
-    spec = pytree.treespec_dumps(pytree.tree_structure(((), dict.fromkeys(names, 0))))
-
-    def flattened(*args: Any, **kwargs: Any) -> Any:
-        inputs, options = flatten(*args, **kwargs)
-        return inputs, options | {"aot_inductor.serialized_in_spec": spec}
-
-    with patch.object(compile_fx, "_aoti_flatten_inputs", flattened):
-        yield
-
-
 def _gru_of_any_length() -> contextlib.AbstractContextManager[None]:
     """Torch's usual form of a GRU fixes the number of steps. Torch 2.9 has no other."""
     try:

@@ -326,3 +326,31 @@ def test_a_folder_whose_code_fails(folder, old, new, message):
 def test_a_folder_of_another_kind(tmp_path):
     with pytest.raises(NotExportable, match="has no model.py"):
         open_folder(tmp_path)
+
+
+class Caching(nn.Module):
+    def forward(self, x, cache: dict[str, torch.Tensor], seen: list[int]):
+        cache["k"] = cache["k"] + x
+        seen.append(len(seen))
+        return cache["k"]
+
+
+class CallsTwice(nn.Module):
+    """Passes its own containers, as a C++ program does."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        cache, seen = {"k": x}, [0]
+        self.inner(x, cache, seen)
+        return self.inner(x, cache, seen), seen
+
+
+def test_a_round_trip_changes_the_containers_of_a_compiled_caller(tmp_path):
+    stock("script")(Caching()).save(tmp_path / "m.pt")
+    ts.decompile(tmp_path / "m.pt", tmp_path / "plain")
+    ts.export(tmp_path / "plain", tmp_path / "again.pt", (torch.ones(1), {"k": torch.ones(1)}, [0]))
+    caller = stock("script")(CallsTwice(stock("load")(tmp_path / "again.pt")))
+    assert caller(torch.ones(1)) == CallsTwice(Caching())(torch.ones(1))

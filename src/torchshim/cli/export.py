@@ -118,8 +118,8 @@ def _written(
 
 def _outcome(written: Written, source: Source, kind: Format) -> str:
     if written.example is None:
-        return "which libtorch loads; --input also compares its results"
-    outcome = f"which matches {source.name} for {written.example.describe()} in {kind.value}"
+        return "libtorch loads it; --input also compares its results"
+    outcome = f"the model matches {source.name} for {written.example.describe()} in {kind.value}"
     for axis, sizes in written.matched.items():
         outcome += f"; {axis} was tried at {', '.join(map(str, sizes))}"
     return outcome
@@ -140,7 +140,7 @@ def _export(options: argparse.Namespace) -> None:
             source = open_source(options.model, options.device)
             written = _written(options, source, kind, report)
     files, notes = " and ".join(map(str, written.files)), written.notes
-    print(printable(f"wrote {files}, {_outcome(written, source, kind)}"))
+    print(printable(f"wrote {files}; {_outcome(written, source, kind)}"))
     if options.imports and kind is not Format.ONNX:
         notes.append(f"import {', '.join(options.imports)} before loading it")
     for line in [*(f"note: {note}" for note in notes), *(f"    {x}" for x in written.usage)]:

@@ -18,6 +18,7 @@ from torchshim.migrate.decompile import scaffolding, support
 
 # By the function and the number of its arguments.
 _OPERATORS: dict[tuple[Callable[..., Any], int], str] = {
+    (support.is_compiled, 0): "_torch_.jit.is_scripting()",
     (support.wrap_int64, 1): "_0",
     (support.divide, 2): "_0 / _1",
     (support.floor_divide, 2): "_0 // _1",

@@ -244,6 +244,8 @@ class Conversion(Op):
     """py::convert converts an argument to its declared type, and copies the types in `copied`."""
 
     copied: frozenset[Type]
+    is_changed: bool = False
+    """Whether the method may change or keep a container in the argument."""
 
 
 @dataclass(eq=False, kw_only=True)

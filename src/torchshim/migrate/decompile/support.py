@@ -14,6 +14,11 @@ import torch
 Number = int | float | complex
 
 
+def is_compiled() -> bool:
+    """False here, and True once `torchshim export` has compiled this file to TorchScript."""
+    return False
+
+
 def wrap_int64(number: int) -> int:
     """Overflows as a 64-bit integer does."""
     return (number + 2**63) % 2**64 - 2**63

@@ -35,7 +35,9 @@ def _convert_arguments(method: Function, changed: set[Type], is_called: bool) ->
         copied = copied - changed if is_called else copied | changed
         if is_converted(var.type, copied):
             result = replacements[var] = Var(var.type, var.hint)
-            conversions.append(Conversion("py::convert", [var], [result], copied=frozenset(copied)))
+            conversion = Conversion("py::convert", [var], [result], copied=frozenset(copied))
+            conversion.is_changed = not changed.isdisjoint(var.type.parts())
+            conversions.append(conversion)
     substitute(body, replacements)
     body.ops[:0] = conversions
 

@@ -104,7 +104,11 @@ class Operations:
     def _structural(self, op: Op, args: list[ast.expr]) -> ast.expr | ast.stmt | None:
         """The operators that arrange values or reach into objects."""
         if isinstance(op, Conversion):
-            return converted(args[0], op.inputs[0].type, op.copied, self.values.annotation)
+            value = converted(args[0], op.inputs[0].type, op.copied, self.values.annotation)
+            if not op.is_changed:
+                return value
+            # An archive changes a C++ caller's own list or dict. Only a call from Python copies it.
+            return syntax.template("_0 if is_compiled() else _1", args[0], value)
         match op.kind:
             case "prim::CallFunction":
                 return calls.call(self.program, op, self.symbol(op.callees[0]), args)

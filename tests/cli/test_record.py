@@ -40,7 +40,7 @@ def record(tmp_path):
     port = reserved.getsockname()[1]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     usual = {**LOOPBACK, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "PATH": path}
-    usual |= {"PYTHON_EXEC": job_python(), "STEPS": 6}
+    usual |= {"PYTHON_EXEC": job_python(), "STEPS": 8}
 
     def run(*command, script="", env=(), python=None, **options):
         (tmp_path / "train.py").write_text(textwrap.dedent(script))

@@ -42,6 +42,10 @@ def called_functions(c, method):
     return [node.inputs[0].function for node in calls]
 
 
+def branches_and_loops(c, method):
+    return [block for node in method.graph.all_nodes for block in node.blocks]
+
+
 def set_slot(c, module):
     slot = c.random.choice(module.type.attributes)
     module[slot.name] = c.value_for(slot.type) if c.chance(0.7) else c.argument()
@@ -93,7 +97,7 @@ def on_method(c):
         lambda: c.apply(call_fittingly, "Method"),
         lambda: c.read("Method", "graph inlined_graph source schema signature"),
         lambda: c.apply(set_constant, "Method"),
-        lambda: c.apply(called_functions, "Method"),
+        lambda: c.apply(c.choose(called_functions, branches_and_loops), "Method"),
         lambda: c.read("ClassType", "attributes attribute_types constants functions forward_hooks"),
     )
 

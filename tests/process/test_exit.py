@@ -1,8 +1,16 @@
 """Python exits cleanly, whatever is still open or running, and exit functions can use torchshim."""
 
+import textwrap
+
 import pytest
 from support import run_python
 from warm import warm_python
+
+
+def run_warm(code, *arguments):
+    """The warm Python freezes torch's objects, but a real exit collects them."""
+    thawed = f"import gc; gc.unfreeze()\n{textwrap.dedent(code)}"
+    return run_python(thawed, *arguments, python=warm_python())
 
 
 @pytest.mark.parametrize("before", ["", "epoch()", "kept = iter(loader()); next(kept)"])
@@ -35,7 +43,7 @@ def test_workers_that_an_exit_function_leaves_busy_are_stopped():
             batches = iter(ts.make_data_loader(Slow(), 2, workers=2))
             print(len(next(batches)))
     """
-    result = run_python(code, python=warm_python())
+    result = run_warm(code)
     assert (result.stdout, result.stderr) == ("2\n", "")
 
 
@@ -66,7 +74,7 @@ def test_exit_while_workers_call_python(work):
         if "sleep" in sys.argv[1]:  # no wait is long enough for it, so a short one tests the same
             shutdown._EXIT_WAIT_MS //= 30
     """
-    assert run_python(code, work, python=warm_python()).stderr == ""
+    assert run_warm(code, work).stderr == ""
 
 
 @pytest.mark.parametrize(
@@ -90,4 +98,4 @@ def test_a_clean_exit(ending):
         x, tracing = torch.ones(2), threading.Event()
         exec(sys.argv[1])
     """
-    assert run_python(code, ending, python=warm_python()).stderr == ""
+    assert run_warm(code, ending).stderr == ""

@@ -106,7 +106,7 @@ Reply &Reply::add_handle(std::unique_ptr<Handle> handle) {
 }
 
 ts_reply Reply::send() {
-  // Only now do the tensors stay where they are.
+  // The vector of tensors no longer grows, so their addresses can be stored now.
   const at::TensorBase *tensor = message_->tensors.data();
   for (ts_cell &cell : message_->storage) {
     if (cell.tag == TS_TENSOR) {

@@ -27,8 +27,8 @@ std::string brief(const std::exception &error);
 
 const ts_host &host();
 
-// Holds the GIL, unless the interpreter is gone. cffi releases it around every call, so a mutex
-// taken first is never wanted by a thread that holds the GIL.
+// Holds the GIL, unless the interpreter is gone. cffi releases it around every call, so locking a
+// mutex and then taking the GIL cannot deadlock: no thread that holds the GIL waits for that mutex.
 class Gil {
 public:
   Gil();
@@ -67,7 +67,7 @@ class Reply;
 HostObject call_host(const HostObject &callable, Reply arguments);
 void warn_host(const std::string &message);
 
-// Whether this process is a fork of the one that loaded the shim, and how many forks away.
+// How many forks lie between the process that loaded the shim and this one.
 unsigned fork_depth();
 
 // The Python class of each handle.
@@ -98,7 +98,7 @@ struct Handle {
   // Handles are equal if their identities are. An identity is not reused while its handle lives.
   using Identity = std::pair<const void *, const void *>;
   virtual Identity identity() const { return {address, nullptr}; }
-  // Raises if the object can go before its handle, and has.
+  // Raises if the object has been freed while its handle lives, as a graph's node can be.
   virtual void require_alive() const {}
 
   const Kind kind;

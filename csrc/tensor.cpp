@@ -18,7 +18,7 @@ struct ts_tensor : Handle {
 
 namespace {
 
-// A tensor whose memory means what it says, and stays where it is while a consumer reads it.
+// A tensor for an outside consumer: it has no lazy conjugation or negation, and cannot be resized.
 at::Tensor lend(const at::Tensor &tensor, bool copy) {
   require_backed(tensor);
   Untraced untraced;

@@ -10,9 +10,9 @@ extern "C" {
 
 // ---- Calling convention ----
 
-// Each scalar getter is a function of its own: cffi calls one with a single argument fastest.
-// Every function returns one integer. A negative one is a failure: minus the
-// address of a ts_message that holds (ts_error, message, detail).
+// Each scalar getter is a separate function, because cffi is fastest for calls with one argument.
+// Every function returns one integer. A negative one is a failure: minus the address of a
+// ts_message that holds (ts_error, message, detail).
 typedef int64_t ts_status; // zero, a count or a flag
 typedef int64_t ts_new;    // the address of a handle that the caller now owns
 typedef int64_t ts_reply;  // the address of a ts_message that the caller now owns

@@ -5,7 +5,7 @@
 
 #include "../torchshim.h"
 
-// Python callables from `configure`.
+// Python callables that `configure` in module.c sets.
 extern PyObject *bridge_raise_failure; // (kind, message, detail) -> raises
 extern PyObject *bridge_adopt_handle;  // (class name, address) -> wrapper
 extern PyObject *bridge_named_tuple;   // (name, fields, values) -> tuple
@@ -19,14 +19,15 @@ PyObject *bridge_take(ts_reply reply, PyObject *wrap);
 PyObject *bridge_new_capsule(void *managed, int versioned);
 PyObject *bridge_consume_capsule(PyObject *module, PyObject *arguments);
 
-// How CPython lays a list out. The stable ABI leaves that open, so `bridge_items_of` checks it.
+// CPython's layout of a list. The stable ABI does not guarantee it, so `bridge_items_of` checks it.
 typedef struct {
   PyVarObject head;
   PyObject **items;
   Py_ssize_t allocated;
 } BridgeList;
 
-// A list's items, or NULL. Calling PyList_GetItem for each would show in a small batch's time.
+// A list's array of items, or NULL if the list is empty or has an unexpected layout. Calling
+// PyList_GetItem for each item would measurably slow a small batch.
 PyObject *const *bridge_items_of(PyObject *list);
 
 int bridge_guards_hold(PyObject *guards);

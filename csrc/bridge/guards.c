@@ -1,7 +1,7 @@
 // Checks that what a plan has read of a dataset is unchanged. `data/guards.py` fills the lists.
 #include "bridge.h"
 
-// Takes over `found`, which is NULL after an error.
+// Steals the reference to `found`, which is NULL after an error.
 static int is_same(PyObject *found, PyObject *expected) {
   Py_XDECREF(found);
   return found == expected;

@@ -1,4 +1,4 @@
-// The interpreter's services to the shim.
+// The functions through which the shim uses the Python interpreter.
 #include "bridge.h"
 
 static int lock(void) { return (int)PyGILState_Ensure(); }

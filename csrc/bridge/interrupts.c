@@ -1,9 +1,10 @@
-// A `finally` that Ctrl-C cannot skip. In Python, it can strike before the block's first line.
+// A `finally` that Ctrl-C cannot skip. In Python, KeyboardInterrupt can arrive before the block's
+// first line.
 #include "bridge.h"
 
 enum { kCleanupAttempts = 8 };
 
-// Keeps the exception that is set, with the one that was kept before as its context.
+// Moves the current exception into `*kept`, chaining the previously kept one as its context.
 static void keep_exception(PyObject **kept) {
   PyObject *exception = bridge_host.take_exception();
   if (*kept == exception) {

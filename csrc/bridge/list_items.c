@@ -3,7 +3,8 @@
 
 enum { MAX_DEPTH = 8, ROWS_AHEAD = 4 };
 
-// How CPython lays a float out. The stable ABI leaves that open, so `has_known_floats` checks it.
+// CPython's layout of a float. The stable ABI does not guarantee it, so `has_known_floats` checks
+// it.
 typedef struct {
   PyObject head;
   double value;
@@ -18,7 +19,7 @@ static int has_known_floats(void) {
 
 typedef struct {
   Py_ssize_t depth, shape[MAX_DEPTH];
-  PyObject *types[2]; // that a number may have
+  PyObject *types[2]; // the types that a number may have
   int are_floats;     // or else integers
   int reads_floats_directly;
   char *out;
@@ -86,7 +87,8 @@ static int follow(PyObject *step, PyObject **found, Py_ssize_t count) {
   return 1;
 }
 
-// Borrows the object of each row. They lie scattered, so each level is requested before it is read.
+// Fills `found` with a borrowed reference to each row's object. The objects are scattered in
+// memory, so each level is prefetched before it is read.
 static int find(PyObject *root, const uint64_t *rows, PyObject *path, PyObject **found,
                 Py_ssize_t count) {
   const int is_list = PyList_CheckExact(root);

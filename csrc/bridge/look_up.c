@@ -3,10 +3,11 @@
 
 enum { ROWS_AHEAD = 24 }; // how early an entry is prefetched
 
-// A list's items are scattered in memory. While an entry is the same object as before, its value
-// is taken from here instead. Entries are small, since reading them is what takes the time.
+// A list's items are scattered in memory. So a table caches each item's value, which is valid while
+// the list still holds the same object there. Entries are small, since reading them is what takes
+// the time.
 typedef struct {
-  int32_t item;  // its distance from the table's origin
+  int32_t item;  // the object's address, as an offset from the table's origin
   int32_t value; // or -1, if either does not fit
 } Entry;
 
@@ -15,7 +16,7 @@ typedef struct {
   Entry entries[];
 } Table;
 
-static const intptr_t UNIT = sizeof(void *); // of those distances
+static const intptr_t UNIT = sizeof(void *); // the unit of those offsets
 
 PyObject *const *bridge_items_of(PyObject *list) {
   const BridgeList *known = (const BridgeList *)list;
@@ -25,7 +26,7 @@ PyObject *const *bridge_items_of(PyObject *list) {
   return fits ? known->items : NULL;
 }
 
-// Returns -1, which is no row, for anything but a plain int.
+// Returns -1, which is not a valid row, for anything but a plain int.
 static int64_t value_of(PyObject *item) {
   int overflow;
   return PyLong_CheckExact(item) ? PyLong_AsLongLongAndOverflow(item, &overflow) : -1;
@@ -43,7 +44,7 @@ PyObject *bridge_index_table(PyObject *Py_UNUSED(module), PyObject *items) {
   for (Py_ssize_t i = 0; i < length; ++i) {
     PyObject *item = PyTuple_GetItem(items, i);
     const int64_t value = value_of(item);
-    if (table->origin == 0 && value > 256) { // smaller ints lie apart, in Python's own library
+    if (table->origin == 0 && value > 256) { // smaller ints are static, far from the heap
       table->origin = (intptr_t)item;
     }
     const intptr_t offset = ((intptr_t)item - table->origin) / UNIT;

@@ -1,4 +1,4 @@
-// The Python face of the bridge; _bridge.pyi documents it.
+// The bridge's Python module; _bridge.pyi documents it.
 #include "bridge.h"
 
 PyObject *bridge_raise_failure;

@@ -1,5 +1,6 @@
 // Gathers the next of a pass's planned batches. For a small batch, the same steps in Python would
-// take as long as the copying. `data/layout_reader.py` has them too, and builds the job.
+// take as long as the copying. `data/layout_reader.py` has the same steps in Python, and builds the
+// job.
 #include "bridge.h"
 
 enum { GUARDS, ROWS, BYTES, PICKS, GATHER, GATHERER, WRAP, PROGRAM, BUILD, FIELDS };
@@ -10,7 +11,7 @@ static void *address(PyObject *job, int field) {
   return PyLong_AsVoidPtr(PyTuple_GetItem(job, field));
 }
 
-// Takes over `argument`. None stands for a failure, and passes through.
+// Steals the reference to `argument`. None stands for a failure, and passes through.
 static PyObject *apply(PyObject *function, PyObject *argument) {
   if (argument == NULL || argument == Py_None || function == Py_None) {
     return argument;
@@ -47,7 +48,7 @@ static PyObject *gather(PyObject *job, Py_ssize_t offset) {
   return apply(PyTuple_GetItem(job, BUILD), batch);
 }
 
-// `planned` is a list of the job and then of offsets into its rows, the next batch's last.
+// `planned` is a list: the job, then offsets into its rows. The last offset is the next batch's.
 PyObject *bridge_gather_planned(PyObject *Py_UNUSED(module), PyObject *planned) {
   const Py_ssize_t length = PyList_Size(planned);
   PyObject *job = Py_XNewRef(length > 1 ? PyList_GetItem(planned, 0) : NULL), *batch = NULL;
@@ -56,7 +57,7 @@ PyObject *bridge_gather_planned(PyObject *Py_UNUSED(module), PyObject *planned) 
     batch = offset >= 0 && bridge_guards_hold(PyTuple_GetItem(job, GUARDS)) ? gather(job, offset)
                                                                             : NULL;
   }
-  // The batch counts only now, and only if no other thread has taken it meanwhile.
+  // Consume the offset only now, and only if no other thread has taken this batch meanwhile.
   const int is_ours = batch != NULL && batch != Py_None && PyList_Size(planned) == length &&
                       PyList_GetItem(planned, 0) == job;
   Py_XDECREF(job);

@@ -22,7 +22,7 @@ private:
   static void give_back(void *header);
 
   const size_t bytes_, max_spares_;
-  std::mutex mutex_; // only ever tried, so a fork cannot leave anybody waiting for it
+  std::mutex mutex_; // only used with try_lock, so it cannot block a forked child
   std::vector<Header *> spares_;
 };
 

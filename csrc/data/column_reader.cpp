@@ -22,7 +22,7 @@ constexpr size_t kMaxBatchesPerJob = 256;
 constexpr size_t kMinBytesPerThread = 32 << 10;
 constexpr double kMaxBatchBytes = 0x1p44;
 
-// A batch made ahead of its use must not inherit the modes of whoever asked first.
+// A prefetched batch must not inherit inference mode or tracing from the thread that asked first.
 struct PlainModes {
   c10::InferenceMode ordinary_tensors{false};
   Untraced untraced;
@@ -32,7 +32,7 @@ void follow(const Route &route, const int64_t *rows, size_t count, int64_t *plac
   std::transform(rows, rows + count, places, [&](int64_t row) { return (*route)[row]; });
 }
 
-// A job's copying.
+// The state of one job while its rows are being copied.
 struct Gathering {
   const Span &span;
   Pieces pieces;
@@ -91,8 +91,8 @@ public:
     board_.post(span, job, [&](Gathering &posted) { gather(posted, 1); });
   }
 
-  // The current stream of a GPU is each thread's own, so operators run on the one that takes their
-  // results. They return at once, so a worker would gain nothing.
+  // Each thread has its own current GPU stream, so these operators run on the thread that consumes
+  // the batches. They return at once, so running them on a worker would gain nothing.
   void complete(Batches &out) const override {
     const PlainModes plain;
     for (size_t i = 0; i < columns_->size(); ++i) {
@@ -111,7 +111,8 @@ public:
     }
   }
 
-  // A worker is a single thread, so the caller, who would only wait, brings torch's.
+  // A worker is a single thread, so the caller, which would otherwise only wait, helps with torch's
+  // intra-op threads.
   void help_load(size_t pass, size_t first) const override {
     const size_t threads = usable_threads(), workers = batching_.workers;
     const bool crowded = threads > 1 && threads + workers > cores_;
@@ -210,7 +211,7 @@ private:
   size_t row_bytes_ = sizeof(int64_t); // counts the index, so it is never zero
   size_t batches_per_job_;
   std::vector<std::shared_ptr<BufferPool>> pools_; // one for each column, then the mask's
-  const size_t lanes_ = usable_threads();          // as the loop sees them, not a worker
+  const size_t lanes_ = usable_threads();          // the training thread's count, not a worker's
   const size_t cores_ = usable_cores();
   mutable JobBoard<Gathering> board_;
 };

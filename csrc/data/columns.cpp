@@ -9,7 +9,7 @@
 namespace torchshim {
 namespace {
 
-// Rows are gathered first and converted then, so few at a time that they stay in the cache.
+// Rows are gathered and then converted, in chunks small enough to stay in the cache.
 constexpr size_t kStagedBytes = 24 << 10;
 
 bool are_laid_out_alike(const Part &first, const Part &second) {
@@ -122,7 +122,7 @@ at::Tensor Column::select(c10::IntArrayRef rows) const {
   if (parts_.size() == 1) {
     return rows_of(front().tensor, rows);
   }
-  // Each part gives its rows in turn, and a last selection puts them in the batch's order.
+  // Select each part's rows separately, concatenate them, and then restore the batch's order.
   std::vector<std::vector<int64_t>> wanted(parts_.size());
   std::vector<int64_t> order;
   for (const int64_t row : rows) {

@@ -37,17 +37,17 @@ struct Part {
   }
 };
 
-// Where each row of a dataset lies in a column. Null stands for the same place.
+// Where each row of a dataset lies in a column. Null means that row i is at position i.
 using Route = std::shared_ptr<const std::vector<int64_t>>;
 
-// Parts laid end to end, as ConcatDataset lays them, and read through a route, as Subset reads.
-// Its functions take rows that the route has been applied to.
+// Concatenated parts, as in ConcatDataset, read through a route, as in Subset. The member functions
+// take rows to which the route has already been applied.
 class Column {
 public:
   // With a `dtype`, the numbers are converted to it.
   Column(std::vector<Part> parts, Route route, std::optional<c10::ScalarType> dtype);
 
-  // These two describe a batch.
+  // These two describe the output, after any conversion.
   c10::ScalarType dtype() const { return dtype_; }
   size_t row_bytes() const { return row_items_ * c10::elementSize(dtype_); }
 
@@ -76,7 +76,7 @@ private:
   size_t row_items_;
   Conversion convert_ = nullptr;
   std::vector<int64_t> starts_{0}; // of each part, and then the end of the last
-  // For rows given as distances in bytes from the first part, if all parts are laid out alike.
+  // The layout for gathering by byte offsets from the first part. Set if all parts have one layout.
   std::optional<RowLayout> by_address_;
 };
 

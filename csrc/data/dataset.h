@@ -26,7 +26,7 @@ struct Span {
   size_t first = 0;
   size_t count = 0;
   std::shared_ptr<const BatchReader> reader{};
-  // Of the thread that began the pass.
+  // The grad mode and stream of the thread that began the pass.
   bool grad_mode = true;
   std::optional<c10::Stream> stream{};
 
@@ -56,7 +56,8 @@ struct Batches {
   size_t count;
   std::vector<at::TensorBase> tensors;
   HostObject object;
-  // Thrown inside libtorch, it would cost the loader a prefetch slot and so the end of the epoch.
+  // Stored, not thrown: a throw inside libtorch would lose a prefetch slot, and with it the end of
+  // the epoch.
   std::exception_ptr error;
 };
 
@@ -71,7 +72,7 @@ public:
   virtual void load(Batches &out) const = 0;
   // Does what must happen on the thread that takes the batches.
   virtual void complete(Batches &) const {}
-  // Joins in, if a worker is loading the job that starts at this row of the pass.
+  // Helps the worker, if any, that is loading the job that starts at this row of the pass.
   virtual void help_load(size_t /*pass*/, size_t /*first*/) const {}
 };
 

@@ -9,18 +9,19 @@ namespace torchshim {
 namespace {
 
 constexpr size_t kPrefetchBytes = 8192;
-// Some processors drop a prefetch that finds too many lines on their way already.
+// Some processors drop a prefetch when too many cache lines are already in flight.
 constexpr size_t kShortRowPrefetchBytes = 3072;
 constexpr size_t kPageBytes = 4096;
 constexpr size_t kStreams = 4;
 constexpr size_t kRowsToLookUp = 16;
 constexpr size_t kMinInterleavedBytes = 512;
 constexpr size_t kMaxInterleavedBytes = 64 << 10;
-// What a batch has beyond this is written past the cache. Either extreme is slow on some hosts:
-// a wholly cached batch evicts itself, and a wholly uncached one waits for writes to memory.
+// The part of a batch beyond this size is written with non-temporal stores, which bypass the cache.
+// Either extreme is slow on some hosts: a wholly cached batch evicts itself, and a wholly uncached
+// one waits for writes to memory.
 constexpr size_t kMaxCachedBytes = 6 << 20;
 
-// Into the second-level cache, which can wait for far more lines at once than the first.
+// Prefetches into L2, which can have far more lines in flight than L1.
 [[gnu::always_inline]] inline void prefetch(const char *address) {
   __builtin_prefetch(address, 0, 2);
 }
@@ -75,14 +76,15 @@ TS_VECTORIZED void gather_lines(const char *base, int64_t stride, size_t bytes, 
   gather_blocks<kCacheLine>(base, stride, bytes, rows, count, out);
 }
 
-// The processor needs a few lines to notice a stream, so several at once keep memory busier.
+// The hardware prefetcher needs a few lines to detect a stream, so copying several at once uses
+// more of the memory bandwidth.
 struct Streams {
   const char *from[kStreams];
   const char *later[kStreams]; // what each will read next
   char *to[kStreams];
 };
 
-// Stays a fixed distance ahead of `offset`, which near the end of a stream lies in the next one.
+// Prefetches a fixed distance ahead of `offset`. Near the end of a stream, that is in the next one.
 [[gnu::always_inline]] inline void prefetch_ahead(const Streams &streams, size_t offset,
                                                   size_t bytes) {
   const size_t lead = offset + std::min(bytes, kPrefetchBytes / kStreams);
@@ -110,7 +112,7 @@ struct Streams {
   }
 }
 
-// The first `uncached` streams go past the cache. Only whole, aligned lines can, so each stream's
+// The first `uncached` streams bypass the cache. Only whole, aligned lines can, so each stream's
 // two ends are copied plainly.
 [[gnu::always_inline]] inline void copy_uncached(Streams streams, size_t bytes, size_t uncached) {
   const size_t middle = (bytes - (kCacheLine - 1)) / kCacheLine * kCacheLine;
@@ -222,7 +224,7 @@ size_t uncached_streams(const RowLayout &layout, size_t batch_bytes) {
   if (batch_bytes <= kMaxCachedBytes || layout.swap_bytes != 0) {
     return 0;
   }
-  // Within one page, mixing the two ways is slower than either.
+  // Within one page, mixing cached and uncached writes is slower than either.
   return layout.row_bytes < kPageBytes ? kStreams
                                        : kStreams - kStreams * kMaxCachedBytes / batch_bytes;
 }

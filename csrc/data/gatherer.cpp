@@ -35,7 +35,7 @@ ts_new ts_gatherer_new(ts_dataset *dataset, size_t batch_size, int pin_memory) {
   });
 }
 
-// For a thread that works beside the training loop, whose operators need the other cores.
+// Called by a background thread, to leave the other cores to the training loop's operators.
 ts_status ts_gather_on_one_thread() { return guarded(run_operators_on_one_thread); }
 
 // Returns a list with a tensor for each column, or None if the dataset's tensors have changed.

@@ -23,10 +23,11 @@ struct Formula {
   float high, low, mean, deviation;
 };
 
-// Whether this processor can use the formula, and it gives the bits of all 256 entries.
+// Whether this processor can use the formula, and it reproduces all 256 table entries bit for bit.
 bool gives_table(const Formula &formula, const float *table);
 
-// Returns false if the rectangle is too narrow, or has a stride that it has no instructions for.
+// Returns false if the processor lacks AVX2, or the rectangle is too narrow or has an unsupported
+// stride.
 bool compute_pixels(const Rectangle &rectangle, const Formula &formula);
 // For a source of bytes, and a table of 256 items.
 void look_up_pixels(const Rectangle &rectangle, const char *table, size_t item_bytes);

@@ -25,14 +25,15 @@ struct Step {
     return kind == TS_RANDOM_CROP ? amount : kind == TS_RANDOM_FLIP ? 2 : 1;
   }
 
-  // As torch.randint and torch.rand decide. The latter keeps the low 24 bits of its word.
+  // The outcome that torch.randint or torch.rand would give for these random words. torch.rand uses
+  // the low 24 bits of its word.
   int32_t outcome(const uint32_t *draws) const {
     return kind == TS_RANDOM_CROP   ? draws[draw] % amount
            : kind == TS_RANDOM_FLIP ? int32_t(draws[draw] & 0xFFFFFF) < amount
                                     : 0;
   }
 
-  // The place in its input that a place in its result comes from.
+  // Maps a position in the step's output to the position in its input.
   int32_t source_of(int32_t place, int32_t outcome) const {
     if (kind == TS_RANDOM_FLIP) {
       return outcome ? size - 1 - place : place;
@@ -50,13 +51,13 @@ struct Step {
   }
 };
 
-// Neighbouring places in the batch that read neighbouring ones of the source, or are padding.
+// Consecutive output positions that read consecutive source positions, or are all padding.
 struct Run {
   size_t first, count;
   int32_t source, direction;
 };
 
-// Where an axis of one image comes from.
+// For one axis of one image, the source position of each output position.
 struct Placement {
   std::vector<int32_t> sources;
   std::vector<Run> runs, padding;
@@ -88,7 +89,8 @@ struct Axis {
     }
   }
 
-  // Small images have few placements, and working one out would take a third of their time.
+  // Precomputes all placements if there are few. For a small image, computing one would take a
+  // third of the time.
   void list_placements() {
     double count = 1;
     for (const Step &step : steps) {
@@ -115,7 +117,7 @@ struct Axis {
     return listed[number];
   }
 
-  // It asks for the steps' outcomes from the last to the first.
+  // Calls `outcome_of` for the steps from the last to the first.
   template <typename Outcome> void place(Placement &placement, Outcome outcome_of) const {
     placement.sources.resize(length);
     std::iota(placement.sources.begin(), placement.sources.end(), 0);

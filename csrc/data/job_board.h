@@ -1,4 +1,4 @@
-// Where workers post their jobs, so that the loop can join in on the one that it waits for.
+// Where workers post their jobs, so that the training loop can help with the one that it waits for.
 #pragma once
 
 #include <algorithm>
@@ -10,8 +10,8 @@
 
 namespace torchshim {
 
-// Torch's threads spin between operators. If they take every core, a worker that runs beside a
-// quick loop only slows it down, so it leaves the job to the loop for as long as that keeps coming.
+// Torch's threads spin between operators. If they occupy every core, a worker only slows a fast
+// loop down. So workers leave their jobs to the loop for as long as it keeps asking for them.
 template <typename Job> class JobBoard {
 public:
   // Called by a worker. On return, the job is done. Here and below, `work` takes pieces of the job
@@ -34,7 +34,7 @@ public:
     posts_.erase(post);
   }
 
-  // Called by the loop. With `reserve`, workers leave it the next jobs too.
+  // Called by the loop. With `reserve`, workers leave the next jobs to the loop too.
   template <typename Work> void help(size_t pass, size_t first, bool reserve, Work &&work) {
     const Place place(pass, first);
     std::unique_lock lock(mutex_);

@@ -64,7 +64,7 @@ Batches load_job(Control &control, const Span &span) {
       fail(TS_CLOSED_ERROR, "the interpreter is shutting down");
     }
     if (span.pass == control.pass) {
-      // As the stream is each thread's own, so is the device, which this sets too.
+      // The current stream and device are per thread. This guard sets both to the caller's.
       const c10::OptionalStreamGuard as_the_caller(span.stream);
       span.reader->load(batches);
     }

@@ -48,7 +48,7 @@ struct JobDataset : torch::data::datasets::BatchDataset<JobDataset, Batches, Spa
   std::shared_ptr<Control> control;
 };
 
-// The loader's sampler is private, so this one deals out whatever pass the control holds.
+// libtorch's loader keeps its sampler private, so this one reads the current pass from the control.
 struct JobSampler : torch::data::samplers::Sampler<Span> {
   explicit JobSampler(std::shared_ptr<Control> shared) : control(std::move(shared)) {}
 

@@ -15,7 +15,7 @@ using Engine = RestartableLoader<JobDataset, JobSampler>;
 
 // What Python was last sent.
 struct Delivery {
-  // Ctrl-C may strike before Python has stored a reply, or inside the dataset. So Python says how
+  // Ctrl-C may arrive before Python has stored a reply, or inside the dataset. So Python says how
   // many batches it has received, and whether a failure was an interruption.
   bool was_lost(size_t received, bool interrupted) const {
     return failed ? interrupted : span.order && received != batches_done;

@@ -29,7 +29,8 @@ public:
 
 private:
   uint64_t size_;
-  // A network is visibly uneven on a handful of rows, so small sizes get a Fisher-Yates table.
+  // A Feistel network is visibly biased on a handful of rows, so small sizes get a Fisher-Yates
+  // table.
   std::vector<uint16_t> table_;
   Network network_{};
 };

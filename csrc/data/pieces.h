@@ -1,4 +1,4 @@
-// Deals out a job's rows to threads as they become free, so that a late one holds nobody up.
+// Hands out a job's rows to threads as they become free, so that a slow thread delays no other.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,8 @@
 namespace torchshim {
 
 // Each batch is cut into as many slices as there are lanes, and a thread does its own lane first.
-// Torch's operators split a batch alike, so each thread finds its slice in its own cache.
+// Torch's operators split a batch in the same way, so each thread later finds its slice in its
+// cache.
 class Pieces {
 public:
   static constexpr size_t kMaxRows = 2048;
@@ -19,7 +20,7 @@ public:
         taken_(lane_count(std::min(batch_size, rows), threads)),
         period_(taken_.size() == 1 ? rows : std::min(batch_size, rows)) {}
 
-  // Calls `work(first, count)` until no piece is left. It is one of `threads` that do.
+  // Calls `work(first, count)` until no piece is left. The caller is number `thread` of `threads`.
   template <typename Work> void take(size_t thread, size_t threads, Work &&work) {
     const size_t lanes = taken_.size();
     const size_t own_lane = thread * lanes / threads;

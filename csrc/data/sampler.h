@@ -29,7 +29,7 @@ public:
   // What is left of an epoch once all ranks together have taken `position` rows.
   virtual std::shared_ptr<const Order> order(size_t epoch, size_t position) = 0;
 
-  // Guards all of the above, and these.
+  // Guards the functions above and the two fields below.
   std::mutex mutex;
   size_t size = 0;
   bool needs_reset = false; // libtorch applies a new epoch only in reset()

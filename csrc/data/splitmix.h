@@ -1,4 +1,5 @@
-// SplitMix64, as published by Steele, Lea and Flood. The samplers' stored orders rest on it.
+// SplitMix64, as published by Steele, Lea and Flood. Saved sampler states depend on its exact
+// output.
 #pragma once
 
 #include <cstdint>

@@ -20,7 +20,7 @@ Part torch_part(const at::Tensor &source, bool fix_size) {
   }
   Untraced untraced;
   Part part;
-  // Its sizes are its own, so the user may go on to reshape theirs.
+  // The alias has its own sizes, so the user may still reshape their tensor.
   part.tensor = source.detach();
   part.original = source.getIntrusivePtr();
   part.sizes = source.sizes().vec();

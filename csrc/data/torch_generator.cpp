@@ -1,5 +1,5 @@
-// Many draws from torch's CPU generator at once. Python compares what comes of them with torch's
-// own results, and uses those if they differ.
+// Many draws from torch's CPU generator at once. Python checks the results against torch's own, and
+// falls back to torch if they differ.
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <cstring>
@@ -40,10 +40,11 @@ TS_VECTORIZED void temper(const uint32_t *state, uint32_t *numbers) {
   }
 }
 
-// A Fisher-Yates shuffle. Each block's partners are drawn and requested before any is swapped.
+// A Fisher-Yates shuffle. Each block's swap partners are drawn and prefetched before any is
+// swapped.
 void shuffle(at::mt19937_data_pod &twister, int64_t *rows, uint32_t count) {
   // The rows that are still to be placed lie in the second half of the result, in 32 bits each, so
-  // that more of them fit the cache. The placed ones never catch up with them.
+  // that more of them fit the cache. Writing the placed rows never overwrites an unplaced one.
   Unplaced *unplaced = nullptr;
   if (rows != nullptr && count > 0) {
     unplaced = reinterpret_cast<Unplaced *>(rows) + count;
@@ -79,7 +80,7 @@ void shuffle(at::mt19937_data_pod &twister, int64_t *rows, uint32_t count) {
 
 } // namespace
 
-// The 32-bit words of which torch.rand(1) and a small torch.randint take one each.
+// Draws 32-bit words. torch.rand(1) and a small torch.randint each consume one such word.
 ts_status ts_torch_draw(uintptr_t cpu_generator, void *words, size_t count) {
   return guarded([&] {
     auto &generator = *reinterpret_cast<at::CPUGeneratorImpl *>(cpu_generator);

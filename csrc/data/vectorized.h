@@ -38,7 +38,7 @@ constexpr size_t kCacheLine = 64;
 #endif
 }
 
-// Until then, other threads may not see those lines.
+// Until this is called, other threads may not see the lines that copy_line_uncached wrote.
 [[gnu::always_inline]] inline void finish_uncached_copies() {
 #ifdef __SSE2__
   _mm_sfence();

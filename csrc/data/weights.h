@@ -1,4 +1,4 @@
-// Draws with replacement, of which any can be computed on demand.
+// Weighted draws with replacement. The draw at any position can be computed on demand.
 //
 // Saved loader states depend on these exact draws, on every platform: they must never change.
 #pragma once
@@ -21,7 +21,7 @@ private:
   size_t row_at(double share) const;
 
   std::vector<double> sums_;   // of the weights up to and including each row
-  std::vector<size_t> guides_; // for each of equally many slices of the total, its first row
+  std::vector<size_t> guides_; // the first row of each of `size` equal slices of the total
 };
 
 } // namespace torchshim

@@ -41,8 +41,8 @@ bool is_conversion(const jit::Node *node) {
   return kind == c10::aten::Int || kind == c10::aten::Float || kind == c10::aten::ScalarImplicit;
 }
 
-// Every stashed argument leaves a conversion in the graph. Its operator would have used that, but
-// so may anybody who can edit the graph.
+// Every stashed argument leaves a conversion in the graph. A conversion without uses is a sign that
+// its operator never ran. If Python could edit the graph, uses prove nothing.
 bool may_have_stashed(jit::Graph &graph, bool exposed) {
   bool found = false;
   for_each_node(graph.block(), [&](jit::Node *node) {

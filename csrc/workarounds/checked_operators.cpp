@@ -3,8 +3,8 @@
 namespace torchshim {
 namespace {
 
-// Debug info is the one kind of thread-local state that follows a fork and that others can add to.
-// In older versions of torch its kinds are a closed list, of which only those for tests are unused.
+// Debug info is the only extensible thread-local state that TorchScript's fork passes on. In older
+// versions of torch its kinds are a closed list, of which only those for tests are unused.
 c10::DebugInfoKind check_mark_kind() { return c10::DebugInfoKind::TEST_INFO; }
 
 struct CheckMark : c10::DebugInfoBase {};

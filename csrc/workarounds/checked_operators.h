@@ -8,8 +8,8 @@
 
 namespace torchshim {
 
-// While it lives, the checks act on this thread and in its forks. Anything that runs or compiles
-// TorchScript needs one, because the compiler folds constants.
+// While it lives, the checks act on this thread and in the tasks that TorchScript forks from it.
+// Anything that runs or compiles TorchScript needs one, because the compiler folds constants.
 class CheckedOperators {
 public:
   CheckedOperators();

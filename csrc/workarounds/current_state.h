@@ -25,8 +25,9 @@ private:
   std::shared_ptr<torch::jit::tracer::TracingState> other_;
 };
 
-// Keeps the shim's own operators out of the user's trace. The key goes off with the state, or
-// libtorch's tracing kernel for operators outside aten would call itself for ever.
+// Keeps the shim's own operators out of the user's trace. The Tracer dispatch key is switched off
+// along with the state, or libtorch's tracing kernel for operators outside aten would recurse
+// forever.
 class Untraced {
 public:
   Untraced() { c10::impl::tls_set_dispatch_key_included(c10::DispatchKey::Tracer, false); }

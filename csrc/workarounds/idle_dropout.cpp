@@ -27,7 +27,7 @@ void dropout_on_view(const c10::OperatorHandle &op, c10::DispatchKeySet keys, ji
 }
 
 void register_dropout_kernels() {
-  // Never freed, which would remove the kernels under threads that still run at exit.
+  // Never freed: that would remove the kernels while other threads may still run at exit.
   auto *others = new torch::Library(torch::Library::IMPL, "_", kDropoutKey, __FILE__, __LINE__);
   others->fallback(torch::CppFunction::makeFallthrough());
   auto *aten = new torch::Library(torch::Library::IMPL, "aten", kDropoutKey, __FILE__, __LINE__);

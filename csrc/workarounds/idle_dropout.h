@@ -8,7 +8,7 @@
 
 namespace torchshim {
 
-// Whether the result of an idle dropout gets a value of its own in this thread's trace.
+// Sets whether a dropout in evaluation mode gets a separate value in this thread's trace.
 void set_dropout_distinct(bool on);
 
 } // namespace torchshim

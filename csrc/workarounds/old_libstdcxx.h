@@ -1,5 +1,5 @@
 // A newer g++ calls functions that the libstdc++ of an older system lacks, though torch runs there.
-// Without these, the shim needs no newer one than torch does.
+// This header avoids those calls, so the shim needs no newer libstdc++ than torch does.
 #pragma once
 
 #include <cxxabi.h>

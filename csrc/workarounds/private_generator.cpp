@@ -15,7 +15,7 @@ namespace {
 
 constexpr c10::DispatchKey kGeneratorKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
-// As debug info, the generator follows the call into its forks.
+// Stored as debug info, so that the generator also reaches the tasks that TorchScript forks.
 c10::DebugInfoKind generator_info_kind() { return c10::DebugInfoKind::TEST_INFO_2; }
 
 struct PrivateGenerator : c10::DebugInfoBase {
@@ -24,7 +24,8 @@ struct PrivateGenerator : c10::DebugInfoBase {
   std::atomic<bool> was_used = false;
 };
 
-// An operator that takes a device passes its missing generator on to one that does not.
+// The generator argument that is None, or null. An operator that takes a device is skipped, because
+// it calls one that does not, which gets the generator then.
 c10::IValue *missing_generator(const c10::FunctionSchema &schema, torch::jit::Stack &stack) {
   const auto &arguments = schema.arguments();
   c10::IValue *missing = nullptr;
@@ -60,7 +61,7 @@ void supply_generator(const c10::OperatorHandle &op, c10::DispatchKeySet keys,
 void register_generator_fallback() {
   static std::once_flag once;
   std::call_once(once, [] {
-    // Never freed, which would remove the fallback under threads that still run at exit.
+    // Never freed: that would remove the fallback while other threads may still run at exit.
     auto *library =
         new torch::Library(torch::Library::IMPL, "_", kGeneratorKey, __FILE__, __LINE__);
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&supply_generator>());

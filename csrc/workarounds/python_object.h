@@ -1,5 +1,6 @@
 // The tracer records torch.tensor([0.0]), which each call makes anew, just as it records a tensor
-// that outlives the call. Only the first has no Python object yet, which a private slot tells.
+// that outlives the call. Only the first has no Python object yet, which a private slot of the
+// TensorImpl shows.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -54,7 +54,8 @@ template <typename Work> void on_torch_threads(size_t tasks, const Work &work) {
       failure = std::current_exception();
     }
   };
-  // The whole team starts, as in torch: libgomp ends the threads that a smaller one leaves out.
+  // Start the whole team, as torch does: libgomp would end the threads that a smaller team leaves
+  // out.
   GOMP_parallel([](void *data) { (*static_cast<decltype(share) *>(data))(); }, &share, 0, 0);
   if (failure) {
     std::rethrow_exception(failure);

@@ -11,9 +11,9 @@ size_t frame_count(TracingState &state);
 void forget_values(TracingState &state, const std::unordered_set<const jit::Value *> &values);
 void forget_all_values(TracingState &state);
 
-// Finds the tensors that one state knows by their memory, without looking at each of them again.
-// libtorch does not say when it adds one. So each search moves the outermost frame's entries to an
-// extra frame below it, and indexes them: whatever the next search finds there is new.
+// Looks up a state's tensors by their storage, without rescanning them for each search. libtorch
+// does not say when it adds one. So each search moves the outermost frame's entries to an extra
+// frame below it, and indexes them: whatever the next search finds there is new.
 class KnownMemory {
 public:
   // The frames that it has added to the state.

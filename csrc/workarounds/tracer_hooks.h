@@ -1,6 +1,6 @@
 // The tracer has two hooks for the whole process: one gives each node its source, and one issues
-// warnings. Neither can be read back, so ours stay in place. For a trace that is not ours they do
-// what torch's own do.
+// warnings. Neither has a getter, so torch's cannot be restored and ours stay in place. For a trace
+// that is not ours they do what torch's own do.
 #pragma once
 
 #include "core.h"

@@ -18,7 +18,7 @@ struct OwnedGraph {
   std::shared_ptr<jit::Graph> graph;
   Units units;
   std::recursive_mutex mutex;
-  // The thread whose operators are being recorded into it, without the mutex.
+  // The thread that is tracing into the graph. It does so without holding the mutex.
   std::thread::id recorder;
   // The states that point to its values.
   std::vector<std::weak_ptr<TracingState>> states;
@@ -53,7 +53,7 @@ void require_plain_kind(c10::Symbol kind);
 c10::Symbol parse_symbol(const std::string &qualified);
 std::string checked_value_name(const std::string &name);
 
-// The tensor that a node is the constant of, or null.
+// The tensor that a constant node holds, or null for any other node.
 const at::Tensor *tensor_constant(const jit::Node *node);
 
 // Gives a constant that is a number, a string or a device another value of its type.
@@ -82,7 +82,7 @@ template <typename T, Kind K> struct Element : Handle {
     }
   }
 
-  // Call with access to the owner.
+  // The caller must hold the lock from access(*owner).
   T *get() const {
     require_alive();
     return cell->elem;

@@ -164,7 +164,7 @@ c10::TypePtr parse_type(const std::string &text) {
   return scratch.inputs()[0]->type();
 }
 
-// The values that would go with a node. Raises if anything that stays still uses one.
+// The values that destroying the node would free. Raises if anything that stays still uses one.
 std::unordered_set<const jit::Value *> unused_values_of(jit::Node *node) {
   std::unordered_set<const jit::Value *> values;
   std::unordered_set<const jit::Node *> inside;

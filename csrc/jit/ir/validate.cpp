@@ -76,7 +76,7 @@ bool has_name(const jit::Node *node) {
          node->kindOf(c10::attr::name) == jit::AttributeKind::s;
 }
 
-// Objects are read by position, so a type that names a class must be true.
+// Attributes are read by position, so a value's declared class must be its real class.
 void require_same_classes(const jit::Node *node, at::ArrayRef<const jit::Value *> sources,
                           at::ArrayRef<const jit::Value *> targets) {
   for (size_t i = 0; i < targets.size(); ++i) {

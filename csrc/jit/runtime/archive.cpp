@@ -133,7 +133,7 @@ void require_writable_names(const torch::jit::Module &root) {
   }
 }
 
-// Also refuses a constant that cannot be read.
+// The node count of the largest method. Also refuses a constant whose storage was shrunk.
 size_t largest_method(const torch::jit::Module &root) {
   size_t most = 0;
   for (const torch::jit::Module &module : root.modules()) {

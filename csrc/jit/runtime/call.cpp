@@ -26,7 +26,7 @@ struct CollectedWarnings : c10::WarningHandler {
   std::vector<std::string> messages;
 };
 
-// The graph value of an argument. Its cell tells where a traced size became a plain number.
+// The graph value of an argument. Its cell shows whether a plain number was a traced size.
 jit::Value *argument_value(const IValue &argument, std::optional<Cell> cell) {
   TracingState &state = *jit::tracer::getTracingState();
   jit::Graph &graph = *state.graph;
@@ -107,7 +107,7 @@ Effects::Effects(jit::Graph &inlined) : nodes(expanded_size(inlined.block())) {
     case c10::prim::CallMethod:
     case c10::prim::CallFunction:
     case c10::prim::fork:
-      writes_state = true; // what was not inlined may do anything
+      writes_state = true; // a call that was not inlined may do anything
       break;
     case c10::prim::GetAttr:
       reads_container |= is_mutable_container(node->output());

@@ -22,9 +22,9 @@ struct Call {
   StateLocks locks;
 };
 
-// Runs a call, which `run` does by replacing the arguments with the results, and writes these as
-// None, one value or a tuple. If the thread is tracing, `callee` is recorded whole, so that its
-// control flow survives.
+// Runs a call through `run`, which replaces the arguments on the stack with the results. Writes
+// these as None, one value or a tuple. If the thread is tracing, `callee` is recorded whole, so
+// that its control flow survives.
 void perform(Reply &reply, Call call, const Effects &effects,
              c10::function_ref<void(jit::Stack &)> run, c10::function_ref<GraphRef()> callee);
 

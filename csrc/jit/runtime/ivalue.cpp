@@ -31,7 +31,7 @@ c10::Device parse_device(const std::string &name) {
   }
 }
 
-// The tracer gives sizes as tensors, so there a tensor without dimensions counts as a number.
+// The tracer gives sizes as tensors, so during a trace a 0-dimensional tensor counts as a number.
 std::optional<at::Scalar> as_number(Converter &converter, Cell cell) {
   if (is_number(cell.tag())) {
     return converter.infer(cell).toScalar();

@@ -1,4 +1,4 @@
-// Between cells and IValues.
+// Converts between cells and IValues.
 #pragma once
 
 #include "object.h"
@@ -12,7 +12,7 @@ struct Converter {
   // Converts where no type is declared.
   c10::IValue infer(Cell cell);
 
-  // The locks of the objects met on the way.
+  // The locks of the objects that were converted.
   StateLocks locks;
 };
 
@@ -20,10 +20,10 @@ struct Converter {
 c10::TypePtr common_type(const std::vector<c10::TypePtr> &types);
 
 // Copies tensors as leaves. Objects, tensors and storages that were shared are shared in the copy.
-// `copies` are made already.
+// `copies` maps values to copies that already exist.
 c10::IValue deep_copy(const c10::IValue &value, c10::IValue::HashIdentityIValueMap copies = {});
 
-// What to call a cell in a message.
+// The name of a cell's type, for an error message.
 std::string describe(Cell cell);
 
 std::optional<c10::Device> optional_device(Cell cell);

@@ -17,7 +17,7 @@
 
 using namespace torchshim;
 
-// Never changes, and its graphs are never handed out: the code points into them.
+// Immutable. Its graph is never handed out, because the compiled code points into it.
 struct Compiled {
   Compiled(GraphRef graph, std::string function_name)
       : owned(std::move(graph)), name(std::move(function_name)), effects(*owned->graph),

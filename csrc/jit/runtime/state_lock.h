@@ -14,8 +14,8 @@ namespace torchshim {
 
 struct MethodCache;
 
-// What a call waits at. Trees that share an object must share a gate, so gates can be merged: one
-// then only points to the other, as in a union-find.
+// The mutex that a call takes. Trees that share an object must share a gate, so gates can be
+// merged: one then only points to the other, as in a union-find.
 struct SlotGate {
   std::mutex turnstile; // keeps a stream of readers from starving a writer
   std::shared_mutex mutex;
@@ -28,7 +28,7 @@ struct SlotGate {
 struct StateLock {
   const std::shared_ptr<SlotGate> first_gate = std::make_shared<SlotGate>();
   std::mutex mutex; // guards `caches`
-  // What the tree's methods learned on earlier calls, whichever handle made them.
+  // Each method's cached analysis and executors, shared by all of its handles.
   std::unordered_map<const void *, std::shared_ptr<MethodCache>> caches;
 };
 using StateLocks = c10::SmallVector<std::shared_ptr<StateLock>, 2>;

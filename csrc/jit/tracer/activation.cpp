@@ -124,7 +124,8 @@ ts_new ts_activation_new(ts_state *state, ts_request request) {
   });
 }
 
-// A step of its own, so that Python holds the handle before there is anything to undo.
+// Separate from ts_activation_new, so that Python holds the handle before there is anything to
+// undo.
 ts_status ts_activation_begin(ts_activation *handle) {
   return guarded([&] {
     const std::shared_ptr<Activation> &activation = deref(handle).activation;

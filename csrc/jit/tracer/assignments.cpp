@@ -40,7 +40,8 @@ void torchshim::share_assigned_tensors(const Mirror &mirror) {
   }
 }
 
-// It takes an address, because a tensor that the trace never used need not be fit for use.
+// It takes an address, because a tensor that the trace never used may not pass the checks on
+// arguments.
 ts_status ts_session_is_constant(ts_session *handle, uintptr_t impl) {
   return guarded([&] {
     const Activation &activation = *deref(handle).session->activation;
@@ -61,7 +62,7 @@ ts_status ts_session_assign(ts_session *handle, size_t layer, const char *name, 
     TracingState &state = *shared.state;
     require_traceable(state, assignment.layer);
     require_traceable(state, assignment.tensor);
-    if (!state.hasValue(assignment.tensor)) { // it becomes a constant, which no hook hears now
+    if (!state.hasValue(assignment.tensor)) { // it becomes a constant, and no hook runs now
       session.activation->captured[assignment.tensor.unsafeGetTensorImpl()] = {assignment.tensor};
     }
     jit::Value *value = state.getValue(assignment.tensor);

@@ -1,4 +1,4 @@
-// Makes a trace's constants mean in a module or an archive what they meant in the traced code.
+// Rewrites a trace's constants so that they behave in a module or an archive as in the traced code.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/InferenceMode.h>
@@ -28,7 +28,7 @@ void use_as_number(jit::Value *constant, const at::Scalar &number) {
   }
 }
 
-// Beside a tensor that is not of bools, True is the same as 1.
+// If the other operand is a non-bool tensor, True is the same as 1.
 bool meets_only_numbers(const jit::Value *flag) {
   return std::all_of(flag->uses().begin(), flag->uses().end(), [](const jit::Use &use) {
     const auto other = use.user->input(0)->type()->cast<c10::TensorType>();
@@ -71,8 +71,8 @@ const c10::FunctionSchema *overload_with_bools_as_numbers(const jit::Node *node)
   return nullptr;
 }
 
-// The True of `mask.eq(True)` is no number to TorchScript. An operand becomes a tensor, which gives
-// the result the same dtype. A factor, or a value to fill with, becomes a 1.
+// TorchScript does not accept the True of `mask.eq(True)` as a number. An operand becomes a tensor,
+// which gives the result the same dtype. A factor, or a value to fill with, becomes a 1.
 void replace_bools_as_numbers(jit::Node *user) {
   const c10::FunctionSchema *called = user->kind().is_aten() && user->maybeSchema() == nullptr
                                           ? overload_with_bools_as_numbers(user)
@@ -118,7 +118,7 @@ class StateCopies {
 public:
   void add_memory_of(const at::Tensor &tensor) { copies_.try_emplace(memory_of(tensor)); }
 
-  // For a parameter or buffer, which the trace shares with the model, and so must its views.
+  // For a parameter or buffer. The trace shares it with the model, so it must share its views too.
   void share_memory_of(const at::Tensor &tensor) { shared_.insert(memory_of(tensor)); }
 
   bool holds(const at::Tensor &tensor) const { return copies_.contains(memory_of(tensor)); }

@@ -51,7 +51,7 @@ void inline_functions(const std::vector<jit::Node *> &calls) {
 }
 
 // After `x.data = y` the two share memory, which libtorch's optimizer does not know. It could drop
-// or move a write to one that only the other shows.
+// or move a write to one that is read only through the other.
 void require_visible_writes(const jit::Node *assignment) {
   const auto is_later = [&](const jit::Use &use) { return use.user->isAfter(assignment); };
   const auto writes_later = [&](const jit::Use &use) {
@@ -142,7 +142,7 @@ void move_state_to_attributes(Session &session, jit::Graph &graph,
   }
 }
 
-// Takes the graph, and makes it the body of a method: `self` first, and one result.
+// Takes ownership of the graph, and makes it the body of a method: `self` first, and one result.
 void define_methods(Session &session, const std::string &name, std::shared_ptr<jit::Graph> graph,
                     const std::vector<at::Tensor> &state) {
   if (!session.self) {

@@ -8,7 +8,7 @@
 namespace torchshim {
 namespace {
 
-// The class that TorchScript makes of torch.no_grad, or its like for torch.enable_grad.
+// The class that TorchScript compiles torch.no_grad to, or the equivalent for torch.enable_grad.
 c10::ClassTypePtr grad_context_class(Session &session, bool enabled) {
   const c10::QualifiedName name("__torch__.torch.autograd.grad_mode",
                                 enabled ? "enable_grad" : "no_grad");
@@ -71,8 +71,9 @@ bool would_record_gradient(const Session &session, const jit::Node *node, const 
   });
 }
 
-// A block that reads only integers and buffers, as rotary embeddings do, changes nothing. Without
-// it, the archive stays readable for converters that know no `with`. Returns whether any is left.
+// A block that reads only integers and buffers, as rotary embeddings do, changes nothing. Dropping
+// it keeps the archive readable for converters that do not support `with`. Returns whether any is
+// left.
 bool drop_idle_blocks(const Session &session, jit::Graph &flat) {
   std::vector<jit::Node *> idle;
   size_t run = 0; // where the marks of the present run without gradients start in `idle`

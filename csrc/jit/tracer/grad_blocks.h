@@ -1,5 +1,5 @@
 // Keeps the traced code's `no_grad` blocks, as TorchScript's `with` statements. The interpreter
-// leaves these when an operator fails, so the caller always gets its own grad mode back.
+// exits these when an operator fails, so the caller always gets its own grad mode back.
 #pragma once
 
 #include "session.h"

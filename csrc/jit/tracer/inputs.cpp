@@ -84,7 +84,8 @@ void bind_input(TracingState &state, Cell example, jit::Value *value,
   if (example.tag() == TS_TENSOR) {
     at::Tensor tensor = Converter().infer(example).toTensor();
     if (state.hasValue(tensor)) {
-      // The tracer tells tensors apart by identity, so a second role needs a second tensor.
+      // The tracer tells tensors apart by identity, so a tensor that is passed twice needs an
+      // alias.
       Untraced untraced;
       tensor = tensor.alias();
     }

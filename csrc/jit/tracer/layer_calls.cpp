@@ -69,7 +69,8 @@ size_t LayerCalls::enter(TracingState &state, ObjectPtr layer, Cell named_argume
   for (const auto &[name, argument] : named_arguments.pairs()) {
     std::vector<at::Tensor> tensors;
     Form form = form_of(argument, tensors);
-    // A tensor that is passed twice has one value, so only its first place could ever be read.
+    // A tensor that is passed twice has one value, so the method could only read its first
+    // occurrence.
     const bool is_usable = std::all_of(tensors.begin(), tensors.end(), [&](const auto &tensor) {
       return can_stand_in_trace(state, tensor) && seen.insert(tensor.unsafeGetTensorImpl()).second;
     });

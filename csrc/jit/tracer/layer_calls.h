@@ -27,12 +27,13 @@ struct Passed {
 struct LayerCall {
   ObjectPtr layer;
   std::vector<std::string> names; // of the arguments
-  // After an argument that the method does not take, a position would mean another parameter.
+  // How many arguments may be positional. After one that the method omits, positions would shift.
   size_t positional = SIZE_MAX;
   Passed arguments, result;
 };
 
-// A stretch of the traced code that has set the grad mode. Number zero leaves it to the caller.
+// A stretch of the traced code that has set the grad mode. Block number zero keeps the caller's
+// grad mode.
 struct GradBlock {
   size_t number = 0;
   bool enabled = true;
@@ -47,8 +48,8 @@ public:
   // Notes that the operators from here on belong to `block`.
   void switch_grad_block(TracingState &state, GradBlock block);
 
-  // Puts a node at the start and at the end of each call, which reads the tensors passed there.
-  // Another marks each switch of the grad mode. Unlike pointers, marks survive copying and
+  // Inserts a mark at the start and at the end of each call: a node that reads the tensors passed
+  // there. Another marks each switch of the grad mode. Unlike pointers, marks survive copying and
   // cleaning up the graph.
   void mark(jit::Graph &graph) const;
 
@@ -57,7 +58,7 @@ public:
 private:
   struct Open {
     size_t number;
-    // What these tensors stood for before the call; null if the call itself made them known.
+    // The value of each tensor before the call, or null if the trace did not know the tensor then.
     std::vector<std::pair<at::Tensor, std::shared_ptr<jit::Wrap<jit::Value>>>> bindings;
   };
 

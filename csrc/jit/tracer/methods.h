@@ -11,8 +11,9 @@ bool is_usable_name(const std::string &name);
 // Defines the methods of the submodules that `flat` calls, and returns the graph that is left.
 std::shared_ptr<jit::Graph> outline_calls(Session &session, jit::Graph &flat);
 
-// A method of a submodule that runs `graph`: an equal one, or else forward, forward1 and so on.
-// Its parameters start with `self`; the first `positional` after that may be given by position.
+// Returns a method of `layer` that runs `graph`: an existing equal one, or else a new forward,
+// forward1 and so on. Its parameters start with `self`; the first `positional` after that may be
+// given by position.
 const jit::Function &layer_method(Session &session, const ObjectPtr &layer,
                                   const std::shared_ptr<jit::Graph> &graph,
                                   const std::vector<std::string> &parameters, size_t positional);

@@ -161,7 +161,8 @@ private:
     return is_fixed;
   }
 
-  // A slot is read where it is first needed, which must not be after it has got another tensor.
+  // Slots are normally read where they are first needed. Read this one now, before it is
+  // reassigned.
   void read_before_assignment(const jit::Node *node) {
     if (node->kind() == c10::prim::SetAttr && slot_values_.contains(node->input(0))) {
       const ObjectPtr owner = slot_values_[node->input(0)].toObject();
@@ -228,7 +229,8 @@ private:
   static void define(c10::ArrayRef<jit::Value *> values, c10::ArrayRef<jit::Value *> copies,
                      Body &body) {
     for (size_t i = 0; i < values.size(); ++i) {
-      // Otherwise a layer handed back what it was given, and its result is used from now on.
+      // If the value is known already, a layer returned its own argument, and later uses read the
+      // layer's result.
       if (body.copies.insert_or_assign(values[i], copies[i]).second) {
         body.computed.push_back(values[i]);
       }

@@ -27,7 +27,7 @@ struct Mirror {
   std::vector<ObjectPtr> layers; // children first
   // The model's layers that were TorchScript already.
   std::unordered_set<const c10::ivalue::Object *> compiled;
-  // Those of the methods that have been traced, oldest first.
+  // The assignments of the methods that have been traced, oldest first.
   std::vector<Assignment> past_assignments;
 };
 
@@ -46,21 +46,23 @@ bool is_reserved_name(const std::string &name);
 // What a chain of attributes reads from the model, or None for any other value.
 c10::IValue slot_read_by(const Session &session, const jit::Value *value);
 
-// Called as a tensor becomes a constant. Warns if it hides a computed one, and keeps its values.
+// Called as a tensor becomes a constant. Warns if it shares memory with a computed tensor, and
+// saves a copy of its values.
 void capture_constant(const at::Tensor &constant, Activation &activation);
 
 // Called once the trace has ended. Returns the tensors of those constants that are state: the
 // trace writes to their memory, and the next call must see that.
 std::vector<at::Tensor> settle_constants(jit::Graph &graph, const Session &session);
 
-// Where the trace took the earlier tensor of an assigned attribute for a constant, makes it read
-// the attribute instead.
+// Where the trace recorded an assigned attribute's earlier tensor as a constant, makes it read the
+// attribute instead.
 void read_assigned_attributes(jit::Graph &graph, const Session &session);
 
-// Leaves the attributes as the traced call left those of the model.
+// Sets the module's attributes to what the traced call left in the model's.
 void apply_assignments(Session &session);
 
-// Takes the copies back before another method is traced, which knows a slot by the model's tensor.
+// Restores the model's own tensors in place of their copies before another method is traced,
+// because the tracer identifies a slot by its tensor.
 void share_assigned_tensors(const Mirror &mirror);
 
 // A copy that can be written and saved for a backward pass, whichever mode the trace is made in.

@@ -60,7 +60,8 @@ bool &flag_of(ts_state *handle, ts_flag flag) {
   return flag == TS_WARN ? state.warn : flag == TS_STRICT ? state.strict : state.force_outplace;
 }
 
-// libtorch's members reach for the thread's state instead of `this`, so the two must agree.
+// TracingState's member functions use the thread's current state instead of `this`, so the two must
+// be the same.
 template <typename Body> auto as_current(ts_state *handle, Body &&body) {
   OwnedState &shared = *deref(handle).shared;
   StateGuard guard(shared);

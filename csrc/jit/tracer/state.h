@@ -14,7 +14,7 @@ struct OwnedState {
   size_t base_frames = 1;
   KnownMemory memory;
   bool in_session = false;
-  // Python has had a way to edit the graph, or to keep parts of it.
+  // Whether Python has had access to the graph, and so may have edited it or kept parts of it.
   std::atomic<bool> exposed = false;
   std::recursive_mutex mutex;
 };

@@ -1,5 +1,5 @@
 // Finds the expressions that a trace computes both with and without gradients, by value numbering.
-// Values that libtorch's optimizer may find equal get one number; in doubt, they do.
+// Values that libtorch's optimizer may find equal get the same number, also in doubtful cases.
 #include <torch/csrc/jit/ir/constants.h>
 
 #include <map>
@@ -153,7 +153,7 @@ private:
     return barrier->output()->setType(value->type());
   }
 
-  // A barrier on a call's argument leaves the layer with one method for both modes.
+  // With the barrier on a call's argument, the layer needs only one method for both grad modes.
   bool insert_barrier_at_call(jit::Node *start, jit::Value *value) {
     const auto reader = last_reader_.find(value);
     if (std::ranges::count(start->inputs(), value) == 0 ||

@@ -28,7 +28,7 @@ const c10::Argument *formal_of(const jit::Use &use) {
                                                            : nullptr;
 }
 
-// A later call may write to what is assigned to an attribute.
+// Assigning to an attribute counts as a write, because a later call may write to that tensor.
 bool is_write(const jit::Use &use) {
   const c10::Argument *formal = formal_of(use);
   if (formal == nullptr) {

@@ -1,4 +1,4 @@
-// Adds methods in TorchScript text to a traced module, before anybody else has that module.
+// Adds methods in TorchScript text to a traced module, before that module is handed out.
 #include <c10/util/ScopeExit.h>
 
 #include "jit/runtime/ivalue.h"

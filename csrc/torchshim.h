@@ -227,6 +227,7 @@ ts_new ts_session_new(ts_activation *activation, ts_request modules, int has_mod
 ts_status ts_session_output(ts_session *session, ts_request result);
 ts_status ts_session_enter(ts_session *session, size_t layer, ts_request arguments);
 ts_status ts_session_grad_block(ts_session *session, size_t number, int enabled);
+ts_status ts_session_enable_grad_block(ts_session *session, size_t number);
 ts_status ts_session_leave(ts_session *session, size_t call, ts_request result);
 ts_reply ts_session_operator(ts_session *session, const char *kind, size_t size,
                              ts_request arguments);

@@ -257,16 +257,31 @@ def test_a_block_that_cannot_change_a_gradient_is_left_out():
     assert_trains_alike(copy.deepcopy(model), [module.to_torch()])
 
 
-def test_a_mode_that_follows_the_caller_is_not_fixed():
-    def run(self, x):
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self.training):
-            return self.a(x)
+def trains_some_layers(self, x):
+    x = self.b(x)
+    for layer, trains in ((self.a, False), (self.b, True), (self.a, self.training)):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and trains):
+            y = layer(x)
+        x = x + y
+    with torch.set_grad_enabled(x.requires_grad):
+        return self.a(x)
 
-    model = Net(run)
-    with pytest.warns(torch.jit.TracerWarning, match="follows the caller"):
-        module = traced_under(False, model)
-    assert module(torch.ones(3)).requires_grad
-    assert not traced_under(True, model.eval())(torch.ones(3)).requires_grad
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("outer", [torch.enable_grad, torch.no_grad])
+def test_a_flag_that_depends_on_the_callers_mode(outer, training):
+    model = Net(trains_some_layers).train(training)
+    with outer():
+        module = ts.trace(model, torch.randn(2, 3))
+    assert_trains_alike(model, [module.to_torch()])
+
+
+def test_a_session_cannot_tell_such_a_flag_under_no_grad():
+    model = Net(trains_some_layers)
+    with torch.no_grad(), pytest.raises(ts.TraceError, match="test_grad_modes.py.*cannot tell"):
+        with ts.TracingSession(model) as session:
+            session.output(model(session.input(torch.randn(2, 3))))
 
 
 def test_other_threads_and_later_code_see_torchs_own_members():
@@ -297,3 +312,17 @@ def test_torch_can_compile_no_grad_during_a_trace():
     traced_under(True, Net(run))
     model = Net(lambda s, x: inside(torch.no_grad)(s, s.inner(x) + x), stock("script")(Frozen()))
     assert_trains_alike(model, [reloaded(traced_under(True, model)).to_torch()])
+
+
+def test_a_custom_operator_after_an_error_that_left_inference_mode():
+    @torch.library.custom_op("grad_modes::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    def model(x):
+        with contextlib.suppress(RuntimeError), torch.inference_mode():
+            x.mm(x)
+        return twice(x)
+
+    with pytest.raises(ts.TraceError):
+        ts.trace(model, torch.ones(2))

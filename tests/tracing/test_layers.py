@@ -305,16 +305,19 @@ def test_two_threads_trace_one_model():
     assert [module["1"].methods for module in modules] == [["forward"]] * 2
 
 
-def test_extra_keys_of_a_dict_input_are_named_as_ignored():
+@pytest.mark.parametrize("strict", [True, False])
+def test_extra_keys_of_a_dict_input(strict):
     a = torch.ones(1)
-    module = ts.trace(lambda pair: sum(pair[1].values()), ((a, {"x": a + 1, "y": a + 2}),))
+    example = ((a, {"x": a + 1, "y": a + 2}),)
+    module = ts.trace(lambda pair: sum(pair[1].values()), example, strict=strict)
     for traced in (module, ts.load(archive_of(module)), module.to_python()):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             assert traced((a, {"y": a, "x": a})) == 2
-        with pytest.warns(UserWarning, match="extra keys.*'x', 'y'"):
+        refuses = pytest.raises((ts.TorchError, ValueError), match="extra keys.*'x', 'y'")
+        with refuses if strict else pytest.warns(UserWarning, match="extra keys.*'x', 'y'"):
             traced((a, {"x": a, "y": a, "z": a}))
-    assert module.export(((a, {"x": a + 1, "y": a + 2}),)).module()((a, {"x": a, "y": a})) == 2
+    assert module.export(example).module()((a, {"x": a, "y": a})) == 2
 
 
 FLAG, FIRST = torch.tensor(True), torch.zeros(1, dtype=torch.long)

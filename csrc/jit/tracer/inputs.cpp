@@ -55,8 +55,14 @@ jit::Block *block_if(jit::Value *condition) {
   return branch->blocks()[0];
 }
 
-// The traced code may have looped over the dict, or asked whether it has a key.
-void warn_of_extra_keys(jit::Value *dict, const c10::impl::GenericDict &example) {
+void raise_value_error(jit::Graph &graph, const std::string &message) {
+  graph.insertNode(graph.create(
+      c10::prim::RaiseException,
+      {graph.insertConstant(message), graph.insertConstant("builtins.ValueError")}, 0));
+}
+
+// The traced code may have looped over the dict or asked for a key, and the tracer sees neither.
+void check_for_extra_keys(jit::Value *dict, const c10::impl::GenericDict &example, bool strict) {
   jit::Graph &graph = *dict->owningGraph();
   std::string keys;
   for (const auto &entry : example) {
@@ -64,12 +70,16 @@ void warn_of_extra_keys(jit::Value *dict, const c10::impl::GenericDict &example)
                                                    ? c10::str("'", entry.key().toStringRef(), "'")
                                                    : c10::str(entry.key()));
   }
-  const std::string message = c10::str("a dict input has extra keys, which the trace ignores: it "
-                                       "was traced with [",
-                                       keys, "] only, so trace again if the others matter");
+  const std::string message =
+      c10::str("a dict input has extra keys: it was traced with [", keys, "] only, so ",
+               strict ? "leave the others out, or trace again with them or with strict=False"
+                      : "the trace ignores the others");
   jit::Value *size = graph.insert(c10::aten::len, {dict});
   jit::WithInsertPoint inside(
       block_if(graph.insert(c10::aten::gt, {size, static_cast<int64_t>(example.size())})));
+  if (strict) {
+    return raise_value_error(graph, message);
+  }
   jit::Node *warning = graph.insertNode(
       graph.create(c10::aten::warn, {graph.insertConstant(message), graph.insertConstant(2)}, 0));
   // The interpreter misreads the arguments of a warning that has no file.
@@ -97,7 +107,7 @@ void bind_input(TracingState &state, Cell example, jit::Value *value,
       jit::Value *found = graph.insert(c10::aten::__getitem__, {value, Converter().infer(key)});
       bind_input(state, item, found, bound);
     }
-    warn_of_extra_keys(value, Converter().infer(example).toGenericDict());
+    check_for_extra_keys(value, Converter().infer(example).toGenericDict(), state.strict);
   } else {
     jit::Node *unpack =
         graph.insertNode(example.tag() == TS_TUPLE ? graph.createTupleUnpack(value)
@@ -140,10 +150,7 @@ ts_status ts_session_fixed_input(ts_session *handle, const char *text, size_t si
             ? graph.insert(c10::aten::__not__, {graph.insert(c10::aten::isnan, {input})})
             : graph.insert(c10::aten::ne, {input, value});
     jit::WithInsertPoint inside(block_if(differs));
-    const std::string message =
-        c10::str("the trace holds only for ", name, "=", value, ": trace again for another value");
-    graph.insertNode(graph.create(
-        c10::prim::RaiseException,
-        {graph.insertConstant(message), graph.insertConstant("builtins.ValueError")}, 0));
+    raise_value_error(graph, c10::str("the trace holds only for ", name, "=", value,
+                                      ": trace again for another value"));
   });
 }

@@ -144,6 +144,14 @@ void LayerCalls::switch_grad_block(TracingState &state, GradBlock block) {
   events_.push_back(GradEvent{block, last_node(*state.graph)});
 }
 
+void LayerCalls::enable_grad_block(size_t number) {
+  for (auto &event : events_) {
+    if (auto *grad = std::get_if<GradEvent>(&event); grad && grad->block.number == number) {
+      grad->block.enabled = true;
+    }
+  }
+}
+
 void LayerCalls::mark(jit::Graph &graph) const {
   jit::Node *place = graph.param_node(), *last_mark = place;
   // No pass removes or moves a print. Several marks may follow one node.

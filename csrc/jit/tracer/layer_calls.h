@@ -48,6 +48,9 @@ public:
   // Notes that the operators from here on belong to `block`.
   void switch_grad_block(TracingState &state, GradBlock block);
 
+  // Corrects a block that was noted as having no gradients.
+  void enable_grad_block(size_t number);
+
   // Inserts a mark at the start and at the end of each call: a node that reads the tensors passed
   // there. Another marks each switch of the grad mode. Unlike pointers, marks survive copying and
   // cleaning up the graph.

@@ -216,6 +216,14 @@ ts_status ts_session_grad_block(ts_session *handle, size_t number, int enabled) 
   });
 }
 
+ts_status ts_session_enable_grad_block(ts_session *handle, size_t number) {
+  return guarded([&] {
+    Session &session = *deref(handle).session;
+    StateGuard guard(*session.activation->state);
+    session.layer_calls.enable_grad_block(number);
+  });
+}
+
 // Returns the number of the call, or zero if the thread is not recording into this session.
 ts_status ts_session_enter(ts_session *handle, size_t layer, ts_request arguments) {
   return guarded([&]() -> size_t {

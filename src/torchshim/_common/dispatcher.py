@@ -58,3 +58,10 @@ def call_watching_operators(watch: Any, function: Any) -> Any:
 
     with intercepting(handler):
         return function()
+
+
+def switch_tracer_key_off() -> None:
+    """Stops this thread's operators from passing through the tracer's kernels."""
+    import torch
+
+    torch._C._dispatch_tls_set_dispatch_key_included("Tracer", False)

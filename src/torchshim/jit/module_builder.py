@@ -61,6 +61,10 @@ class ModuleBuilder(Handle, struct="ts_session", kind="TracingSession"):
         """Notes the grad mode that the code has set from here on. Number 0 is the caller's mode."""
         check(lib.ts_session_grad_block(self._ptr, number, enabled))
 
+    def enable_grad_block(self, number: int) -> None:
+        """Corrects a block that was entered as having no gradients."""
+        check(lib.ts_session_enable_grad_block(self._ptr, number))
+
     def add_attribute(self, layer: int, name: str, value: object) -> None:
         """Does nothing if the layer has an attribute of that name."""
         check(lib.ts_session_attribute(self._ptr, layer, *utf8("name", name), Variables(value)))

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torchshim._common.stack_frames import first_frame_outside, library_prefixes
+from torchshim._common.dispatcher import switch_tracer_key_off
 from torchshim._common.torch_internals import is_torch
 from torchshim._workarounds import autograd_calls
 from torchshim.errors import TraceError
@@ -21,11 +21,8 @@ from torchshim.jit.module_builder import ModuleBuilder
 from torchshim.jit.tracing_state import TracingState
 from torchshim.jit.warning_listener import WarningListener
 from torchshim.tensor import Tensor
+from torchshim.tracing.grad_flags import GradFlags
 
-_UNKNOWN_MODE = (
-    "the trace is made without gradients, so it cannot tell whether this block switches them off "
-    "or follows the caller, and lets it follow: trace with gradients on to keep the block"
-)
 _LEFT_THROUGH_DLPACK = (
     "Handing a tensor over through DLPack might cause the trace to be incorrect: whatever is made "
     "from it will be a constant, so compute it with torch operators, or splice it in"
@@ -62,13 +59,13 @@ def _is_same_view(first: Any, second: Any) -> bool:
 class AutogradEffects:
     """Watches this thread from `start` until `stop`, or until nothing refers to the builder."""
 
-    def __init__(self, builder: ModuleBuilder, listener: WarningListener) -> None:
+    def __init__(self, builder: ModuleBuilder, listener: WarningListener, flags: GradFlags) -> None:
         self._builder = weakref.ref(builder)
         self._thread = threading.get_ident()
         self._if_dropped = weakref.finalize(
             builder, autograd_calls.stop_watching, self._thread, self
         )
-        self._listener = listener
+        self._listener, self._flags = listener, flags
         self._began_enabled = "torch" not in sys.modules or sys.modules["torch"].is_grad_enabled()
         self._numbers = itertools.count(1)
         self._block = _Block()
@@ -97,19 +94,6 @@ class AutogradEffects:
             return _Block(next(self._numbers), enabled)
         return replaced or _Block(next(self._numbers), enabled, self._block)
 
-    def _may_follow_caller(self, manager: Any) -> bool:
-        """Whether the block's mode may be False only because the trace runs under `no_grad`.
-
-        An example is `set_grad_enabled(is_grad_enabled() and flag)`. It warns if so.
-        """
-        if self._began_enabled or not is_torch(manager, "set_grad_enabled") or manager.mode:
-            return False
-        frame = first_frame_outside(sys._getframe(), library_prefixes())[0]
-        may_follow = self._outside[manager].enabled and "is_grad_enabled" in frame.f_code.co_names
-        if may_follow:
-            self._listener.hear(_UNKNOWN_MODE, frame)
-        return may_follow
-
     def call(
         self, member: str, original: Callable[..., Any], manager: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -122,11 +106,16 @@ class AutogradEffects:
             self._outside[manager] = before
             self._switch(self._after_plain_call(manager.mode))
         elif member == "__enter__":
-            outside = self._outside.setdefault(manager, before)
-            own = _Block(next(self._numbers), _enables(manager))
-            self._switch(outside if self._may_follow_caller(manager) else own)
+            self._outside.setdefault(manager, before)
+            self._switch(_Block(next(self._numbers), _enables(manager)))
+            if not self._began_enabled and is_torch(manager, "set_grad_enabled"):
+                self._flags.note(self._block.number, manager.mode)
         else:  # __exit__, or the __call__ that makes set_grad_enabled a decorator
             self._switch(self._outside.pop(manager, before))
+            # A failed operator ends the trace, but leaving inference mode restores the tracer's
+            # dispatch key. The next custom operator would then read a null state, and crash.
+            if is_torch(manager, "inference_mode") and TracingState.current() is None:
+                switch_tracer_key_off()
         return result
 
     def _record(self, operator: str, arguments: tuple[Any, ...], result: Any) -> None:

@@ -24,6 +24,7 @@ from torchshim.jit.tracing_state import TracingState
 from torchshim.tensor import Tensor, is_array
 from torchshim.tracing.assignments import Assignments
 from torchshim.tracing.autograd_effects import AutogradEffects
+from torchshim.tracing.grad_flags import GradFlags
 from torchshim.tracing.layer_calls import LayerCalls
 from torchshim.tracing.mirror import Mirror
 from torchshim.tracing.trace_finding import TraceFinding
@@ -64,6 +65,7 @@ class TracingSession:
         self._finished: tuple[Graph, Module | None] | None = None
         self._input_names = {"self"}
         self._assignments: Assignments | None = None
+        self._grad_flags = GradFlags()
         self._watchers: list[AutogradEffects | LayerCalls] = []
 
     def __enter__(self) -> TracingSession:
@@ -77,7 +79,9 @@ class TracingSession:
             activation.begin()
             self._activation = activation
             self._builder = self._new_builder(activation, mirror)
-            self._watchers.append(AutogradEffects(self._builder, activation.listener))
+            self._watchers.append(
+                AutogradEffects(self._builder, activation.listener, self._grad_flags)
+            )
             if len(mirror.layers) > 1:
                 self._watchers.append(LayerCalls(self._builder, mirror))
             for watcher in self._watchers:
@@ -101,6 +105,9 @@ class TracingSession:
         activation.end(error)
         if error is None:
             self._stop_watchers()
+            model = assignments.mirror.layers[-1:]
+            for block in self._grad_flags.really_enabled(self._call_again, model):
+                builder.enable_grad_block(block)
             assignments.repeat(builder, activation.listener, self._call_again)
             self._finished = builder.finish(self._method, keep_graph=self._keeps_graph)
             keep_shared(assignments.mirror.layers)

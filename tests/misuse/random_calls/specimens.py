@@ -97,7 +97,7 @@ class Convolving(nn.Module):
 
 
 class Remembering(Tiny):
-    """Its trace has a `no_grad` block, an assignment and a write through `.data`."""
+    """Its trace has blocks that set the grad mode, an assignment and a write through `.data`."""
 
     def __init__(self):
         super().__init__()
@@ -108,7 +108,8 @@ class Remembering(Tiny):
         with torch.no_grad():
             self.scratch = self.scratch / 2 + self.layer(x)
         self.steps.data.add_(1)
-        return self.layer(x) + self.scratch * self.steps
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            return self.layer(x) + self.scratch * self.steps
 
 
 @torch.library.custom_op("random_calls::twice", mutates_args=())

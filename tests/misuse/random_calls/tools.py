@@ -11,7 +11,8 @@ import torchshim as ts
 
 def verify(c):
     model, example = specimens.eager(c), torch.ones(2)
-    module = ts.trace(model, example) if c.chance(0.5) else compiled(c)
+    with torch.set_grad_enabled(c.chance(0.3)):
+        module = ts.trace(model, example) if c.chance(0.5) else compiled(c)
     options = c.some(vary=["values", ("sizes", "dtypes"), ["ranks"]], seed=[1, 2**64 - 1])
     c.call(ts.verify, module, c.one(model, model, c.kept("view")), c.one(example), **options)
 

@@ -139,3 +139,12 @@ def test_a_job_that_is_killed_twice_on_two_ranks_ends_in_the_same_weights(tmp_pa
     ]
     assert not {x for _, drawn in first for x in drawn} & {x for _, drawn in second for x in drawn}
     assert whole[0]["shuffled"] == 2 and "this rank seeds otherwise" in whole[1]["shuffled"]
+
+
+@pytest.mark.isolated
+def test_a_stream_whose_persistent_workers_read_ahead_of_a_loop_that_is_left():
+    def make(cls):
+        options = dict(num_workers=3, persistent_workers=True, prefetch_factor=1)
+        return cls(STREAMS["augmented stream"](), 2, multiprocessing_context="fork", **options)
+
+    check({"loop": "limited"}, make, random.Random(0), 8)

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from loading import plain
+from loading import compare_with_torch, plain
 from support import run_python
 from torch.utils import data
 from warm import warm_python
@@ -100,3 +100,22 @@ def test_a_state_that_is_loaded_before_accelerate_prepares_the_loader():
         """,
         python=warm_python("accelerate", "lightning", "transformers.trainer"),
     )
+
+
+def edit_indices(dataset, step):
+    dataset.indices[4] = 99 - step
+
+
+def edit_rows(dataset, step):
+    dataset.dataset.tensors[0].add_(1)
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("sampler", [range(8), [-1, -8, 3, -4, 0, -2]])
+def test_workers_keep_their_copy_for_negative_indices(sampler):
+    def make():
+        return data.Subset(data.TensorDataset(torch.arange(100)), list(range(-8, 0)))
+
+    for change in (edit_indices, edit_rows):
+        said = compare_with_torch(make, change, batch_size=2, sampler=sampler, num_workers=2)
+        assert said.startswith("Native")

@@ -115,11 +115,14 @@ class FrozenGathering:
     def gather(
         self, rows: bytes, pin_memory: bool, generator: torch.Generator = torch.default_generator
     ) -> Any:
-        reader = self._readers.get(index_type_of(rows))
-        try:
-            return reader and reader.batch(rows, generator, pin_memory)
-        except Exception:
+        if (reader := self._readers.get(index_type_of(rows))) is None:
             return None
+        with contextlib.suppress(Exception):
+            return reader.batch(rows, generator, pin_memory)
+        if self._plan.is_stock:
+            with contextlib.suppress(Exception):
+                return reader.batch_with_negative_rows(rows, pin_memory)
+        return None
 
     def job_for(self, rows: Array, size: int, batching: Any, pins: bool) -> Any:
         guards, reader = Guards(), self._readers.get(int)

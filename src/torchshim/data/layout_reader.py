@@ -14,7 +14,7 @@ from torchshim._common.torch_internals import torch_wrapper
 from torchshim._native import _ffi
 from torchshim._native.library import check, ffi, lib
 from torchshim.data.columns import ColumnReader, DatasetChanged
-from torchshim.data.indices import look_up_in
+from torchshim.data.indices import look_up, look_up_in
 from torchshim.data.layout import Layout, builder_of
 from torchshim.data.torch_internals import generator_impl, pinned
 
@@ -28,6 +28,13 @@ def _drawn(generator: torch.Generator, shape: tuple[int, ...]) -> Array:
     words = np.empty(shape, np.uint32)
     check(lib.ts_torch_draw(generator_impl(generator), ffi.from_buffer(words), words.size))
     return words
+
+
+def _from_the_start(rows: bytes, length: int) -> bytes:
+    numbers = np.frombuffer(rows, np.int64)
+    if numbers.min() < -length:
+        raise IndexError("there is no such row")
+    return np.where(numbers < 0, numbers + length, numbers).tobytes()
 
 
 class LayoutReader:
@@ -77,6 +84,15 @@ class LayoutReader:
             if state is not None:
                 generator.set_state(state)
             raise
+
+    def batch_with_negative_rows(self, rows: bytes, pin_memory: bool) -> Any:
+        """Counts negative indices from the end, as torch's datasets do. A user's code may not."""
+        for indices in self.layout.picks:
+            if (picked := look_up(indices, _from_the_start(rows, len(indices)))) is None:
+                raise IndexError("a Subset has no such row")
+            rows = picked
+        rows = _from_the_start(rows, self.layout.rows)
+        return self.build(self._fields_of(rows, None, pin_memory))
 
     def job_for(self, guards: Any, rows: Array, size: int, pins: bool) -> tuple[Any, ...] | None:
         """A job for `bridge/planned_batches.c` to read more batches like the latest, or None."""

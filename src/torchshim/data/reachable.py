@@ -42,6 +42,8 @@ def _of_class(cls: type) -> Iterator[tuple[str, Any]]:
     """The methods and attributes that the user wrote."""
     for base in cls.__mro__[:-1]:
         module = base.__module__
+        if not isinstance(module, str):  # In Cython's function type, it is a descriptor.
+            continue
         file = getattr(sys.modules.get(module), "__file__", None)
         is_library = module.partition(".")[0] in ("builtins", "torch", "torchshim")
         if not (is_library or (file and is_installed(file))):

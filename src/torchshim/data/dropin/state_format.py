@@ -123,6 +123,7 @@ def _read(state: Mapping[str, Any], loader: Inspection) -> ResumeState:
             raise ValueError("the state is damaged: its counts do not match its details")
     for name in loader.order_variables.stateful:
         states = own[f"sampler_{name.removeprefix(_SAMPLER_STATE)}"] if ranks else {}
+        instance("the sampler's state", states, dict)
         moments = {"opened": saved.order["opened"] if saved.order else {}}
         for moment, snapshot in (moments | {"now": saved.randomness["now"]}).items():
             snapshot[name] = None if states.get(moment) is None else Frozen.of(states[moment])

@@ -31,6 +31,7 @@ class _WorkerFeed(Feed):
         super().__init__(order, seeding)
         self.marks, self.turn = marks, turn
         self._skipped_turns = turn
+        self.unanswered_skips = turn
         self.latest: Report | None = None  # not yet in the marks, since the user may not have it
 
     def __next__(self) -> Any:
@@ -52,14 +53,18 @@ class _WorkerFeed(Feed):
         if self.latest is not None and self.latest.number is not None:
             self.order.waiting.pop(self.latest.number, None)
         self.latest = report
+        if report is not None and report.number is None:
+            self.unanswered_skips -= 1
 
 
 def finish_workers_tasks(iterator: Any) -> None:
     """Persistent workers finish a pass's open tasks too, which moves their generators on."""
     feed = feed_of(iterator)
-    feed.is_stopped = True
     with contextlib.suppress(StopIteration):
         while True:
+            # In a resumed pass, each empty task holds the place of one that the saved pass had
+            # open. Torch sends that task when the empty one is answered.
+            feed.is_stopped = not feed.unanswered_skips
             feed.take(next_from_workers(iterator))
     feed.take(None)
 

@@ -20,8 +20,8 @@ EXTENSION_SOURCES := pyproject.toml setup.py build_ffi.py csrc/torchshim.h $(wil
 # pip leaves the bytecode to Python, which compiles only the modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-# tests/conftest.py forms the groups and orders them.
-IN_PARALLEL = -n $(JOBS) --dist loadgroup --no-loadscope-reorder
+# A file's tests stay in one process, so that its fixtures are made once.
+IN_PARALLEL = -n $(JOBS) --dist loadfile
 
 # OpenMP's idle threads would spin on a core that another process needs.
 test: $(VENV)/test

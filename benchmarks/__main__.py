@@ -1,6 +1,7 @@
 """Runs the named benchmarks, or all: python -m benchmarks [NAME ...]"""
 
 import importlib
+import os
 import sys
 
 NAMES = [
@@ -31,6 +32,7 @@ NAMES = [
 ]
 
 if __name__ == "__main__":
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     for name in sys.argv[1:] or NAMES:
         if name not in NAMES:
             sys.exit(f"no benchmark {name!r}: choose from {', '.join(NAMES)}")

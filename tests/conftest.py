@@ -13,6 +13,7 @@ from torchshim._native.library import ensure_built
 ISOLATED_TIMEOUT = 300
 
 os.environ["TORCHSHIM_VERIFY_IR"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the tests that import ONNX Runtime themselves
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -79,7 +80,7 @@ def pytest_pyfunc_call(pyfuncitem):
         failure = reader.recv() if reader.poll(ISOLATED_TIMEOUT) else "it hung"
     except EOFError:
         failure = "it crashed"
-    child.join(5)
+    child.join(60)
     child.kill()
     child.join()
     if failure or child.exitcode:

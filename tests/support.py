@@ -27,9 +27,6 @@ DDP_RUNS = FIXTURES / "ddp-runs"
 TIMEOUT = 300
 SOAK_CALLS = int(os.environ.get("TORCHSHIM_SOAK_CALLS", "0"))
 
-# Otherwise ONNX Runtime, once imported, stores usage events and sends them to its maker.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-
 
 def run_isolated(path, name, arguments, pipe):
     faulthandler.enable()

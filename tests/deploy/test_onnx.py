@@ -9,10 +9,11 @@ import onnx
 import pytest
 import torch
 from serving import Served, tensors_of
-from support import scripted
+from support import run_python, scripted
 from torch import Tensor, nn
 from torch.export import Dim
 from torch.testing import assert_close
+from warm import warm_python
 
 import torchshim as ts
 from torchshim.cli import main
@@ -284,3 +285,20 @@ def test_a_name_that_torch_would_run_as_code_is_refused(name):
     model.add_module(name, nn.Linear(2, 2))
     with pytest.raises(ValueError, match="whose name has a double quote, a backslash"):
         ts.export(ts.trace(model.eval(), torch.ones(2)), "m.onnx", torch.ones(2))
+
+
+def test_onnx_runtime_is_imported_with_its_telemetry_off():
+    code = """
+        import os, sys, torch, torchshim
+
+        def stop_before_the_import(event, arguments):
+            if event == "import" and arguments[0] == "onnxruntime":
+                print(os.environ.get("ORT_DISABLE_TELEMETRY"), flush=True)
+                os._exit(0)
+
+        del os.environ["ORT_DISABLE_TELEMETRY"]
+        sys.addaudithook(stop_before_the_import)
+        module = torchshim.trace(torch.nn.Linear(2, 2).eval(), torch.ones(2))
+        torchshim.export(module, "m.onnx", torch.ones(2))
+    """
+    assert run_python(code, python=warm_python()).stdout == "1\n"

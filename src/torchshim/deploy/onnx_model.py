@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import pathlib
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 
 from torchshim.deploy.input_rules import InputRules
@@ -139,6 +139,10 @@ def write(job: Job) -> None:
         state = dict(np.load(job.path.with_suffix(".state.npz")))
 
     job.report("checking it in ONNX Runtime")
+    # Otherwise importing ONNX Runtime stores an id for this machine, and uploads usage events.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _SILENT
     try:

@@ -13,9 +13,9 @@ from torchshim._native import cache
 
 ROOT = Path(__file__).parent.parent
 ASK_FOR_SHIM = """
-from torchshim._native import cache, choosing, library, torch_install
+from torchshim._native import cache, shim_search, library, torch_install
 torch = torch_install.find_torch()
-shim = choosing.find_or_build(torch)
+shim = shim_search.find_or_build(torch)
 library.lib.ts_attach  # loads it
 print(cache.shim_key(torch), shim, torch.library("torch_cpu"), sep="\\n")
 """

@@ -117,5 +117,5 @@ def test_workers_keep_their_copy_for_negative_indices(sampler):
         return data.Subset(data.TensorDataset(torch.arange(100)), list(range(-8, 0)))
 
     for change in (edit_indices, edit_rows):
-        said = compare_with_torch(make, change, batch_size=2, sampler=sampler, num_workers=2)
+        said = compare_with_torch(make, change, batch_size=2, sampler=sampler, **FORKED)
         assert said.startswith("Native")

@@ -192,8 +192,8 @@ def test_probing_does_not_import_the_compiler():
     run_python(
         """
         import sys, torch
-        from torchshim import _torch
-        with _torch.intercepting(lambda schema, args, kwargs: torch.ops.aten.ones([1])):
+        from torchshim._common import dispatcher
+        with dispatcher.intercepting(lambda schema, args, kwargs: torch.ops.aten.ones([1])):
             assert torch.zeros(2).shape == (1,)
         assert "torch._dynamo" not in sys.modules
         """

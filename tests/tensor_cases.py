@@ -108,7 +108,9 @@ class Compiled:
         return found
 
     def rewritten(self):
-        return {case: text for case, text in self.written.items() if text != case}
+        # Versions of Python differ in the parentheses that `ast.unparse` writes.
+        unparsed = {c: "; ".join(map(ast.unparse, ast.parse(c).body)) for c in self.written}
+        return {case: text for case, text in self.written.items() if text != unparsed[case]}
 
 
 def _tensors(value):

@@ -25,6 +25,7 @@ from torchshim.migrate.revival.loader import revive_file
 OLD = FIXTURES / "old-torch"
 ARCHIVES = sorted(path.stem for path in OLD.glob("*.calls"))
 MOBILE = [name for name in ARCHIVES if "mobile" in name]
+HAS_XNNPACK = hasattr(torch.ops.prepacked, "linear_clamp_run")
 
 
 def calls_of(name):
@@ -105,11 +106,14 @@ def test_a_layer_that_is_called_twice_stays_one_and_extra_files_are_kept(decompi
 
 @pytest.mark.parametrize("name", ARCHIVES)
 def test_loading_or_calling_points_to_decompile(name):
+    if name in MOBILE and HAS_XNNPACK:
+        pytest.skip("this torch still runs it")
     with pytest.raises(ts.TorchError) as caught:
         ts.compat.load(OLD / name)(*calls_of(name)[0][1])
     assert "`torchshim decompile" in str(caught.value).splitlines()[-1]
 
 
+@pytest.mark.skipif(HAS_XNNPACK, reason="this torch loads it")
 def test_inspect_shows_what_it_cannot_load(capsys):
     assert main(["inspect", str(OLD / "traced-mobile-1.13.ptl"), "--json"]) == 0
     shown = json.loads(capsys.readouterr().out)

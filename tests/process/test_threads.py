@@ -109,5 +109,5 @@ def test_a_model_that_seeds_itself_is_found():
     x = torch.ones(2)
     (finding,) = ts.verify(ts.trace(seeding, x), seeding, x)
     assert (finding.kind, finding.line) == ("output_differs", line_of(seeding, "manual_seed"))
-    with pytest.warns(torch.jit.TracerWarning, match="seeds torch's generator"):
+    with pytest.raises(ts.TraceError, match="seeds torch's generator"):
         ts.compat.trace(seeding, x)

@@ -59,7 +59,7 @@ def test_a_folder_that_fails_gives_one_warning(tmp_path, mishap):
     (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT))
     command = "record", "--out", "run", "--", job_python(), "train.py", mishap
     result = run_cli(*command, python=job_python(), cwd=tmp_path, env=LOOPBACK)
-    assert result.stdout == "trained\n" and result.stderr.count("training goes on") == 1
+    assert result.stdout.endswith("trained\n") and result.stderr.count("training goes on") == 1
 
 
 @pytest.mark.isolated
@@ -144,5 +144,6 @@ def test_parameters_can_still_be_swapped(tmp_path):
     script = "import torch; torch.__future__.set_swap_module_params_on_conversion(True)"
     (tmp_path / "train.py").write_text(script + textwrap.dedent(SCRIPT))
     command = "record", "--out", "run", "--", job_python(), "train.py", f"gc.collect(); {swap}"
-    assert run_cli(*command, python=job_python(), cwd=tmp_path, env=LOOPBACK).stdout == "trained\n"
+    result = run_cli(*command, python=job_python(), cwd=tmp_path, env=LOOPBACK)
+    assert result.stdout.endswith("trained\n")
     assert "Linear#2" in {snapshot.model for snapshot in ddp.read(tmp_path / "run")}

@@ -11,9 +11,13 @@ from torchshim.ddp.reading.checks import Damage
 Table = np.ndarray[Any, Any]
 
 
-def _numbers(text: str) -> Table | None:
+def _whole_numbers(texts: list[str]) -> Table | None:
+    # NumPy would skip an empty text, and before version 2.3 would cut a float to an integer.
+    joined = "".join(texts)
+    if not all(texts) or any(mark in joined for mark in ".eEnN"):
+        return None
     try:
-        return np.loadtxt([text], np.int64, delimiter=",", comments=None, ndmin=1) if text else None
+        return np.loadtxt(texts, np.int64, delimiter=",", comments=None, ndmin=2)
     except ValueError:
         return None
 
@@ -27,13 +31,8 @@ class Rows:
         self._width = width
 
     def _parsed(self, texts: list[str]) -> Table | None:
-        if not all(texts):  # NumPy would skip it
-            return None
-        try:
-            table = np.loadtxt(texts, np.int64, delimiter=",", comments=None, ndmin=2)
-        except ValueError:
-            return None
-        return table if table.shape == (len(texts), self._width) else None
+        table = _whole_numbers(texts)
+        return table if table is not None and table.shape == (len(texts), self._width) else None
 
     def table(self) -> Table:
         if not self.texts:
@@ -47,11 +46,11 @@ class Rows:
     def joined(self) -> tuple[Table, Table]:
         """For lists of any length: all their numbers in one array, and each list's length."""
         lengths = np.array([text.count(",") + 1 for text in self.texts], np.int64)
-        if (numbers := _numbers(",".join(self.texts))) is None:
+        if (numbers := _whole_numbers([",".join(self.texts)])) is None:
             rows = zip(self.lines, self.texts, strict=True)
-            line = next(line for line, text in rows if _numbers(text) is None)
+            line = next(line for line, text in rows if _whole_numbers([text]) is None)
             raise Damage(line, "this row must hold whole numbers")
-        return numbers, lengths
+        return numbers[0], lengths
 
     def require(self, is_right: Any, problem: str) -> None:
         if not is_right.all():

@@ -29,17 +29,30 @@ def _as_text(node: ast.expr, text: str) -> ast.expr:
     return node if syntax.comment_on(node) else ast.Name(text, ast.Load())
 
 
+def _bare(node: ast.expr) -> ast.expr:
+    if isinstance(node, ast.Tuple) and len(node.elts) > 1:
+        return _as_text(node, ", ".join(map(ast.unparse, node.elts)))
+    return node
+
+
 class _WithoutParentheses(ast.NodeTransformer):
     """Removes the needless parentheses that `ast.unparse` adds and ruff would keep."""
 
     def visit_Return(self, node: ast.Return | ast.Assign) -> ast.AST:
         self.generic_visit(node)
         is_bare = isinstance(node, ast.Return) or isinstance(node.targets[0], ast.Tuple)
-        if is_bare and isinstance(node.value, ast.Tuple) and len(node.value.elts) > 1:
-            node.value = _as_text(node.value, ", ".join(map(ast.unparse, node.value.elts)))
+        if is_bare and node.value is not None:
+            node.value = _bare(node.value)
+        if isinstance(node, ast.Assign):  # Python 3.10 puts a target in parentheses too.
+            node.targets[0] = _bare(node.targets[0])
         return node
 
     visit_Assign = visit_Return
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        node.target = _bare(node.target)
+        return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 from typing import Any
 
 import pytest
@@ -118,11 +119,15 @@ def test_every_view_of_the_zoos_odd_ones(tmp_path, capsys, name):
     assert assert_every_view_opens(path, capsys)["training"] is False
 
 
-def test_unusual_tensors_and_values_that_hold_themselves(tmp_path, capsys):
+def test_unusual_tensors(tmp_path, capsys):
     (path := tmp_path / "m.pt").write_bytes(torchscript(unusual_tensors()))
     tensors = assert_every_view_opens(path, capsys)["tensors"]
     assert [tensor["name"] for tensor in tensors] == ["sparse", "meta", "quantized"]
-    path.write_bytes(torchscript(Tangled()))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="torch.jit takes `Any` for `Final` there")
+def test_values_that_hold_themselves(tmp_path, capsys):
+    (path := tmp_path / "m.pt").write_bytes(torchscript(Tangled()))
     attributes = assert_every_view_opens(path, capsys)["attributes"]
     assert attributes == {"itself": "Any", "loop": "List[Any]", "ragged": "Tensor"}
 

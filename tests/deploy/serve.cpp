@@ -1,4 +1,5 @@
 // Uses an archive as a C++ server does. It prints one line for each thing that it reads.
+#include <ATen/ops/ones.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <iostream>

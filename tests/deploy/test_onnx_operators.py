@@ -60,6 +60,8 @@ EXTREMES = [
     "torch.max_pool2d(g, 2, 1, 1)",
     "torch.max_pool1d(g[0], 2)",
     "torch.adaptive_max_pool1d(g[0], 1)[0]",
+    "torch.ops.aten.adaptive_max_pool2d(g, [3, 1])[1]",
+    "torch.ops.aten.max_pool2d_with_indices(g.double(), [1, 2])[1]",
     "torch.ops.aten.linalg_vector_norm(x, float('inf'))",
     "torch.ops.aten.linalg_norm(g, float('-inf'), [2])",
     "x.sign()",
@@ -71,6 +73,7 @@ EXTREME_CALLS = [
     ([1, 2, nan, 5, -3, 4], [1, 2, 3, nan, 5, 0]),
     ([1, 2, 3, 0, -inf, nan], [nan, inf, 3, 4, 1, nan]),
     ([nan, 2, inf, nan, 1, 0], [1, -inf, 3, 4, nan, 0]),
+    ([1, 2, 3, 4, 5, 6], [-inf, -inf, 3, 4, -inf, -inf]),
 ]
 INTEGERS = [
     "x // y",

@@ -1,6 +1,7 @@
 """State that is no buffer of one shape, beside the eager model from its very first call."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -84,6 +85,14 @@ def test_it_matches_from_the_first_call(cls):
     calls = batches(2, 2, 3, 1, 1, 5, 2, 2)
     program, _ = saved_and_loaded(cls(), calls[0], [{0: DYNAMIC}])
     assert_alike(program.module(), cls(), calls)
+
+
+@pytest.mark.isolated
+def test_a_loaded_flag_is_not_one_of_pythons_shared_bytes():
+    (call,) = batches(2)
+    program, _ = saved_and_loaded(Counters(), call)
+    program.module()(*call)
+    assert io.BytesIO(bytes(2)).read(1)[0] == 0
 
 
 class Lazy(nn.Module):

@@ -91,7 +91,7 @@ def write(job: Job) -> None:
     try:
         with torch_internals.checking_inputs_with(source):
             torch_internals.compile_package(
-                module, example, str(job.path), texts, bool(program.range_constraints)
+                module, example, str(job.path), texts, bool(program.range_constraints), bool(state)
             )
     except Exception as error:
         raise refusal(f"AOTInductor fails on it with {_compiler_problem(error)}") from error

@@ -19,6 +19,8 @@ _aten = torch.ops.aten
 _LARGEST = (
     *(_aten.max.default, _aten.max.dim, _aten.amax.default),
     *(_aten.max_pool1d.default, _aten.max_pool2d.default, _aten.max_pool3d.default),
+)
+_POOLS_WITH_INDICES = (
     _aten.max_pool1d_with_indices.default,
     _aten.max_pool2d_with_indices.default,
     _aten.max_pool3d_with_indices.default,
@@ -50,6 +52,19 @@ def _keeping_nan(pick: Any, sign: int, x: Tensor, *args: Any, **kwargs: Any) -> 
     return values, torch.where(has_nan, picked[1], result[1])
 
 
+def _pooled(pool: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Takes the indices from values in the same order, without NaN or the dtype's lowest value.
+
+    ONNX Runtime 1.23 finds no index for those, and one at the start shifts a whole channel's.
+    """
+    values, indices = pool(x, *args, **kwargs)
+    if not x.is_floating_point():
+        return values, indices
+    halved = torch.where(x.isnan(), 0.0, x).to(torch.promote_types(x.dtype, torch.float32)) / 2
+    floor = halved.new_tensor(0.75 * torch.finfo(halved.dtype).min)
+    return values, pool(torch.maximum(halved, floor), *args, **kwargs)[1]
+
+
 def _position(pick: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """Torch gives the position of the first NaN."""
     result = pick(x, dim, keepdim)
@@ -75,9 +90,12 @@ def _norm(norm: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 FORMS: dict[Any, Callable[..., Any]] = {
+    **{each: functools.partial(_keeping_nan, each, 1) for each in _LARGEST},
     **{
-        each: functools.partial(_keeping_nan, onnx_resizing.FORMS.get(each, each), 1)
-        for each in _LARGEST
+        each: functools.partial(
+            _keeping_nan, functools.partial(_pooled, onnx_resizing.FORMS.get(each, each)), 1
+        )
+        for each in _POOLS_WITH_INDICES
     },
     **{each: functools.partial(_keeping_nan, each, -1) for each in _SMALLEST},
     _aten.argmax.default: functools.partial(_position, torch.argmax),

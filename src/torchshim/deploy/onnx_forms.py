@@ -50,6 +50,11 @@ def _floor_of_numbers(a: Any, b: Any) -> Any:
     return onnx.Div(onnx.Sub(a, onnx.Mod(a, b)), b)
 
 
+def _choice_of_numbers(flag: Any, then: Any, otherwise: Any) -> Any:
+    """`torch.sym_ite`, which the exporter of torch 2.9 lacks."""
+    return onnx.Where(flag, then, otherwise)
+
+
 def _count(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
     axes = list(range(x.dim())) if dim is None else dim
     return x.float() if axes == [] or not x.dim() else x.float().sum(axes, keepdim)
@@ -217,5 +222,8 @@ FORMS: dict[Any, Callable[..., Any]] = {
 }
 """The replacement for each operator and its in-place variant. It takes the same arguments."""
 
-TRANSLATIONS: dict[Any, Any] = {operator.floordiv: _floor_of_numbers}
+TRANSLATIONS: dict[Any, Any] = {
+    operator.floordiv: _floor_of_numbers,
+    torch.sym_ite: _choice_of_numbers,
+}
 """Translations to ONNX nodes that override those of torch's exporter."""

@@ -42,6 +42,11 @@ def _adaptive_maximum(original: Any, x: Tensor, sizes: Sequence[Any]) -> Any:
     """Torch's exporter would keep the example's window. Gives the values and their indices."""
     lengths = x.shape[-len(sizes) :]
     if _is_fixed(lengths):
+        if torch.__version__ < "2.13" and _is_fixed(sizes) and all(sizes):
+            # Newer exporters turn equal windows into a plain pool themselves.
+            windows, rests = zip(*map(divmod, lengths, sizes), strict=True)
+            if not any(rests):
+                return getattr(_aten, f"max_pool{len(sizes)}d_with_indices")(x, windows)
         return original(x, sizes)
     indices = torch.arange(math.prod(lengths), device=x.device).view(lengths).expand_as(x)
     # The last axis goes first, so that of equal values the first in memory wins, as in torch.

@@ -20,6 +20,7 @@ from torchshim.deploy.free_axes import FreeAxes
 from torchshim.deploy.job import Job
 from torchshim.deploy.sources import Source
 from torchshim.deploy.torchscript import write_torchscript
+from torchshim.migrate.export.internals.torch_symbols import pooling_any_size
 from torchshim.tracing.arguments import Arguments
 
 
@@ -47,12 +48,13 @@ def quietly() -> Iterator[None]:
 
 
 def _write(job: Job, kind: Format) -> None:
-    if kind is Format.ONNX:
-        from torchshim.deploy import onnx_model
+    with pooling_any_size():
+        if kind is Format.ONNX:
+            from torchshim.deploy import onnx_model
 
-        onnx_model.write(job)
-    else:
-        (compiled_pt2 if kind is Format.COMPILED else plain_pt2).write(job)
+            onnx_model.write(job)
+        else:
+            (compiled_pt2 if kind is Format.COMPILED else plain_pt2).write(job)
 
 
 def _publish(job: Job) -> list[pathlib.Path]:

@@ -143,6 +143,7 @@ def compile_package(
     path: str,
     metadata: dict[str, str],
     has_free_axes: bool,
+    has_state: bool,
 ) -> None:
     """Does what `aoti_compile_and_package` does, but for a module and an example of our choice."""
     from torch._inductor import aot_compile
@@ -153,6 +154,9 @@ def compile_package(
         "aot_inductor.metadata": metadata,
         "fallback_random": True,  # or it would draw other numbers than the original does
     }
+    if has_state and torch.__version__ < "2.13":
+        # Torch 2.9 would compile a small buffer's first values in, and lose its updates.
+        settings["always_keep_tensor_constants"] = True
     with _gru_of_any_length() if has_free_axes else contextlib.nullcontext():
         files: Any = aot_compile(module, *example, options=settings)
     package_aoti(path, files)

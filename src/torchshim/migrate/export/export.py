@@ -17,7 +17,7 @@ from torchshim.migrate.export import gradients
 from torchshim.migrate.export.dynamic_sizes import Rejection
 from torchshim.migrate.export.internals import serializer, torch_symbols
 from torchshim.migrate.export.kept_state import Layouts, NeedsRoom
-from torchshim.migrate.export.own_weights import keep_shared_buffers_together
+from torchshim.migrate.export.own_weights import keep_shared_buffers_together, pad_single_bytes
 from torchshim.migrate.export.program_check import ProgramCheck
 from torchshim.migrate.export.refusal import NotExportable, refusal
 from torchshim.migrate.export.run import Run
@@ -189,9 +189,11 @@ def checked_export(
     require_method(module, method)
     check, found = ProgramCheck(module, method, example, also_check), None
     attempts = _Attempts(module, method, example, dynamic_shapes, check)
-    while found is None:
-        found = attempts.next()
+    with torch_symbols.pooling_any_size():
+        while found is None:
+            found = attempts.next()
     program, notes = found
+    pad_single_bytes(program)
     if others := [name for name in module.methods if name != method and name[0] != "_"]:
         notes.append(
             f"the program is only {method}, and leaves out {', '.join(others)}: "

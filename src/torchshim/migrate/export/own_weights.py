@@ -60,6 +60,19 @@ def keep_shared_buffers_together(model: torch.nn.Module) -> None:
                 layer.register_buffer(name, buffer, persistent=True)
 
 
+def pad_single_bytes(program: torch.export.ExportedProgram) -> None:
+    """Gives each tensor of one byte, such as a flag, a second byte of memory.
+
+    Torch 2.9 loads a tensor as a view of a `bytes` object, and CPython shares those of length 1.
+    A write to the loaded tensor would change that byte's value throughout the process.
+    """
+    for tensor in filter(_is_strided, [*program.state_dict.values(), *program.constants.values()]):
+        storage = tensor.untyped_storage()
+        if storage.size() == 1 and storage.resizable():
+            storage.resize_(2)
+            storage[1] = 0
+
+
 def parted_by_saving(program: torch.export.ExportedProgram) -> dict[str, Any]:
     """The tensors that share memory in the program, but would not once it is saved and loaded."""
     groups = [

@@ -38,7 +38,6 @@ def recording_below_autograd() -> Iterator[None]:
         outer.tracing_mode,
         _allow_fake_constant=outer._allow_fake_constant,
         _error_on_data_dependent_ops=outer._error_on_data_dependent_ops,
-        decomposition_table=plain,
     )
     with (
         proxy_tensor.disable_proxy_modes_tracing(),
@@ -47,6 +46,7 @@ def recording_below_autograd() -> Iterator[None]:
             proxy_tensor._CURRENT_MAKE_FX_TRACER, pre_dispatch=False, decomposition_table=plain
         ),
         inner,
+        proxy_tensor.decompose(plain),
     ):
         yield
 

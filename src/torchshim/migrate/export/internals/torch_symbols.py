@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -73,6 +74,19 @@ def knowing_small_constants() -> Any:
     from torch._subclasses import fake_tensor
 
     return patch.object(fake_tensor, "CONSTANT_NUMEL_LIMIT", 8)
+
+
+def pooling_any_size() -> Any:
+    """A context in which a pool's output size is computed without a guard on the input size.
+
+    Torch 2.9 tests the remainder by the stride, and so would reject, say, all odd lengths. Later
+    versions use `//` themselves. The patch affects the whole process.
+    """
+    from unittest.mock import patch
+
+    from torch import _meta_registrations
+
+    return patch.object(_meta_registrations, "div_rtn", operator.floordiv)
 
 
 def ignoring_sizes_of_one(ignores: bool) -> Any:

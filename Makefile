@@ -59,7 +59,7 @@ sanitize: export TORCHSHIM_CXXFLAGS = -fsanitize=address,undefined -fno-sanitize
 sanitize: $(VENV)/test
 	$(BIN)/torchshim build
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:use_sigaltstack=0 \
 	TORCHSHIM_SOAK_CALLS=$(SANITIZED_CALLS) OMP_WAIT_POLICY=passive \
 	$(BIN)/pytest $(IN_PARALLEL) -m 'not slow and not memory' $(ARGS)
 

@@ -21,7 +21,13 @@ public:
   ts_tag tag() const { return static_cast<ts_tag>(words_[0]); }
   bool is_sequence() const { return tag() == TS_TUPLE || tag() == TS_LIST; }
   bool is_container() const { return is_sequence() || tag() == TS_DICT || tag() == TS_INSTANCE; }
-  int64_t integer() const { return words_[1]; }
+  int64_t integer() const {
+    // During a trace a tensor's sizes are tensors, whose address must not pass for a number.
+    if (tag() != TS_INT && tag() != TS_BOOL) {
+      fail(TS_TYPE_ERROR, "expected an int");
+    }
+    return words_[1];
+  }
   double real() const { return std::bit_cast<double>(words_[1]); }
   double imaginary() const { return std::bit_cast<double>(words_[2]); }
   std::string_view bytes() const { return {pointer<const char>(), static_cast<size_t>(words_[2])}; }

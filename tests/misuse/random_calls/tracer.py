@@ -46,10 +46,16 @@ def switch_gradients(c, a, b):
     """The blocks nest, and an error may leave them."""
     modes = torch.no_grad, torch.no_grad, torch.enable_grad, torch.inference_mode
     outer, inner = c.choose(*modes), c.choose(*modes)
-    with outer():
-        total = a + b
-        with inner():
-            return c.pick(lambda: total * a, lambda: a.data.mul_(total), lambda: total.mm(b))
+    try:
+        with outer():
+            total = a + b
+            with inner():
+                return c.pick(lambda: total * a, lambda: a.data.mul_(total), lambda: total.mm(b))
+    except Exception:
+        # Under `TracingState.activate`, going on would crash libtorch: see docs/ownership.md.
+        if torch.inference_mode in (outer, inner):
+            c.close_blocks()
+        raise
 
 
 def operate(c):

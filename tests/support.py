@@ -16,6 +16,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 from warm import warm_python
 
@@ -26,6 +27,8 @@ FIXTURES = ROOT / "tests" / "fixtures"
 DDP_RUNS = FIXTURES / "ddp-runs"
 TIMEOUT = 300
 SOAK_CALLS = int(os.environ.get("TORCHSHIM_SOAK_CALLS", "0"))
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def run_isolated(path, name, arguments, pipe):

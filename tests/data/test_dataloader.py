@@ -17,12 +17,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from loading import SAMPLINGS, PythonRows, loader_of, plain, random_dataset, seed_all, set_epoch
 from random_runs import Augmented
-from support import resident_mib, run_python
+from support import needs_gpu, resident_mib, run_python
 from torch.utils import data
 
 import torchshim as ts
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def run_of(loader, lengths=(None, None)):

@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 import torch
 from loading import is_loop_waiting
-from support import resident_mib, wait_until
+from support import needs_gpu, resident_mib, wait_until
 from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
 import torchshim as ts
 
 pytestmark = pytest.mark.isolated
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def assert_right_rows(*columns, equal=np.array_equal, **options):

@@ -24,6 +24,7 @@ NAMES = [
     "loader_shapes",
     "loader_jpeg",
     "ddp",
+    "ddp_gpu",
     "ddp_report",
     "ddp_gains",
     "ddp_healthy",

@@ -17,7 +17,7 @@ def plain(batch):
     """A value that is equal for two batches only if their structures, dtypes and bits are."""
     if isinstance(batch, torch.Tensor):
         numbers = batch.view(torch.int16) if batch.dtype == torch.bfloat16 else batch
-        raw = numbers.detach().resolve_conj().numpy().tobytes()
+        raw = numbers.numpy(force=True).tobytes()
         return type(batch), batch.dtype, tuple(batch.shape), batch.requires_grad, raw
     if isinstance(batch, Mapping):
         return type(batch), [(key, plain(value)) for key, value in batch.items()]

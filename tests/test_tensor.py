@@ -83,6 +83,7 @@ def test_any_dlpack_producer_will_do():
             return torch.arange(3).__dlpack__()
 
     assert ts.Tensor(Producer()).numpy().tolist() == [0, 1, 2]
+    assert ts.trace(torch.neg, torch.ones(3))(Producer()).numpy().tolist() == [0, -1, -2]
 
 
 @pytest.mark.parametrize(

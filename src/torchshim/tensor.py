@@ -244,6 +244,8 @@ class Values(Request):
             self.add(value, depth)
         elif is_numpy(value):
             self.add_numpy(value, depth)
+        elif hasattr(type(value), "__dlpack__"):
+            self.add(Tensor(value), depth)
         elif is_numpy(value, "generic") and isinstance(value.item(), (int, float, complex)):
             self.add(value.item(), depth)
         elif is_torch(value, "dtype"):

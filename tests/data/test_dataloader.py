@@ -23,7 +23,6 @@ from torch.utils import data
 import torchshim as ts
 
 
-
 def run_of(loader, lengths=(None, None)):
     """The batches of a loop that draws from the generators too, and may leave an epoch early."""
     generators = [torch.default_generator, getattr(loader.sampler, "generator", None)]

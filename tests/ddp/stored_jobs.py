@@ -5,6 +5,8 @@ A live job's verdict depends on its host: where gloo is slow, a healthy job is r
 test then fails, see whether the host added a real slowdown to that recording.
 
     python -m ddp.stored_jobs [NAME...]
+
+The jobs whose names begin with `cuda_` need a GPU, and are recorded only if you name them.
 """
 
 import atexit
@@ -35,6 +37,15 @@ SLOWDOWNS = """
     chained_first_backward starved starved_workers comm rotating rotating_rows save save_barrier gc
     eval0 drift
 """
+SHARED_CUDA_FAULTS = ["healthy", "starved", "data", "forward", "logging"]
+CUDA_FAULTS_OF = dict.fromkeys(["fsdp", "fsdp1", "tensor", "by_hand"], SHARED_CUDA_FAULTS) | {
+    "ddp": [
+        *SHARED_CUDA_FAULTS,
+        *("healthy_norm", "item", "scaled", "hidden_loader", "data_norm", "data_and_item"),
+        *("backward", "logging_on_all", "save", "leak"),
+    ],
+    "alone": ["healthy", "item", "hidden_loader", "starved", "logging_on_all", "save", "leak"],
+}
 # The number of ranks, the options of `torchshim record`, the script and its arguments.
 JOBS = {kind: (RANKS[kind], [], "any_job.py", [kind, *FAULTS_OF[kind]]) for kind in RANKS} | {
     "slowdowns": (3, [], "faulty_job.py", SLOWDOWNS.split()),
@@ -45,10 +56,15 @@ JOBS = {kind: (RANKS[kind], [], "any_job.py", [kind, *FAULTS_OF[kind]]) for kind
     "lightning": (2, [], "lightning_job.py", []),
     "demo": (2, [], DEMO / "train.py", [os.devnull]),
 }
+CUDA_JOBS = {
+    f"cuda_{kind}": (2 * (kind != "alone"), [], "cuda_job.py", [kind, *faults])
+    for kind, faults in CUDA_FAULTS_OF.items()
+}
+ALL_JOBS = JOBS | CUDA_JOBS
 
 
 def record(name, folder):
-    ranks, flags, script, arguments = JOBS[name]
+    ranks, flags, script, arguments = ALL_JOBS[name]
     env = {"STEPS": "12", "LATE": "0.2"} if name in ("accelerate", "lightning") else {}
     command = SCRIPTS / script, *arguments
     assert not any(run_to_the_end(ranks, folder, *command, flags=flags, env=env))
@@ -57,7 +73,7 @@ def record(name, folder):
 
 def store(name):
     """The script is kept too, so that its line numbers stay those of the recording."""
-    script = SCRIPTS / JOBS[name][2]
+    script = SCRIPTS / ALL_JOBS[name][2]
     places = {
         script.parent: "/src",
         sys.prefix: "/venv",
@@ -85,7 +101,7 @@ def stored(name):
 
 def stored_place(name, word):
     """The file and line, as the recording has them, whose comment has that word."""
-    script = Path(JOBS[name][2]).name
+    script = Path(ALL_JOBS[name][2]).name
     return f"/src/{script}", marked_line(stored(name) / script, word)
 
 

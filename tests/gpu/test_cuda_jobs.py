@@ -4,7 +4,15 @@ import contextlib
 from pathlib import Path
 
 import pytest
-from ddp.recording.jobs import blamed_in, kill, marked_line, running, wait_for
+from ddp.recording.jobs import (
+    blamed_in,
+    errors_in,
+    kill,
+    marked_line,
+    run_to_the_end,
+    running,
+    wait_for,
+)
 from support import needs_gpu
 
 pytestmark = needs_gpu
@@ -19,13 +27,11 @@ CASES = [
     ("ddp", "kill", ["stopped"], None),
     ("ddp", "raise", ["stopped", "error"], "raise"),
     ("ddp", "out_of_memory", ["stopped", "error"], "out_of_memory"),
-    ("ddp", "bad_index", ["stopped", "error"], "bad_index"),
     ("ddp", "all_reduce", ["collective_mismatch"], "all_reduce"),
     ("ddp", "barrier", ["collective_mismatch"], "barrier"),
     ("fsdp", "hang", ["stopped"], "hang"),
     ("by_hand", "hang", ["stopped"], "hang"),
     ("alone", "hang", ["stopped"], "hang"),
-    ("alone", "bad_index", ["error"], "bad_index"),
 ]
 
 
@@ -48,3 +54,11 @@ def test_the_culprit_and_its_line_are_named(jobs, kind, fault, findings, word):
     wait_for(lambda: blamed_in(folder), expected)
     kill(*processes)
     assert blamed_in(folder) == expected
+
+
+def test_a_failed_kernel_is_reported_as_late(tmp_path, capfd):
+    run_to_the_end(0, tmp_path, JOB, "alone", "bad_index")
+    (finding,) = errors_in(tmp_path)
+    assert "device-side assert" in finding.message and "CUDA_LAUNCH_BLOCKING" in finding.message
+    printed = capfd.readouterr().err
+    assert "~CUDAEvent" not in printed and "stopped recording" not in printed

@@ -3,11 +3,13 @@
 import itertools
 import json
 
+import numpy as np
 import pytest
 import torch
 from support import needs_gpu, run_python
 from torch.testing import assert_close
 from torch.utils import data
+from written import Pairs
 
 import torchshim as ts
 
@@ -31,7 +33,15 @@ def columns(*devices):
     return data.TensorDataset(*(torch.arange(ROWS, device=device) for device in devices))
 
 
+def pictures():
+    transforms = pytest.importorskip("torchvision").transforms
+    steps = transforms.ToTensor(), transforms.Normalize([0.5], [0.25]), transforms.CenterCrop(3)
+    rows = np.arange(ROWS * 16).astype("uint8").reshape(ROWS, 4, 4, 1)
+    return Pairs(rows, list(range(ROWS)), transforms.Compose(steps))
+
+
 DATASETS = {
+    "pictures": pictures,
     "columns on the CPU": lambda: columns("cpu"),
     "columns on both": lambda: columns("cuda", "cpu"),
     "a subset": lambda: data.Subset(columns("cuda"), range(5, 50)),
@@ -72,7 +82,9 @@ def test_the_batches_are_torchs(name, pin_memory):
 
 
 @pytest.mark.isolated
-@pytest.mark.parametrize("name", ["columns on the CPU", "written", "written, makes a tensor"])
+@pytest.mark.parametrize(
+    "name", ["columns on the CPU", "pictures", "written", "written, makes a tensor"]
+)
 def test_with_the_gpu_as_the_default_device(name):
     torch.set_default_device("cuda")
     ours, theirs = (

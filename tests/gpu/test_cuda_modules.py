@@ -107,10 +107,10 @@ def test_freezing(path, step):
 @pytest.mark.parametrize("traced_on, runs_on", [("cpu", "cuda"), ("cuda", "cpu")])
 def test_a_device_in_the_code_is_named_and_decompiling_frees_it(traced_on, runs_on):
     model, x = Positions().to(traced_on), torch.randn(2, 5, 4, device=traced_on)
-    module, expected = ts.load(saved(ts.trace(model, x)), runs_on), model(x)
+    module, expected = ts.trace(model, x), model(x)
     with pytest.raises(ts.TorchError, match=f"the device {traced_on}.* is a constant"):
-        module.to_torch()(x.to(runs_on))
-    assert_near(module.to_python()(x.to(runs_on)), expected)
+        ts.load(saved(module), runs_on)(x.to(runs_on))
+    assert_near(module.to_python().to(runs_on)(x.to(runs_on)), expected)
 
 
 def test_a_process_without_torch_runs_a_model_on_the_gpu(tmp_path):
@@ -153,8 +153,9 @@ def test_dlpack_waits_for_the_producers_stream():
     for value in (1, 2):  # a kernel's first launch waits for the device anyway
         torch.cuda._sleep(500_000_000)
         x.fill_(value)
+        capsule = tensor.__dlpack__(stream=stream.cuda_stream)
         with torch.cuda.stream(stream):
-            total = torch.from_dlpack(tensor).sum()
+            total = torch.from_dlpack(capsule).sum()
         torch.cuda.synchronize()
         assert total == value << 20
 

@@ -73,7 +73,8 @@ class MixedPrecision(nn.Linear):
 
 def test_autocast_inside_the_model():
     model, x = MixedPrecision(8, 8).cuda(), torch.randn(4, 8, device="cuda")
-    assert ts.verify(module := ts.trace(model, x), model, x) == []
+    module = ts.trace(model, x)
+    assert ts.verify(module, model, x) == []
     assert_near(module.to_python()(x), model(x), 2e-2)
 
 

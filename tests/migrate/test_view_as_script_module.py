@@ -240,13 +240,18 @@ def on_first_gpu(x):
 )
 def test_a_call_that_fails_on_a_fixed_device_points_to_decompile(make, function, device, fixed):
     archive = io.BytesIO(make(function, torch.ones(4)).save_to_buffer())
-    with pytest.raises(ts.TorchError, match=f"on {device}, but the device {fixed} .*decompile"):
-        compat.load(archive).to(device)(torch.ones(4, device=device))
+    for module in (ts.load(io.BytesIO(archive.getvalue())), compat.load(archive).to(device)):
+        with pytest.raises(ts.TorchError, match=f"on {device}, but the device {fixed} .*decompile"):
+            module(torch.ones(4, device=device))
 
 
 @pytest.mark.parametrize(
     ("function", "device"),
-    [(lambda x: x + torch.arange(4, device=x.device), "cpu"), (lambda x: x.view(4) * 2, "meta")],
+    [
+        (lambda x: x + torch.arange(4, device=x.device), "cpu"),
+        (lambda x: x.view(4) * 2, "meta"),
+        (lambda x: x.view(4) + torch.arange(4, device=x.device), "meta"),
+    ],
 )
 def test_another_failure_blames_no_device(function, device):
     with pytest.raises(ts.TorchError) as failure:
@@ -313,9 +318,3 @@ def test_replicas_for_data_parallel_leave_the_original_alone(make, draw, monkeyp
         results.append((outputs, module(x), [each.grad for each in module.parameters()]))
     assert_close(*results)
     assert list(map(id, view.parameters())) == list(map(id, parameters))
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_data_parallel_on_gpus():
-    model, x = Convolutional().eval().cuda(), torch.randn(4, 3, 8, 8, device="cuda")
-    assert_close(nn.DataParallel(both(stock("script")(model))[0])(x), model(x))

@@ -4,6 +4,7 @@ import traceback
 
 import pytest
 import torch
+from support import line_of, on_thread
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -81,3 +82,30 @@ def test_no_variant_fails_on_the_device(monkeypatch, function):
         findings = ts.verify(module, function, x)
     assert unguarded.failed and not guarded.failed
     assert [(each.kind, each.line) for each in findings] == [(e.kind, e.line) for e in expected]
+
+
+def test_a_number_that_the_trace_fixed_is_still_located(monkeypatch):
+    def mean_row(x):
+        return x.sum(0) / len(x)
+
+    monkeypatch.setattr(device_asserts, "is_on_accelerator", lambda tensor: True)
+    (finding,) = ts.verify(ts.trace(mean_row, table), mean_row, table)
+    assert (finding.kind, finding.line) == ("output_differs", line_of(mean_row, "len(x)"))
+
+
+def test_the_cpus_random_numbers_still_come_from_a_private_generator(monkeypatch):
+    def noisy(x):
+        return x + torch.randn(x.shape)
+
+    monkeypatch.setattr(device_asserts, "is_on_accelerator", lambda tensor: True)
+    module = ts.trace(noisy, table)
+    before = torch.get_rng_state()
+    # On a second thread, `verify` may not rewind the global generator.
+    assert on_thread(lambda: ts.verify(module, noisy, table)) == []
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_variants_are_drawn_on_the_cpu_whatever_the_default_device():
+    module = ts.trace(torch.relu, table)
+    with torch.device("meta"):
+        assert ts.verify(module, torch.relu, table) == []

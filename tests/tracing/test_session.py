@@ -141,3 +141,15 @@ def test_bad_arguments_change_nothing():
         _ = session.module
     with pytest.raises(ts.TraceError, match="records once"), session:
         pass
+
+
+def test_a_weight_that_autocast_has_cast_before_the_trace_is_not_fixed():
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    for has_grad in (True, False):
+        with torch.autocast("cpu"), torch.set_grad_enabled(has_grad):
+            model(x)
+            module = ts.trace(model, x)
+        nn.init.normal_(model.weight)
+        with torch.autocast("cpu"):
+            expected = model(x)
+        assert_close(module(x), expected)

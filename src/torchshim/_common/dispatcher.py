@@ -48,12 +48,34 @@ def _interceptor() -> Any:
     return Interceptor
 
 
+def _with_tensors_for_numbers(schema: Any, args: Any) -> Any:
+    """A handler gets a number that torch has wrapped in a tensor as the plain number.
+
+    Only arithmetic accepts it again in that form.
+    """
+    import torch
+
+    if torch._C._should_allow_numbers_as_tensors(schema.name.partition("::")[2]):
+        return args
+    dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.cdouble}
+    return [
+        torch.scalar_tensor(value, dtype=dtypes[type(value)], device="cpu")
+        if type(value) in dtypes and isinstance(declared.type, torch.TensorType)
+        else value
+        for declared, value in zip(schema.arguments, args, strict=False)
+    ]
+
+
 def call_watching_operators(watch: Any, function: Any) -> Any:
     """Calls `function`, and `watch(operator, schema, args, kwargs)` before each operator."""
+    import torch
 
     def handler(schema: Any, args: Any, kwargs: Any) -> Any:
         operator = getattr(operator_packet(schema.name), schema.overload_name or "default")
+        args = _with_tensors_for_numbers(schema, args)
         watch(operator, schema, args, kwargs)
+        # Torch switches the key of `private_generator` off inside a handler.
+        torch._C._dispatch_tls_set_dispatch_key_excluded("TESTING_ONLY_GenericMode", False)
         return operator(*args, **kwargs)
 
     with intercepting(handler):

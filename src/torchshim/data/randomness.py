@@ -46,6 +46,7 @@ class Randomness:
         self._at_pause: Snapshot | None = self.global_states()
 
     def note_new_pass(self) -> None:
+        self.variables.follow_cuda()
         self._is_quiet, self._at_pause = self.global_states() == self._at_pause, None
         self._origins = self._origins or self._checksums()
 
@@ -73,6 +74,7 @@ class Randomness:
         in a run that was not seen to be "quiet" between passes, since the saved run may have made
         the same draws.
         """
+        self.variables.follow_cuda()
         now, generators = only_generators(saved["now"]), self.variables.generators
         is_first = self in _waiting or is_after_a_peek
         if only(now, *GLOBAL_NAMES):

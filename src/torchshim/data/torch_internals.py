@@ -53,6 +53,13 @@ def mode_counters() -> tuple[Callable[[], int], ...]:
     return torch_c._len_torch_function_stack, torch_c._len_torch_dispatch_stack
 
 
+def start_cuda() -> None:
+    """Makes CUDA's generators exist, if this process can have them. It takes no GPU memory."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_available() and not torch.cuda._is_in_bad_fork():
+        torch.cuda.init()
+
+
 def gpu_stream_in_use() -> tuple[int, int, int] | None:
     """This thread's CUDA stream as c10 packs it, or None if asking would start CUDA."""
     torch = sys.modules.get("torch")

@@ -20,6 +20,7 @@ from torchshim.data.generators import (
     state_of,
 )
 from torchshim.data.reachable import reachable
+from torchshim.data.torch_internals import start_cuda
 
 Snapshot = dict[str, Any]
 """Values by name: one of `GLOBAL_NAMES`, "generator <path>", "epoch <n>" or "state <n>"."""
@@ -84,12 +85,14 @@ class Variables:
     roots: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Saved states of generators that do not exist yet.
     unplaced: Snapshot = dataclasses.field(default_factory=dict)
+    uses_cuda: bool = False  # whether CUDA's generator counts, once there is one
 
     @classmethod
     def of(
         cls, roots: Mapping[str, Any], global_names: Iterable[str], skipped: Iterable[Any] = ()
     ) -> Variables:
-        variables = cls(global_generators(global_names), roots=roots)
+        names = list(global_names)
+        variables = cls(global_generators(names), roots=roots, uses_cuda="cuda" in names)
         variables.find_generators(skipped)
         return variables
 
@@ -108,7 +111,13 @@ class Variables:
             self.epoch_holders | other.epoch_holders,
             self.stateful | other.stateful,
             other.roots,
+            uses_cuda=self.uses_cuda or other.uses_cuda,
         )
+
+    def follow_cuda(self) -> None:
+        """A program may start CUDA, or choose its GPU, after it has made the loader."""
+        if self.uses_cuda and (current := global_generators(["cuda"])):
+            self.generators = self.generators | current
 
     def name_of(self, generator: object) -> str | None:
         return next((name for name, each in self.generators.items() if each is generator), None)
@@ -118,6 +127,8 @@ class Variables:
         return {name: state_of(found[name]) for name in (found if names is None else names)}
 
     def snapshot(self) -> Snapshot:
+        if "cuda" not in self.generators:
+            self.follow_cuda()
         snapshot = self.unplaced | self.generator_states()
         for name, holder in self.epoch_holders.items():
             snapshot[name] = epoch_of(holder)
@@ -132,6 +143,9 @@ class Variables:
 
     def restore(self, snapshot: Snapshot) -> None:
         """Sets generators, then epochs, then objects' own states, which so take precedence."""
+        if self.uses_cuda and "cuda" in snapshot and "cuda" not in self.generators:
+            start_cuda()
+            self.follow_cuda()
         for name, value in snapshot.items():
             if (generator := self.generators.get(name)) is not None:
                 set_state(generator, value)

@@ -21,6 +21,7 @@ from torchshim.deploy.trials import Trials
 from torchshim.errors import TorchError
 from torchshim.migrate.export.export import Export
 from torchshim.migrate.export.refusal import NotExportable, refusal
+from torchshim.migrate.export.tf32 import tolerance_for
 
 
 def unique_names(paths: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
@@ -53,6 +54,7 @@ class Job:
     """For each free axis, the sizes at which the file gave the original's results."""
     usage: list[str] = field(default_factory=list)
     """Lines of Python that call the file, where that is not obvious."""
+    _tolerance: float = 0.0
 
     def _leaves(self) -> list[tuple[str, Any]]:
         arguments = self.axes.arguments.items()
@@ -66,7 +68,7 @@ class Job:
         return InputRules(program, self.input_names)
 
     def trials(self, rules: InputRules) -> Trials:
-        return Trials(self.source, self.method, self.axes, rules)
+        return Trials(self.source, self.method, self.axes, rules, self._tolerance)
 
     def _export(self) -> Export:
         axes = self.axes
@@ -85,6 +87,7 @@ class Job:
                 self._blame_growth(error)
             raise
         self.notes += notes
+        self._tolerance = tolerance_for(program)
         return program
 
     def _blame_growth(self, error: Exception) -> None:

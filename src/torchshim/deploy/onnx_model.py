@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.export.passes import move_to_device_pass
 
+from torchshim._common.trees import leaves
 from torchshim.deploy.input_rules import InputRules
 from torchshim.deploy.job import Job
 from torchshim.deploy.onnx_forms import TRANSLATIONS
@@ -25,6 +27,15 @@ def _array(tensor: torch.Tensor) -> Any:
     """ONNX has no complex numbers, and torch's exporter makes each a pair on a last axis."""
     tensor = tensor.detach().cpu()
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).numpy()
+
+
+def _uses_a_gpu(program: torch.export.ExportedProgram) -> bool:
+    values = leaves([node.meta.get("val") for node in program.graph.nodes])
+    return any(isinstance(value, torch.Tensor) and not value.is_cpu for _, value in values)
+
+
+def _on_cpu(arguments: Arguments) -> Arguments:
+    return arguments.fresh().map_arrays(lambda tensor: tensor.detach().cpu())
 
 
 def _root_cause(error: BaseException) -> str:
@@ -49,7 +60,7 @@ def _converted(
     job: Job, program: torch.export.ExportedProgram, rules: InputRules, interface: Interface
 ) -> torch.onnx.ONNXProgram:
     state = [each.tensor.detach().clone() for each in interface.writes.state]
-    tensors = [*(each.detach() for each in job.axes.example.fresh().arrays()), *state]
+    tensors = [*_on_cpu(job.axes.example).arrays(), *state]
     axes = [*_axis_names(job, rules), *[dict[int, str]()] * len(state)]
     try:
         converted = torch.onnx.export(
@@ -124,7 +135,11 @@ def write(job: Job) -> None:
     program = job.program()
     rules = job.rules(program)
     rules.require_only_free_axes("an ONNX model")
-    interface = Interface(program, rules.names, observed_writes(program, job.axes.example))
+    if _uses_a_gpu(program):
+        # ONNX has no devices, and on a GPU torch picks fused kernels that its exporter lacks.
+        program = move_to_device_pass(program, "cpu")
+    writes = observed_writes(program, _on_cpu(job.axes.example))
+    interface = Interface(program, rules.names, writes)
     if not interface.all_outputs:
         raise refusal("it gives no tensor or number, and an ONNX model needs an output")
 
@@ -152,6 +167,6 @@ def write(job: Job) -> None:
     job.matched = job.trials(rules).run(
         "the ONNX model",
         lambda: _Caller(session, interface, state),
-        may_reject=lambda arguments: not accepts(program, arguments),
+        may_reject=lambda arguments: not accepts(program, _on_cpu(arguments)),
     )
     _add_notes(job, interface, job.destination.with_suffix(".state.npz"))

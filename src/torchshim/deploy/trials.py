@@ -34,7 +34,10 @@ class _Trial(NamedTuple):
 class Trials:
     """Records the original's results up front, to free its copy before a runtime is loaded."""
 
-    def __init__(self, source: Source, method: str, axes: FreeAxes, rules: InputRules) -> None:
+    def __init__(
+        self, source: Source, method: str, axes: FreeAxes, rules: InputRules, tolerance: float
+    ) -> None:
+        self._tolerance = tolerance
         self._source, self._method, self._free_axes = source, method, rules.distinct_axes()
         self._trials = [_Trial(axes.stated, self._expected(axes.stated), False)]
         if axes.has_grown:
@@ -85,7 +88,7 @@ class Trials:
         matched = []
         for trial in self._trials:
             with torch.no_grad():
-                mismatch = trial.comparison.mismatch(start())
+                mismatch = trial.comparison.mismatch(start(), self._tolerance)
             if mismatch is None:
                 matched.append(trial.arguments.arrays())
                 continue

@@ -12,8 +12,9 @@ from torchshim._common.torch_internals import torch_wrapper
 from torchshim._native import _ffi
 from torchshim._native.handle import Handle
 from torchshim._native.library import check, lib, take, take_typed
-from torchshim.errors import TorchError
+from torchshim.errors import RaisedByScript, TorchError
 from torchshim.jit.declarations import Function, TypeInfo, function_from, type_from
+from torchshim.jit.fixed_devices import is_about_devices, name_the_fixed_device
 from torchshim.jit.ir import Graph
 from torchshim.jit.old_archives import point_to_decompile
 from torchshim.tensor import Tensor, Values, Wrapper, as_tensor
@@ -124,6 +125,8 @@ class Method(Handle, struct="ts_method"):
             return take(reply, wrap or positional.wrap)
         except TorchError as error:
             point_to_decompile(error)
+            if not isinstance(error, RaisedByScript) and is_about_devices(error):
+                name_the_fixed_device(error, self.inlined_graph, (args, kwargs))
             raise
 
     @property

@@ -71,6 +71,9 @@ class TracingSession:
     def __enter__(self) -> TracingSession:
         if self._activation is not None:
             raise TraceError("a session records once and cannot be nested: make a new one")
+        if (torch := sys.modules.get("torch")) is not None:
+            # A weight that autocast has cast before the trace would be a constant to it.
+            torch.clear_autocast_cache()
         self._assignments = self._model_assignments()
         self._assignments.begin()
         mirror = self._assignments.mirror

@@ -64,7 +64,19 @@ def shared(kind, net):
     if kind == "fsdp":
         from torch.distributed.fsdp import fully_shard
 
-        return fully_shard(net, mesh=dist.init_device_mesh("cuda", (dist.get_world_size(),)))
+        mesh = dist.init_device_mesh("cuda", (dist.get_world_size(),))
+        fully_shard(net.up, mesh=mesh)
+        return fully_shard(net, mesh=mesh)
+    if kind == "fsdp1":
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        return FullyShardedDataParallel(net)
+    if kind == "tensor":
+        from torch.distributed.tensor import parallel
+
+        plan = {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
+        mesh = dist.init_device_mesh("cuda", (dist.get_world_size(),))
+        return parallel.parallelize_module(net, mesh, plan)
     return net
 
 
@@ -82,7 +94,7 @@ def go_wrong(fault, loss):
     if fault == "out_of_memory":
         torch.empty(2**40, device="cuda")  # out_of_memory
     if fault == "bad_index":
-        loss[None][torch.tensor([5], device="cuda")].item()  # bad_index
+        loss[None][torch.full((1,), 5, device="cuda")]  # the host learns of it later
     if fault == "all_reduce":
         dist.all_reduce(loss)  # all_reduce
     if fault == "barrier":
@@ -91,10 +103,10 @@ def go_wrong(fault, loss):
 
 def train(kind, fault):
     model = shared(kind, type(fault, (Net,), {})(fault).cuda())
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=kind != "tensor")
     scaler = torch.amp.GradScaler(enabled=fault == "scaled")
     loader = torch.utils.data.DataLoader(Rows(fault), None, pin_memory=True)
-    for _ in range(12 if fault == "leak" else 1):
+    for _ in range(4 if fault == "leak" else 1):
         for step, x in enumerate(loader):
             with torch.autocast("cuda", torch.float16, enabled=fault == "scaled"):
                 loss = model(x.cuda(non_blocking=True)).square().mean()

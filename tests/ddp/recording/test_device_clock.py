@@ -10,18 +10,32 @@ import torch
 import torch.distributed as dist
 from ddp.recording.fake_clock import FakeClock
 from ddp.recording.jobs import single_rank_model
-from support import line_of
+from support import line_of, needs_gpu
 
 from torchshim import ddp
 
 LIVING_EVENTS = weakref.WeakSet()
+DEVICE_ERROR = (
+    "CUDA error: device-side assert triggered\n"
+    "CUDA kernel errors might be asynchronously reported at some other API call, so the stacktrace "
+    "below might be incorrect."
+)
 
 
 class Device:
     """One stream, which runs its work in order while the host goes on."""
 
     def __init__(self, clock):
-        self.now_ns, self.free_at = clock.monotonic_ns, 0
+        self.now_ns, self.free_at, self.has_failed = clock.monotonic_ns, 0, False
+
+    def check(self):
+        if self.has_failed:
+            raise RuntimeError(DEVICE_ERROR)
+
+    def wait_event(self, seconds):
+        self.launch(seconds)
+
+    wait_stream = wait_event
 
     def launch(self, seconds):
         self.free_at = max(self.free_at, self.now_ns()) + round(seconds * 1e9)
@@ -41,6 +55,7 @@ class Event:
         self.stream, self.at = stream, max(stream.free_at, stream.now_ns())
 
     def query(self):
+        self.stream.check()
         return self.stream.now_ns() >= self.at
 
     def elapsed_time(self, later):
@@ -68,7 +83,8 @@ def on_a_simulated_gpu():
     gpu = Net.gpu = Device(FakeClock())
     model = single_rank_model(Net(2, 2))
     model.device, model.device_type = torch.device("cuda", 0), "cuda"
-    torch.cuda.Event, torch.cuda.current_stream = Event, lambda device: gpu
+    torch.cuda.Event, torch.cuda.Stream = Event, Device
+    torch.cuda.current_stream = lambda device=None: gpu
     torch.cuda.is_current_stream_capturing = lambda: False
     return gpu, model
 
@@ -124,7 +140,35 @@ def test_phases_are_the_devices_and_the_host_never_waits(tmp_path):
     assert model._get_ddp_logging_data()["iteration"] <= 16
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.isolated
+def test_only_a_wait_that_torchs_distributed_code_asks_for_is_a_wait_for_ranks(tmp_path):
+    gpu, model = on_a_simulated_gpu()
+    with ddp.Recorder(model, tmp_path):
+        for _ in range(16):
+            exec("gpu.wait_event(0.03)", {"__name__": "torch.distributed.fsdp", "gpu": gpu})
+            gpu.wait_stream(0.01)
+            model(torch.ones(2)).sum().backward()
+        gpu.synchronize()
+    (summary,) = ddp.summarize(ddp.read(tmp_path))
+    assert (summary.shares["wait"], summary.shares["other"]) == pytest.approx((0.3, 0.1))
+
+
+@pytest.mark.isolated
+def test_the_recording_outlives_a_failed_kernel_and_says_that_the_error_comes_late(tmp_path):
+    gpu, model = on_a_simulated_gpu()
+    with pytest.raises(RuntimeError), ddp.Recorder(model, tmp_path):
+        for step in range(16):
+            gpu.has_failed = step == 12
+            model(torch.ones(2)).sum().backward()
+            gpu.check()
+    (finding,) = ddp.diagnose(ddp.read(tmp_path))
+    assert finding.kind == "error" and "CUDA_LAUNCH_BLOCKING" in finding.message
+    assert "assert triggered, at" in finding.message
+    gc.collect()
+    assert LIVING_EVENTS  # torch would warn about each one that is freed
+
+
+@needs_gpu
 @pytest.mark.isolated
 def test_a_slow_loader_on_a_real_gpu(tmp_path):
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)

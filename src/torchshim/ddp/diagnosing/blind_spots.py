@@ -53,7 +53,7 @@ def _about_lines(job: Job, timings: Timings) -> list[str]:
     if any(history.device == "cuda" for history in histories):
         notes.append("Which line inside the model costs the GPU's time: use torch.profiler.")
         if job.kind == "plain" and job.world_size > 1:
-            notes.append("Waiting for collectives on other CUDA streams, as in FSDP2.")
+            notes.append("Waiting for collectives that code outside torch runs on other streams.")
     return notes
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torch.compiler import is_dynamo_compiling as is_compiling
 
 from torchshim.ddp.recording.failure import guarded
 from torchshim.ddp.recording.observations import Observations
-from torchshim.ddp.recording.patches import Patches
+from torchshim.ddp.recording.patches import Patches, pass_through_compiler
 from torchshim.ddp.recording.record_format import BUFFERS
 from torchshim.ddp.recording.timeline import Phase, Timeline
 
@@ -209,6 +210,24 @@ def _probe(call: Any, seen: Observations, log: Logger | None) -> Any:
     return probe
 
 
+def _stream_probe(call: Any, seen: Observations) -> Any:
+    """FSDP runs its collectives on other CUDA streams, and makes the model's stream wait for those.
+
+    A wait that other code asks for may be for anything, such as the copy of a batch.
+    """
+    timed = pass_through_compiler(_probe(call, seen, None))
+
+    def probe(stream: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_for_ranks = (
+            not is_compiling()
+            and sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.")
+            and stream == torch.cuda.current_stream()
+        )
+        return (timed if is_for_ranks else call)(stream, *args, **kwargs)
+
+    return probe
+
+
 def install(patches: Patches, seen: Observations) -> None:
     """gloo blocks in `wait`. NCCL does not, but puts the collective on the stream in the call."""
     for name, call in _METHODS.items():
@@ -219,6 +238,8 @@ def install(patches: Patches, seen: Observations) -> None:
         patches.wrap(dist, name, _probe, seen, _function_logger(seen, call))
     patches.wrap_virtual(dist.Work, "wait", _probe, seen, None)
     patches.wrap(torch._C.Future, "wait", _probe, seen, None)
+    for name in ("wait_event", "wait_stream"):
+        patches.wrap(torch.cuda.Stream, name, _stream_probe, seen)
     # Under join(), this answers a call that the other ranks make from C++, so neither is logged.
     ddp = torch.nn.parallel.DistributedDataParallel
     patches.wrap(ddp, "_match_unused_params_allreduce", _probe, seen, lambda *_: None)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import ctypes
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
 _MAX_SPANS = 256
-_MEMORY_INTERVAL_US = 1_000_000  # the allocator's statistics are slow to read
 
 
 class DeviceClock:
@@ -16,6 +17,9 @@ class DeviceClock:
 
     The host only launches work, so its own clock says little about a GPU job. On the device's
     clock, host work costs time exactly where it leaves the device idle.
+
+    After a kernel has failed, every call of CUDA raises RuntimeError. The clock then stands still
+    and raises nothing, so that the recording lives to see the job get that error itself.
     """
 
     def __init__(self, cuda: Any, device: Any, charge: Callable[[Any, int], None]) -> None:
@@ -26,7 +30,6 @@ class DeviceClock:
 
         The host may first have been blocked, as in `.item()`, by work that it launched earlier.
         """
-        self._memory = 0, -_MEMORY_INTERVAL_US  # in KiB, and when it was read
         self._queued: collections.deque[tuple[Any, object, int, list[Callable[[], None]]]]
         self._queued = collections.deque()
         self._passed: Any = None
@@ -35,8 +38,12 @@ class DeviceClock:
 
     def mark(self, phase: object, is_collective: bool = False) -> None:
         """Charges `phase` the time since the previous mark, once the device has passed this one."""
-        if self._cuda.is_current_stream_capturing():
-            return  # an event would become part of the user's CUDA graph
+        with contextlib.suppress(RuntimeError):
+            # An event would become part of the user's CUDA graph.
+            if not self._cuda.is_current_stream_capturing():
+                self._record(phase, is_collective)
+
+    def _record(self, phase: object, is_collective: bool) -> None:
         stream = self._cuda.current_stream(self._device)
         if is_collective and stream != self._stream:
             return  # it overlaps with the model's work, as in FSDP2, and holds nothing up yet
@@ -44,7 +51,7 @@ class DeviceClock:
         event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
         event.record(stream)
         self._queued.append((event, phase, monotonic_ns() // 1000, []))
-        self.catch_up()
+        self._charge_passed()
 
     def when_charged(self, action: Callable[[], None]) -> None:
         """Calls `action` once the marks so far are charged, and before any later one is."""
@@ -54,6 +61,10 @@ class DeviceClock:
             action()
 
     def catch_up(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._charge_passed()
+
+    def _charge_passed(self) -> None:
         while self._queued and self._queued[0][0].query():
             event, phase, host_us, actions = self._queued.popleft()
             if self._passed is None:
@@ -69,13 +80,24 @@ class DeviceClock:
             for action in actions:
                 action()
 
-    def memory_kib(self, now_us: int) -> int:
-        if now_us - self._memory[1] >= _MEMORY_INTERVAL_US:
-            self._memory = self._cuda.memory_allocated(self._device) // 1024, now_us
-        return self._memory[0]
+    def memory_kib(self) -> int:
+        """Reads the nested form of the statistics, which is much faster than `memory_allocated`."""
+        try:
+            statistics = self._cuda.memory_stats_as_nested_dict(self._device)
+        except RuntimeError:  # a custom allocator keeps none
+            return 0
+        return int(statistics["allocated_bytes"]["all"]["current"]) // 1024 if statistics else 0
 
     def close(self) -> None:
         """Frees the events now. Left to the collector, they might be freed in a forked worker."""
+        events = [*self._spare, *(each[0] for each in self._queued)]
+        events += [] if self._passed is None else [self._passed]
+        try:
+            if events:
+                events[0].query()
+        except RuntimeError:
+            # On a failed device, torch prints a warning for each event that is freed.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(events))
         self._spare.clear()
         self._queued.clear()
         self._passed = None

@@ -258,7 +258,7 @@ class Timeline:
         before, now = track.totals, self._totals()
         track.totals = now
         if not track.done % _MEMORY_STEPS or now_us - self._memory_us > _MEMORY_INTERVAL_US:
-            self._memory_kib = self._memory.kib(), clock.memory_kib(now_us) if clock else 0
+            self._memory_kib = self._memory.kib(), clock.memory_kib() if clock else 0
             self._memory_us = now_us
         details = now[0] - before[0], now[1] - before[1], now[2] - before[2], *self._memory_kib
         if clock is None:

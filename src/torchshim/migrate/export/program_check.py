@@ -17,6 +17,7 @@ from torchshim.migrate.export.gradients import calls_autograd
 from torchshim.migrate.export.own_weights import OwnWeights, parted_by_saving
 from torchshim.migrate.export.refusal import refusal
 from torchshim.migrate.export.state import Contents
+from torchshim.migrate.export.tf32 import tolerance_for
 from torchshim.tracing.arguments import Arguments
 from torchshim.tracing.comparison import Comparison, Model
 
@@ -75,10 +76,11 @@ class ProgramCheck:
             series.append(self._expected(resized))
         weights.renew()
         runnable, parted = program.module(), Contents(parted_by_saving(program))
+        tolerance = tolerance_for(program)
         for comparisons in series:
             for comparison, rejection in comparisons:
                 with torch.no_grad():
-                    mismatch = comparison.mismatch(runnable)
+                    mismatch = comparison.mismatch(runnable, tolerance)
                 if mismatch is None:
                     continue
                 if rejection and not (mismatch.error and is_out_of_memory(mismatch.error)):

@@ -14,15 +14,13 @@ import torch
 from torchshim._common.atomic_files import Path
 from torchshim._common.stack_frames import user_stacklevel
 from torchshim._common.torch_internals import is_tracing
-from torchshim._common.trees import leaves
 from torchshim._workarounds import script_modules
-from torchshim.errors import RaisedByScript, TorchError
+from torchshim.errors import RaisedByScript
 from torchshim.jit.activation import activated_state
 from torchshim.jit.optimizing import fastest_form
 from torchshim.jit.sharing import as_script_module
 from torchshim.jit.tracing_state import TracingState
 from torchshim.migrate.copies import deep_copy, held_tensors, tensor_attributes
-from torchshim.migrate.view.devices import device_advice
 from torchshim.migrate.view.methods import EagerMethod, Forward, bound_method, script_error
 from torchshim.migrate.view.module_tensors import Tensors, as_leaves, with_tensors, without_tensors
 from torchshim.migrate.view.slots import Children, Slots, never_runs
@@ -109,11 +107,6 @@ class TorchView(torch.nn.Module):
             return module.call(name, args, kwargs or None, hooks=hooks, as_torch=True)
         except RaisedByScript as error:
             raise script_error(error) from None
-        except TorchError as error:
-            values = leaves((args, kwargs, self._tensors()))
-            if advice := device_advice(module.method(name), (value for _, value in values)):
-                error.args = (f"{str(error).rstrip()}\n{advice}",)
-            raise
 
     @Forward
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:

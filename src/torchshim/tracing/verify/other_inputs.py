@@ -6,7 +6,7 @@ import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -65,7 +65,11 @@ class OtherInputs:
     def __init__(self, example: Arguments, seed: int) -> None:
         self._example = example.fresh()
         self._tensors: list[torch.Tensor] = list(filter(can_vary, self._example.arrays()))
-        self._generator = torch.Generator().manual_seed(seed)
+        # The device is named, because the default one may be a GPU.
+        self._seeded: dict[str, Any] = {
+            "generator": torch.Generator().manual_seed(seed),
+            "device": "cpu",
+        }
         self._random = random.Random(seed)
 
     def _trial(self, description: str, change: Change) -> Trial:
@@ -79,15 +83,15 @@ class OtherInputs:
         """Values in the range of `like`, so that token ids and indices stay valid."""
         shape = tuple(like.shape) if shape is None else shape
         if like.is_complex():
-            return torch.randn(shape, generator=self._generator, dtype=torch.cdouble).to(like)
+            return torch.randn(shape, dtype=torch.cdouble, **self._seeded).to(like)
         low, high = _value_range(like)
-        unit = torch.rand(shape, generator=self._generator, dtype=torch.float64)
+        unit = torch.rand(shape, dtype=torch.float64, **self._seeded)
         if like.is_floating_point():
             return (low + unit * (high - low)).to(like)
         return (low + unit * (high - low + 1)).floor().clamp(low, high).to(like)
 
     def _normal(self, like: torch.Tensor) -> torch.Tensor:
-        return torch.randn(like.shape, generator=self._generator).to(like)
+        return torch.randn(like.shape, **self._seeded).to(like)
 
     def _large(self, like: torch.Tensor) -> torch.Tensor:
         return (self._normal(like).abs() + 1) * _LARGE_VALUE

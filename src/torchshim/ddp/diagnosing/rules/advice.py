@@ -93,7 +93,18 @@ def every_rank(job: Job) -> str:
 
 
 def first_sentence(error: str) -> str:
-    return one_line(re.split(r"(?<=\.) ", error)[0])[:300].rstrip(".")
+    first = re.split(r"(?<=\.) |\n(?=Search for `|CUDA kernel errors)", error)[0]
+    return one_line(first)[:300].rstrip(".")
+
+
+def fix_first(error: str) -> str:
+    """The advice for a rank's own exception."""
+    if "asynchronously reported" not in error:
+        return "Fix that first."
+    return (
+        "A GPU reports its errors late, so an earlier line may be at fault: to find it, run with "
+        "CUDA_LAUNCH_BLOCKING=1."
+    )
 
 
 def growth_of(growth: Growth) -> str:

@@ -14,7 +14,7 @@ from torchshim.ddp.diagnosing.analyses.fates import (
 )
 from torchshim.ddp.diagnosing.case import Case
 from torchshim.ddp.diagnosing.findings import name_ranks
-from torchshim.ddp.diagnosing.rules.advice import first_sentence, place
+from torchshim.ddp.diagnosing.rules.advice import first_sentence, fix_first, place
 from torchshim.ddp.diagnosing.rules.rule import Claim, Rule
 from torchshim.ddp.recording.stacks import users_frames
 
@@ -38,7 +38,7 @@ def find(case: Case) -> Iterator[Claim]:
             ranks,
             f"{name_ranks(ranks).capitalize()} failed near step {step}: {first_sentence(text)}"
             + f",{place(where)}" * bool(users_frames(where)),
-            f"{after}Fix that first.",
+            after + fix_first(text),
             {"error": text, "step": step, "lost_connection": followers},
             where=where,
         )

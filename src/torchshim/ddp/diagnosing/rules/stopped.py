@@ -17,6 +17,7 @@ from torchshim.ddp.diagnosing.rules.advice import (
     SAME_BATCHES,
     described_call,
     first_sentence,
+    fix_first,
     growth_of,
     place,
     skipped_backward,
@@ -38,7 +39,8 @@ def _what_happened(fate: Fate, step: str, is_ahead: bool, growth: Growth | None)
     """The rest of the headline, and the advice."""
     here = place(fate.where)
     if fate.state is State.RAISED:
-        return f"failed {step}{here} with {first_sentence(fate.error or '')}", "Fix that first."
+        error = fate.error or ""
+        return f"failed {step}{here} with {first_sentence(error)}", fix_first(error)
     if fate.state is State.FINISHED:
         return f"left the loop {step}", SAME_BATCHES
     if fate.is_waiting and fate.is_between_steps:

@@ -1,43 +1,59 @@
 """What recording adds to a training step on a GPU, with DDP on one NCCL rank."""
 
-import contextlib
 import functools
 import os
+import statistics
 import tempfile
+import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks.timing import duration, interleaved, print_table
+from benchmarks.timing import duration, print_table
 from torchshim import ddp
 
-STEPS = 100
+STEPS, WARM_UP, TURNS = 25, 9, 7
 
 
 def encoder(layers):
-    return nn.TransformerEncoder(
-        nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True), layers
-    )
+    layer = nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True)
+    return nn.TransformerEncoder(layer, layers)
 
 
 # The device limits the first of these, and the host the others.
 JOBS = {
-    "12 transformer layers, 32 x 512 tokens": lambda: (encoder(12), torch.randn(32, 512, 768)),
-    "12 transformer layers, 2 x 64 tokens": lambda: (encoder(12), torch.randn(2, 64, 768)),
-    "1 transformer layer, 2 x 64 tokens": lambda: (encoder(1), torch.randn(2, 64, 768)),
+    "12 layers, 32 x 512 tokens": lambda: (encoder(12), torch.randn(32, 512, 768)),
+    "12 layers, 2 x 64 tokens": lambda: (encoder(12), torch.randn(2, 64, 768)),
+    "1 layer, 2 x 64 tokens": lambda: (encoder(1), torch.randn(2, 64, 768)),
 }
 
 
-def train(model, optimizer, x, recorder):
-    with recorder():
-        for _ in range(STEPS):
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = model(x).square().mean()
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        torch.cuda.synchronize()
+def seconds_a_step(model, optimizer, x, steps):
+    started = time.perf_counter()
+    for _ in range(steps):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) / steps
+
+
+def measure(make):
+    """The median step without a recorder, and the median of what one adds."""
+    net, x = (each.cuda() for each in make())
+    model = nn.parallel.DistributedDataParallel(net)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    run, plain, added = functools.partial(seconds_a_step, model, optimizer, x), [], []
+    run(STEPS)
+    for _ in range(TURNS):
+        plain.append(run(STEPS))
+        with tempfile.TemporaryDirectory() as folder, ddp.Recorder(model, folder):
+            run(WARM_UP)
+            added.append(run(STEPS) - plain[-1])
+    return statistics.median(plain), statistics.median(added)
 
 
 def main():
@@ -47,15 +63,7 @@ def main():
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     rows = []
     for name, make in JOBS.items():
-        net, x = (each.cuda() for each in make())
-        model = nn.parallel.DistributedDataParallel(net)
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-        run = functools.partial(train, model, optimizer, x)
-        with tempfile.TemporaryDirectory() as folder:
-            recorder = functools.partial(ddp.Recorder, model, folder)
-            contenders = {"plain": contextlib.nullcontext, "recorded": recorder}
-            seconds = interleaved({k: functools.partial(run, v) for k, v in contenders.items()}, 3)
-        plain, added = seconds["plain"] / STEPS, (seconds["recorded"] - seconds["plain"]) / STEPS
+        plain, added = measure(make)
         rows.append([name, duration(plain), f"{added * 1e6:.0f} µs", f"{added / plain:.1%}"])
     dist.destroy_process_group()
-    print_table(["Job", "Step without a recorder", "Added", "Share"], rows)
+    print_table(["Transformer", "Step without a recorder", "Added", "Share"], rows)

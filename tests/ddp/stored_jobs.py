@@ -60,6 +60,11 @@ CUDA_JOBS = {
     f"cuda_{kind}": (2 * (kind != "alone"), [], "cuda_job.py", [kind, *faults])
     for kind, faults in CUDA_FAULTS_OF.items()
 }
+GRAPH_FAULTS = ["graph_healthy", "graph_starved", "whole_graph_healthy", "whole_graph_starved"]
+CUDA_JOBS |= {
+    f"cuda_graph_{kind}": (ranks, [], "cuda_job.py", [kind, *GRAPH_FAULTS])
+    for kind, ranks in [("alone", 0), ("ddp", 1)]
+}
 ALL_JOBS = JOBS | CUDA_JOBS
 
 

@@ -12,6 +12,12 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def unwrapped(model: Any) -> Any:
+    """What `torch.compile` or the first version of FSDP wrapped in `model`, or else `model`."""
+    inner = uncompiled(model)
+    return uncompiled(vars(inner).get("_modules", {}).get("_fsdp_wrapped_module", inner))
+
+
 def unwrap_ddp(model: Any) -> Any:
     """The DistributedDataParallel that `model` is, compiled or not."""
     inner = uncompiled(model)

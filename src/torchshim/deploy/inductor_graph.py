@@ -45,6 +45,12 @@ def _use_float_form(node: Node) -> None:
     node.kwargs = {}
 
 
+def _lstm(x: Tensor, states: list[Tensor], *more: Any) -> tuple[Tensor, ...]:
+    """Where MKLDNN does not apply, as on a GPU, torch gives the last states an extra axis."""
+    output, *last = _aten.lstm.input(x, states, *more)
+    return output, *(new.reshape(old.shape) for new, old in zip(last, states, strict=True))
+
+
 def module_to_compile(program: torch.export.ExportedProgram) -> GraphModule:
     module = program.module(check_guards=False)
     for part in module.modules():
@@ -54,6 +60,8 @@ def module_to_compile(program: torch.export.ExportedProgram) -> GraphModule:
                     node.args = tuple(
                         _as_safe_text(each) if isinstance(each, str) else each for each in node.args
                     )
+                elif node.target is _aten.lstm.input:
+                    node.target = _lstm
                 else:
                     _use_float_form(node)
             part.recompile()

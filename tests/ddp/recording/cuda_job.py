@@ -130,6 +130,28 @@ def train(kind, fault):
     torch.cuda.synchronize()
 
 
+def train_by_replay(kind, fault):
+    """The passes are captured in a CUDA graph, and with `whole_` the optimizer's step too."""
+    x, graph, is_whole = torch.ones(16, 64).cuda(), torch.cuda.CUDAGraph(), "whole" in fault
+    with torch.cuda.stream(torch.cuda.Stream()):
+        model = shared(kind, type(fault, (Net,), {})(fault).cuda())
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        for _ in range(11):
+            model(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    with torch.cuda.graph(graph):
+        model(x).sum().backward()
+        if is_whole:
+            optimizer.step()
+    for batch in torch.utils.data.DataLoader(Rows(fault.rpartition("_")[2]), None, pin_memory=True):
+        x.copy_(batch, non_blocking=True)
+        graph.replay()
+        if not is_whole:
+            optimizer.step()
+    torch.cuda.synchronize()
+
+
 if __name__ == "__main__":
     if "RANK" in os.environ:
         # NCCL lets two ranks share a GPU only if it takes them for two hosts.
@@ -138,6 +160,6 @@ if __name__ == "__main__":
         torch.cuda.set_device(int(os.environ["RANK"]) % torch.cuda.device_count())
         dist.init_process_group("nccl")
     for name in sys.argv[2:]:
-        train(sys.argv[1], name)
+        (train_by_replay if "graph" in name else train)(sys.argv[1], name)
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ddp.recording.fake_clock import FakeClock
-from ddp.recording.jobs import single_rank_model
+from ddp.recording.jobs import run_ddp, single_rank_model
 from support import line_of, needs_gpu
 
 from torchshim import ddp
@@ -71,6 +71,21 @@ class Net(torch.nn.Linear):
         return y
 
 
+class Graph:
+    """A replay launches the work that was launched during the capture."""
+
+    def capture_begin(self):
+        self.launched, Net.gpu.launch = [], lambda seconds: self.launched.append(seconds)
+        torch.cuda.is_current_stream_capturing = lambda: True
+
+    def capture_end(self):
+        del Net.gpu.launch
+        torch.cuda.is_current_stream_capturing = lambda: False
+
+    def replay(self):
+        Net.gpu.launch(sum(self.launched))
+
+
 def loader(seconds, device="cpu"):
     def collate(_):
         time.sleep(seconds)
@@ -83,7 +98,7 @@ def on_a_simulated_gpu():
     gpu = Net.gpu = Device(FakeClock())
     model = single_rank_model(Net(2, 2))
     model.device, model.device_type = torch.device("cuda", 0), "cuda"
-    torch.cuda.Event, torch.cuda.Stream = Event, Device
+    torch.cuda.Event, torch.cuda.Stream, torch.cuda.CUDAGraph = Event, Device, Graph
     torch.cuda.current_stream = lambda device=None: gpu
     torch.cuda.is_current_stream_capturing = lambda: False
     return gpu, model
@@ -166,6 +181,32 @@ def test_the_recording_outlives_a_failed_kernel_and_says_that_the_error_comes_la
     assert "assert triggered, at" in finding.message
     gc.collect()
     assert LIVING_EVENTS  # torch would warn about each one that is freed
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("captures_optimizer", [False, True])
+def test_each_replay_of_a_captured_step_is_a_step(tmp_path, captures_optimizer):
+    gpu, model = on_a_simulated_gpu()
+    graph, optimizer = Graph(), torch.optim.SGD(model.parameters(), 0.1)
+    with ddp.Recorder(model, tmp_path):
+        for _ in range(11):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        graph.capture_begin()
+        model(torch.ones(2)).sum().backward()
+        if captures_optimizer:
+            optimizer.step()
+        graph.capture_end()
+        for _ in range(3):
+            for _ in loader(0.2):
+                graph.replay()
+                if not captures_optimizer:
+                    optimizer.step()
+        gpu.synchronize()
+    (summary,) = ddp.summarize(records := ddp.read(tmp_path))
+    assert summary.step_ms["p50"] == 200
+    assert [finding.kind for finding in ddp.diagnose(records)] == ["input_bound"]
+    assert "inside a CUDA graph" in run_ddp(tmp_path).stdout
 
 
 @needs_gpu

@@ -52,6 +52,9 @@ def _about_lines(job: Job, timings: Timings) -> list[str]:
         )
     if any(history.device == "cuda" for history in histories):
         notes.append("Which line inside the model costs the GPU's time: use torch.profiler.")
+        backward = timings.steady.phases.get("backward")
+        if len(timings.steady.steps) and (backward is None or not backward[:, -1].any()):
+            notes.append("The passes and the waiting inside a CUDA graph: all are in 'forward'.")
         if job.kind == "plain" and job.world_size > 1:
             notes.append("Waiting for collectives that code outside torch runs on other streams.")
     return notes

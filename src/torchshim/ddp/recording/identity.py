@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from torchshim.ddp.recording.failure import reraise_if_the_jobs
-from torchshim.ddp.torch_internals import uncompiled
+from torchshim.ddp.torch_internals import unwrapped
 
 _RENDEZVOUS_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
 
@@ -75,7 +75,7 @@ def shared_run_id() -> str | None:
 
 def class_name(module: Any) -> str:
     """FSDP2 and `replicate` put a class of their own in front of the model's."""
-    cls = type(uncompiled(module))
+    cls = type(unwrapped(module))
     first, *others = cls.__bases__
     is_made = len(others) == 1 and first.__module__.startswith("torch.distributed.")
     return str((others[0] if is_made else cls).__name__)

@@ -94,7 +94,7 @@ class PlainModels:
         self._modules.clear()
         if model is None:
             return
-        model.write()  # if no pass was seen since, as when a CUDA graph is replayed
+        model.write()  # if no pass was seen since
         track = model.track
         if track.timeline is not timeline:
             timeline.add(track)

@@ -24,6 +24,7 @@ from torchshim._common.torch_internals import hidden_from_dynamo
 from torchshim._workarounds import module_calls
 from torchshim.ddp.recording import collective_probes, loader_probes, signal_probe
 from torchshim.ddp.recording.failure import guarded
+from torchshim.ddp.recording.graph_probes import GraphProbes
 from torchshim.ddp.recording.observations import Observations
 from torchshim.ddp.recording.patches import Patches, pass_through_compiler
 from torchshim.ddp.recording.timeline import (
@@ -136,6 +137,7 @@ class Probes:
         loader_probes.install(patches, self._timelines)
         self._time_loader(dataloader.DataLoader, dataloader._BaseDataLoaderIter)
         collective_probes.install(patches, self.seen)
+        GraphProbes(self._timelines, self._write_steps).install(patches)
         signal_probe.install(patches, self.seen)
         _hook_optimizers(self)
         patches.callback(_hook_optimizers, None)
@@ -146,6 +148,12 @@ class Probes:
 
     def uninstall(self) -> None:
         self._patches.close()
+
+    def _write_steps(self) -> None:
+        if self.plain_models is not None and not self.ddp_models:
+            self.plain_models.before_pass(None)
+        for probed in list(self.ddp_models.values()):
+            probed.write()
 
     def _time_loader(self, loader: type, iterator: type | None) -> None:
         self._patches.wrap(loader, "__iter__", _phase_probe, self._timelines, Timeline.begin_pass)

@@ -95,6 +95,14 @@ class Track:
             self.rows.append((*counts, *spent, *details))
 
 
+class CapturedStep(NamedTuple):
+    """A step that ended while a CUDA graph was being captured. Each replay makes it again."""
+
+    track: Track
+    forwards: int
+    optimizer_steps: int
+
+
 class Timeline:
     """Every moment belongs to one phase: the innermost of those that the thread is in.
 
@@ -115,6 +123,7 @@ class Timeline:
         self.loop_code: LoopCode = {}
         self.could_be_native = False  # whether the loader that the thread waits for would be native
         self.backward_call: object = None  # tells apart the lines that call backward()
+        self.captured: list[CapturedStep] | None = None  # a list while a CUDA graph is captured
         self._memory, self._gc_clock = memory, gc_clock
         self._memory_kib, self._memory_us = (0, 0), 0
         self._since_us = monotonic_ns() // 1000
@@ -251,6 +260,10 @@ class Timeline:
 
     def end_step(self, track: Track, awaits_sample: bool = False) -> None:
         """The step ends where the thread last changed its phase."""
+        if self.captured is not None:
+            self.captured.append(CapturedStep(track, track.forwards, track.optimizer_steps))
+            track.forwards = track.optimizer_steps = 0
+            return
         track.done += 1
         now_us, clock = self._since_us, self.device_clock
         counts = track.done, track.iteration, now_us // 1000, track.forwards, track.optimizer_steps
@@ -265,6 +278,11 @@ class Timeline:
             track.add_row(counts, details, awaits_sample)
         else:
             clock.when_charged(functools.partial(track.add_row, counts, details, False))
+
+    def repeat_step(self, step: CapturedStep) -> None:
+        if (track := step.track) in self.tracks:
+            track.forwards, track.optimizer_steps = step.forwards, step.optimizer_steps
+            self.end_step(track)
 
     def sit_out(self, track: Track) -> None:
         """Counts a step in which this rank, under `join()`, only answers the all-reduce."""

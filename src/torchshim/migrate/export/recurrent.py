@@ -117,7 +117,7 @@ class Recurrent:
         longest: Any = lengths.max().item()
         torch_symbols.expect(longest >= 1)
         torch_symbols.expect(longest <= x.shape[0])
-        mask = torch.arange(x.shape[0]).unsqueeze(1) < lengths
+        mask = torch.arange(x.shape[0], device=lengths.device).unsqueeze(1) < lengths
         batch_sizes = mask.sum(1).narrow(0, 0, longest)
         lengths, mask = lengths.to(x.device), mask.to(x.device)
         rows = mask.flatten().nonzero()[:, 0]
@@ -194,7 +194,8 @@ class Recurrent:
 
 def _previous(lengths: Tensor) -> Tensor:
     """For each length the one before it, and for the first itself."""
-    return lengths.index_select(0, (torch.arange(lengths.shape[0]) - 1).clamp(min=0))
+    places = torch.arange(lengths.shape[0], device=lengths.device)
+    return lengths.index_select(0, (places - 1).clamp(min=0))
 
 
 def accept_packed_sequences(model: torch.nn.Module, current: Callable[[], Recurrent]) -> None:

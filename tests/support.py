@@ -75,6 +75,7 @@ def torchrun(ranks, *arguments, python=None, env=None, **options):
     python = python or warm_python()
     launcher = (python, "-m", "torch.distributed.run", "--standalone")
     usual = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1, "PYTHON_EXEC": python}
+    usual["CUDA_VISIBLE_DEVICES"] = ""  # or Accelerate would want a GPU for each rank
     return run(
         *launcher,
         "--local-addr=127.0.0.1",

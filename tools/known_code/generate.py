@@ -1,9 +1,10 @@
-"""Writes the tables by which the decompiler recognises torch's own scripted layers and functions.
+"""Adds to the tables by which the decompiler recognises torch's own scripted layers and functions.
 
     python tools/known_code/generate.py WORK PYTHON...
 
 Each PYTHON has one release of torch, which scripts sample layers into a folder below WORK. A folder
 that is there from an earlier run is used again. Run this script with the newest supported torch.
+The tables keep what they hold. To start afresh, replace the text of each with `{}`.
 """
 
 import collections
@@ -38,13 +39,13 @@ CHANGES = [
 ]
 
 
-def release_of(folder):
-    return tuple(map(int, folder.name.split(".")))
+def release_of(name):
+    return tuple(map(int, name.split(".")))
 
 
 def has_changed(name, folder, arguments):
     return any(
-        name in names.split() and first <= release_of(folder) <= last
+        name in names.split() and first <= release_of(folder.name) <= last
         for names, flag, first, last in CHANGES
         if not flag or arguments.get(flag)
     )
@@ -122,11 +123,20 @@ def templates(group):
 
 def spans(digests):
     """Maps each digest to the first and the last release that give it."""
-    return {key: "-".join(dict.fromkeys((found[0], found[-1]))) for key, found in digests.items()}
+    ordered = {key: sorted(found, key=release_of) for key, found in digests.items()}
+    return {key: "-".join(dict.fromkeys((found[0], found[-1]))) for key, found in ordered.items()}
+
+
+def releases_in(spanned):
+    return {key: span.split("-") for key, span in spanned.items()}
 
 
 def write_layers(folders):
     table = collections.defaultdict(lambda: collections.defaultdict(dict))
+    for name, known in json.loads(known_code.LAYERS.read_text()).items():
+        for template in known:
+            digests = releases_in(template.pop("digests"))
+            table[name][json.dumps(template)] = digests
     for folder in folders:
         print("torch", folder.name)
         for archive in sorted(folder.glob("*.pt")):
@@ -142,7 +152,8 @@ def write_layers(folders):
 
 
 def write_functions(folders):
-    table = collections.defaultdict(dict)
+    known = json.loads(known_code.FUNCTIONS.read_text())
+    table = collections.defaultdict(dict, {name: releases_in(each) for name, each in known.items()})
     for folder in folders:
         fingerprints = Fingerprints()
         for archive in sorted((folder / "functions").iterdir()):
@@ -164,6 +175,6 @@ if __name__ == "__main__":
     work = pathlib.Path(sys.argv[1])
     for python in sys.argv[2:]:
         script_samples(python, work)
-    releases = sorted(work.iterdir(), key=release_of)
+    releases = sorted(work.iterdir(), key=lambda folder: release_of(folder.name))
     write_layers(releases)
     write_functions(releases)

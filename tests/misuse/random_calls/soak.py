@@ -71,6 +71,7 @@ class Soak:
         # Made now, because torch cannot compile inside the trace that a sequence may have open.
         specimens.archives()
         exports.folders()
+        torch.ones(1, pin_memory=torch.cuda.is_available())  # CUDA keeps the files that it opens
         gc.collect()
         self.before = process_state()
 

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import os
 import re
+import struct
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from torchshim._formats.detection import HEAD_SIZE, kind_of_head
 from torchshim._formats.kinds import Kind
-from torchshim._formats.zips import ZIP_ERRORS, open_zip
 from torchshim.migrate.audit.contents import Contents, Damaged
 from torchshim.migrate.audit.limits import MAX_INDEX_MIB, Budget, PastLimit, size_of, window
 from torchshim.migrate.audit.pickles import Built, read_pickle
 
 _END_RECORD, _END_RECORD_SIZE = b"PK\x05\x06", 22
+_ZIP64_LOCATOR, _ZIP64_END_RECORD_SIZE = b"PK\x06\x07", 56
+_ENDING = struct.Struct("<4s4xQ4x4s8xII2x")  # the locator, if there is one, and the end record
 _BEFORE_SAFETENSORS = re.compile(rb"PK\x05\x06.{18}(?=.{4}\0\0\0\0\{\")", re.DOTALL)
 _ZSTANDARD = b"\x28\xb5\x2f\xfd"
 _CUT_OFF = "it is cut off, or the index of an item is garbled"
@@ -60,6 +62,19 @@ def _stated_sizes(path: str) -> dict[str, int] | None:
     return sizes if "storage_data" in fields else None
 
 
+def _size_of_zip_before(file: IO[bytes], end: int) -> int:
+    """Reads the end records itself: `zipfile` may take an earlier item's for this one's."""
+    ending = window(file, max(0, end - _ENDING.size), min(end, _ENDING.size)).read()
+    if len(ending) < _ENDING.size:
+        raise Damaged(_CUT_OFF)
+    locator, zip64_offset, signature, index_size, index_offset = _ENDING.unpack(ending)
+    if signature != _END_RECORD:
+        raise Damaged(_CUT_OFF)
+    if locator == _ZIP64_LOCATOR:
+        return int(zip64_offset + _ZIP64_END_RECORD_SIZE + _ENDING.size)
+    return int(index_offset + index_size + _END_RECORD_SIZE)
+
+
 def _items(file: IO[bytes]) -> Iterator[IO[bytes]]:
     """From the last to the first, because only the end of a zip file tells where it starts."""
     end = size_of(file)
@@ -70,12 +85,7 @@ def _items(file: IO[bytes]) -> Iterator[IO[bytes]]:
         yield window(file, found.end(), end - found.end())
         end = found.end()
     while end:
-        try:
-            start = min(entry.header_offset for entry in open_zip(window(file, 0, end)).infolist())
-        except ZIP_ERRORS:
-            raise Damaged(_CUT_OFF) from None
-        ending = window(file, max(0, end - _END_RECORD_SIZE), 4).read()
-        if ending != _END_RECORD or not 0 <= start < end:
+        if (start := end - _size_of_zip_before(file, end)) < 0:
             raise Damaged(_CUT_OFF)
         yield window(file, start, end - start)
         end = start

@@ -443,6 +443,21 @@ def test_workers_have_their_own_copy_of_plain_tensors_unless_it_is_shared():
         compare_with_torch(make, change, **FORKED, persistent_workers=True)
 
 
+@pytest.mark.isolated
+def test_plain_tensors_that_are_too_large_to_copy_go_to_real_workers():
+    from torchshim.data import dataset_snapshot
+
+    make = lambda: data.TensorDataset(torch.arange(ROWS))  # noqa: E731
+    next(batches := iter(loader := ts.DataLoader(make(), 4, True, **FORKED)))
+    state, rest = loader.state_dict(), list(batches)
+
+    dataset_snapshot.MAX_BYTES = 8
+    change = lambda dataset, step: step == 2 and dataset.tensors[0].neg_()  # noqa: E731
+    assert "too much to copy" in compare_with_torch(make, change, **FORKED)
+    (loader := ts.DataLoader(make(), 4, True, **FORKED)).load_state_dict(state)
+    torch.testing.assert_close(list(loader), rest)
+
+
 def test_a_dataset_that_changes_at_every_step_is_not_translated_each_time(monkeypatch):
     from torchshim.data.translation import translate as module
 

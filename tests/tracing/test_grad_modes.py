@@ -326,3 +326,5 @@ def test_a_custom_operator_after_an_error_that_left_inference_mode():
 
     with pytest.raises(ts.TraceError):
         ts.trace(model, torch.ones(2))
+    with pytest.raises(ts.TraceError), ts.TracingState().activate():
+        model(torch.ones(2))

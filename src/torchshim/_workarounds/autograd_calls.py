@@ -12,16 +12,31 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
+
+from torchshim._common.dispatcher import switch_tracer_key_off
+from torchshim._common.torch_internals import is_torch, is_tracing
 
 
-class Watcher(Protocol):
-    def call(self, member: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Runs `original`, a method of `args[0]`: a tensor or a grad mode's context manager."""
+class Watcher:
+    """By itself it records nothing, and only prevents a crash."""
 
-    def got_data(self, tensor: Any, data: Any) -> None: ...
+    def call(
+        self, member: str, original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs `original`, a method of `owner`: a tensor or a grad mode's context manager."""
+        result = original(owner, *args, **kwargs)
+        # A failed operator ends the trace, but leaving inference mode restores the tracer's
+        # dispatch key. The next custom operator would then read a null state, and crash.
+        if member == "__exit__" and is_torch(owner, "inference_mode") and not is_tracing():
+            switch_tracer_key_off()
+        return result
 
-    def setting_data(self, tensor: Any, data: Any) -> None: ...
+    def got_data(self, tensor: Any, data: Any) -> None:
+        """Called after `tensor.data` was read."""
+
+    def setting_data(self, tensor: Any, data: Any) -> None:
+        """Called before `tensor.data` is assigned."""
 
 
 watchers: dict[int, Watcher] = {}

@@ -108,11 +108,8 @@ class DatasetSnapshot:
         spans = (array_at(low, "|u1", [high - low], [1], None) for low, high in self._spans)
         return all(map(np.array_equal, spans, self._copies))
 
-    def leave_in_place(self) -> None:
-        self._spans, self.is_measuring = [], False
-
     def array(self, array: Any) -> Any:
-        if not (self._needs_copy(array) and (self.is_measuring or self._spans)):
+        if not self._needs_copy(array):
             return array
         low, high = span_of(array)
         if self.is_measuring:

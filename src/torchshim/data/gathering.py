@@ -92,12 +92,7 @@ class FrozenGathering:
             raise NoSnapshot("the dataset is not native")
         layout, snapshot = plan.reader.layout, DatasetSnapshot()
         layout.copied(snapshot)
-        try:
-            snapshot.take(self._live.spare_memory)
-        except NoSnapshot:
-            if not plan.is_stock:
-                raise
-            snapshot.leave_in_place()  # plain tensors are read in place instead of by workers
+        snapshot.take(self._live.spare_memory)
         try:
             self._readers[index_type] = LayoutReader(layout.copied(snapshot))
         except NoSnapshot as error:

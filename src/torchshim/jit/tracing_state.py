@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 import warnings
+import weakref
+from collections.abc import Callable
 
 from torchshim._common.argument_checks import flag, instance, integer, utf8
 from torchshim._common.stack_frames import user_stacklevel
@@ -11,6 +15,7 @@ from torchshim._common.uninterrupted_exit import UninterruptedExit
 from torchshim._native import _ffi
 from torchshim._native.handle import DefaultConstructible
 from torchshim._native.library import check, constants, lib, take, take_typed
+from torchshim._workarounds import autograd_calls
 from torchshim.errors import TraceError
 from torchshim.jit import warning_listener
 from torchshim.jit.activation import Activation, activated_state
@@ -27,6 +32,7 @@ class _Activating(contextlib.ContextDecorator):
 
     def __init__(self, state: TracingState) -> None:
         self._state = state
+        self._stop_watching: Callable[[], object] | None = None
 
     def _recreate_cm(self) -> _Activating:
         return _Activating(self._state)
@@ -37,6 +43,10 @@ class _Activating(contextlib.ContextDecorator):
         self._activation = Activation(self._state)
         try:
             self._activation.begin()
+            watching = threading.get_ident(), autograd_calls.Watcher()
+            self._stop_watching = functools.partial(autograd_calls.stop_watching, *watching)
+            weakref.finalize(self, self._stop_watching)
+            autograd_calls.start_watching(*watching)
             return self._state
         except BaseException:
             self._abandon()
@@ -51,6 +61,8 @@ class _Activating(contextlib.ContextDecorator):
     def _abandon(self) -> None:
         if self._activation is not None:
             self._activation.abandon()
+            if self._activation.closed and self._stop_watching is not None:
+                self._stop_watching()
 
     __exit__ = UninterruptedExit()
 

@@ -13,7 +13,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torchshim._common.dispatcher import switch_tracer_key_off
 from torchshim._common.torch_internals import is_torch
 from torchshim._workarounds import autograd_calls
 from torchshim.errors import TraceError
@@ -56,7 +55,7 @@ def _is_same_view(first: Any, second: Any) -> bool:
     )
 
 
-class AutogradEffects:
+class AutogradEffects(autograd_calls.Watcher):
     """Watches this thread from `start` until `stop`, or until nothing refers to the builder."""
 
     def __init__(self, builder: ModuleBuilder, listener: WarningListener, flags: GradFlags) -> None:
@@ -98,7 +97,7 @@ class AutogradEffects:
         self, member: str, original: Callable[..., Any], manager: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         before = self._block
-        result = original(manager, *args, **kwargs)
+        result = super().call(member, original, manager, *args, **kwargs)
         if member == "__dlpack__":
             if TracingState.current() is not None:  # the trace is not paused
                 self._listener.hear(_LEFT_THROUGH_DLPACK, sys._getframe())
@@ -112,10 +111,6 @@ class AutogradEffects:
                 self._flags.note(self._block.number, manager.mode)
         else:  # __exit__, or the __call__ that makes set_grad_enabled a decorator
             self._switch(self._outside.pop(manager, before))
-            # A failed operator ends the trace, but leaving inference mode restores the tracer's
-            # dispatch key. The next custom operator would then read a null state, and crash.
-            if is_torch(manager, "inference_mode") and TracingState.current() is None:
-                switch_tracer_key_off()
         return result
 
     def _record(self, operator: str, arguments: tuple[Any, ...], result: Any) -> None:

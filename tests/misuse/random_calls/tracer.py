@@ -46,16 +46,10 @@ def switch_gradients(c, a, b):
     """The blocks nest, and an error may leave them."""
     modes = torch.no_grad, torch.no_grad, torch.enable_grad, torch.inference_mode
     outer, inner = c.choose(*modes), c.choose(*modes)
-    try:
-        with outer():
-            total = a + b
-            with inner():
-                return c.pick(lambda: total * a, lambda: a.data.mul_(total), lambda: total.mm(b))
-    except Exception:
-        # Under `TracingState.activate`, going on would crash libtorch: see docs/ownership.md.
-        if torch.inference_mode in (outer, inner):
-            c.close_blocks()
-        raise
+    with outer():
+        total = a + b
+        with inner():
+            return c.pick(lambda: total * a, lambda: a.data.mul_(total), lambda: total.mm(b))
 
 
 def operate(c):

@@ -75,17 +75,16 @@ def _with_workers(loader: Any, plan: Plan) -> Mode:
     layout, snapshot = plan.reader.layout, DatasetSnapshot()
     if loader.worker_init_fn is not None:  # it may change even a dataset without code of its own
         return Mode(None, why_processes="worker_init_fn must run in them")
-    if not plan.is_stock:
-        try:
-            layout.copied(snapshot)
-            snapshot.require_small()
-            why = plan.why_no_snapshot or _why_processes(loader)
-            if any(map(snapshot.is_shared, plan.guards.constants)):
-                why = "the dataset computes with shared memory, which may change at any time"
-        except NoSnapshot as error:
-            why = str(error)
-        if why is not None:
-            return Mode(None, why_processes=why)
+    try:
+        layout.copied(snapshot)
+        snapshot.require_small()
+        why = None if plan.is_stock else plan.why_no_snapshot or _why_processes(loader)
+        if any(map(snapshot.is_shared, plan.guards.constants)):
+            why = "the dataset computes with shared memory, which may change at any time"
+    except NoSnapshot as error:
+        why = str(error)
+    if why is not None:
+        return Mode(None, why_processes=why)
     batching = index_sampler_of(loader)
     rows = size if type(size := getattr(batching, "batch_size", None)) is int else 1
     is_large = rows * layout.bytes_per_row() >= BACKGROUND_BYTES or loader.pin_memory

@@ -28,7 +28,8 @@ DDP_RUNS = FIXTURES / "ddp-runs"
 TIMEOUT = 300
 SOAK_CALLS = int(os.environ.get("TORCHSHIM_SOAK_CALLS", "0"))
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+# Unlike `is_available`, counting the devices does not start the driver.
+needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 
 
 def run_isolated(path, name, arguments, pipe):

@@ -114,6 +114,33 @@ def test_a_pinned_batch_is_not_reused_while_it_is_being_copied(kind, workers):
     assert all(torch.equal(wide[:, -1].long().cpu(), rows) for wide, rows in copies)
 
 
+class DrawnOnTheGpu(data.Sampler):
+    def __iter__(self):
+        return iter(torch.randperm(ROWS, device="cuda").tolist())
+
+
+SAMPLERS = {
+    "weighted": lambda: data.WeightedRandomSampler(torch.arange(ROWS).cuda(), ROWS),
+    "subset": lambda: data.SubsetRandomSampler(range(ROWS)),
+    "own": DrawnOnTheGpu,
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_sampler_that_draws_on_the_gpu_gives_torchs_order_and_resumes(name):
+    def loader(cls, seed):
+        torch.manual_seed(seed)
+        return cls(columns("cpu"), 8, sampler=SAMPLERS[name]())
+
+    with torch.device("cuda" if name == "subset" else "cpu"):
+        expected = epochs(loader(data.DataLoader, 0))
+        first = next(batches := iter(ours := loader(ts.DataLoader, 0)))
+        state = ours.state_dict()
+        assert_close([first, *batches, *ours], expected)
+        (resumed := loader(ts.DataLoader, 1)).load_state_dict(state)
+        assert_close(epochs(resumed), expected[1:])
+
+
 def with_noise(batch):
     return batch[0].cuda() + torch.rand(len(batch[0]), device="cuda")
 

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import zoo
+from decompiling import imported
 from gpu.cuda_models import (
     PORTABLE,
     Positions,
@@ -164,3 +165,16 @@ def test_cupy_arrays(path):
     cupy, x = pytest.importorskip("cupy"), images(device="cuda")
     result = ts.load(path, "cuda")(cupy.from_dlpack(x))
     assert_near(torch.from_numpy(cupy.from_dlpack(result).get()), convnet().cuda()(x))
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("name", ["quantized_dynamic", "quantized_static"])
+def test_a_quantized_model_is_refused_without_a_crash(name, tmp_path):
+    (_, args), module = first_call(name), ts.load(zoo.archive(name))
+    ts.decompile(module, tmp_path / "plain")
+    with pytest.raises(ts.TorchError):
+        ts.load(zoo.archive(name), "cuda")(*args)
+    with pytest.raises(RuntimeError):
+        imported(tmp_path / "plain").load("cuda")(*args)
+    with pytest.raises(ts.TorchError):
+        module.to_torch().cuda()(*args)

@@ -8,6 +8,7 @@ import signal
 import pytest
 import safetensors.torch
 import torch
+import zoo
 from model_files import flatbuffer, package, rezipped, written
 from models import Branching
 from support import archive_of, reloaded, run_cli, scripted, stock
@@ -59,6 +60,11 @@ def test_a_bad_file_gets_one_line_with_cause_and_remedy(tmp_path, message):
         ts.load(path)
     assert isinstance(caught.value, ValueError) and "\n" not in str(caught.value)
     assert run_cli("inspect", path, status=2).stderr == f"torchshim: {caught.value}\n"
+
+
+def test_quantized_layers_are_not_moved_off_the_cpu():
+    with pytest.raises(ts.TorchError, match="quantized layers run only on the CPU"):
+        ts.load(zoo.archive("quantized_dynamic"), device="cuda")
 
 
 def test_a_cuda_archive_loads_onto_the_cpu():

@@ -25,6 +25,7 @@ from torchshim.jit.bad_archives import (
     check_archive,
     explain_load_failure,
     module_in_package,
+    refuse_packed_weights,
 )
 from torchshim.jit.conversion import device_name
 from torchshim.jit.objects import Object
@@ -80,7 +81,9 @@ class OpenArchive(NamedTuple):
 
     def load(self, device: object = None) -> Any:
         """Gives a `Module`."""
-        target = Request(device_name(device))
+        target = Request(name := device_name(device))
+        if name is not None and name.partition(":")[0] != "cpu":
+            refuse_packed_weights(self.zip, self.name, name)
         with reporting_out_of_memory(f"loading {self.name}"):
             try:
                 module = take(lib.ts_archive_load(Request(self.source), target))

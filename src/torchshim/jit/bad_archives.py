@@ -11,10 +11,11 @@ from torchshim._common.text import one_line, printable
 from torchshim._formats import kinds
 from torchshim._formats.kinds import FETCH_AGAIN, Kind
 from torchshim._formats.packages import Package
-from torchshim._formats.zips import ZIP_ERRORS, records_of
+from torchshim._formats.zips import ZIP_ERRORS, read_record, records_of
 from torchshim.errors import TorchError
 from torchshim.jit.old_archives import explain_old_archive, place_in
 
+_PACKED_CLASS = re.compile(rb"c__torch__\.torch\.classes\.\w+\n\w*PackedParams")
 _CHUNK_BYTES = 1 << 18
 
 _REMEDIES = {
@@ -86,6 +87,19 @@ def check_archive(kind: Kind, archive: zipfile.ZipFile | None, name: str) -> zip
                     while record.read(_CHUNK_BYTES):
                         pass
     return archive
+
+
+def refuse_packed_weights(archive: zipfile.ZipFile, name: str, device: str) -> None:
+    """Libtorch would move a quantized layer's weight to the device, and crash as it packs it."""
+    records = records_of(archive)
+    for record in records.keys() & {"data.pkl", "constants.pkl"}:
+        with reporting_damage(name):
+            if _PACKED_CLASS.search(read_record(archive, records[record])):
+                raise BadArchive(
+                    name,
+                    f"was asked onto {device}, but its quantized layers run only on the CPU: "
+                    "load it with device='cpu' (--device cpu)",
+                )
 
 
 def explain_load_failure(message: str, device: object) -> str:

@@ -28,22 +28,18 @@ def _site() -> _Site:
     return frame.f_code, frame.f_lineno or 0
 
 
-class _Observer:
+class _Observer(autograd_calls.Watcher):
     """Notes the flag of each block that the code enters, by its line and in order."""
 
     def __init__(self) -> None:
         self.flags: dict[_Site, list[bool]] = collections.defaultdict(list)
 
-    def call(self, member: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if member == "__enter__" and is_torch(args[0], "set_grad_enabled"):
-            self.flags[_site()].append(args[0].mode)
-        return original(*args, **kwargs)
-
-    def got_data(self, tensor: Any, data: Any) -> None:
-        pass
-
-    def setting_data(self, tensor: Any, data: Any) -> None:
-        pass
+    def call(
+        self, member: str, original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if member == "__enter__" and is_torch(owner, "set_grad_enabled"):
+            self.flags[_site()].append(owner.mode)
+        return original(owner, *args, **kwargs)
 
 
 def _flags_with_gradients(call: Callable[[], object], model: list[Any]) -> dict[_Site, list[bool]]:

@@ -66,12 +66,12 @@ class Soak:
     """Writes files into the current folder."""
 
     def __init__(self, outcomes=()):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA never closes the files that it opens
         self.calls = self.successes = 0
         self.reach = Reach(outcomes)
         # Made now, because torch cannot compile inside the trace that a sequence may have open.
         specimens.archives()
         exports.folders()
-        torch.ones(1, pin_memory=torch.cuda.is_available())  # CUDA keeps the files that it opens
         gc.collect()
         self.before = process_state()
 

@@ -32,6 +32,8 @@ def _draws_unseen(sampler: Any) -> bool:
         return False
     if isinstance(sampler, Sampler):
         return overrides(sampler, Sampler, "__iter__")
+    if known_samplers.draws_on_a_gpu(sampler):
+        return True
     is_stock = known_samplers.chunks_of(sampler) or known_samplers.is_stock_batching(sampler)
     return not is_stock and type(sampler).__module__.partition(".")[0] not in _FRAMEWORKS
 

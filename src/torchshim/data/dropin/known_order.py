@@ -205,4 +205,7 @@ def is_known(index_sampler: Any) -> bool:
     """Whether only torch's own code decides the order."""
     if not known_samplers.is_stock_batching(index_sampler):
         return False
-    return known_samplers.chunks_of(index_sampler.sampler) is not None and torch_draws_as_known()
+    sampler = index_sampler.sampler
+    if known_samplers.chunks_of(sampler) is None or known_samplers.draws_on_a_gpu(sampler):
+        return False
+    return torch_draws_as_known()

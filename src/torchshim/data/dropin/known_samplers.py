@@ -122,6 +122,14 @@ def chunks_of(sampler: object) -> Chunks | None:
     return _CHUNKS.get(getattr(type(sampler), "__iter__", None))
 
 
+def draws_on_a_gpu(sampler: Any) -> bool:
+    """Whether one of torch's samplers draws from a GPU's global generator, and not the CPU's."""
+    if (chunks := chunks_of(sampler)) not in (_subset, _weighted) or sampler.generator is not None:
+        return False
+    device = sampler.weights.device if chunks is _weighted else torch.get_default_device()
+    return bool(device.type != "cpu")
+
+
 def needs_no_generator(sampler: object) -> bool:
     return chunks_of(sampler) in (_sequential, _distributed)
 

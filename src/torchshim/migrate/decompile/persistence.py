@@ -256,6 +256,8 @@ def unpacked(data: Any, seen: dict[int, Any]) -> Any:
         kind, state = unpacked(data[None], seen)
         if kind == "torch.mkldnn":
             seen[id(data)] = state.to_mkldnn()
+        elif "PackedParams" in kind and not all(t.is_cpu for t in tensors_in(state)):
+            raise RuntimeError("this model's quantized layers run only on the CPU")
         elif kind.startswith("__torch__."):
             seen[id(data)] = torch.ScriptObject.__new__(torch.ScriptObject)
             seen[id(data)].__setstate__((state, kind))

@@ -429,6 +429,23 @@ def test_memory_is_level_as_the_batch_size_grows():
     assert resident_mib() < before + 40
 
 
+def test_a_sampler_with_weights_on_another_device_draws_from_that_devices_generator(monkeypatch):
+    """The weights are on `meta`, and a second CPU generator plays that device's."""
+    generator, multinomial = torch.Generator(), torch.multinomial
+
+    def draw(weights, *args, generator=None, own=generator):
+        assert generator is None
+        return multinomial(torch.ones(len(weights)), *args, generator=own)
+
+    def run(cls):
+        generator.manual_seed(0)
+        sampler = data.WeightedRandomSampler(torch.ones(30, device="meta"), 30)
+        return plain(list(cls(torch.arange(30), 4, sampler=sampler)))
+
+    monkeypatch.setattr(torch, "multinomial", draw)
+    assert run(ts.DataLoader) == run(data.DataLoader)
+
+
 @needs_gpu
 def test_gpu_columns_and_pinning():
     x = torch.randn(30, 5)

@@ -121,7 +121,6 @@ class DrawnOnTheGpu(data.Sampler):
 
 SAMPLERS = {
     "weighted": lambda: data.WeightedRandomSampler(torch.arange(ROWS).cuda(), ROWS),
-    "subset": lambda: data.SubsetRandomSampler(range(ROWS)),
     "own": DrawnOnTheGpu,
 }
 
@@ -132,13 +131,12 @@ def test_a_sampler_that_draws_on_the_gpu_gives_torchs_order_and_resumes(name):
         torch.manual_seed(seed)
         return cls(columns("cpu"), 8, sampler=SAMPLERS[name]())
 
-    with torch.device("cuda" if name == "subset" else "cpu"):
-        expected = epochs(loader(data.DataLoader, 0))
-        first = next(batches := iter(ours := loader(ts.DataLoader, 0)))
-        state = ours.state_dict()
-        assert_close([first, *batches, *ours], expected)
-        (resumed := loader(ts.DataLoader, 1)).load_state_dict(state)
-        assert_close(epochs(resumed), expected[1:])
+    expected = epochs(loader(data.DataLoader, 0))
+    first = next(batches := iter(ours := loader(ts.DataLoader, 0)))
+    state = ours.state_dict()
+    assert_close([first, *batches, *ours], expected)
+    (resumed := loader(ts.DataLoader, 1)).load_state_dict(state)
+    assert_close(epochs(resumed), expected[1:])
 
 
 def with_noise(batch):

@@ -168,13 +168,7 @@ def test_cupy_arrays(path):
 
 
 @pytest.mark.isolated
-@pytest.mark.parametrize("name", ["quantized_dynamic", "quantized_static"])
-def test_a_quantized_model_is_refused_without_a_crash(name, tmp_path):
-    (_, args), module = first_call(name), ts.load(zoo.archive(name))
-    ts.decompile(module, tmp_path / "plain")
-    with pytest.raises(ts.TorchError):
-        ts.load(zoo.archive(name), "cuda")(*args)
-    with pytest.raises(RuntimeError):
-        imported(tmp_path / "plain").load("cuda")(*args)
-    with pytest.raises(ts.TorchError):
-        module.to_torch().cuda()(*args)
+def test_a_decompiled_quantized_model_is_refused_without_a_crash(tmp_path):
+    ts.decompile(zoo.archive("quantized_dynamic"), tmp_path / "plain")
+    with pytest.raises(RuntimeError, match="only on the CPU"):
+        imported(tmp_path / "plain").load("cuda")

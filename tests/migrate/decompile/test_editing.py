@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import zoo
 from decompiling import imported
 from support import archive_of, stock
 from torch import nn
@@ -322,3 +323,11 @@ def test_a_full_disk_leaves_the_old_weights(tmp_path):
         code.save(code.load().double())
     assert_close(code.load()(X), eager(X))
     assert not list(tmp_path.glob(".*"))
+
+
+def test_a_quantized_layer_is_not_packed_off_the_cpu(tmp_path):
+    """Torch's packing reads the weight as host memory, and crashes."""
+    ts.decompile(zoo.archive("quantized_dynamic"), tmp_path)
+    kind = "__torch__.torch.classes.quantized.LinearPackedParamsBase"
+    with pytest.raises(RuntimeError, match="only on the CPU"):
+        imported(tmp_path).unpacked({None: (kind, (torch.ones(2, 2, device="meta"), None))}, {})

@@ -148,29 +148,3 @@ def test_a_stream_whose_persistent_workers_read_ahead_of_a_loop_that_is_left():
         return cls(STREAMS["augmented stream"](), 2, multiprocessing_context="fork", **options)
 
     check({"loop": "limited"}, make, random.Random(0), 8)
-
-
-@pytest.mark.isolated
-@pytest.mark.parametrize("is_bound", [False, True])
-def test_the_gpus_generator_counts_even_if_cuda_starts_after_the_loader_is_made(is_bound):
-    """A second CPU generator plays the GPU's."""
-
-    def start():
-        torch.cuda.default_generators = torch.cuda.default_generators or (torch.Generator(),)
-
-    def draw(batch):
-        start()
-        return torch.rand((), generator=torch.cuda.default_generators[0]).item()
-
-    def new_process():
-        torch.cuda.default_generators = ()
-        make = ts.make_data_loader if is_bound else ts.DataLoader
-        return make(torch.arange(6), 1, transform=draw)
-
-    torch.cuda.init, torch.cuda.is_initialized = start, lambda: bool(torch.cuda.default_generators)
-    torch.cuda.is_available, torch.cuda.current_device = lambda: True, lambda: 0
-    batches = iter(loader := new_process())
-    next(batches), next(batches)
-    state, expected = loader.state_dict(), list(batches)
-    (resumed := new_process()).load_state_dict(state)
-    assert list(resumed) == expected

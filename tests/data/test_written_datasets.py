@@ -457,6 +457,12 @@ def test_plain_tensors_that_are_too_large_to_copy_go_to_real_workers():
     (loader := ts.DataLoader(make(), 4, True, **FORKED)).load_state_dict(state)
     torch.testing.assert_close(list(loader), rest)
 
+    # Without a shuffle these batches depend on no generator, so a state sets none.
+    state = ts.DataLoader(make(), 4, **FORKED).state_dict()
+    torch.manual_seed(77)
+    ts.DataLoader(make(), 4, **FORKED).load_state_dict(state)
+    assert torch.initial_seed() == 77
+
 
 def test_a_dataset_that_changes_at_every_step_is_not_translated_each_time(monkeypatch):
     from torchshim.data.translation import translate as module

@@ -60,6 +60,7 @@ class Randomness:
         The program may still seed its own, and only then is it known whether the seeds agree.
         """
         is_own = saved["rank"] == rank
+        self.variables.start_cuda_for(saved["now"])
         self.variables.restore(saved["now"] if is_own else only(saved["now"], "epoch"))
         self._origins = (is_own and saved["origins"]) or self._origins
         self._is_quiet, self._at_pause = saved["quiet"], None

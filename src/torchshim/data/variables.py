@@ -119,6 +119,16 @@ class Variables:
         if self.uses_cuda and (current := global_generators(["cuda"])):
             self.generators = self.generators | current
 
+    def start_cuda_for(self, snapshot: Snapshot) -> None:
+        if self.uses_cuda and "cuda" in snapshot and "cuda" not in self.generators:
+            start_cuda()
+            self.follow_cuda()
+
+    def rewind_cuda_to_its_seed(self) -> None:
+        """Gives CUDA's generator the state that it has when CUDA starts."""
+        if (generator := self.generators.get("cuda")) is not None:
+            generator.manual_seed(generator.initial_seed())
+
     def name_of(self, generator: object) -> str | None:
         return next((name for name, each in self.generators.items() if each is generator), None)
 
@@ -143,9 +153,7 @@ class Variables:
 
     def restore(self, snapshot: Snapshot) -> None:
         """Sets generators, then epochs, then objects' own states, which so take precedence."""
-        if self.uses_cuda and "cuda" in snapshot and "cuda" not in self.generators:
-            start_cuda()
-            self.follow_cuda()
+        self.start_cuda_for(snapshot)
         for name, value in snapshot.items():
             if (generator := self.generators.get(name)) is not None:
                 set_state(generator, value)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ddp.recording.fake_clock import FakeClock
-from ddp.recording.jobs import run_ddp, single_rank_model
+from ddp.recording.jobs import run_ddp, single_rank_model, train
 from support import line_of, needs_gpu
 
 from torchshim import ddp
@@ -207,6 +207,19 @@ def test_each_replay_of_a_captured_step_is_a_step(tmp_path, captures_optimizer):
     assert summary.step_ms["p50"] == 200
     assert [finding.kind for finding in ddp.diagnose(records)] == ["input_bound"]
     assert "inside a CUDA graph" in run_ddp(tmp_path).stdout
+
+
+@pytest.mark.isolated
+def test_steps_are_still_counted_after_a_capture_that_could_not_begin(tmp_path):
+    gpu, model = on_a_simulated_gpu()
+    Graph.capture_begin = lambda graph: 1 / 0
+    with ddp.Recorder(model, tmp_path):
+        train(model, 5)
+        with pytest.raises(ZeroDivisionError):
+            Graph().capture_begin()
+        train(model, 15)
+        gpu.synchronize()
+    assert "19 timed steps" in run_ddp(tmp_path).stdout
 
 
 @needs_gpu

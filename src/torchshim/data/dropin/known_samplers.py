@@ -126,8 +126,10 @@ def draws_on_a_gpu(sampler: Any) -> bool:
     """Whether one of torch's samplers draws from a GPU's global generator, and not the CPU's."""
     if (chunks := chunks_of(sampler)) not in (_subset, _weighted) or sampler.generator is not None:
         return False
-    device = sampler.weights.device if chunks is _weighted else torch.get_default_device()
-    return bool(device.type != "cpu")
+    if chunks is _subset:
+        return torch.get_default_device().type != "cpu"
+    weights = getattr(sampler, "weights", None)  # a subclass may set them later
+    return isinstance(weights, torch.Tensor) and not weights.is_cpu
 
 
 def needs_no_generator(sampler: object) -> bool:

@@ -128,6 +128,8 @@ class Opener:
         undone = {k: v for k, v in seen.variables.generators.items() if k not in left_alone}
         has_unseen_workers = seen.workers and has_own_iterator(loader) and saved.place is None
         with Variables(undone).undoing_draws():
+            if "cuda" not in mark["opened"]:  # it may have started during the saved pass
+                seen.variables.rewind_cuda_to_its_seed()
             if seen.is_stream or has_unseen_workers:
                 reader = self._read_again(order, mark, start, progress, saved.batches)
             else:

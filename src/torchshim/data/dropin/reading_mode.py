@@ -25,7 +25,7 @@ BACKGROUND_BYTES = 256 << 10
 
 class Mode(NamedTuple):
     refusal: NotNative | None
-    is_stock: bool = False  # the dataset has no code of its own (see `Plan`), and starts no workers
+    is_stock: bool = False  # the dataset has no code of its own (see `Plan`), nor a worker_init_fn
     is_inline: bool = False  # each batch is gathered on the loop's thread when it is asked for
     why_processes: str | None = None  # why a native loader starts torch's workers, if it does
 
@@ -84,7 +84,7 @@ def _with_workers(loader: Any, plan: Plan) -> Mode:
     except NoSnapshot as error:
         why = str(error)
     if why is not None:
-        return Mode(None, why_processes=why)
+        return Mode(None, plan.is_stock, why_processes=why)
     batching = index_sampler_of(loader)
     rows = size if type(size := getattr(batching, "batch_size", None)) is int else 1
     is_large = rows * layout.bytes_per_row() >= BACKGROUND_BYTES or loader.pin_memory

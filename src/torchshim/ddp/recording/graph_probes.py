@@ -31,9 +31,14 @@ class GraphProbes:
 
     def _capture_probe(self, call: Any, note: Callable[[Timeline, Any], None]) -> Any:
         def probe(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if timeline := self._timelines.get(get_ident()):
-                note(timeline, graph)
-            return call(graph, *args, **kwargs)
+            if not (timeline := self._timelines.get(get_ident())):
+                return call(graph, *args, **kwargs)
+            note(timeline, graph)
+            try:
+                return call(graph, *args, **kwargs)
+            except BaseException:
+                timeline.captured = None  # the job may go on without the graph
+                raise
 
         return probe
 

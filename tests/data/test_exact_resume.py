@@ -102,6 +102,34 @@ def test_any_stream(kinds, has_workers, cases):
         check(case, lambda cls, c=case: cls(kinds[c["dataset"]](), **c["options"]), rng, 2)
 
 
+def resumed_from(checkpoint, loop, loader, later=None):
+    done, counters, state, _ = checkpoint
+    loader.load_state_dict(state)
+    return run(LOOPS[loop], loader, True, counters, later, done)
+
+
+@pytest.mark.isolated
+def test_a_run_that_resumes_at_a_pass_end_and_saves_before_it_reads():
+    def make():
+        return ts.DataLoader(MAPS["augmented"](), 3, shuffle=True)
+
+    whole = run(LOOPS["limited"], make(), True, checkpoints=(saved := []))
+    at_the_end = next(each for each in saved if each[1] == (2, 2))
+    resumed_from(at_the_end, "limited", make(), later := [])
+    assert later[0][:2] == (6, (3, 0))
+    assert resumed_from(later[0], "limited", make()) == whole[6:]
+
+
+@pytest.mark.isolated
+def test_a_hugging_face_stream_that_is_read_again_in_a_second_pass_of_one_epoch():
+    def make():
+        return ts.DataLoader(HUGGING_FACE["batched with noise"](), 4)
+
+    whole = run(LOOPS["no set_epoch"], make(), True, checkpoints=(saved := []))
+    in_the_second = next(each for each in saved if each[0] == 8)
+    assert resumed_from(in_the_second, "no set_epoch", make()) == whole[8:]
+
+
 @pytest.mark.isolated
 def test_the_bound_loader():
     for seed in range(50 * SCALE):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchshim._common.argument_checks import is_from
 from torchshim.data.reachable import reachable
+from torchshim.data.variables import Frozen, frozen_state
 
 
 def _streams_in(dataset: Any) -> list[Any]:
@@ -23,6 +24,16 @@ def forget_loaded_state(dataset: Any) -> None:
     """Clears a loaded state, from which the stream would start every later pass of the epoch."""
     for stream in _streams_in(dataset):
         stream.load_state_dict(None)
+
+
+def starting_state(dataset: Any) -> Frozen | None:
+    """The state from which a stream's next pass starts.
+
+    Hugging Face's `state_dict()` tells where the last pass ended, but the next starts over.
+    """
+    if is_from("datasets", "IterableDataset", dataset):
+        return Frozen.of(dataset._starting_state_dict)
+    return frozen_state(dataset)
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:

@@ -99,7 +99,7 @@ class Resumer:
     def capture(self, progress: Progress | None) -> ResumeState:
         seen, reader = self.inspection, self._reader_of(progress)
         if reader is None and self.loaded is not None:
-            return self.loaded
+            return self._still_unread(self.loaded)
         saved = ResumeState(self.randomness.saved(seen.rank), part_length=self.cursor.part_length)
         if not self._are_splits_current:
             self._splits.refresh(seen.split_roots)
@@ -118,6 +118,16 @@ class Resumer:
                 for each in self._attributes
             ]
         return saved
+
+    def _still_unread(self, loaded: ResumeState) -> ResumeState:
+        """The loaded state, with what the loop has done since it opened a pass and left it."""
+        opened = self.cursor.newest
+        if opened is None or opened.iterating or not self._had_no_batch_to_take(loaded):
+            return loaded
+        randomness = loaded.randomness
+        if randomness["rank"] == self.inspection.rank:
+            randomness = randomness | {"now": randomness["now"] | self.randomness.global_states()}
+        return dataclasses.replace(loaded, randomness=randomness, is_left=loaded.is_under_way)
 
     def _add_pass(self, saved: ResumeState, progress: Progress, reader: Reader) -> None:
         order, received = reader.feed.order, reader.received(progress)

@@ -58,7 +58,7 @@ class Stream:
         if previous is not None and previous["anchor"] is not None:
             before = previous
         elif self._may_use_state and has_state(self._dataset):
-            before = frozen_state(self._dataset)
+            before = hub_streams.starting_state(self._dataset)
         self._begin()
         self.mark: Mark = {
             "start": start,

@@ -94,7 +94,7 @@ class PlainModels:
         self._modules.clear()
         if model is None:
             return
-        model.write()  # if no pass was seen since
+        model.write()  # in case no pass was seen since the last step
         track = model.track
         if track.timeline is not timeline:
             timeline.add(track)

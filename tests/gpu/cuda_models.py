@@ -3,6 +3,7 @@
 import copy
 import io
 
+import pytest
 import torch
 import zoo
 from support import stock
@@ -62,6 +63,10 @@ def convnet():
 
 def images(**options):
     return torch.randn(2, 3, 32, 32, **options)
+
+
+def vision(name):
+    return pytest.importorskip("torchvision").models.get_model(name), torch.randn(2, 3, 64, 64)
 
 
 class Positions(nn.Module):

@@ -13,6 +13,7 @@ from gpu.cuda_models import (
     stock_results,
     to_cpu,
     to_gpu,
+    vision,
 )
 from support import needs_gpu, stock
 from torch import nn
@@ -40,10 +41,6 @@ class Bert(nn.Module):
 
     def forward(self, ids):
         return self.bert(ids, ids > 0).last_hidden_state
-
-
-def vision(name):
-    return pytest.importorskip("torchvision").models.get_model(name), torch.randn(2, 3, 64, 64)
 
 
 MODELS = {

@@ -14,6 +14,7 @@ from gpu.cuda_models import (
     stock_results,
     to_cpu,
     to_gpu,
+    vision,
 )
 from serving import Served, tensors_of
 from support import needs_gpu, run_cli
@@ -75,7 +76,7 @@ def test_a_deep_model_passes_the_check(name, file, compile, tmp_path):
     if name == "lstm":
         model, x = torch.nn.LSTM(256, 256, 3), torch.randn(8, 4, 256)
     else:
-        model, x = pytest.importorskip("torchvision").models.resnet50(), torch.randn(2, 3, 64, 64)
+        model, x = vision("resnet50")
     expected, path = tensors_of(model.eval()(x)), tmp_path / file
     ts.export(ts.trace(model.cuda(), x.cuda()), path, x.cuda(), compile=compile)
     if compile:

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from gpu.cuda_models import Positions, assert_near, convnet, images, saved
+from gpu.cuda_models import Positions, assert_near, convnet, images, saved, vision
 from support import line_of, needs_gpu
 from torch import nn
 from tracing import test_device_asserts as asserting
@@ -17,10 +17,6 @@ pytestmark = [needs_gpu, pytest.mark.filterwarnings("ignore")]
 def transformer():
     layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
     return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), torch.randn(2, 16, 64)
-
-
-def vision(name):
-    return pytest.importorskip("torchvision").models.get_model(name), torch.randn(2, 3, 64, 64)
 
 
 MODELS = {
